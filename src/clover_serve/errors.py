@@ -1,0 +1,18 @@
+"""Failures that the user can act on. They are shown as one line, without a traceback."""
+
+
+class CloverError(Exception):
+    """The message names the cause and the next step."""
+
+
+class RequestError(CloverError):
+    """A request that cannot be served as it stands. `param` names the field at fault."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class UnavailableError(CloverError):
+    """The engine is not taking requests: it is still loading, or has stopped."""

@@ -1,0 +1,19 @@
+"""What a back end offers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+Operation = Callable[..., object]
+"""Takes the positional arguments of its twin in `reference`. Returns None for a case that it does not serve."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    operations: Mapping[str, Operation]
+    # Whether operations only add to MLX's graph. If not, they compute at once and cannot be compiled.
+    lazy: bool = True
+
+
+class BackendUnavailableError(Exception):
+    """The back end cannot run on this machine. The message says why."""

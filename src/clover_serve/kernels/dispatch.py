@@ -1,0 +1,56 @@
+"""The operations that a model calls, each bound to a tuned kernel or to `reference`."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+from . import reference
+from .backend import Backend
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+REFERENCE = Backend("reference", {})
+
+
+class Kernels:
+    """Call operations with positional arguments. `reference` documents each."""
+
+    def __init__(self, backend: Backend = REFERENCE) -> None:
+        self.backend = backend
+        self.tuned = dict(backend.operations)
+        self.set_aside: dict[str, str] = {}  # operation -> why its tuned kernel is not in use
+
+        self.embed = self._bind(reference.embed)
+        self.linear = self._bind(reference.linear)
+        self.gated_linear = self._bind(reference.gated_linear)
+        self.add_norm = self._bind(reference.add_norm)
+        self.delta_step = self._bind(reference.delta_step)
+        self.delta_chunk = self._bind(reference.delta_chunk)
+        self.delta_preview = self._bind(reference.delta_preview)
+        self.split_heads = self._bind(reference.split_heads)
+        self.split_context = self._bind(reference.split_context)
+        self.attend = self._bind(reference.attend)
+        self.attend_chunk = self._bind(reference.attend_chunk)
+        self.route = self._bind(reference.route)
+        self.experts = self._bind(reference.experts)
+        self.conv_in = self._bind(reference.conv_in)
+        self.conv_out_norm = self._bind(reference.conv_out_norm)
+        self.select_chain = self._bind(reference.select_chain)
+        self.penalize = self._bind(reference.penalize)
+        self.draw = self._bind(reference.draw)
+        self.shortlist = self._bind(reference.shortlist)
+
+    def step_aside(self, name: str, reason: str) -> None:
+        """From now on, run the operation on `reference`."""
+        if self.tuned.pop(name, None) is not None:
+            self.set_aside[name] = reason
+
+    def _bind(self, plain: Callable[P, R]) -> Callable[P, R]:
+        name = plain.__name__
+
+        def operation(*args: P.args, **kwargs: P.kwargs) -> R:
+            tuned = self.tuned.get(name)
+            result = None if tuned is None else tuned(*args, **kwargs)
+            return plain(*args, **kwargs) if result is None else cast(R, result)
+
+        return operation

@@ -1,0 +1,54 @@
+"""Turns the `.metal` files in `shaders/` into kernel launches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import mlx.core as mx
+
+KernelFactory = Callable[..., Any]
+"""`mx.fast.metal_kernel`, or something with its signature."""
+
+Output = tuple[Sequence[int], mx.Dtype]
+
+
+class Launcher:
+    """`NAME.metal` is a kernel's body. `common.h`, and any other `.h` that it asks for, goes before it."""
+
+    def __init__(self, factory: KernelFactory = mx.fast.metal_kernel) -> None:
+        self._factory = factory
+        self._kernels: dict[str, Any] = {}
+
+    def __call__(
+        self,
+        name: str,
+        *,
+        inputs: Mapping[str, mx.array],
+        outputs: Mapping[str, Output],
+        template: Mapping[str, int | mx.Dtype],
+        groups: tuple[int, int, int],
+        threads: int,
+        headers: Sequence[str] = (),
+    ) -> list[mx.array]:
+        """Run a grid of whole threadgroups, each a row of `threads`. A kernel's argument names never vary."""
+        if name not in self._kernels:
+            self._kernels[name] = self._factory(
+                name=name,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                header="".join(shader(f"{header}.h") for header in ("common", *headers)),
+                source=shader(f"{name}.metal"),
+            )
+        results: list[mx.array] = self._kernels[name](
+            inputs=list(inputs.values()),
+            template=list(template.items()),
+            grid=(groups[0] * threads, groups[1], groups[2]),
+            threadgroup=(threads, 1, 1),
+            output_shapes=[shape for shape, _ in outputs.values()],
+            output_dtypes=[dtype for _, dtype in outputs.values()],
+        )
+        return results
+
+
+def shader(file: str) -> str:
+    return (resources.files(__package__) / "shaders" / file).read_text(encoding="utf-8")

@@ -1,0 +1,136 @@
+"""The records that operations take. Weights other than matrices and codebooks are float32."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+
+MAX_STEP_ROWS = 32
+"""The most rows of a verify or a preview. Longer segments are prompt chunks."""
+
+TAPE_ROWS = 8
+"""A tape has room for at least this many rows, so that verifies of up to 8 rows share one state shape."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """[out, in], or [experts, out, in]. Dense, or MLX affine: a value is scale * code + bias."""
+
+    weight: mx.array  # floats, or codes packed into uint32 from the low bits up
+    scales: mx.array | None = None  # [..., out, in / group_size], in any float type
+    biases: mx.array | None = None
+    bits: int = 0
+    group_size: int = 0
+
+    @property
+    def out_features(self) -> int:
+        return int(self.weight.shape[-2])
+
+    @property
+    def in_features(self) -> int:
+        return int(self.weight.shape[-1] * 32 // self.bits if self.bits else self.weight.shape[-1])
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [array for array in (self.weight, self.scales, self.biases) if array is not None]
+
+    def with_arrays(self, arrays: list[mx.array]) -> "Matrix":
+        """A matrix of the same format, made of other arrays."""
+        return (
+            Matrix(arrays[0], arrays[1], arrays[2], self.bits, self.group_size)
+            if self.bits
+            else Matrix(*arrays[:1])
+        )
+
+    def take(self, rows: slice | mx.array) -> "Matrix":
+        return self.with_arrays([array[rows] for array in self.arrays])
+
+    def dense(self, dtype: mx.Dtype) -> mx.array:
+        if self.scales is None or self.biases is None:
+            return self.weight.astype(dtype)
+        scales, biases = self.scales.astype(mx.float32), self.biases.astype(mx.float32)
+        return mx.dequantize(self.weight, scales, biases, self.group_size, self.bits).astype(dtype)
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    """A Gated DeltaNet layer between its two projections.
+
+    The input projection's columns are [q | k | v | b | a | z]. The first three, `channels` in all, go
+    through the convolution.
+    """
+
+    conv: mx.array  # [taps, channels]; the last tap is the current row
+    decay_rate: mx.array  # [value heads], exp(A_log)
+    dt_bias: mx.array  # [value heads]
+    norm: mx.array  # [value dim]
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    eps: float
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def tape_columns(self) -> int:
+        """All that the recurrence reads: every column but z."""
+        return self.channels + 2 * self.value_heads
+
+    @property
+    def history(self) -> int:
+        """How many earlier rows the convolution reads."""
+        return int(self.conv.shape[0]) - 1
+
+
+@dataclass(frozen=True)
+class PreviewWeights:
+    """What Clover adds to a DeltaNet layer for its preview pass."""
+
+    conv_right: mx.array  # [taps, channels]; tap j reads row t + j + 1
+    logit_scale: mx.array  # [value heads]
+    history_bias: mx.array  # [value heads]
+    history_c: mx.array  # [value heads]
+    history_decay: bool
+
+
+class Recurrent(NamedTuple):
+    """A DeltaNet layer's state, apart from the count of tape rows that were kept.
+
+    The memory cannot be rewound, so a verify does not write its rows into it. It leaves their projections
+    on the tape, and the next pass starts by folding in those that were accepted.
+    """
+
+    memory: mx.array  # [value heads, value dim, key dim] float32, as it stood before the tape's rows
+    tape: mx.array  # [history + room, tape columns]: the convolution's history, the rows, then zeros
+
+
+@dataclass(frozen=True)
+class HeadWeights:
+    """How an attention projection is cut into heads, normed and rotated."""
+
+    query_norm: mx.array  # [head dim]
+    key_norm: mx.array  # [head dim]
+    periods: mx.array  # [rotated dims / 2]; pair j turns by position / periods[j]
+    query_heads: int
+    kv_heads: int
+    gated: bool  # each query head is followed by its output gate
+    eps: float
+
+
+@dataclass(frozen=True)
+class Codebooks:
+    """DFlash2's selector: how well one token follows another."""
+
+    predecessor: mx.array  # [vocabulary, rank], in any float type
+    successor: mx.array
+
+
+class Chance(NamedTuple):
+    """A request's sampling settings, as arrays so that new values need no new trace."""
+
+    filters: mx.array  # float32 [4]: temperature, top-k (0: off), top-p, min-p
+    penalties: mx.array  # float32 [3]: presence, frequency, repetition
+    seed: mx.array  # uint32 [2]

@@ -1,0 +1,34 @@
+"""Every operation in stock MLX. This is the specification of the tuned back ends, and their fallback.
+
+Activations are [rows, features] in one float type. Norms, gates, softmaxes and sums inside an operation are
+float32. Counts and positions are int32 arrays of shape [1], as they may not have been computed yet.
+"""
+
+from .attention import attend, attend_chunk, split_context, split_heads
+from .dense import add_norm, embed, gated_linear, linear
+from .drafting import conv_in, conv_out_norm, select_chain
+from .moe import experts, route
+from .recurrence import delta_chunk, delta_preview, delta_step
+from .sampling import draw, penalize, shortlist
+
+__all__ = [
+    "add_norm",
+    "attend",
+    "attend_chunk",
+    "conv_in",
+    "conv_out_norm",
+    "delta_chunk",
+    "delta_preview",
+    "delta_step",
+    "draw",
+    "embed",
+    "experts",
+    "gated_linear",
+    "linear",
+    "penalize",
+    "route",
+    "select_chain",
+    "shortlist",
+    "split_context",
+    "split_heads",
+]

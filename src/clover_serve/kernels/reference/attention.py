@@ -1,0 +1,95 @@
+"""Softmax attention for one segment.
+
+Keys and values travel together as [layers, 2, KV heads, rows, head dim]. A cache has the same layout with
+a multiple of 256 rows; those past its length hold stale, finite values.
+"""
+
+import mlx.core as mx
+
+from ..operands import HeadWeights
+from .dense import rms_norm
+
+
+def split_heads(projected: mx.array, position: mx.array, heads: HeadWeights) -> tuple[mx.array, mx.array]:
+    """Cut [q | k | v] rows that start at `position` into normed and rotated heads.
+
+    Returns the queries [heads, rows, head dim], and one layer's keys and values.
+    """
+    rows, dim = projected.shape[0], heads.key_norm.shape[0]
+    q, kv = mx.split(projected, [projected.shape[1] - 2 * heads.kv_heads * dim], axis=-1)
+    q = q.reshape(rows, heads.query_heads, -1)[..., :dim].swapaxes(0, 1)
+    queries = rotate(rms_norm(q, heads.query_norm, heads.eps), position, heads.periods)
+    fresh = split_context(kv, position, heads.key_norm[None], heads.periods, heads.eps)
+    return queries.astype(projected.dtype), fresh
+
+
+def split_context(
+    projected: mx.array, position: mx.array, key_norms: mx.array, periods: mx.array, eps: float
+) -> mx.array:
+    """The same for rows that hold [k | v] for each of several layers. `key_norms` is [layers, head dim]."""
+    layers, dim = key_norms.shape
+    kv = projected.reshape(projected.shape[0], layers, 2, -1, dim).transpose(1, 2, 3, 0, 4)
+    keys = mx.fast.rms_norm(kv[:, 0].astype(mx.float32), None, eps) * key_norms[:, None, None]
+    return mx.stack([rotate(keys, position, periods).astype(kv.dtype), kv[:, 1]], axis=1)
+
+
+def rotate(x: mx.array, position: mx.array, periods: mx.array) -> mx.array:
+    """Turn the first 2n numbers of each head, pairing j with j + n."""
+    heads = x.reshape(1, -1, *x.shape[-2:])
+    dims, offset = 2 * periods.shape[0], position.reshape(())
+    turned = mx.fast.rope(heads, dims, traditional=False, base=None, scale=1.0, offset=offset, freqs=periods)
+    return turned.reshape(x.shape)
+
+
+def attend(
+    queries: mx.array,
+    fresh: mx.array,
+    cache: mx.array,
+    length: mx.array,
+    gates: mx.array | None,
+    layer: int,
+    causal: bool,
+    window: int | None,
+) -> mx.array:
+    """A few rows attend to the first `length` rows of the cache's `layer`, and to their own `fresh` rows.
+
+    Row r stands at index length + r. With a `window`, it sees only keys fewer than that many rows away.
+    `gates` is the projection that `split_heads` cut, if its heads are gated. Returns [rows, heads * head dim].
+    """
+    heads, rows, dim = queries.shape
+    kv_heads, capacity = cache.shape[2:4]
+    own = length + mx.arange(rows)
+    distance = own[:, None] - mx.concatenate([mx.arange(capacity), own])
+    visible = mx.concatenate([mx.arange(capacity) < length, mx.ones(rows, dtype=mx.bool_)])
+    if causal:
+        visible = visible & (distance >= 0)
+    if window is not None:
+        visible = visible & (mx.abs(distance) < window)
+
+    # The query heads of one KV head are the rows of one product, so the cache is read once.
+    grouped = queries.reshape(kv_heads, -1, dim)
+    scores = mx.concatenate(
+        [grouped @ keys.swapaxes(1, 2) for keys in (cache[layer, 0], fresh[0, 0])], axis=-1
+    )
+    scores = scores.reshape(heads, rows, -1).astype(mx.float32) * dim**-0.5
+    share = mx.softmax(mx.where(visible, scores, -mx.inf), axis=-1).astype(queries.dtype)
+    share = share.reshape(kv_heads, -1, capacity + rows)
+    out = share[..., :capacity] @ cache[layer, 1] + share[..., capacity:] @ fresh[0, 1]
+    return join_heads(out.reshape(heads, rows, dim), gates)
+
+
+def attend_chunk(queries: mx.array, cache: mx.array, start: int, gates: mx.array | None) -> mx.array:
+    """Causal attention for any number of rows, which the one-layer cache already holds from `start` on."""
+    _, rows, dim = queries.shape
+    keys, values = cache[:, 0, :, : start + rows], cache[:, 1, :, : start + rows]
+    out = mx.fast.scaled_dot_product_attention(queries[None], keys, values, scale=dim**-0.5, mask="causal")
+    return join_heads(out.squeeze(0), gates)
+
+
+def join_heads(out: mx.array, gates: mx.array | None) -> mx.array:
+    heads, rows, dim = out.shape
+    joined = out.swapaxes(0, 1)
+    if gates is not None:
+        gate = gates[:, : 2 * heads * dim].reshape(rows, heads, 2 * dim)[..., dim:]
+        joined = (joined * mx.sigmoid(gate.astype(mx.float32))).astype(out.dtype)
+    return joined.reshape(rows, -1)

@@ -1,0 +1,52 @@
+"""Operations that treat every row alike."""
+
+import mlx.core as mx
+
+from ..operands import Matrix
+
+
+def silu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x)
+
+
+def swiglu(gate_up: mx.array) -> mx.array:
+    gate, up = mx.split(gate_up.astype(mx.float32), 2, axis=-1)
+    return (silu(gate) * up).astype(gate_up.dtype)
+
+
+def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array:
+    """The result is float32."""
+    return mx.fast.rms_norm(x.astype(mx.float32), weight, eps)
+
+
+def embed(ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx.array:
+    """The rows `ids` (int32) of the table."""
+    return table.take(ids).dense(dtype)
+
+
+def linear(x: mx.array, matrix: Matrix) -> mx.array:
+    """x times the matrix's transpose, in x's type."""
+    if matrix.scales is None:
+        return (x @ matrix.weight.T).astype(x.dtype)
+    wide = x.astype(accumulator_type(x))
+    product = mx.quantized_matmul(
+        wide, matrix.weight, matrix.scales, matrix.biases, group_size=matrix.group_size, bits=matrix.bits
+    )
+    return product.astype(x.dtype)
+
+
+def accumulator_type(x: mx.array) -> mx.Dtype:
+    """MLX's CPU products add up in their input's type, which is too coarse at 16 bits."""
+    return mx.float32 if mx.default_device().type == mx.DeviceType.cpu else x.dtype
+
+
+def gated_linear(x: mx.array, gate_up: Matrix) -> mx.array:
+    """silu(gate x) * (up x). The matrix holds the gate's rows, then up's."""
+    return swiglu(linear(x, gate_up))
+
+
+def add_norm(x: mx.array, update: mx.array | None, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
+    """Add a sublayer's output to the residual stream. Returns the sum, and the sum normed."""
+    if update is not None:
+        x = x + update
+    return x, rms_norm(x, weight, eps).astype(x.dtype)

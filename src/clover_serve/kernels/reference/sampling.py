@@ -1,0 +1,82 @@
+"""From logits to tokens.
+
+A draw is the token with the largest logit + temperature * noise, where the Gumbel noise depends only on the
+seed, the position and the token. So a drafter can use the very noise that will judge its drafts.
+"""
+
+import mlx.core as mx
+
+from ..operands import Chance
+from .moe import best_first
+
+
+def penalize(
+    logits: mx.array,
+    counts: mx.array,
+    fed: mx.array | None,
+    penalties: mx.array,
+    bonus_ids: mx.array,
+    bonuses: mx.array,
+) -> mx.array:
+    """Penalize tokens that the reply has used, then add the bonuses. The result is float32.
+
+    `counts` is int32 [vocabulary]. With `fed` (int32 [rows]), row t also counts fed[1] to fed[t].
+    `bonuses` [rows, n] are for the n distinct `bonus_ids`, and may be -inf.
+    """
+    rows, vocabulary = logits.shape
+    if fed is not None:
+        drafted = (fed[:, None] == mx.arange(vocabulary)) & (mx.arange(rows)[:, None] > 0)
+        counts = counts + mx.cumsum(drafted.astype(mx.int32), axis=0)
+    return apply_penalties(logits.astype(mx.float32), counts, penalties).at[:, bonus_ids].add(bonuses)
+
+
+def apply_penalties(logits: mx.array, counts: mx.array, penalties: mx.array) -> mx.array:
+    presence, frequency, repetition = penalties[0], penalties[1], penalties[2]
+    lowered = logits - frequency * counts - presence
+    return mx.where(counts > 0, mx.where(lowered < 0, lowered * repetition, lowered / repetition), logits)
+
+
+def draw(logits: mx.array, positions: mx.array, chance: Chance | None) -> mx.array:
+    """One int32 token for each row of float32 logits; the argmax without `chance`. Ties go to the lower id.
+
+    `positions` is int32 [rows]. The temperature is above 0.
+    """
+    if chance is not None:
+        noise = gumbel(chance.seed, positions[:, None], mx.arange(logits.shape[1]))
+        allowed = logits >= lowest_allowed(logits, chance.filters)
+        logits = mx.where(allowed, logits + chance.filters[0] * noise, -mx.inf)
+    return mx.argmax(logits, axis=-1).astype(mx.int32)
+
+
+def lowest_allowed(logits: mx.array, filters: mx.array) -> mx.array:
+    """Each row's lowest logit that passes top-k, then top-p, then min-p. Equal logits pass or fail together."""
+    temperature, top_k, top_p, min_p = filters[0], filters[1], filters[2], filters[3]
+    ranked = -mx.sort(-logits, axis=-1)
+    in_top_k = (top_k == 0) | (mx.arange(logits.shape[1]) < top_k)
+    in_top_k = ranked >= mx.where(in_top_k, ranked, mx.inf).min(axis=-1, keepdims=True)
+    mass = mx.where(in_top_k, mx.exp((ranked - ranked[:, :1]) / temperature), 0.0)
+    before = mx.cumsum(mass, axis=-1, inclusive=False)
+    in_top_p = (top_p >= 1) | (before <= top_p * mass.sum(axis=-1, keepdims=True))
+    return mx.where(in_top_k & in_top_p & (mass >= min_p), ranked, mx.inf).min(axis=-1, keepdims=True)
+
+
+def gumbel(seed: mx.array, position: mx.array, token: mx.array) -> mx.array:
+    key = scramble(seed[0] + scramble(position.astype(mx.uint32) ^ seed[1]))
+    bits = scramble(key ^ scramble(token.astype(mx.uint32)))
+    # Both constants are exact in float32, and so is the result: it lies strictly between 0 and 1.
+    uniform = ((bits >> 9).astype(mx.float32) + 0.5) / 2**23
+    return -mx.log(-mx.log(uniform))
+
+
+def scramble(x: mx.array) -> mx.array:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * mx.array(0x85EBCA6B, dtype=mx.uint32)
+    x = (x ^ (x >> 13)) * mx.array(0xC2B2AE35, dtype=mx.uint32)
+    return x ^ (x >> 16)
+
+
+def shortlist(logits: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """Each row's best `count` columns (int32) and their logits (float32), best first; ties by lower column."""
+    logits = logits.astype(mx.float32)
+    columns = best_first(logits)[:, :count]
+    return columns, mx.take_along_axis(logits, columns, axis=-1)
