@@ -1,0 +1,16 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """No test reads or writes the user's own files and settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLOVER_HOME", os.fspath(tmp_path_factory.mktemp("home")))
+        patch.delenv("NI_CLOVER_DECODE", raising=False)
+        yield
