@@ -1,0 +1,134 @@
+"""Has each tuned kernel prove itself against `reference`, or step aside."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from . import reference
+from .backend import Operation
+from .dispatch import Kernels
+from .operands import Matrix
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = {4: 2e-4, 2: 2e-2}
+"""By the activations' size in bytes: the largest RMS error, as a share of the expected values' RMS."""
+
+OUTLIER = 2.0
+"""No single error may exceed this many tolerances of the largest expected value."""
+
+SAMPLED_ROWS = 512
+"""MLX's CPU products take seconds on a whole matrix, so there a product is checked on this many outputs."""
+
+
+def disagreement(actual: Any, expected: Any, dtype: mx.Dtype) -> str | None:
+    """How an operation's result differs from the expected one, if by more than `dtype` activations explain."""
+    if isinstance(expected, tuple | list):
+        if not isinstance(actual, tuple | list) or len(actual) != len(expected):
+            return f"not {len(expected)} results"
+        found = (disagreement(a, e, dtype) for a, e in zip(actual, expected, strict=True))
+        return next((f"result {index}: {why}" for index, why in enumerate(found) if why), None)
+    if actual.shape != expected.shape:
+        return f"shape {actual.shape}, expected {expected.shape}"
+    if not mx.issubdtype(expected.dtype, mx.floating):
+        same = actual.dtype == expected.dtype and mx.array_equal(actual, expected)
+        return None if same else "integers differ"
+
+    actual, expected = actual.astype(mx.float32), expected.astype(mx.float32)
+    infinite = mx.isinf(expected)
+    if not mx.where(infinite, actual == expected, mx.isfinite(actual) & mx.isfinite(expected)).all():
+        return "values that are not finite"
+    error, expected = mx.where(infinite, 0.0, actual - expected), mx.where(infinite, 0.0, expected)
+    tolerance = TOLERANCE[dtype.size]
+    if (size := float(mx.linalg.norm(error))) > tolerance * (scale := float(mx.linalg.norm(expected))):
+        return f"an error of {size:.3g} in values of norm {scale:.3g}"
+    if (size := float(mx.abs(error).max())) > OUTLIER * tolerance * (scale := float(mx.abs(expected).max())):
+        return f"an error of {size:.3g} in values up to {scale:.3g}"
+    return None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One shape of call that a tuned kernel got right."""
+
+    name: str
+    args: tuple[Any, ...]
+
+    def seconds(self, operation: Operation, repeats: int = 5) -> float:
+        """The best time of the call on its own, hand-over to the device included."""
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            mx.eval(operation(*self.args))
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+
+@contextmanager
+def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
+    """Within this, the first call of each shape also runs on `reference`, and a kernel that fails is set aside.
+
+    Metal reports a compile error only when a result is evaluated, so each checked call is evaluated here.
+    Yields the calls that passed.
+    """
+    passed: list[Call] = []
+    seen: set[object] = set()
+
+    def checked(name: str, tuned: Operation, *args: Any) -> object:
+        if (shape := (name, signature(args))) in seen:
+            return tuned(*args)
+        seen.add(shape)
+        mx.eval([arg for arg in args if isinstance(arg, mx.array | tuple)])
+        try:
+            result = tuned(*args)
+            mx.eval(result)
+            if result is None:
+                return None
+            fault = disagreement(*comparable(name, args, result), dtype)
+        except Exception as error:  # whatever went wrong, the remedy is the same
+            fault = " ".join(str(error).split())[:300] or type(error).__name__
+        if fault is None:
+            passed.append(Call(name, args))
+            return result
+        log.warning(
+            "The %s kernel %s failed its check (%s); using stock MLX.", kernels.backend.name, name, fault
+        )
+        kernels.step_aside(name, f"failed its check: {fault}")
+        return None
+
+    originals = dict(kernels.tuned)
+    kernels.tuned.update({name: partial(checked, name, tuned) for name, tuned in originals.items()})
+    try:
+        yield passed
+    finally:
+        kernels.tuned.update({name: originals[name] for name in kernels.tuned})
+
+
+def comparable(name: str, args: tuple[Any, ...], result: Any) -> tuple[Any, Any]:
+    """A tuned result, or a sample of it, and what `reference` gives for the same."""
+    plain: Callable[..., Any] = getattr(reference, name)
+    if name in ("linear", "gated_linear") and mx.default_device().type == mx.DeviceType.cpu:
+        x, matrix = args
+        assert isinstance(matrix, Matrix)
+        width = result.shape[1]
+        columns = mx.arange(width - 1, -1, -max(width // SAMPLED_ROWS, 1))
+        rows = columns if name == "linear" else mx.concatenate([columns, columns + width])
+        return result[:, columns], plain(x, matrix.take(rows))
+    return result, plain(*args)
+
+
+def signature(value: Any) -> object:
+    """All that can select another variant of a kernel: shapes, types and plain values."""
+    if isinstance(value, mx.array):
+        return value.shape, str(value.dtype)
+    if is_dataclass(value):
+        return tuple(signature(getattr(value, field.name)) for field in fields(value))
+    if isinstance(value, tuple):
+        return tuple(signature(item) for item in value)
+    return value
