@@ -1,0 +1,93 @@
+"""The machine and this process, as the operating system reports them."""
+
+import ctypes
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
+RUSAGE_INFO_V4 = 4
+
+
+class MemoryUse(NamedTuple):
+    """Bytes that this process holds now, and the most that it has held."""
+
+    current: int
+    peak: int
+
+
+class RusageInfoV4(ctypes.Structure):
+    """macOS's `rusage_info_v4` (sys/resource.h): a UUID, then 35 counters. The kernel writes all of it."""
+
+    _fields_ = (
+        ("uuid", ctypes.c_uint8 * 16),
+        ("user_time_to_resident_size", ctypes.c_uint64 * 7),
+        ("phys_footprint", ctypes.c_uint64),
+        ("proc_start_abstime_to_logical_writes", ctypes.c_uint64 * 20),
+        ("lifetime_max_phys_footprint", ctypes.c_uint64),
+        ("instructions_to_runnable_time", ctypes.c_uint64 * 6),
+    )
+
+
+def chip() -> str:
+    """The processor's name, such as `Apple M5 Max`."""
+    name = ""
+    with suppress(OSError, subprocess.SubprocessError):
+        if platform.system() == "Darwin":
+            name = subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+        else:
+            name = _fields(PROC / "cpuinfo").get("model name", "")
+    return name.strip() or platform.machine()
+
+
+def total_memory() -> int:
+    """Bytes of memory in the machine, or the limit of this process's container if that is lower."""
+    return min([psutil.virtual_memory().total, *_cgroup_limits()])
+
+
+def memory_use() -> MemoryUse:
+    """The physical footprint on macOS, because resident size misses Metal buffers; resident size on Linux."""
+    if platform.system() == "Darwin":
+        info = RusageInfoV4()
+        libproc = ctypes.CDLL("/usr/lib/libSystem.B.dylib")
+        if libproc.proc_pid_rusage(os.getpid(), RUSAGE_INFO_V4, ctypes.byref(info)) == 0:
+            return MemoryUse(info.phys_footprint, max(info.phys_footprint, info.lifetime_max_phys_footprint))
+    else:
+        # getrusage would not do: its peak survives exec, so it can be the parent's.
+        with suppress(OSError, KeyError):
+            status = _fields(PROC / "self" / "status")
+            return MemoryUse(*(int(status[key].removesuffix("kB")) * 1024 for key in ("VmRSS", "VmHWM")))
+    resident = psutil.Process().memory_info().rss  # a sandbox hides the better figures
+    return MemoryUse(resident, resident)
+
+
+def _fields(path: Path) -> dict[str, str]:
+    pairs = (line.partition(":") for line in path.read_text(errors="replace").splitlines())
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The limits of this process's memory cgroup and of each one above it, since all of them bind."""
+    try:
+        memberships = (PROC / "self" / "cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if not controllers:
+            root, filename = CGROUPS, "memory.max"
+        elif "memory" in controllers.split(","):
+            root, filename = CGROUPS / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):  # not mounted here, or "max"
+                yield int((root / level / filename).read_text())
