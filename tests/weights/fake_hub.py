@@ -1,0 +1,112 @@
+"""A stand-in for the Hugging Face Hub on loopback, with faults that a test can switch on."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+
+@dataclass
+class Repo:
+    commit: str
+    files: dict[str, bytes]
+    refusal: tuple[int, str] | None = None  # status and error code for its files; the listing stays public
+
+
+@dataclass
+class FakeHub:
+    repos: dict[str, Repo] = field(default_factory=dict)
+    bytes_per_reply: int | None = None  # weights stop after this much
+    stall: bool = False  # and then the connection hangs, instead of dropping
+    honours_ranges: bool = True
+    damages_weights: bool = False
+    requests: list[str] = field(default_factory=list)
+    downloads: list[tuple[str, int]] = field(default_factory=list)  # file name, first byte
+
+    def __post_init__(self):
+        self.stopped = threading.Event()
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.server.hub = self
+        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, source, folder):
+        name, _, commit = source.partition("@")
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.repos[name] = Repo(commit or "a" * 40, files)
+        return self.repos[name]
+
+    def environment(self, folder):
+        """For a process that knows no other Hub, and keeps its files under `folder`."""
+        kept = {k: v for k, v in os.environ.items() if not re.match(r"HF_|HUGGING|.*_PROXY$", k.upper())}
+        return kept | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server.server_port}",
+            "HF_HOME": str(folder / "hf"),
+            "CLOVER_HOME": str(folder / "home"),
+            "NO_PROXY": "127.0.0.1",
+        }
+
+    def stop(self):
+        self.stopped.set()
+        self.server.shutdown()
+        self.server.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, urlsplit(self.path).path
+        hub.requests.append(path)
+        listing = re.fullmatch(r"/api/models/(?P<repo>.+)/revision/(?P<revision>.+)", path)
+        file = re.fullmatch(r"/(?P<cdn>cdn/)?(?P<repo>.+)/resolve/(?P<revision>\w+)/(?P<name>.+)", path)
+        match = listing or file
+        if not match or not (repo := hub.repos.get(match["repo"])):
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if match["revision"] not in ("main", repo.commit):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if listing:
+            info = {
+                "id": match["repo"],
+                "sha": repo.commit,
+                "siblings": [{"rfilename": n} for n in repo.files],
+            }
+            return self.reply(200, {}, json.dumps(info).encode())
+        if repo.refusal:
+            return self.reply(repo.refusal[0], {"X-Error-Code": repo.refusal[1]})
+        data, large = repo.files[file["name"]], file["name"].endswith(".safetensors")
+        if large and not file["cdn"]:  # as on the Hub, large files come from another address
+            headers = {
+                "Location": f"http://127.0.0.1:{self.server.server_port}/cdn{path}",
+                "X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"',
+                "X-Linked-Size": len(data),
+                "X-Repo-Commit": repo.commit,
+            }
+            return self.reply(302, headers)
+        digest = (hashlib.sha256 if large else hashlib.sha1)(data).hexdigest()
+        headers = {"ETag": f'"{digest}"', "X-Repo-Commit": repo.commit}
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.honours_ranges else 0
+        if self.command == "GET":
+            hub.downloads.append((file["name"], start))
+        if large and hub.damages_weights:
+            data = data[::-1]
+        return self.reply(
+            206 if start else 200, headers, data[start:], hub.bytes_per_reply if large else None
+        )
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b"", limit=None):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            stall = self.server.hub.stall
+            self.wfile.write(body[:limit])
+            if limit is not None and stall:
+                self.server.hub.stopped.wait()
+
+    def log_message(self, *_):
+        pass
