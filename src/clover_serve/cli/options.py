@@ -1,0 +1,86 @@
+"""The flags shared by every verb that loads a model."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import TypeAlias, get_args
+
+from clover_serve.core import BackendName, EngineOptions, Mode, Precision
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `engine_options` reads, and `--model` and `--drafter` for the model store."""
+    flags = parser.add_argument_group("model")
+    flags.add_argument(
+        "--model",
+        required=True,
+        metavar="NAME|FOLDER|REPO",
+        help="`clover`, a model folder, or a Hugging Face repository",
+    )
+    flags.add_argument(
+        "--drafter", metavar="FOLDER|REPO|none", help="the draft model (default: the named model's own)"
+    )
+    flags.add_argument(
+        "--context",
+        type=positive_int,
+        metavar="TOKENS",
+        help="the limit on prompt plus reply (default: the model's own, or as much as fits)",
+    )
+    flags.add_argument(
+        "--decode",
+        type=_mode,
+        choices=get_args(Mode),
+        default=os.environ.get("NI_CLOVER_DECODE") or "auto",
+        help="the mode for requests that name none (default: $NI_CLOVER_DECODE, or auto)",
+    )
+    flags.add_argument(
+        "--history-decay",
+        action="store_true",
+        help="decay the history in preview passes, as Clover's first release did",
+    )
+    flags.add_argument(
+        "--kernels", choices=get_args(BackendName), default="auto", help="the back end (default: auto)"
+    )
+    flags.add_argument(
+        "--disable-kernel",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="run this operation on the reference back end; may be repeated",
+    )
+    flags.add_argument(
+        "--dtype", choices=get_args(Precision), default="auto", help="the type to compute in (default: auto)"
+    )
+    flags.add_argument("--no-wired-memory", action="store_true", help="let macOS page the weights out")
+
+
+def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) -> EngineOptions:
+    """The options that the flags ask for, given the folders that `--model` and `--drafter` resolved to."""
+    return EngineOptions(
+        model=model,
+        drafter=drafter,
+        decode=args.decode,
+        kernels=args.kernels,
+        dtype=args.dtype,
+        context=args.context,
+        history_decay=args.history_decay,
+        wire_memory=not args.no_wired_memory,
+        disabled_kernels=tuple(args.disable_kernel),
+    )
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _mode(text: str) -> str:
+    # argparse checks `choices` only on the command line, and this default comes from the environment.
+    if text not in get_args(Mode):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a mode; set --decode or NI_CLOVER_DECODE to one of {', '.join(get_args(Mode))}"
+        )
+    return text
