@@ -1,0 +1,27 @@
+"""Runs Metal kernels on the CPU, and fails where a GPU would refuse them or quietly misbehave.
+
+`kernel` asks MLX for the source that it would give to Metal. `rules` and `compiler` build that text as C++
+against the headers in `include/`, `instrument` adds the memory checks, and `execution` runs the grid.
+
+It is stricter than a GPU: every output element must be written, and a whole simdgroup must reach each simd
+operation. It is no judge of speed, register pressure or the last bits of `fast::` functions. Races are
+found in threadgroup memory only.
+
+Two things that Metal accepts do not compile here. Outside thread memory, a struct must be copied field by
+field, and a bfloat or vector needs a cast to be an arm of `?:`, as in `live ? T(x[i]) : T(0)`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from tests.emulator.errors import CompileError, KernelFault
+from tests.emulator.kernel import metal_kernel
+
+__all__ = ["CompileError", "KernelFault", "kernel_factory", "metal_kernel"]
+
+
+def kernel_factory() -> Callable[..., Any]:
+    """Real Metal where there is one, and the emulator elsewhere."""
+    return mx.fast.metal_kernel if mx.metal.is_available() else metal_kernel
