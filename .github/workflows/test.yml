@@ -1,0 +1,38 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  linux:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v7
+      - uses: astral-sh/setup-uv@v8.2.0
+      - run: .ci/run
+
+  # Apple's own compiler builds every kernel here. The GPU is virtual, so its timings mean nothing.
+  metal:
+    runs-on: macos-15
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v7
+      - uses: astral-sh/setup-uv@v8.2.0
+      - name: Check each kernel
+        run: scripts/serve doctor
+      - name: Require Metal, so that its tests cannot pass by skipping
+        run: .venv-serve/bin/python -c "import mlx.core as mx; assert mx.metal.is_available()"
+      - name: Test
+        if: ${{ !cancelled() }}
+        run: scripts/test --numprocesses 2 # the runner has 7 GB
