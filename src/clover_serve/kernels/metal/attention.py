@@ -1,0 +1,172 @@
+"""Attention: cutting a projection into heads, and a few rows against a long cache."""
+
+import mlx.core as mx
+
+from ..operands import MAX_STEP_ROWS, HeadWeights
+from .launch import LANES, Launcher, ceil_div, float_bits
+
+THREADS = 256
+
+HEADS_PER_GROUP = 4
+"""Heads are cut by a simdgroup each, this many to a threadgroup."""
+
+HEAD_DIMS = (32, 64, 128, 256)
+BLOCK_KEYS = 64  # as in attend.h
+MAX_SPLITS = 64  # as in attend_merge.metal
+
+BUSY_GROUPS = 160
+"""A long cache is split until about this many threadgroups work on it: an even share for 20, 32, 40 or 80 cores."""
+
+
+def split_heads(
+    launch: Launcher, projected: mx.array, position: mx.array, heads: HeadWeights
+) -> tuple[mx.array, mx.array]:
+    rows, dim = projected.shape[0], heads.key_norm.shape[0]
+    queries, fresh = launch(
+        "split_heads",
+        headers=["heads"],
+        inputs={
+            "projected": projected,
+            "start": position,
+            "query_norm": heads.query_norm,
+            "key_norm": heads.key_norm,
+            "periods": heads.periods,
+        },
+        outputs={
+            "queries": ((heads.query_heads, rows, dim), projected.dtype),
+            "fresh": ((1, 2, heads.kv_heads, rows, dim), projected.dtype),
+        },
+        template={
+            "T": projected.dtype,
+            "DIM": dim,
+            "PAIRS": heads.periods.size,
+            "HEADS": heads.query_heads,
+            "KV_HEADS": heads.kv_heads,
+            "GATED": int(heads.gated),
+            "EPS": float_bits(heads.eps),
+        },
+        groups=(ceil_div(heads.query_heads + 2 * heads.kv_heads, HEADS_PER_GROUP), rows, 1),
+        threads=LANES * HEADS_PER_GROUP,
+    )
+    return queries, fresh
+
+
+def split_context(
+    launch: Launcher,
+    projected: mx.array,
+    position: mx.array,
+    key_norms: mx.array,
+    periods: mx.array,
+    eps: float,
+) -> mx.array:
+    layers, dim = key_norms.shape
+    rows, heads = projected.shape[0], projected.shape[1] // dim
+    kv_heads = heads // (2 * layers)
+    return launch(
+        "split_context",
+        headers=["heads"],
+        inputs={
+            "projected": projected,
+            "start": position,
+            "key_norms": key_norms,
+            "periods": periods,
+        },
+        outputs={"fresh": ((layers, 2, kv_heads, rows, dim), projected.dtype)},
+        template={
+            "T": projected.dtype,
+            "DIM": dim,
+            "PAIRS": periods.size,
+            "LAYERS": layers,
+            "KV_HEADS": kv_heads,
+            "EPS": float_bits(eps),
+        },
+        groups=(ceil_div(heads, HEADS_PER_GROUP), rows, 1),
+        threads=LANES * HEADS_PER_GROUP,
+    )[0]
+
+
+def attend(
+    launch: Launcher,
+    queries: mx.array,
+    fresh: mx.array,
+    cache: mx.array,
+    length: mx.array,
+    gates: mx.array | None,
+    layer: int,
+    causal: bool,
+    window: int | None,
+) -> mx.array | None:
+    """The grid cannot depend on `length`, so the splits that a short cache does not need leave at once."""
+    heads, rows, dim = queries.shape
+    kv_heads, capacity = cache.shape[2:4]
+    if rows > MAX_STEP_ROWS or dim not in HEAD_DIMS or not capacity or cache.dtype != queries.dtype:
+        return None
+    group = heads // kv_heads
+    query_groups, tiles = query_tiling(rows, group, queries.dtype)
+    splits = max(1, min(BUSY_GROUPS // (kv_heads * query_groups), MAX_SPLITS, capacity // BLOCK_KEYS))
+    slots = (kv_heads, splits, query_groups * tiles * 8)
+    template: dict[str, int | mx.Dtype] = {
+        "T": queries.dtype,
+        "DIM": dim,
+        "GROUP": group,
+        "WINDOW": window or 0,
+    }
+
+    sums, tallies = launch(
+        "attend_split",
+        headers=["attend"],
+        inputs={"queries": queries, "cache": cache, "cache_length": length, "layer": mx.array([layer])},
+        outputs={"sums": ((*slots, dim), mx.float32), "tallies": ((*slots, 2), mx.float32)},
+        template={**template, "TILES": tiles},
+        groups=(query_groups, splits, kv_heads),
+        threads=THREADS,
+    )
+    return launch(
+        "attend_merge",
+        headers=["attend"],
+        inputs={
+            "queries": queries,
+            "fresh": fresh,
+            "sums": sums,
+            "tallies": tallies,
+            "cache_length": length,
+            "gates": queries if gates is None else gates,
+        },
+        outputs={"joined": ((rows, heads * dim), queries.dtype)},
+        template={**template, "CAUSAL": int(causal), "GATED": int(gates is not None)},
+        groups=(rows, heads, 1),
+        threads=dim,
+    )[0]
+
+
+def query_tiling(rows: int, group: int, dtype: mx.Dtype) -> tuple[int, int]:
+    """How many threadgroups share a KV head's queries, and how many tiles of 8 queries each takes.
+
+    Products outweigh reads from a few rows on, so tiles are spread to leave few of them empty. Above 8 rows
+    there is one size, which keeps the kernel's variants few.
+    """
+    most = 8 // dtype.size  # what fits in threadgroup memory
+    tiles = ceil_div(rows * group, 8)
+    groups = ceil_div(tiles, most)
+    return groups, ceil_div(tiles, groups) if rows <= 8 else most
+
+
+def attend_chunk(
+    launch: Launcher, queries: mx.array, cache: mx.array, start: int, gates: mx.array | None
+) -> mx.array | None:
+    heads, rows, dim = queries.shape
+    if dim not in HEAD_DIMS:
+        return None
+    keys, values = (cache[:, side, :, : start + rows] for side in (0, 1))
+    out = mx.fast.scaled_dot_product_attention(queries[None], keys, values, scale=dim**-0.5, mask="causal")
+    return launch(
+        "join_heads",
+        inputs={"attended": out, "gates": queries if gates is None else gates},
+        outputs={"joined": ((rows, heads * dim), out.dtype)},
+        template={"DIM": dim, "HEADS": heads, "GATED": int(gates is not None)},
+        groups=(ceil_div(heads * dim, 4 * THREADS), rows, 1),
+        threads=THREADS,
+    )[0]
+
+
+OPERATIONS = (split_heads, split_context, attend, attend_chunk)

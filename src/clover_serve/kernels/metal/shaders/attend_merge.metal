@@ -1,0 +1,71 @@
+// Joins a query's splits with the segment's own rows, and applies the gate.
+// Grid: (rows, query heads), with a thread per output column. At most 32 rows and 64 splits.
+threadgroup float own_scores[LANES];
+threadgroup float levels[2 * LANES];
+threadgroup float weight_sums[2 * LANES];
+
+const int column = thread_index_in_threadgroup;
+const int lane = thread_index_in_simdgroup;
+const int row = threadgroup_position_in_grid.x;
+const int rows = threadgroups_per_grid.x;
+const int head = threadgroup_position_in_grid.y;
+const int heads = threadgroups_per_grid.y;
+const int kv_head = head / GROUP;
+const int splits = sums_shape[1];
+const int pitch = sums_shape[2];
+const int busy_splits = metal::min(splits, visible_blocks(cache_length[0], WINDOW).count);
+const int slot = kv_head * splits * pitch + head % GROUP * rows + row;
+
+const int first_row = WINDOW > 0 ? metal::max(row - WINDOW + 1, 0) : 0;
+const int end_row = CAUSAL ? row + 1 : (WINDOW > 0 ? metal::min(row + WINDOW, rows) : rows);
+const device T* query = queries + (head * rows + row) * DIM;
+const device T* keys = fresh + kv_head * rows * DIM;
+const device T* values = keys + heads / GROUP * rows * DIM;
+
+for (int s = column; s < 2 * LANES; s += DIM) {
+  levels[s] = HIDDEN_SCORE;
+  weight_sums[s] = 0.0f;
+  if (s < busy_splits) {
+    levels[s] = tallies[(slot + s * pitch) * 2];
+    weight_sums[s] = tallies[(slot + s * pitch) * 2 + 1];
+  }
+}
+for (int r = first_row + column / LANES; r < end_row; r += DIM / LANES) {
+  float product = 0.0f;
+  UNROLL for (int j = 0; j < DIM; j += LANES) {
+    product += static_cast<float>(query[j + lane]) * static_cast<float>(keys[r * DIM + j + lane]);
+  }
+  product = simd_sum(product);
+  if (lane == 0) {
+    own_scores[r] = product * score_scale(DIM);
+  }
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+
+// A row always sees itself, so `best` is a real score.
+const float own = lane >= first_row && lane < end_row ? own_scores[lane] : HIDDEN_SCORE;
+const float best = simd_max(metal::max(own, metal::max(levels[lane], levels[lane + LANES])));
+const float whole = simd_sum(
+    metal::fast::exp2(own - best) + weight_sums[lane] * metal::fast::exp2(levels[lane] - best) +
+    weight_sums[lane + LANES] * metal::fast::exp2(levels[lane + LANES] - best));
+
+// Both loops keep four loads in flight. Past the end they read the last entry again, with a weight of 0.
+float total = 0.0f;
+for (int first = 0; first < busy_splits; first += 4) {
+  UNROLL for (int i = 0; i < 4; i++) {
+    const int s = metal::min(first + i, busy_splits - 1);
+    total += metal::fast::exp2(levels[first + i] - best) * sums[(slot + s * pitch) * DIM + column];
+  }
+}
+for (int first = first_row; first < end_row; first += 4) {
+  UNROLL for (int i = 0; i < 4; i++) {
+    const int r = metal::min(first + i, end_row - 1);
+    const float weight = first + i < end_row ? metal::fast::exp2(own_scores[r] - best) : 0.0f;
+    total += weight * static_cast<float>(values[r * DIM + column]);
+  }
+}
+total /= whole;
+if (GATED) {
+  total *= logistic(static_cast<float>(gates[row * gates_shape[1] + (2 * head + 1) * DIM + column]));
+}
+joined[(row * heads + head) * DIM + column] = static_cast<T>(total);

@@ -1,0 +1,164 @@
+// Attention over one split of the cache. Grid: (groups of queries, splits, KV heads), 8 simdgroups each.
+//
+// The rows of all the query heads of a KV head are one list of queries, of which a threadgroup takes TILES * 8.
+// Each 8x8 piece of K and V goes from the cache into one simdgroup's registers, once, and meets every tile there.
+// sums [KV heads, splits, queries, DIM], tallies [KV heads, splits, queries, level | weight]
+constexpr int QUERIES = TILES * 8;
+constexpr int PIECES = DIM < 64 ? 1 : DIM / 64;  // a simdgroup's share of the output's width, in eights
+constexpr int IN_FLIGHT = DIM < 64 ? DIM / 8 : 8;  // pieces of K that are loaded together
+constexpr int SCORE_PITCH = QUERIES + 4;  // both pitches are padded against bank conflicts
+constexpr int WEIGHT_PITCH = BLOCK_KEYS + 8;
+// A level lags the best score by up to this much, so that the sums seldom need rescaling.
+constexpr float SLACK = 6.0f;
+
+threadgroup T staged[TILES * DIM * 8];  // [tile, DIM, query]
+threadgroup float scores[BLOCK_KEYS * SCORE_PITCH];  // [key, query]
+threadgroup T weights[QUERIES * WEIGHT_PITCH];  // [query, key]
+threadgroup float shrink[TILES * 64];  // a diagonal matrix per tile: a lane cannot know which row it holds
+
+const int cached = cache_length[0];
+const KeyBlocks blocks = visible_blocks(cached, WINDOW);
+const int split = threadgroup_position_in_grid.y;
+const int splits = threadgroups_per_grid.y;
+const int busy_splits = metal::min(splits, blocks.count);
+if (split >= busy_splits) {
+  return;  // the whole threadgroup leaves
+}
+const int first_key = (blocks.first + split * blocks.count / busy_splits) * BLOCK_KEYS;
+const int end_key = (blocks.first + (split + 1) * blocks.count / busy_splits) * BLOCK_KEYS;
+
+const int tid = thread_index_in_threadgroup;
+const int lane = thread_index_in_simdgroup;
+const int simd = simdgroup_index_in_threadgroup;
+const int kv_head = threadgroup_position_in_grid.z;
+const int kv_heads = threadgroups_per_grid.z;
+const int rows = queries_shape[1];
+const int first_query = threadgroup_position_in_grid.x * QUERIES;
+const size_t head_size = size_t(cache_shape[3]) * DIM;
+const device T* keys = cache + size_t(layer[0] * 2 * kv_heads + kv_head) * head_size;
+const device T* values = keys + size_t(kv_heads) * head_size;
+
+// The last query stands in for any that are missing from the last tiles. Nothing reads their results.
+const device T* listed = queries + kv_head * GROUP * rows * DIM;
+for (int i = tid; i < TILES * DIM; i += 8 * LANES) {
+  UNROLL for (int q = 0; q < 8; q++) {
+    staged[i * 8 + q] = listed[metal::min(first_query + i / DIM * 8 + q, GROUP * rows - 1) * DIM + i % DIM];
+  }
+}
+if (tid < TILES * 64) {
+  shrink[tid] = 0.0f;
+}
+threadgroup_barrier(mem_flags::mem_threadgroup);
+
+// In the softmax, eight neighbouring threads share a query.
+const int query = tid / 8;
+const int part = tid % 8;
+const int oldest_key = WINDOW > 0 ? cached + (first_query + query) % rows - WINDOW + 1 : 0;
+float score_level = LOWEST_LEVEL;
+float weight_sum = 0.0f;
+
+const int first_column = simd * PIECES * 8;
+const simdgroup_matrix<float, 8, 8> zeros = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+simdgroup_matrix<float, 8, 8> totals[TILES * PIECES];
+UNROLL for (int i = 0; i < TILES * PIECES; i++) {
+  totals[i] = zeros;
+}
+
+for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
+  // Scores: a simdgroup takes eight keys. K is the left operand, so that no load is transposed.
+  simdgroup_matrix<float, 8, 8> products[TILES];
+  UNROLL for (int t = 0; t < TILES; t++) {
+    products[t] = zeros;
+  }
+  for (int d = 0; d < DIM; d += IN_FLIGHT * 8) {
+    simdgroup_matrix<T, 8, 8> k[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      simdgroup_load(k[i], keys + (block + simd * 8) * DIM + d + i * 8, DIM);
+    }
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      UNROLL for (int t = 0; t < TILES; t++) {
+        simdgroup_matrix<T, 8, 8> q;
+        simdgroup_load(q, staged + (t * DIM + d + i * 8) * 8, 8);
+        simdgroup_multiply_accumulate(products[t], k[i], q, products[t]);
+      }
+    }
+  }
+  UNROLL for (int t = 0; t < TILES; t++) {
+    simdgroup_store(products[t], scores + simd * 8 * SCORE_PITCH + t * 8, SCORE_PITCH);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  if (query < QUERIES) {
+    float own[8];
+    float best = HIDDEN_SCORE;
+    UNROLL for (int i = 0; i < 8; i++) {
+      const int key = i * 8 + part;
+      const bool visible = block + key >= oldest_key && block + key < cached;
+      own[i] = visible ? scores[key * SCORE_PITCH + query] * score_scale(DIM) : HIDDEN_SCORE;
+      best = metal::max(best, own[i]);
+    }
+    UNROLL for (int i = 0; i < 3; i++) {
+      best = metal::max(best, simd_shuffle_xor(best, ushort(1 << i)));
+    }
+    float factor = 1.0f;
+    if (best > score_level + SLACK) {
+      factor = metal::fast::exp2(score_level - best);
+      score_level = best;
+    }
+    weight_sum *= factor;
+    UNROLL for (int i = 0; i < 8; i++) {
+      const T weight = static_cast<T>(metal::fast::exp2(own[i] - score_level));
+      weights[query * WEIGHT_PITCH + i * 8 + part] = weight;
+      weight_sum += static_cast<float>(weight);
+    }
+    if (part == 0) {
+      shrink[query * 8 + query % 8] = factor;
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // Values: a simdgroup takes PIECES * 8 columns.
+  if (first_column < DIM) {
+    if (block > first_key && simd_any(shrink[lane % QUERIES * 8 + lane % 8] != 1.0f)) {
+      UNROLL for (int t = 0; t < TILES; t++) {
+        simdgroup_matrix<float, 8, 8> factors;
+        simdgroup_load(factors, shrink + t * 64, 8);
+        UNROLL for (int p = 0; p < PIECES; p++) {
+          const simdgroup_matrix<float, 8, 8> before = totals[t * PIECES + p];
+          simdgroup_multiply_accumulate(totals[t * PIECES + p], factors, before, zeros);
+        }
+      }
+    }
+    UNROLL for (int key = 0; key < BLOCK_KEYS; key += 8) {
+      simdgroup_matrix<T, 8, 8> v[PIECES];
+      UNROLL for (int p = 0; p < PIECES; p++) {
+        simdgroup_load(v[p], values + (block + key) * DIM + first_column + p * 8, DIM);
+      }
+      UNROLL for (int t = 0; t < TILES; t++) {
+        simdgroup_matrix<T, 8, 8> w;
+        simdgroup_load(w, weights + t * 8 * WEIGHT_PITCH + key, WEIGHT_PITCH);
+        UNROLL for (int p = 0; p < PIECES; p++) {
+          simdgroup_multiply_accumulate(totals[t * PIECES + p], w, v[p], totals[t * PIECES + p]);
+        }
+      }
+    }
+  }
+}
+
+const int first_slot = (kv_head * splits + split) * int(threadgroups_per_grid.x) * QUERIES + first_query;
+if (first_column < DIM) {
+  UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int p = 0; p < PIECES; p++) {
+      simdgroup_store(totals[t * PIECES + p], sums + (first_slot + t * 8) * DIM + first_column + p * 8, DIM);
+    }
+  }
+}
+if (query < QUERIES) {
+  UNROLL for (int i = 0; i < 3; i++) {
+    weight_sum += simd_shuffle_xor(weight_sum, ushort(1 << i));
+  }
+  if (part == 0) {
+    tallies[(first_slot + query) * 2] = score_level;
+    tallies[(first_slot + query) * 2 + 1] = weight_sum;
+  }
+}

@@ -1,0 +1,134 @@
+"""Cases for cutting heads and for attention."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+
+from clover_serve.kernels.operands import HeadWeights
+from tests.kernels.case import DTYPES, Case
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: int
+    kv_heads: int
+    dim: int
+    rotated: int
+    gated: bool
+    layers: int = 1
+    causal: bool = True
+    window: int | None = None
+
+    @property
+    def columns(self) -> int:
+        return (self.heads * (2 if self.gated else 1) + 2 * self.kv_heads) * self.dim
+
+    @property
+    def periods(self) -> mx.array:
+        return 1e7 ** (mx.arange(0, self.rotated, 2) / self.rotated)
+
+
+SMALL = {
+    "small-target": Shape(4, 2, 64, 16, gated=True),
+    "small-drafter": Shape(8, 2, 32, 32, gated=False, layers=2, causal=False, window=16),
+}
+TARGET = Shape(16, 2, 256, 64, gated=True)
+DRAFTER = Shape(32, 8, 128, 128, gated=False, layers=6, causal=False, window=2048)
+SHAPES = {
+    **SMALL,
+    "target": TARGET,
+    "drafter": DRAFTER,
+    "small-preview": Shape(4, 2, 64, 16, gated=True, causal=False),
+    "preview": Shape(16, 2, 256, 64, gated=True, causal=False),
+    "causal-window": Shape(8, 2, 32, 32, gated=False, window=16),
+    "wide-window": Shape(8, 2, 32, 32, gated=False, causal=False, window=2048),
+    "odd-heads": Shape(3, 1, 64, 8, gated=True),
+}
+
+
+def normal(seed: int, *shape: int) -> mx.array:
+    return mx.random.normal(shape, key=mx.random.key(seed))
+
+
+def split_heads(shape: Shape, rows: int, position: int, dtype: mx.Dtype) -> tuple:
+    norms = 1 + 0.3 * normal(1, 2, shape.dim)
+    heads = HeadWeights(norms[0], norms[1], shape.periods, shape.heads, shape.kv_heads, shape.gated, 1e-6)
+    return (3 * normal(2, rows, shape.columns)).astype(dtype), mx.array([position]), heads
+
+
+def split_context(shape: Shape, rows: int, position: int, dtype: mx.Dtype) -> tuple:
+    projected = 3 * normal(1, rows, shape.layers * 2 * shape.kv_heads * shape.dim)
+    norms = 1 + 0.3 * normal(2, shape.layers, shape.dim)
+    return projected.astype(dtype), mx.array([position]), norms, shape.periods, 1e-6
+
+
+def attention_inputs(shape: Shape, rows: int, filled: int, dtype: mx.Dtype) -> tuple:
+    """Queries, a cache and gates. The stale rows are large, so that reading one shows."""
+    capacity = (filled // 256 + 1) * 256
+    cache = mx.random.uniform(
+        -2, 2, (shape.layers, 2, shape.kv_heads, capacity, shape.dim), key=mx.random.key(1)
+    )
+    cache = cache * mx.where(mx.arange(capacity) < filled, 1, 50)[:, None]
+    gates = normal(2, rows, shape.columns).astype(dtype) if shape.gated else None
+    return normal(3, shape.heads, rows, shape.dim).astype(dtype), cache.astype(dtype), gates
+
+
+def attend(shape: Shape, rows: int, length: int, dtype: mx.Dtype) -> tuple:
+    queries, cache, gates = attention_inputs(shape, rows, length, dtype)
+    fresh = normal(4, 1, 2, shape.kv_heads, rows, shape.dim).astype(dtype)
+    return queries, fresh, cache, mx.array([length]), gates, shape.layers - 1, shape.causal, shape.window
+
+
+def attend_full_cache() -> tuple:
+    queries, fresh, cache, _, *rest = attend(SMALL["small-target"], 3, 256, mx.float32)
+    return queries, fresh, mx.contiguous(cache[:, :, :, :256]), mx.array([256]), *rest
+
+
+def attend_with_growing_keys(growth: float) -> tuple:
+    """Scores drift by far more than a float's range allows, so a running softmax must rescale as it goes."""
+    queries, fresh, cache, *rest = attend(SMALL["small-target"], 5, 12_000, mx.float32)
+    drift = (mx.arange(cache.shape[3]) % 200 * growth)[:, None]
+    return queries, fresh, cache + mx.stack([drift, 0 * drift])[:, None], *rest
+
+
+def attend_chunk(shape: Shape, rows: int, start: int, dtype: mx.Dtype) -> tuple:
+    queries, cache, gates = attention_inputs(shape, rows, start + rows, dtype)
+    return queries, cache, start, gates
+
+
+def case(build, name: str, rows: int, place: int, dtype: str) -> Case:
+    """`place` is the position of the first row."""
+    arguments = partial(build, SHAPES[name], rows, place, DTYPES[dtype])
+    return Case(f"{name}-{rows}-rows-at-{place}-{dtype}", build.__name__, arguments)
+
+
+CASES = [
+    *(case(split_heads, name, 5, 37, dtype) for name in SMALL for dtype in DTYPES),
+    *(case(split_heads, "target", rows, 1000 * rows, "bf16") for rows in (1, 7, 8, 32, 67)),
+    case(split_heads, "target", 2, 131_000, "f32"),
+    case(split_heads, "drafter", 8, 0, "bf16"),
+    case(split_heads, "odd-heads", 3, 9, "f32"),
+    *(case(split_context, "small-drafter", 3, 21, dtype) for dtype in DTYPES),
+    *(case(split_context, "drafter", rows, 4000, "bf16") for rows in (1, 8, 33)),
+    *(case(attend, name, 8, 70, dtype) for name in SMALL for dtype in DTYPES),
+    *(case(attend, "small-target", 3, length, "f32") for length in (0, 1, 63, 64, 65, 255, 700)),
+    *(case(attend, "small-target", rows, 130, "f32") for rows in (1, 11, 32)),
+    *(case(attend, "small-drafter", 8, length, "f32") for length in (0, 8, 9, 15, 16, 72, 78, 79, 80, 300)),
+    case(attend, "small-drafter", 32, 66, "f32"),
+    case(attend, "causal-window", 21, 66, "f32"),
+    *(case(attend, "wide-window", 8, length, "f32") for length in (2047, 2110, 2111)),
+    case(attend, "small-preview", 32, 65, "f32"),
+    case(attend, "odd-heads", 7, 65, "f32"),
+    Case("a-full-cache", "attend", attend_full_cache),
+    *(Case(f"keys-grow-by-{g}", "attend", partial(attend_with_growing_keys, g)) for g in (0.05, 0.5)),
+    *(case(attend, "target", rows, 60 + 9 * rows, "bf16") for rows in (*range(1, 9), 13, 16, 32)),
+    case(attend, "target", 8, 70, "f32"),
+    case(attend, "target", 5, 5300, "bf16"),
+    case(attend, "preview", 32, 70, "bf16"),
+    *(case(attend, "drafter", rows, 70, "bf16") for rows in (*range(1, 9), 16)),
+    *(case(attend_chunk, "small-target", 37, 5, dtype) for dtype in DTYPES),
+    case(attend_chunk, "small-target", 1, 0, "f32"),
+    case(attend_chunk, "causal-window", 9, 0, "f32"),
+    case(attend_chunk, "target", 40, 24, "bf16"),
+]
