@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="clover-serve",
         description="Run Clover-35B-A3B behind an OpenAI-compatible API.",
-        epilog="`clover-serve --model clover` starts the server; `clover-serve serve --help` lists its flags.",
+        epilog="`clover-serve --model clover` starts the server; `clover-serve serve -h` lists its flags.",
     )
     parser.add_argument("--version", action="version", version=f"clover-serve {__version__}")
     subparsers = parser.add_subparsers(title="verbs", metavar="VERB", required=True)

@@ -1,0 +1,1 @@
+"""The HTTP server. Each protocol translates to one `Order` and from one stream of `Step`s."""

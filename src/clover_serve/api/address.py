@@ -1,0 +1,44 @@
+"""Opens the listening socket."""
+
+import errno
+import ipaddress
+import socket
+
+from clover_serve.errors import CloverError
+
+
+def listen(host: str, port: int, *, allow_remote: bool) -> socket.socket:
+    """A socket that already accepts connections. Beyond loopback it needs `allow_remote`."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise CloverError(f"--host {host!r} is not an address ({error}); try 127.0.0.1.") from error
+    # `localhost` names both families, and every client tries IPv4.
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not (allow_remote or ipaddress.ip_address(address[0]).is_loopback):
+        raise CloverError(
+            f"--host {host} lets other machines in; add --api-key KEY, or --allow-unauthenticated."
+        )
+    # asyncio sends small writes at once (TCP_NODELAY) only on sockets that name their protocol.
+    listener = socket.socket(family, kind, protocol)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        if error.errno == errno.EADDRINUSE:
+            raise CloverError(
+                f"Port {port} is in use; stop what holds it, or pick another --port."
+            ) from error
+        raise CloverError(
+            f"Cannot listen on {host}:{port} ({error.strerror}); pick another --host or --port."
+        ) from error
+    return listener
+
+
+def base_url(listener: socket.socket) -> str:
+    """What an OpenAI client on this machine takes as its base URL."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"

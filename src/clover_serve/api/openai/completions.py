@@ -1,0 +1,64 @@
+"""POST /v1/completions."""
+
+from typing import Any
+
+from pydantic import Field
+
+from clover_serve.api.generation import Step
+from clover_serve.api.openai.envelope import Envelope, finite
+from clover_serve.api.openai.fields import UNSUPPORTED, CommonBody, refuse_unsupported, unsupported
+from clover_serve.api.service import Order, Served
+from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.deltas import Content
+from clover_serve.chat.tokenizer import Detokenizer
+from clover_serve.core import MAX_LOGPROBS
+from clover_serve.errors import RequestError
+
+
+class CompletionBody(CommonBody):
+    prompt: Any
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+
+
+class Completion(Envelope):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: JsonObject, served: Served) -> None:
+        refuse_unsupported(body, UNSUPPORTED)
+        fields = CompletionBody.model_validate(body)
+        self.order = Order(
+            _prompt(fields.prompt), fields.engine_request(logprobs=fields.logprobs), fields.stop
+        )
+        self._prepare_reply(fields, served)
+        self._text = Detokenizer(served.tokenizer)
+        self._offset = 0  # of the next token, in characters of the reply
+
+    def _payload(self, step: Step) -> JsonObject:
+        return {"text": "".join(delta.text for delta in step.deltas if isinstance(delta, Content))}
+
+    def _logprobs(self, step: Step) -> JsonObject:
+        offsets = []
+        for token in step.tokens:
+            offsets.append(self._offset)
+            self._offset += len(self._text.add(token))
+        return {
+            "tokens": [self._label(token) for token in step.tokens],
+            "token_logprobs": [finite(entry.chosen) for entry in step.logprobs],
+            # This protocol always lists the chosen token, even when it is not among the best.
+            "top_logprobs": [
+                {self._label(id_): finite(logprob) for id_, logprob in (*entry.top, (token, entry.chosen))}
+                for token, entry in zip(step.tokens, step.logprobs, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _prompt(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt):
+        if len(prompt) > 1:
+            raise unsupported("Several prompts in one request are not supported; send one each.", "prompt")
+        prompt = prompt[0]
+    if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(item) is int for item in prompt)):
+        return prompt
+    raise RequestError("prompt must be a string or a list of token ids.", param="prompt")

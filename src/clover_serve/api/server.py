@@ -1,0 +1,47 @@
+"""Runs uvicorn on its own thread, which leaves the main thread to load the model and take signals."""
+
+import socket
+import threading
+from typing import Self
+
+import uvicorn
+from fastapi import FastAPI
+
+from clover_serve.errors import CloverError
+
+_GRACE_SECONDS = 2
+
+
+class HttpServer:
+    def __init__(self, app: FastAPI, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(listener,), name="http", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.should_exit = True
+        self._thread.join()
+
+    def wait(self) -> None:
+        """Block until a signal interrupts the caller."""
+        # A signal may be delivered to another thread, and Python handles it only when this one wakes.
+        while not self._stopped.wait(0.5):
+            pass
+        raise CloverError("The HTTP server stopped unexpectedly; see the log above, and start it again.")
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            self._server.run([listener])
+        finally:
+            self._stopped.set()

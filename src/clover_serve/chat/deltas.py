@@ -1,0 +1,35 @@
+"""The pieces that a reply is read into."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    """A tool call begins. Its `Arguments` follow, then `CallEnd` unless the reply is cut first."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """More of the open call's arguments. Joined, the pieces are a JSON object once the call has ended."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallEnd:
+    pass
+
+
+Delta = Reasoning | Content | CallStart | Arguments | CallEnd

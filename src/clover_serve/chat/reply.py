@@ -1,0 +1,163 @@
+"""Splits a reply's text into reasoning, content and tool calls, the same however the text arrives."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
+
+from clover_serve.chat.calls import CallReader
+from clover_serve.chat.conversation import Tool
+from clover_serve.chat.deltas import CallEnd, Content, Delta, Reasoning
+from clover_serve.chat.filters import StopStrings, TrailingSpace
+from clover_serve.chat.scanner import Scanner, Waiting
+from clover_serve.chat.tokenizer import END_THINK, TOOL_CALL
+
+Ending = Literal["stop", "length", "tool_calls"]
+
+
+class Reply(Protocol):
+    """Reads one reply. Once `ending` is set, it takes no more text."""
+
+    ending: Ending | None
+
+    def add(self, text: str) -> list[Delta]:
+        """What the new text settles. It may end the reply, as a stop string does."""
+
+    def finish(self, *, cut: bool) -> list[Delta]:
+        """All that was held back. `cut`: the token limit ended the reply, and not the model."""
+
+
+class PlainReply:
+    """A raw completion: everything up to a stop string is content."""
+
+    def __init__(self, stop: Sequence[str] = ()) -> None:
+        self._stops = StopStrings(stop)
+        self.ending: Ending | None = None
+
+    def add(self, text: str) -> list[Delta]:
+        text = self._stops.add(text)
+        if self._stops.matched:
+            self.ending = "stop"
+        return [Content(text)] if text else []
+
+    def finish(self, *, cut: bool) -> list[Delta]:
+        self.ending = "length" if cut else "stop"
+        text = self._stops.flush()
+        return [Content(text)] if text else []
+
+
+class ChatReply:
+    """An assistant's turn. Reasoning and content lose the whitespace around them, as in the templates."""
+
+    def __init__(
+        self,
+        *,
+        thinking: bool,
+        tools: Sequence[Tool] = (),
+        stop: Sequence[str] = (),
+        max_calls: int | None = None,
+    ) -> None:
+        self.ending: Ending | None = None
+        self._tools = tools
+        self._max_calls = max_calls
+        self._deltas: list[Delta] = []
+        self._scanner = Scanner()
+        self._calls = CallReader(self._scanner, tools, self._deltas.append)
+        self._call_count = 0
+        self._stops = StopStrings(stop)
+        self._has_content = False
+        self._reasoning_space, self._content_space = TrailingSpace(), TrailingSpace()
+        self._on_cut: Callable[[str], None] | None = None  # where undecided text goes if nothing follows it
+        self._parser = self._read(thinking)
+
+    def add(self, text: str) -> list[Delta]:
+        self._scanner.text += text
+        next(self._parser, None)
+        return self._drain()
+
+    def finish(self, *, cut: bool) -> list[Delta]:
+        # After a cut the parser is not resumed: it would take the cut for the end of the turn.
+        if not cut:
+            self._scanner.ended = True
+            next(self._parser, None)
+        elif self._on_cut:
+            self._on_cut(self._scanner.text)
+        self._write_content(self._stops.flush())
+        # A call that the model left unfinished must not be run, and `length` is what tells a client so.
+        self._end("length" if cut or self._calls.inside else None)
+        return self._drain()
+
+    def _read(self, thinking: bool) -> Waiting[None]:
+        if thinking:
+            yield from self._read_reasoning()
+        yield from self._read_answer()
+
+    def _read_reasoning(self) -> Waiting[None]:
+        scanner = self._scanner
+        yield from scanner.take_space()
+        self._on_cut = self._add_reasoning
+        while (yield from scanner.take_until_tag(self._add_reasoning)):
+            if end := (yield from scanner.after(END_THINK, 0)):
+                scanner.take(end)
+                scanner.at_line_start = True
+                return
+            if (yield from self._calls.opening()) and (yield from self._calls_end_the_turn()):
+                return
+            self._add_reasoning(scanner.take(1))
+
+    def _calls_end_the_turn(self) -> Waiting[bool]:
+        """A call inside reasoning is real if only whole calls are left. Otherwise it is a rehearsal."""
+        scanner = self._scanner
+        end = yield from scanner.find(END_THINK)
+        if not (yield from scanner.ends_at(end + len(END_THINK))):
+            return False
+        trial = ChatReply(thinking=False, tools=self._tools)
+        deltas = trial.add(scanner.text[:end]) + trial.finish(cut=False)
+        if deltas[-1:] != [CallEnd()] or any(isinstance(delta, Content) for delta in deltas):
+            return False
+        scanner.text = scanner.text[:end]
+        return True
+
+    def _read_answer(self) -> Waiting[None]:
+        scanner = self._scanner
+        self._on_cut = self._add_cut_content
+        while (yield from scanner.take_until_tag(self._add_content)) and not self.ending:
+            if not (opening := (yield from self._calls.opening())):
+                self._add_content(scanner.take(1))
+                continue
+            self._write_content(self._stops.flush())
+            self._on_cut = None
+            yield from self._calls.read(*opening)
+            self._call_count += 1
+            if self._call_count == self._max_calls and not self._calls.inside:
+                self._end()
+                return
+            yield from self._calls.take_wrapper_end()
+            self._on_cut = self._add_cut_content
+
+    def _add_reasoning(self, text: str) -> None:
+        if text := self._reasoning_space.add(text):
+            self._deltas.append(Reasoning(text))
+
+    def _add_content(self, text: str) -> None:
+        # The layout before the answer goes first, so that a stop string such as "\n" cannot match it.
+        if not self._has_content:
+            text = text.lstrip()
+            self._has_content = bool(text)
+        self._write_content(self._stops.add(text))
+        if self._stops.matched:
+            self._end()
+
+    def _add_cut_content(self, text: str) -> None:
+        if not text.startswith(TOOL_CALL):  # a call that was cut before its name
+            self._add_content(text)
+
+    def _write_content(self, text: str) -> None:
+        if text := self._content_space.add(text):
+            self._deltas.append(Content(text))
+
+    def _end(self, ending: Ending | None = None) -> None:
+        self.ending = self.ending or ending or ("tool_calls" if self._call_count else "stop")
+
+    def _drain(self) -> list[Delta]:
+        deltas = self._deltas.copy()
+        self._deltas.clear()
+        return deltas

@@ -1,0 +1,85 @@
+"""Looks ahead in a text that is still arriving.
+
+A question that the text so far cannot settle yields, and is resumed when there is more. A parser built from
+these questions reads like one that has the whole text, and gives the same answer however it is split.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+
+MAX_NAME = 256
+
+
+class Scanner:
+    """Offsets count from the start of `text`, so they last until the next `take`."""
+
+    def __init__(self) -> None:
+        self.text = ""  # what has arrived and is not yet taken
+        self.ended = False
+        self.at_line_start = True
+
+    def take(self, count: int) -> str:
+        taken, self.text = self.text[:count], self.text[count:]
+        if taken:
+            self.at_line_start = taken.endswith("\n")
+        return taken
+
+    def take_until_tag(self, sink: Callable[[str], object]) -> Waiting[bool]:
+        """Hand text to `sink` as it arrives, up to the next `<`. False if the text ends first."""
+        while True:
+            at = self.text.find("<")
+            if taken := self.take(at if at >= 0 else len(self.text)):
+                sink(taken)
+            if at >= 0 or self.ended:
+                return at >= 0
+            yield
+
+    def take_space(self) -> Waiting[None]:
+        self.take((yield from self.after_space(0)))
+
+    def after_space(self, at: int) -> Waiting[int]:
+        while True:
+            while at < len(self.text) and self.text[at].isspace():
+                at += 1
+            if at < len(self.text) or self.ended:
+                return at
+            yield
+
+    def after(self, literal: str, at: int) -> Waiting[int]:
+        """The offset after `literal` if it stands at `at`, else 0."""
+        while not self.text.startswith(literal, at):
+            if self.ended or not literal.startswith(self.text[at : at + len(literal)]):
+                return 0
+            yield
+        return at + len(literal)
+
+    def named_tag(self, opening: str, at: int) -> Waiting[tuple[str, int] | None]:
+        """The name in a tag such as `<function=NAME>` at `at`, and the offset after the tag."""
+        if not (start := (yield from self.after(opening, at))):
+            return None
+        for end in range(start, start + MAX_NAME):
+            while end == len(self.text):
+                if self.ended:
+                    return None
+                yield
+            if self.text[end] in "<>\n":
+                name = self.text[start:end].strip()
+                return (name, end + 1) if name and self.text[end] == ">" else None
+        return None
+
+    def find(self, literal: str) -> Waiting[int]:
+        """The offset of the first `literal`, or of the end if there is none."""
+        searched = 0
+        while (at := self.text.find(literal, searched)) < 0:
+            if self.ended:
+                return len(self.text)
+            searched = max(0, len(self.text) - len(literal))
+            yield
+        return at
+
+    def ends_at(self, at: int) -> Waiting[bool]:
+        """Whether nothing but whitespace follows `at`."""
+        return (yield from self.after_space(at)) >= len(self.text)

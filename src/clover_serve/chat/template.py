@@ -1,0 +1,122 @@
+"""Renders a conversation with the model's chat template, in the Jinja sandbox of transformers."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clover_serve.chat.conversation import Conversation, JsonObject, Message, Tool, renderable
+from clover_serve.chat.tokenizer import THINK, Tokenizer
+from clover_serve.errors import CloverError, RequestError
+
+MAX_NESTING = 100
+
+# With earlier reasoning dropped, each user message would rewrite the turns before it.
+_DEFAULT_VARIABLES = {"preserve_thinking": True}
+# The renderer's own arguments. A request that set them could replace the template itself.
+_RESERVED = {
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversations",
+    "documents",
+    "messages",
+    "return_assistant_tokens_mask",
+    "tools",
+}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    thinking: bool  # the prompt has opened the reasoning, so the reply starts inside it
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing torch
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self._render_jinja: Any = render_jinja_template
+        self._source = source
+        self._tokenizer = tokenizer
+
+    @classmethod
+    def load(cls, folder: Path, tokenizer: Tokenizer) -> "ChatTemplate | None":
+        """The folder's template, tried on one message, or None if it has none."""
+        path = folder / "chat_template.jinja"
+        if not path.exists():
+            path = folder / "tokenizer_config.json"
+        try:
+            if (source := _read_source(path)) is None:
+                return None
+            template = cls(source, tokenizer)
+            template.encode(Conversation((Message("user", "Hello"),)))
+        except (OSError, ValueError, RequestError) as error:
+            cause = error.__cause__ or error
+            raise CloverError(
+                f"The chat template in {path} is broken ({cause}); download it again."
+            ) from error
+        return template
+
+    def encode(self, conversation: Conversation) -> Prompt:
+        """The prompt for the assistant's next turn. Only the template's own text yields control tokens."""
+        if reserved := _RESERVED.intersection(conversation.variables):
+            raise RequestError(
+                f"{min(reserved)!r} is not a template variable; remove it.", param="chat_template_kwargs"
+            )
+        messages = self._quote([_message_json(message) for message in renderable(conversation.messages)])
+        tools = self._quote([_tool_json(tool) for tool in conversation.tools])
+        variables = self._quote({**_DEFAULT_VARIABLES, **conversation.variables})
+        try:
+            (text,), _ = self._render_jinja(
+                [messages], tools or None, chat_template=self._source, add_generation_prompt=True, **variables
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(f"The chat template refused the request: {error}", param="messages") from error
+        return Prompt(tuple(self._tokenizer.encode_quoted(text)), thinking=text.rstrip().endswith(THINK))
+
+    def _quote(self, value: Any, depth: int = 0) -> Any:
+        """A copy of a JSON value with every string quoted, keys included."""
+        if isinstance(value, str):
+            return self._tokenizer.quote(value)
+        if depth > MAX_NESTING:
+            raise RequestError(
+                f"A tool, call or variable is nested more than {MAX_NESTING} deep; flatten it."
+            )
+        if isinstance(value, list):
+            return [self._quote(item, depth + 1) for item in value]
+        if isinstance(value, dict):
+            return {self._quote(key): self._quote(item, depth + 1) for key, item in value.items()}
+        return value
+
+
+def _read_source(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    text = path.read_text(encoding="utf-8")
+    source: object = text
+    if path.suffix == ".json":
+        config = json.loads(text)
+        source = config.get("chat_template") if isinstance(config, dict) else config
+    if source is None or (isinstance(source, str) and source.strip()):
+        return source
+    raise ValueError("it is empty, or is not text")
+
+
+def _message_json(message: Message) -> JsonObject:
+    fields: JsonObject = {"role": message.role, "content": message.content}
+    if message.role == "assistant":
+        fields["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        fields["tool_calls"] = [
+            {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+    return fields
+
+
+def _tool_json(tool: Tool) -> JsonObject:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
