@@ -1,0 +1,55 @@
+"""The `cpu` back end: C kernels with vector instructions and threads, compiled for the host on first use.
+
+Kernels compute at once, on MLX's own memory. The Python here checks shapes and types, so that C can trust
+them; csrc/tile.h explains the product that the large kernels share. With 16-bit activations, a quantized
+product rounds them to 8 bits in blocks of 32. With float32, nothing is rounded. Either way, a row's result
+does not depend on how many rows share the call, nor on the number of threads.
+"""
+
+import ctypes
+import os
+
+from ...errors import CloverError
+from ..backend import Backend, Operation
+from . import dense
+from .arrays import NotServedError
+from .build import load_library, usable_instruction_sets
+
+KERNELS: tuple[Operation, ...] = (
+    dense.embed,
+    dense.linear,
+    dense.gated_linear,
+    dense.experts,
+    dense.add_norm,
+    dense.conv_in,
+    dense.conv_out_norm,
+)
+
+MAX_THREADS = 1024
+
+
+def backend(instruction_set: str | None = None) -> Backend:
+    """By default, the fastest build that this processor can run. Raises BackendUnavailableError."""
+    threads = thread_count()
+    library = load_library(instruction_set or usable_instruction_sets()[0])
+    library.start_threads(threads)
+    return Backend("cpu", {kernel.__name__: bind(kernel, library) for kernel in KERNELS}, lazy=False)
+
+
+def thread_count() -> int:
+    """`CLOVER_THREADS`, or one for each core that this process may use."""
+    if chosen := os.environ.get("CLOVER_THREADS", "").strip():
+        if not chosen.isdecimal() or not 1 <= int(chosen) <= MAX_THREADS:
+            raise CloverError(f"CLOVER_THREADS is {chosen!r}; set it to a number from 1 to {MAX_THREADS}.")
+        return int(chosen)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def bind(kernel: Operation, library: ctypes.CDLL) -> Operation:
+    def operation(*args: object) -> object:
+        try:
+            return kernel(library, *args)
+        except NotServedError:
+            return None
+
+    return operation

@@ -1,0 +1,66 @@
+"""How MLX's arrays reach C: by address, without a copy."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+FLOAT_TYPES = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2}
+"""The numbers that simd.h gives them."""
+
+MAX_WIDTH = 1 << 15
+"""Kernels keep a few rows on the stack, so they serve none wider than this."""
+
+Address = ctypes.Array[ctypes.c_char]
+BUFFER = ctypes.c_char * 0
+
+# Converting from NumPy gives an evaluated array at once, whereas `mx.empty` goes through MLX's worker thread.
+# Beyond this many elements, writing them costs more than that hand-over.
+SMALL = np.zeros(1 << 17, dtype=np.uint8)
+
+
+class NotServedError(Exception):
+    """The kernel does not handle these operands, so the call goes to `reference`."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NotServedError
+
+
+def address(array: mx.array) -> Address:
+    """Evaluates the array. The result keeps it alive, and keeps MLX from reusing its memory."""
+    try:
+        return BUFFER.from_buffer(array)
+    except TypeError:  # a view with gaps or repeats
+        return BUFFER.from_buffer(mx.contiguous(array))
+
+
+def checked(array: mx.array, dtype: mx.Dtype, *shape: int) -> Address:
+    """The address of an array that must have exactly this type and shape."""
+    if array.shape != shape or array.dtype != dtype:
+        raise NotServedError
+    return address(array)
+
+
+def float_type(array: mx.array, axes: int) -> int:
+    """C's number for the type of an array that must hold floats, have this many axes and not be empty."""
+    number = FLOAT_TYPES.get(array.dtype)
+    if number is None or array.ndim != axes or not array.size:
+        raise NotServedError
+    return number
+
+
+def blank(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """A new array for a kernel to fill."""
+    if math.prod(shape) > SMALL.size:
+        return mx.empty(shape, dtype)
+    return mx.array(np.ndarray(shape, np.uint8, SMALL), dtype)
+
+
+def finish(status: int) -> None:
+    """C declines a call if an index is out of range or memory runs out."""
+    if status:
+        raise NotServedError

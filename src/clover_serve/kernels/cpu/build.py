@@ -1,0 +1,96 @@
+"""Compiles the C kernels for this processor, once, and keeps the result."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ...home import clover_home
+from ..backend import BackendUnavailableError
+
+SOURCES = Path(__file__).parent / "csrc"
+
+# Without contraction, the compiler cannot round two copies of one loop differently.
+FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off")
+
+AVX2 = ("avx2", "fma")
+AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+INSTRUCTION_SETS = {"avx512-vnni": (*AVX512, "avx512vnni"), "avx512": AVX512, "avx2": AVX2, "portable": ()}
+"""The processor features that each build needs, fastest first."""
+
+
+def usable_instruction_sets() -> list[str]:
+    """The builds that this processor can run, fastest first."""
+    features: set[str] = set()
+    with suppress(OSError):
+        features = set(Path("/proc/cpuinfo").read_text().replace("_", "").split())
+    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+
+
+def load_library(instruction_set: str) -> ctypes.CDLL:
+    """The cached build, or a new one. If the cache cannot be used, the build lasts only for this process."""
+    command = [*find_compiler(), *FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
+    name = f"cpu-{instruction_set}-{fingerprint(command)}.so"
+    cached = clover_home() / "kernels" / name
+    with suppress(OSError):
+        return ctypes.CDLL(str(cached))
+    try:
+        with tempfile.TemporaryDirectory(prefix="clover-serve-") as folder:
+            built = Path(folder) / name
+            run_compiler([*command, "-o", str(built), *map(str, sorted(SOURCES.glob("*.c"))), "-lm"])
+            with suppress(OSError):
+                publish(built, cached)
+                return ctypes.CDLL(str(cached))
+            return ctypes.CDLL(str(built))
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"the compiled kernels cannot be stored or loaded ({error}); set CLOVER_HOME to a writable folder"
+        ) from error
+
+
+def publish(built: Path, cached: Path) -> None:
+    """Renaming is atomic, so another process finds the whole file or none."""
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cached.parent) as staging:
+        Path(shutil.copy(built, staging)).replace(cached)
+
+
+def find_compiler() -> list[str]:
+    if chosen := os.environ.get("CC", "").strip():
+        with suppress(ValueError):
+            program, *arguments = shlex.split(chosen)
+            if path := shutil.which(program):
+                return [path, *arguments]
+        raise BackendUnavailableError(f"CC is {chosen!r}, which is not a program; correct it or unset it")
+    for program in ("cc", "gcc", "clang"):
+        if path := shutil.which(program):
+            return [path]
+    raise BackendUnavailableError("no C compiler was found; install gcc or clang, or set CC")
+
+
+def fingerprint(command: list[str]) -> str:
+    """Changes with the sources, the compiler, the system and the flags, which name the processor's features."""
+    digest = hashlib.sha256(repr((command, platform.system(), platform.machine())).encode())
+    digest.update(run_compiler([*command, "--version"]).encode())
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(source.name.encode() + source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def run_compiler(command: list[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        reason = str(error)
+    else:
+        if result.returncode == 0:
+            return result.stdout
+        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+        reason = next((line for line in lines if "error" in line), lines[0])
+    raise BackendUnavailableError(f"{command[0]} failed ({reason}); set CC to a working gcc or clang")

@@ -1,0 +1,271 @@
+// Vectors of LANES 32-bit numbers. Only this file knows the instruction set: the rest is written once, with
+// the vector extensions that GCC and clang share.
+//
+// The build forbids the compiler to fuse or reorder float operations. So a number comes out the same from
+// every loop that applies the same operations to it, however that loop is unrolled.
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512BW__)
+#include <immintrin.h>
+#define LANES 16
+#define X86(name) _mm512_##name
+typedef __m512i native;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+#define LANES 8
+#define X86(name) _mm256_##name
+typedef __m256i native;
+#else
+#define LANES 4
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define PADDED(count) (CEIL_DIV(count, LANES) * LANES)
+
+typedef float vfloat __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t vint __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint32_t vword __attribute__((vector_size(4 * LANES), may_alias));
+typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
+typedef int8_t vbyte __attribute__((vector_size(LANES)));
+
+// What every entry point returns. A call is declined if an index is out of range or memory runs out.
+enum { DONE, DECLINED };
+
+// ---- Arithmetic
+
+INLINE vfloat splat(float x) { return x - (vfloat){0}; }
+
+INLINE vfloat choose(vint mask, vfloat yes, vfloat no) {
+    return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
+}
+
+INLINE vfloat larger(vfloat a, vfloat b) { return choose(a > b, a, b); }
+
+INLINE vfloat mul_add(vfloat a, vfloat b, vfloat c) {
+#ifdef X86
+    return X86(fmadd_ps)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE float lane_sum(vfloat v) {
+#if LANES == 16
+    return _mm512_reduce_add_ps(v);
+#else
+    float sum = 0;
+    UNROLL for (int lane = 0; lane < LANES / 2; lane++) sum += v[lane] + v[lane + LANES / 2];
+    return sum;
+#endif
+}
+
+INLINE float lane_max(vfloat v) {
+#if LANES == 16
+    return _mm512_reduce_max_ps(v);
+#else
+    float most = v[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) most = MAX(most, v[lane]);
+    return most;
+#endif
+}
+
+// 1.5 * 2^23. Near this number a float's last bit is worth 1, so its low bits are an integer.
+#define ROUNDER 12582912.0f
+#define ROUNDER_BITS 0x4B400000
+
+// Good to a few units in the last place. Exactly 0 below -87.
+INLINE vfloat vector_exp(vfloat x) {
+    x = choose(x > 88.0f, splat(88.0f), x);
+    vfloat rounded = mul_add(x, splat(1.44269504f), splat(ROUNDER)), twos = rounded - ROUNDER;
+    // ln 2 comes in two parts, the first short enough for an exact product.
+    vfloat rest = mul_add(twos, splat(2.12194440e-4f), mul_add(twos, splat(-0.693359375f), x));
+    static const float taylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+    vfloat sum = splat(1 / 5040.0f);
+    UNROLL for (int term = 0; term < 7; term++) sum = mul_add(sum, rest, splat(taylor[term]));
+    return choose(x < -87.0f, splat(0), sum * (vfloat)(((vword)rounded + 127) << 23));
+}
+
+INLINE vfloat sigmoid(vfloat x) { return 1.0f / (1.0f + vector_exp(-x)); }
+INLINE vfloat silu(vfloat x) { return x / (1.0f + vector_exp(-x)); }
+
+// ---- Float types
+
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+INLINE long size_of(int type) { return type == FLOAT32 ? 4 : 2; }
+
+// From the low 16 bits of each lane.
+INLINE vfloat widen(vword bits, int type) {
+    if (type == BFLOAT16) return (vfloat)(bits << 16);
+    vint size = (vint)(bits & 0x7FFF);
+    vfloat normal = (vfloat)((size << 13) + (112 << 23) + ((size >= 0x7C00) & (112 << 23)));
+    vfloat subnormal = __builtin_convertvector(size, vfloat) * 0x1p-24f;
+    return (vfloat)((vword)choose(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16);
+}
+
+// To the nearest 16-bit float; ties go to the even one.
+INLINE vword narrow(vfloat x, int type) {
+    vword bits = (vword)x, size = bits & 0x7FFFFFFF, nan = (vword)(x != x) & 0x7FFF;
+    if (type == BFLOAT16) return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 | nan;
+    vword normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+    vword subnormal = (vword)((vfloat)size + 0.5f) & 0x7FF;
+    vfloat finite = choose((vfloat)size < 0x1p-14f, (vfloat)subnormal, (vfloat)normal);
+    vfloat infinite = (vfloat)((vword){0} + 0x7C00);
+    return (vword)choose((vfloat)size < 65536.0f, finite, infinite) | nan | (bits >> 16 & 0x8000);
+}
+
+INLINE vfloat round_to(vfloat x, int type) { return type == FLOAT32 ? x : widen(narrow(x, type), type); }
+
+// Copies the ragged end of a row. A call of its own keeps the usual, whole vector in a register.
+void copy_ragged(void *to, const void *from, long bytes);
+
+// Up to LANES numbers from `index` on; `left` is how many the row still has. Missing lanes are 0.
+INLINE vfloat load(const void *array, int type, long index, long left) {
+    const char *from = (const char *)array + index * size_of(type);
+    char ragged[sizeof(vfloat)];
+    if (__builtin_expect(left < LANES, 0)) {
+        memset(ragged, 0, sizeof ragged);
+        copy_ragged(ragged, from, left * size_of(type));
+        from = ragged;
+    }
+    if (type == FLOAT32) {
+        vfloat x;
+        memcpy(&x, from, sizeof x);
+        return x;
+    }
+#if LANES == 16
+    return widen((vword)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)), type);
+#elif LANES == 8
+    return widen((vword)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), type);
+#else
+    vhalf halves;
+    memcpy(&halves, from, sizeof halves);
+    return widen(__builtin_convertvector(halves, vword), type);
+#endif
+}
+
+INLINE void store(void *array, int type, long index, long left, vfloat x) {
+    char ragged[sizeof(vfloat)], *place = (char *)array + index * size_of(type);
+    char *to = left < LANES ? ragged : place;
+    if (type == FLOAT32) {
+        memcpy(to, &x, sizeof x);
+    } else {
+        vhalf halves = __builtin_convertvector(narrow(x, type), vhalf);
+        memcpy(to, &halves, sizeof halves);
+    }
+    if (__builtin_expect(left < LANES, 0)) copy_ragged(place, ragged, left * size_of(type));
+}
+
+// Whole rows. `load_row` pads the last vector with zeros.
+void load_row(vfloat *row, const void *array, int type, long index, long count);
+void store_row(void *array, int type, long index, long count, const vfloat *row);
+float load_one(const void *array, int type, long index);
+float dot(const vfloat *a, const vfloat *b, long count);
+void rms_norm(vfloat *row, long count, const float *weight, float eps);
+
+// ---- Transposition
+
+typedef uint32_t quad __attribute__((vector_size(16)));
+
+// Transposes each 4 x 4 square of words that the four vectors hold side by side.
+INLINE void transpose_squares(vword v[4]) {
+#ifdef X86
+    native a = X86(unpacklo_epi32)((native)v[0], (native)v[1]);
+    native b = X86(unpackhi_epi32)((native)v[0], (native)v[1]);
+    native c = X86(unpacklo_epi32)((native)v[2], (native)v[3]);
+    native d = X86(unpackhi_epi32)((native)v[2], (native)v[3]);
+    v[0] = (vword)X86(unpacklo_epi64)(a, c), v[1] = (vword)X86(unpackhi_epi64)(a, c);
+    v[2] = (vword)X86(unpacklo_epi64)(b, d), v[3] = (vword)X86(unpackhi_epi64)(b, d);
+#else
+    vword a = v[0], b = v[1], c = v[2], d = v[3];
+    UNROLL for (int word = 0; word < 4; word++) v[word] = (vword){a[word], b[word], c[word], d[word]};
+#endif
+}
+
+// Reads 4 words from each of LANES rows. Lane r of words[j] is word j of row r.
+INLINE void load_columns(vword words[4], const uint8_t *rows, long stride) {
+    UNROLL for (int row = 0; row < 4; row++) {
+        const uint8_t *from = rows + row * stride;
+#define QUAD(square) _mm_loadu_si128((const __m128i *)(from + 4 * square * stride))
+#if LANES == 16
+        native v = _mm512_inserti32x4(_mm512_castsi128_si512(QUAD(0)), QUAD(1), 1);
+        words[row] = (vword)_mm512_inserti32x4(_mm512_inserti32x4(v, QUAD(2), 2), QUAD(3), 3);
+#elif LANES == 8
+        words[row] = (vword)_mm256_inserti128_si256(_mm256_castsi128_si256(QUAD(0)), QUAD(1), 1);
+#else
+        memcpy(&words[row], from, sizeof(quad));
+#endif
+    }
+    transpose_squares(words);
+}
+
+// The inverse of `load_columns`.
+INLINE void store_columns(uint8_t *rows, long stride, const vword columns[4]) {
+    vword words[4] = {columns[0], columns[1], columns[2], columns[3]};
+    transpose_squares(words);
+    UNROLL for (int row = 0; row < LANES; row++)
+        memcpy(rows + row * stride, (const char *)&words[row % 4] + row / 4 * sizeof(quad), sizeof(quad));
+}
+
+// ---- Integer dot products
+//
+// `dots_add` multiplies each lane's 4 unsigned bytes by the 4 signed bytes of `x`. After at most 8 of them,
+// `dots_scaled` gives each lane's total times `scale`. `small` promises codes below 16, whose sums fit in 16
+// bits. `offset` is -ROUNDER * scale, and must be exact.
+
+#ifdef __AVX512VNNI__
+// Sums that start at ROUNDER's bits are floats already, which saves converting them.
+INLINE vint dots_start(void) { return (vint){0} + ROUNDER_BITS; }
+
+INLINE vint dots_add(vint sums, vword codes, vint x, bool small) {
+    // With the intrinsic, GCC copies the sums to another register and back at each step.
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
+    return sums;
+}
+
+INLINE vfloat dots_scaled(vint sums, float scale, float offset, bool small) {
+    return mul_add((vfloat)sums, splat(scale), splat(offset));
+}
+#else
+INLINE vint dots_start(void) { return (vint){0}; }
+
+INLINE vint add_pairs(vshort halves) {
+#ifdef X86
+    return (vint)X86(madd_epi16)((native)halves, X86(set1_epi16)(1));
+#else
+    return ((vint)((vword)halves << 16) >> 16) + ((vint)halves >> 16);
+#endif
+}
+
+INLINE vshort multiply_pairs(vword codes, vint x) {
+#ifdef X86
+    return (vshort)X86(maddubs_epi16)((native)codes, (native)x);
+#else
+    vshort even = (vshort)((vword)x << 8) >> 8, odd = (vshort)x >> 8;
+    return (vshort)(codes & 0x00FF00FF) * even + (vshort)(codes >> 8 & 0x00FF00FF) * odd;
+#endif
+}
+
+INLINE vint dots_add(vint sums, vword codes, vint x, bool small) {
+    if (small) return (vint)((vshort)sums + multiply_pairs(codes, x));
+    // 16 bits hold one product of whole bytes, but not two.
+    return sums + add_pairs(multiply_pairs(codes & 0x00FF00FF, x)) +
+           add_pairs(multiply_pairs(codes & 0xFF00FF00, x));
+}
+
+INLINE vfloat dots_scaled(vint sums, float scale, float offset, bool small) {
+    return __builtin_convertvector(small ? add_pairs((vshort)sums) : sums, vfloat) * scale;
+}
+#endif

@@ -1,0 +1,357 @@
+#include "tile.h"
+
+#include "pool.h"
+
+#define BLOCK 32         // activations that share one scale
+#define SPAN_GROUPS 8    // groups whose scales are unpacked together
+#define MAX_GROUP 128    // weights that share one scale
+#define FLOAT_DEPTH 128  // columns unpacked to floats at a time
+#define CACHE_LINE 64
+
+// Inputs whose sums stay in registers.
+#define HELD (LANES == 16 ? 6 : 4)
+
+// ---- Inputs
+
+// BLOCK activations, rounded to scale * code.
+typedef struct {
+    int32_t codes[BLOCK / 4];  // signed bytes, in the order of `unpack_block`
+    float scale, offset;       // as `dots_scaled` wants them
+    float group_sum;           // of the rounded values so far in this group of weights; it meets the bias
+} Block;
+
+// Bytes 0 to 7 become 0 2 4 6 1 3 5 7.
+INLINE uint64_t evens_first(uint64_t bytes) {
+    uint64_t swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
+    bytes ^= swap ^ swap << 8;
+    swap = (bytes ^ bytes >> 16) & 0x00000000FFFF0000;
+    return bytes ^ swap ^ swap << 16;
+}
+
+static void round_row(Block *blocks, const void *x, int type, long start, const Matrix *matrix) {
+    float group_sum = 0;
+    for (int column = 0; column < matrix->in; column += BLOCK) {
+        vfloat values[BLOCK / LANES], largest = splat(1e-30f), sum = {0};
+        UNROLL for (int part = 0; part < BLOCK / LANES; part++) {
+            values[part] = load(x, type, start + column + part * LANES, LANES);
+            largest = larger(largest, (vfloat)((vword)values[part] & 0x7FFFFFFF));
+        }
+        // Two clear low bits make the offset exact.
+        float scale = ((vfloat)((vword)splat(lane_max(largest) * (1 / 127.0f)) & ~3u))[0], inverse = 1 / scale;
+        uint64_t bytes[BLOCK / 8];
+        UNROLL for (int part = 0; part < BLOCK / LANES; part++) {
+            vfloat rounded = mul_add(values[part], splat(inverse), splat(ROUNDER));
+            vbyte codes = __builtin_convertvector((vint)rounded, vbyte);
+            memcpy((char *)bytes + part * LANES, &codes, LANES);
+            sum += rounded - ROUNDER;
+        }
+        if (matrix->bits == 4)
+            for (int part = 0; part < BLOCK / 8; part++) bytes[part] = evens_first(bytes[part]);
+        group_sum = (column & (matrix->group - 1) ? group_sum : 0) + lane_sum(sum) * scale;
+        Block *block = &blocks[column / BLOCK];
+        memcpy(block->codes, bytes, BLOCK);
+        block->scale = scale, block->offset = -ROUNDER * scale, block->group_sum = group_sum;
+    }
+}
+
+typedef struct {
+    Inputs inputs;
+    const void *x;
+    const Matrix *matrix;
+    int type, rows;
+} Preparation;
+
+#define PREPARED_ROWS 16
+
+static void prepare_rows(const void *job, int item, int next) {
+    const Preparation *p = job;
+    long width = p->matrix->in;
+    for (long row = item * PREPARED_ROWS; row < MIN((item + 1) * PREPARED_ROWS, p->rows); row++) {
+        void *to = p->inputs.data + row * p->inputs.stride;
+        if (p->inputs.rounded)
+            round_row(to, p->x, p->type, row * width, p->matrix);
+        else
+            load_row(to, p->x, p->type, row * width, width);
+    }
+}
+
+Inputs prepare_inputs(const void *x, int type, int rows, const Matrix *matrix) {
+    Inputs inputs = {.rounded = matrix->bits && type != FLOAT32};
+    // The spare line keeps rows of floats from all falling into the same few cache sets.
+    long bytes = inputs.rounded ? matrix->in / BLOCK * sizeof(Block) : matrix->in * sizeof(float) + CACHE_LINE;
+    inputs.stride = CEIL_DIV(bytes, CACHE_LINE) * CACHE_LINE;
+    inputs.data = aligned_alloc(CACHE_LINE, rows * inputs.stride);
+    Preparation job = {inputs, x, matrix, type, rows};
+    if (inputs.data) share_work(prepare_rows, &job, CEIL_DIV(rows, PREPARED_ROWS));
+    return inputs;
+}
+
+// ---- Reading weights
+
+// A panel's rows in one of the matrix's arrays.
+typedef struct {
+    const uint8_t *data;
+    long stride;
+    int rows;
+    bool at_edge;  // a whole read could pass the end of the array
+} Panel;
+
+INLINE Panel panel_of(const Matrix *matrix, const uint8_t *array, long stride, Tile tile, int side) {
+    long rows_after = (long)matrix->experts * matrix->out - tile.first[side] - LANES;
+    bool at_edge = rows_after * stride < (long)(2 * sizeof(quad));
+    return (Panel){array + tile.first[side] * stride, stride, tile.rows[side], at_edge};
+}
+
+static __attribute__((noinline)) void copy_edge(quad rows[LANES], const Panel *panel, long offset) {
+    memset(rows, 0, LANES * sizeof(quad));
+    for (int row = 0; row < panel->rows && offset < panel->stride; row++)
+        memcpy(&rows[row], panel->data + row * panel->stride + offset, MIN(panel->stride - offset, 16));
+}
+
+// The 4 words at byte `offset` of each row. What lies past the end of a row, or of the panel, means nothing.
+INLINE void read_words(vword words[4], const Panel *panel, long offset) {
+    if (__builtin_expect(panel->at_edge, 0)) {
+        quad rows[LANES];
+        copy_edge(rows, panel, offset);
+        load_columns(words, (const uint8_t *)rows, sizeof(quad));
+    } else {
+        load_columns(words, panel->data + offset, panel->stride);
+    }
+}
+
+// Columns of floats, written to one side of `to`. `count` is rounded up to a multiple of 8 at most.
+static void unpack_floats(Pair *to, int side, const Panel *panel, int type, int first, int count) {
+    vword words[4];
+    for (int column = 0; column < count; column += 16 / size_of(type)) {
+        read_words(words, panel, (first + column) * size_of(type));
+        UNROLL for (int word = 0; word < 4; word++) {
+            if (type == FLOAT32) {
+                to[column + word][side] = (vfloat)words[word];
+            } else {
+                to[column + 2 * word][side] = widen(words[word], type);
+                to[column + 2 * word + 1][side] = widen(words[word] >> 16, type);
+            }
+        }
+    }
+}
+
+// A block's codes, one to a byte, 4 columns to a lane.
+typedef vword Codes[BLOCK / 4][2];
+
+// The columns come out in order, except that at 4 bits each 8 have their even ones first.
+INLINE void unpack_block(Codes codes, int side, const Panel *panel, long block, int bits) {
+    vword words[8];
+    read_words(words, panel, block * 4 * bits);
+    if (bits > 4) read_words(words + 4, panel, block * 4 * bits + sizeof(quad));
+    UNROLL for (int part = 0; part < BLOCK / 4; part++) {
+        int word = part * 4 * bits / 32, shift = part * 4 * bits % 32;
+        if (bits == 8) {
+            codes[part][side] = words[word];
+        } else if (bits == 4) {
+            codes[part][side] = words[word] >> 4 * (part % 2) & 0x0F0F0F0F;
+        } else {
+            vword four = words[word] >> shift, spread = {0};
+            if (shift + 4 * bits > 32) four |= words[word + 1] << (32 - shift);
+            UNROLL for (int byte = 0; byte < 4; byte++)
+                spread |= four << byte * (8 - bits) & ((1u << bits) - 1) << 8 * byte;
+            codes[part][side] = spread;
+        }
+    }
+}
+
+// Memory is fetched a few lines at each step of the arithmetic, so that neither waits for the other.
+typedef struct {
+    const uint8_t *panels[2];
+    long done, bytes, step;
+} Prefetch;
+
+INLINE Prefetch plan_prefetch(const uint8_t *array, long stride, Tile next, int steps) {
+    long bytes = next.rows[0] * stride, step = CEIL_DIV(LANES * stride, steps * CACHE_LINE) * CACHE_LINE;
+    return (Prefetch){{array + next.first[0] * stride, array + next.first[1] * stride}, 0, bytes, step};
+}
+
+INLINE void prefetch_step(Prefetch *p) {
+    long done = p->done;
+    for (long end = MIN(done + p->step, p->bytes); done < end; done += CACHE_LINE) {
+        __builtin_prefetch(p->panels[0] + done, 0, 2);
+        __builtin_prefetch(p->panels[1] + done, 0, 2);
+    }
+    p->done = done;
+}
+
+INLINE void unpack_blocks_of(Codes *codes, const Panel panels[2], int first, int count, Prefetch *ahead, int bits) {
+    for (int side = 0; side < 2; side++) {
+        Panel panel = panels[side];
+        for (int block = 0; block < count; block++) {
+            if (block % 2 == 0) prefetch_step(ahead);
+            unpack_block(codes[block], side, &panel, first + block, bits);
+        }
+    }
+}
+
+static void unpack_blocks(Codes *codes, const Panel panels[2], int first, int count, Prefetch *ahead, int bits) {
+    switch (bits) {
+        case 2: unpack_blocks_of(codes, panels, first, count, ahead, 2); break;
+        case 3: unpack_blocks_of(codes, panels, first, count, ahead, 3); break;
+        case 4: unpack_blocks_of(codes, panels, first, count, ahead, 4); break;
+        case 5: unpack_blocks_of(codes, panels, first, count, ahead, 5); break;
+        case 6: unpack_blocks_of(codes, panels, first, count, ahead, 6); break;
+        default: unpack_blocks_of(codes, panels, first, count, ahead, 8);
+    }
+}
+
+// ---- Arithmetic
+
+// How many of `left` inputs to hold next. Two even passes beat a full one and a thin one.
+INLINE int next_held(int left) { return left <= HELD ? left : left < 2 * HELD ? (left + 1) / 2 : HELD; }
+
+// Calls `function` with `held` as a constant, so that its loops over inputs unroll into registers.
+#define WITH_CONSTANT(held, function, ...)                           \
+    switch (held) {                                                  \
+        case 1: function(1, __VA_ARGS__); break;                     \
+        case 2: function(2, __VA_ARGS__); break;                     \
+        case 3: function(3, __VA_ARGS__); break;                     \
+        case 4: function(4, __VA_ARGS__); break;                     \
+        case 5: if (HELD >= 5) function(5, __VA_ARGS__); break;      \
+        case 6: if (HELD >= 6) function(6, __VA_ARGS__); break;      \
+    }
+
+#define EACH_SUM UNROLL for (int i = 0; i < held; i++) UNROLL for (int side = 0; side < 2; side++)
+
+INLINE void add_floats(int held, const Pair *columns, int depth, const void *const *inputs, int offset, Pair *sums) {
+    Pair total[6];
+    EACH_SUM total[i][side] = sums[i][side];
+    for (long d = 0; d < depth; d++)
+        EACH_SUM {
+            float x = ((const float *)inputs[i] + offset)[d];
+            total[i][side] = mul_add(columns[d][side], splat(x), total[i][side]);
+        }
+    EACH_SUM sums[i][side] = total[i][side];
+}
+
+void accumulate_floats(
+    const Pair *columns, int depth, const void *const *inputs, int offset, int count, Pair *sums
+) {
+    for (int i = 0, held; i < count; i += held) {
+        held = next_held(count - i);
+        WITH_CONSTANT(held, add_floats, columns, depth, inputs + i, offset, sums + i)
+    }
+}
+
+// Whole groups of a tile, unpacked.
+typedef struct {
+    Codes *codes;
+    const Pair *scales, *biases;
+    int first, blocks;  // in blocks
+    int group_shift;    // block >> group_shift is its group
+} Chunk;
+
+INLINE void add_blocks(int held, Chunk chunk, const void *const *inputs, Pair *sums, Prefetch *ahead, bool small) {
+    Pair total[6];
+    EACH_SUM total[i][side] = sums[i][side];
+    for (long block = 0; block < chunk.blocks; block++) {
+        prefetch_step(ahead);
+        const Block *x[6];
+        vint dots[6][2];
+        EACH_SUM x[i] = (const Block *)inputs[i] + chunk.first + block, dots[i][side] = dots_start();
+        UNROLL for (int part = 0; part < BLOCK / 4; part++) EACH_SUM {
+            vint four = (vint){0} + x[i]->codes[part];
+            dots[i][side] = dots_add(dots[i][side], chunk.codes[block][part][side], four, small);
+        }
+        long group = block >> chunk.group_shift;
+        EACH_SUM {
+            vfloat product = dots_scaled(dots[i][side], x[i]->scale, x[i]->offset, small);
+            total[i][side] = mul_add(product, chunk.scales[group][side], total[i][side]);
+        }
+        if ((block + 1) >> chunk.group_shift != group)
+            EACH_SUM total[i][side] = mul_add(splat(x[i]->group_sum), chunk.biases[group][side], total[i][side]);
+    }
+    EACH_SUM sums[i][side] = total[i][side];
+}
+
+static void accumulate_blocks(Chunk chunk, int bits, const void *const *inputs, int count, Pair *sums, Prefetch *ahead) {
+    for (int i = 0, held; i < count; i += held) {
+        held = next_held(count - i);
+#ifndef __AVX512VNNI__
+        if (bits <= 4) {
+            WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, true)
+            continue;
+        }
+#endif
+        WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, false)
+    }
+}
+
+// Float inputs meet the weights' exact values.
+static void accumulate_dequantized(Chunk chunk, int bits, const void *const *inputs, int count, Pair *sums) {
+    Pair columns[BLOCK];
+    for (int block = 0; block < chunk.blocks; block++) {
+        int group = block >> chunk.group_shift;
+        for (int place = 0; place < BLOCK; place++) {
+            int column = bits == 4 ? place / 8 * 8 + place % 4 * 2 + place / 4 % 2 : place;
+            for (int side = 0; side < 2; side++) {
+                vint codes = (vint)(chunk.codes[block][place / 4][side] >> 8 * (place % 4) & 0xFF);
+                vfloat values = __builtin_convertvector(codes, vfloat);
+                columns[column][side] = mul_add(values, chunk.scales[group][side], chunk.biases[group][side]);
+            }
+        }
+        accumulate_floats(columns, BLOCK, inputs, (chunk.first + block) * BLOCK, count, sums);
+    }
+}
+
+// ---- Tiles
+
+static void multiply_dense(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums) {
+    long stride = m->in * size_of(m->type);
+    Panel panels[2] = {panel_of(m, m->weight, stride, tile, 0), panel_of(m, m->weight, stride, tile, 1)};
+    int depth = count > 2 * HELD ? FLOAT_DEPTH : BLOCK;
+    Prefetch ahead = plan_prefetch(m->weight, stride, next, 2 * CEIL_DIV(m->in, depth));
+    Pair columns[FLOAT_DEPTH];
+    for (int first = 0; first < m->in; first += depth) {
+        for (int side = 0; side < 2; side++) {
+            prefetch_step(&ahead);
+            unpack_floats(columns, side, &panels[side], m->type, first, MIN(depth, m->in - first));
+        }
+        accumulate_floats(columns, MIN(depth, m->in - first), inputs, first, count, sums);
+    }
+}
+
+void multiply_tile(
+    const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, bool rounded, Pair *sums
+) {
+    memset(sums, 0, count * sizeof(Pair));
+    if (!m->bits) {
+        multiply_dense(m, tile, next, inputs, count, sums);
+        return;
+    }
+    int group_shift = __builtin_ctz(m->group / BLOCK), blocks = m->in / BLOCK, groups = blocks >> group_shift;
+    int span = SPAN_GROUPS << group_shift, passes = 1 + (rounded ? CEIL_DIV(count, HELD) : 0);
+    long stride = (long)blocks * 4 * m->bits, scale_stride = groups * size_of(m->type);
+    Panel panels[2] = {panel_of(m, m->weight, stride, tile, 0), panel_of(m, m->weight, stride, tile, 1)};
+    Prefetch ahead = plan_prefetch(m->weight, stride, next, blocks * passes);
+
+    // Each group's scale, and its bias.
+    const uint8_t *arrays[2] = {m->scales, m->biases};
+    Pair affine[2][SPAN_GROUPS];
+    Prefetch affine_ahead[2];
+    for (int kind = 0; kind < 2; kind++)
+        affine_ahead[kind] = plan_prefetch(arrays[kind], scale_stride, next, CEIL_DIV(groups, SPAN_GROUPS));
+
+    Codes codes[SPAN_GROUPS * MAX_GROUP / BLOCK];
+    for (int start = 0; start < blocks; start += span) {
+        int group = start >> group_shift, end = MIN(start + span, blocks);
+        for (int kind = 0; kind < 2; kind++) {
+            prefetch_step(&affine_ahead[kind]);
+            for (int side = 0; side < 2; side++) {
+                Panel panel = panel_of(m, arrays[kind], scale_stride, tile, side);
+                unpack_floats(affine[kind], side, &panel, m->type, group, MIN(SPAN_GROUPS, groups - group));
+            }
+        }
+        Chunk chunk = {codes, affine[0], affine[1], start, end - start, group_shift};
+        unpack_blocks(codes, panels, start, end - start, &ahead, m->bits);
+        if (rounded)
+            accumulate_blocks(chunk, m->bits, inputs, count, sums, &ahead);
+        else
+            accumulate_dequantized(chunk, m->bits, inputs, count, sums);
+    }
+}

@@ -1,0 +1,94 @@
+"""Matrix products, and the small operations that treat every row alike."""
+
+from ctypes import CDLL, byref, c_float
+
+import mlx.core as mx
+
+from ..operands import Matrix
+from .arrays import FLOAT_TYPES, MAX_WIDTH, address, blank, checked, finish, float_type, require
+from .records import matrix_record
+
+
+def embed(library: CDLL, ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx.array:
+    record, rows = matrix_record(table), ids.size
+    require(rows and table.weight.ndim == 2 and record.inputs <= MAX_WIDTH and dtype in FLOAT_TYPES)
+    out = blank((rows, record.inputs), dtype)
+    finish(library.embed(address(out), FLOAT_TYPES[dtype], checked(ids, mx.int32, rows), rows, byref(record)))
+    return out
+
+
+def linear(library: CDLL, x: mx.array, matrix: Matrix, gated: bool = False) -> mx.array:
+    record, kind = matrix_record(matrix), float_type(x, 2)
+    rows, width = x.shape
+    require(width == record.inputs and matrix.weight.ndim == 2 and not (gated and record.outputs % 2))
+    out = blank((rows, record.outputs // 2 if gated else record.outputs), x.dtype)
+    finish(library.linear(address(out), address(x), kind, rows, byref(record), gated))
+    return out
+
+
+def gated_linear(library: CDLL, x: mx.array, gate_up: Matrix) -> mx.array:
+    return linear(library, x, gate_up, gated=True)
+
+
+def experts(
+    library: CDLL, x: mx.array, ids: mx.array, weights: mx.array, gate_up: Matrix, down: Matrix
+) -> mx.array:
+    first, second, kind = matrix_record(gate_up), matrix_record(down), float_type(x, 2)
+    rows, width = x.shape
+    require(width == first.inputs and first.outputs == 2 * second.inputs and first.experts == second.experts)
+    slots = ids.size // rows
+    routes = (checked(ids, mx.int32, rows, slots), checked(weights, mx.float32, rows, slots), slots)
+    out = blank((rows, second.outputs), x.dtype)
+    finish(library.experts(address(out), address(x), kind, rows, *routes, byref(first), byref(second)))
+    return out
+
+
+def row_shape(x: mx.array) -> tuple[int, int, int]:
+    """The type, rows and width of activations that a kernel holds one row at a time."""
+    kind = float_type(x, 2)
+    rows, width = x.shape
+    require(width <= MAX_WIDTH)
+    return kind, rows, width
+
+
+def add_norm(
+    library: CDLL, x: mx.array, update: mx.array | None, weight: mx.array, eps: float
+) -> tuple[mx.array, mx.array]:
+    kind, rows, width = row_shape(x)
+    dtype = x.dtype
+    added = None if update is None else checked(update, dtype, rows, width)
+    total, normed = x if update is None else blank((rows, width), dtype), blank((rows, width), dtype)
+    norm = (checked(weight, mx.float32, width), c_float(eps))
+    library.add_norm(address(total), address(normed), address(x), added, kind, rows, width, *norm)
+    return total, normed
+
+
+def conv_in(library: CDLL, u: mx.array, projection: mx.array, base: mx.array) -> tuple[mx.array, mx.array]:
+    kind, rows, width = row_shape(u)
+    projected = linear(library, u, Matrix(projection))
+    groups, odd = divmod(projected.shape[1], 4)
+    require(not odd and width % groups == 0)
+    out, later = blank(u.shape, u.dtype), blank((rows, 2, groups), mx.float32)
+    inputs = (address(u), address(projected), kind, rows, width, checked(base, mx.float32, 2, 2, width))
+    library.conv_in(address(out), address(later), *inputs, groups)
+    return out, later
+
+
+def conv_out_norm(
+    library: CDLL,
+    x: mx.array,
+    update: mx.array,
+    adjust: mx.array,
+    base: mx.array,
+    weight: mx.array,
+    eps: float,
+) -> tuple[mx.array, mx.array]:
+    kind, rows, width = row_shape(x)
+    groups = adjust.size // (2 * rows)
+    require(groups and width % groups == 0)
+    inputs = (address(x), checked(update, x.dtype, rows, width), kind, rows, width)
+    kernel = (checked(adjust, mx.float32, rows, 2, groups), groups, checked(base, mx.float32, 2, 2, width))
+    norm = (checked(weight, mx.float32, width), c_float(eps))
+    total, normed = blank(x.shape, x.dtype), blank(x.shape, x.dtype)
+    library.conv_out_norm(address(total), address(normed), *inputs, *kernel, *norm)
+    return total, normed

@@ -1,0 +1,120 @@
+"""The operands as C structs. Weights outlive many calls, so each is checked and described only once."""
+
+import copy
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+import mlx.core as mx
+
+from ..operands import DeltaWeights, HeadWeights, Matrix, PreviewWeights
+from .arrays import MAX_WIDTH, Address, checked, float_type, require
+
+Operand = TypeVar("Operand")
+
+MAX_HEAD_DIM = 512
+MAX_MEMORY_DIM = 256
+
+
+class Record(ctypes.Structure):
+    """Pointers, then numbers. It keeps the arrays that it points to alive."""
+
+    def __init__(self, addresses: list[Address | None], *numbers: float) -> None:
+        super().__init__(*(None if at is None else ctypes.addressof(at) for at in addresses), *numbers)
+        self.addresses = addresses
+
+
+def layout(pointers: str, integers: str, floats: str = "") -> list[tuple[str, type]]:
+    kinds = ((pointers, ctypes.c_void_p), (integers, ctypes.c_int), (floats, ctypes.c_float))
+    return [(name, kind) for names, kind in kinds for name in names.split()]
+
+
+class MatrixRecord(Record):
+    _fields_ = layout("weight scales biases", "experts outputs inputs bits group type")
+
+
+class DeltaRecord(Record):
+    _fields_ = layout("conv decay_rate dt_bias norm", "taps key_heads key_dim value_heads value_dim", "eps")
+
+
+class PreviewRecord(Record):
+    _fields_ = layout("conv_right logit_scale history_bias history_c", "taps channels heads history_decay")
+
+
+class HeadRecord(Record):
+    _fields_ = layout("query_norm key_norm periods", "dim pairs query_heads kv_heads gated", "eps")
+
+
+def once_per_operand(describe: Callable[[Operand], Record]) -> Callable[[Operand], Record]:
+    """Remember each operand's record for as long as the operand lives."""
+    records: dict[int, Record] = {}
+
+    def remembered(operand: Operand) -> Record:
+        record = records.get(id(operand))
+        if record is None:
+            record = records[id(operand)] = describe(operand)
+            weakref.finalize(operand, records.pop, id(operand), None)
+        return record
+
+    return remembered
+
+
+def pinned(array: mx.array, dtype: mx.Dtype, *shape: int) -> Address:
+    """A handle of our own on the same memory, which assigning to `array` cannot take away."""
+    return checked(copy.copy(array), dtype, *shape)
+
+
+@once_per_operand
+def matrix_record(matrix: Matrix) -> Record:
+    weight, bits, group = matrix.weight, matrix.bits, matrix.group_size
+    require(weight.ndim in (2, 3) and weight.size)
+    *rows, _ = weight.shape
+    experts, width = weight.shape[0] if weight.ndim == 3 else 1, matrix.in_features
+    require(experts <= MAX_WIDTH)
+    sizes = (experts, matrix.out_features, width, bits, group)
+    if matrix.scales is None or matrix.biases is None:
+        require(not bits)
+        dense = pinned(weight, weight.dtype, *weight.shape)
+        return MatrixRecord([dense, None, None], *sizes, float_type(weight, weight.ndim))
+    require(bits in (2, 3, 4, 5, 6, 8) and group in (32, 64, 128) and width % group == 0)
+    codes = pinned(weight, mx.uint32, *rows, width * bits // 32)
+    scales, biases = (
+        pinned(array, matrix.scales.dtype, *rows, width // group) for array in matrix.arrays[1:]
+    )
+    return MatrixRecord([codes, scales, biases], *sizes, float_type(matrix.scales, weight.ndim))
+
+
+@once_per_operand
+def delta_record(weights: DeltaWeights) -> Record:
+    heads, key_dim, value_dim = weights.value_heads, weights.key_dim, weights.value_dim
+    require(0 < key_dim <= MAX_MEMORY_DIM and key_dim % 4 == 0 and 0 < value_dim <= MAX_MEMORY_DIM)
+    require(0 < weights.key_heads <= heads and heads % weights.key_heads == 0 and weights.history > 0)
+    taps = weights.history + 1
+    conv = pinned(weights.conv, mx.float32, taps, weights.channels)
+    rate, bias = (pinned(array, mx.float32, heads) for array in (weights.decay_rate, weights.dt_bias))
+    norm = pinned(weights.norm, mx.float32, value_dim)
+    return DeltaRecord(
+        [conv, rate, bias, norm], taps, weights.key_heads, key_dim, heads, value_dim, weights.eps
+    )
+
+
+@once_per_operand
+def preview_record(preview: PreviewWeights) -> Record:
+    float_type(preview.conv_right, 2)
+    shape, heads = preview.conv_right.shape, preview.logit_scale.size
+    scalars = (preview.logit_scale, preview.history_bias, preview.history_c)
+    arrays = [
+        pinned(preview.conv_right, mx.float32, *shape),
+        *(pinned(a, mx.float32, heads) for a in scalars),
+    ]
+    return PreviewRecord([*arrays], *shape, heads, preview.history_decay)
+
+
+@once_per_operand
+def head_record(heads: HeadWeights) -> Record:
+    dim, pairs = heads.key_norm.size, heads.periods.size
+    require(0 < 2 * pairs <= dim <= MAX_HEAD_DIM and heads.query_heads > 0 and heads.kv_heads > 0)
+    query_norm, key_norm = (pinned(norm, mx.float32, dim) for norm in (heads.query_norm, heads.key_norm))
+    sizes = (dim, pairs, heads.query_heads, heads.kv_heads, heads.gated)
+    return HeadRecord([query_norm, key_norm, pinned(heads.periods, mx.float32, pairs)], *sizes, heads.eps)
