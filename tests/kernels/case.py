@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
+
+from clover_serve.kernels.operands import Matrix
 
 DTYPES = {"bf16": mx.bfloat16, "f16": mx.float16, "f32": mx.float32}
 
@@ -17,3 +20,23 @@ class Case:
     dtype: mx.Dtype | None = None  # sets the tolerance; by default the type of the first float argument
     # Stands in for `reference` where that would take too long. It is given the arguments in float32.
     oracle: Callable[..., object] | None = None
+
+
+def normal(seed: int, *shape: int, dtype: mx.Dtype = mx.float32, scale: float = 1.0) -> mx.array:
+    values = np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+    return mx.array(values * np.float32(scale)).astype(dtype)
+
+
+def matrix(seed: int, *shape: int, dtype: mx.Dtype, bits: int = 4, group_size: int = 64) -> Matrix:
+    """Random weights whose products keep their input's scale. Dense if `bits` is 0."""
+    *outer, width = shape
+    if not bits:
+        return Matrix(normal(seed, *shape, dtype=dtype, scale=width**-0.5))
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(2**32, size=(*outer, width * bits // 32), dtype=np.uint32)
+    size = (*outer, width // group_size)
+    span = rng.uniform(2, 5, size) * rng.choice([-1, 1], size) * width**-0.5
+    scales, biases = span / (2**bits - 1), -span * rng.uniform(0.4, 0.6, size)
+    return Matrix(
+        mx.array(codes), mx.array(scales).astype(dtype), mx.array(biases).astype(dtype), bits, group_size
+    )

@@ -1,5 +1,6 @@
 """Turns the `.metal` files in `shaders/` into kernel launches."""
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -10,6 +11,9 @@ KernelFactory = Callable[..., Any]
 """`mx.fast.metal_kernel`, or something with its signature."""
 
 Output = tuple[Sequence[int], mx.Dtype]
+
+LANES = 32
+"""Threads in a simdgroup."""
 
 
 class Launcher:
@@ -52,3 +56,12 @@ class Launcher:
 
 def shader(file: str) -> str:
     return (resources.files(__package__) / "shaders" / file).read_text(encoding="utf-8")
+
+
+def float_bits(value: float) -> int:
+    """A constant of the model, not negative, as a template value. A kernel reads it with `as_type<float>`."""
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)

@@ -40,3 +40,18 @@ inline void store4(device T* to, float4 value) {
   to[2] = static_cast<T>(value.z);
   to[3] = static_cast<T>(value.w);
 }
+
+// sum + a . b, as four fused operations.
+inline float dot_onto(float sum, float4 a, float4 b) {
+  return metal::fma(a.w, b.w, metal::fma(a.z, b.z, metal::fma(a.y, b.y, metal::fma(a.x, b.x, sum))));
+}
+
+// Neighbouring lanes that share a sum. It takes them three exchanges, where a whole simdgroup takes five.
+#define TEAM 8
+
+inline float4 team_sum(float4 x) {
+  UNROLL for (int reach = 1; reach < TEAM; reach *= 2) {
+    x += simd_shuffle_xor(x, ushort(reach));
+  }
+  return x;
+}

@@ -1,0 +1,20 @@
+"""Kernels for Apple's GPUs. Each module lays out the launches of the sources in `shaders/`."""
+
+from functools import partial
+
+import mlx.core as mx
+
+from ..backend import Backend, Operation
+from . import attention, dense, drafting, moe, recurrence, sampling
+from .launch import KernelFactory, Launcher
+
+
+def backend(factory: KernelFactory = mx.fast.metal_kernel) -> Backend:
+    """Nothing is compiled, and Metal is not needed, until a result is evaluated."""
+    launch = Launcher(factory)
+    operations: dict[str, Operation] = {
+        operation.__name__: partial(operation, launch)
+        for module in (attention, dense, drafting, moe, recurrence, sampling)
+        for operation in module.OPERATIONS
+    }
+    return Backend("metal", operations)

@@ -1,0 +1,134 @@
+"""Operations that treat every row alike. Plain products are left to MLX, whose kernels are hard to beat."""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+
+from .. import reference
+from ..operands import Matrix
+from .launch import LANES, Launcher, ceil_div, float_bits
+
+PIECE = 32
+"""Kernels read a matrix in runs of this many weights; see `matrix.h`."""
+
+FUSED_ROWS = (1, 2, 4, 8)
+"""The row counts that `gated_linear.metal` is compiled for."""
+
+FUSED_THREADS = 64
+FUSED_OUTPUTS = 16  # of a threadgroup: two from every eight threads
+QUAD_THREADS = 128
+NORM_THREADS = 256
+MAX_NORM_WIDTH = 8192  # what a threadgroup can hold in registers
+
+
+def embed(launch: Launcher, ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx.array | None:
+    if not readable(table) or ids.ndim == 0 or ids.size == 0:
+        return None
+    width = table.in_features
+    return launch(
+        "embed",
+        inputs={"ids": ids, **matrix_inputs(table)},
+        outputs={"out": ((*ids.shape, width), dtype)},
+        template=matrix_format(table),
+        groups=(ceil_div(width, PIECE * LANES), ids.size, 1),
+        threads=LANES,
+        headers=["matrix"],
+    )[0]
+
+
+def add_norm(
+    launch: Launcher, x: mx.array, update: mx.array | None, weight: mx.array, eps: float
+) -> tuple[mx.array, mx.array] | None:
+    width, other = x.shape[-1], x if update is None else update
+    if width % 8 or width > MAX_NORM_WIDTH or x.size == 0 or (other.shape, other.dtype) != (x.shape, x.dtype):
+        return None
+    threads = min(NORM_THREADS, LANES * ceil_div(width, 4 * LANES))
+    stream, normed = launch(
+        "add_norm",
+        inputs={"x": x, "update": other, "weight": weight},
+        outputs={"stream": (x.shape, x.dtype), "normed": (x.shape, x.dtype)},
+        template={
+            "T": x.dtype,
+            "WIDTH": width,
+            "THREADS": threads,
+            "ADD": int(update is not None),
+            "EPS": float_bits(eps),
+        },
+        groups=(x.size // width, 1, 1),
+        threads=threads,
+    )
+    return stream, normed
+
+
+def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
+    rows, width = x.shape[0], gate_up.out_features // 2
+    if x.ndim != 2 or rows == 0 or width % FUSED_OUTPUTS:
+        return None
+    if rows > FUSED_ROWS[-1] or not readable(gate_up):
+        return swiglu(launch, reference.linear(x, gate_up))
+    return launch(
+        "gated_linear",
+        inputs={"x": x, **matrix_inputs(gate_up)},
+        outputs={"out": ((rows, width), x.dtype)},
+        template={
+            "T": x.dtype,
+            **matrix_format(gate_up),
+            "WIDTH": width,
+            "ROWS": next(bucket for bucket in FUSED_ROWS if bucket >= rows),
+        },
+        groups=(width // FUSED_OUTPUTS, 1, 1),
+        threads=FUSED_THREADS,
+        headers=["matrix"],
+    )[0]
+
+
+def swiglu(launch: Launcher, gate_up: mx.array) -> mx.array:
+    shape = (*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+    return by_quads(launch, "swiglu", {"gate_up": gate_up}, shape, gate_up.dtype, rows=shape[0])
+
+
+def by_quads(
+    launch: Launcher,
+    name: str,
+    inputs: Mapping[str, mx.array],
+    shape: tuple[int, ...],
+    dtype: mx.Dtype,
+    rows: int,
+    **template: int,
+) -> mx.array:
+    """Launch a kernel that has a thread for every four columns of its output, in each of `rows`."""
+    return launch(
+        name,
+        inputs=inputs,
+        outputs={"out": (shape, dtype)},
+        template={"WIDTH": shape[-1], **template},
+        groups=(ceil_div(shape[-1], 4 * QUAD_THREADS), rows, 1),
+        threads=QUAD_THREADS,
+    )[0]
+
+
+def readable(matrix: Matrix) -> bool:
+    """Whether `matrix.h` can read it: in whole pieces, from device memory, with 32-bit indices."""
+    return (
+        matrix.in_features % PIECE == 0
+        and matrix.group_size % PIECE == 0
+        and all(8 <= array.size < 2**32 for array in matrix.arrays)
+    )
+
+
+def matrix_inputs(matrix: Matrix) -> dict[str, mx.array]:
+    """A dense matrix stands in for its own scales and biases, which are then not read."""
+    weight, scales, biases = matrix.arrays if matrix.bits else 3 * matrix.arrays
+    return {"weight": weight, "scales": scales, "biases": biases}
+
+
+def matrix_format(matrix: Matrix) -> dict[str, int | mx.Dtype]:
+    return {
+        "W": matrix.weight.dtype,
+        "BITS": matrix.bits,
+        "GROUP": matrix.group_size,
+        "K": matrix.in_features,
+    }
+
+
+OPERATIONS = (embed, add_norm, gated_linear)

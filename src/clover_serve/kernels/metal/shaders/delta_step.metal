@@ -1,0 +1,65 @@
+// projected [rows, columns] -> out [rows, HV * DV], the folded memory, and the new tape. Grid: (HV + SCRIBES).
+// A threadgroup runs one value head through the kept rows and then the new ones, BATCH steps at a time.
+// The last SCRIBES threadgroups write the tape meanwhile.
+typedef Window<T, HK, DK, HV, DV, TAPS> Win;
+constexpr int BATCH = 16;
+constexpr int THREADS = 2 * DV;
+threadgroup float4 queries[BATCH][LANES];
+threadgroup float4 keys[BATCH][LANES];
+threadgroup float4 values[BATCH][LANES];  // a step's value, and then what its query read
+threadgroup float2 gates[BATCH];
+
+const int head = int(threadgroup_position_in_grid.x);
+const int worker = int(thread_index_in_threadgroup);
+const int lane = int(thread_index_in_simdgroup);
+const int simd = int(simdgroup_index_in_threadgroup);
+const int rows = projected_shape[0];
+const int folded = kept[0];
+const Win window = {tape, projected, conv, conv, folded, folded + rows};
+if (head >= HV) {
+  const int room = rows > ROOM ? rows : ROOM;
+  write_tape(window, folded, new_tape, TAPS - 1 + room, (head - HV) * THREADS + worker, SCRIBES * THREADS);
+  return;
+}
+
+Held<DK> held;
+load_memory(held, memory + head * DV * DK, worker);
+for (int first = 0; first < window.steps; first += BATCH) {
+  const int count = metal::min(BATCH, window.steps - first);
+  for (int i = simd; i < count; i += THREADS / LANES) {
+    const float2 pair = gates_at(window, first + i, head, decay_rate[head], dt_bias[head]);
+    values[i][lane] = value_at<0>(window, first + i, head, lane);
+    keys[i][lane] = key_at<0>(window, first + i, head, lane);
+    if (first + i >= folded) {
+      queries[i][lane] = query_at<0>(window, first + i, head, lane) * metal::precise::rsqrt(float(DK));
+    }
+    if (lane == 0) {
+      gates[i] = pair;
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  for (int i = 0; i < count; i++) {
+    if (first + i == folded) {
+      store_memory(held, new_memory + head * DV * DK, worker);
+    }
+    memorize(held, keys[i], values[i], gates[i], worker);
+    if (first + i >= folded) {
+      const float4 read = recall(held, queries[i], worker);
+      simdgroup_barrier(mem_flags::mem_threadgroup);
+      if (worker % TEAM == 0) {
+        values[i][worker / TEAM] = read;
+      }
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  // The simdgroup that finishes a step also prepares the next in its place, so no barrier follows.
+  for (int i = simd; i < count; i += THREADS / LANES) {
+    const int row = first + i - folded;
+    if (row >= 0) {
+      const device T* z = projected + row * Win::COLUMNS + Win::TAPE_COLUMNS + head * DV;
+      store_gated_norm<DV>(values[i][lane], z, norm, as_type<float>(uint(EPS)), out + (row * HV + head) * DV, lane);
+    }
+  }
+}
