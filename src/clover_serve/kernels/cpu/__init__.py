@@ -11,7 +11,7 @@ import os
 
 from ...errors import CloverError
 from ..backend import Backend, Operation
-from . import dense
+from . import attention, choosing, dense, recurrence
 from .arrays import NotServedError
 from .build import load_library, usable_instruction_sets
 
@@ -23,6 +23,18 @@ KERNELS: tuple[Operation, ...] = (
     dense.add_norm,
     dense.conv_in,
     dense.conv_out_norm,
+    recurrence.delta_step,
+    recurrence.delta_chunk,
+    recurrence.delta_preview,
+    attention.split_heads,
+    attention.split_context,
+    attention.attend,
+    attention.attend_chunk,
+    choosing.route,
+    choosing.penalize,
+    choosing.draw,
+    choosing.shortlist,
+    choosing.select_chain,
 )
 
 MAX_THREADS = 1024

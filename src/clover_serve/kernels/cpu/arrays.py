@@ -53,11 +53,15 @@ def float_type(array: mx.array, axes: int) -> int:
     return number
 
 
+def zeros(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """A new array of zeros, with memory of its own for a kernel to write in."""
+    small = math.prod(shape) <= SMALL.size
+    return mx.array(np.ndarray(shape, np.uint8, SMALL) if small else np.zeros(shape, np.uint8), dtype)
+
+
 def blank(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    """A new array for a kernel to fill."""
-    if math.prod(shape) > SMALL.size:
-        return mx.empty(shape, dtype)
-    return mx.array(np.ndarray(shape, np.uint8, SMALL), dtype)
+    """The same, for a kernel that writes every element."""
+    return zeros(shape, dtype) if math.prod(shape) <= SMALL.size else mx.empty(shape, dtype)
 
 
 def finish(status: int) -> None:

@@ -1,0 +1,78 @@
+"""Softmax attention for one segment."""
+
+from ctypes import CDLL, byref
+
+import mlx.core as mx
+
+from ..operands import HeadWeights
+from .arrays import address, blank, checked, finish, float_type, require
+from .records import MAX_HEAD_DIM, HeadRecord, head_record
+
+NO_WINDOW = 2**31 - 1
+
+
+def split_heads(
+    library: CDLL, projected: mx.array, position: mx.array, heads: HeadWeights
+) -> tuple[mx.array, mx.array]:
+    record, kind = head_record(heads), float_type(projected, 2)
+    (rows, width), dim = projected.shape, record.dim
+    require(width == (heads.query_heads * (2 if heads.gated else 1) + 2 * heads.kv_heads) * dim)
+    queries = blank((heads.query_heads, rows, dim), projected.dtype)
+    fresh = blank((1, 2, heads.kv_heads, rows, dim), projected.dtype)
+    inputs = (address(projected), kind, rows, 1, checked(position, mx.int32, 1))
+    library.split_heads(address(queries), address(fresh), *inputs, byref(record))
+    return queries, fresh
+
+
+def split_context(
+    library: CDLL, projected: mx.array, position: mx.array, key_norms: mx.array, periods: mx.array, eps: float
+) -> mx.array:
+    kind = float_type(projected, 2)
+    float_type(key_norms, 2)
+    (rows, width), (layers, dim), pairs = projected.shape, key_norms.shape, periods.size
+    kv_heads, odd = divmod(width, 2 * layers * dim)
+    require(not odd and 0 < 2 * pairs <= dim <= MAX_HEAD_DIM)
+    arrays = [None, checked(key_norms, mx.float32, layers, dim), checked(periods, mx.float32, pairs)]
+    no_queries = HeadRecord(arrays, dim, pairs, 0, kv_heads, False, eps)
+    fresh = blank((layers, 2, kv_heads, rows, dim), projected.dtype)
+    inputs = (address(projected), kind, rows, layers, checked(position, mx.int32, 1))
+    library.split_heads(None, address(fresh), *inputs, byref(no_queries))
+    return fresh
+
+
+def attend(
+    library: CDLL,
+    queries: mx.array,
+    fresh: mx.array | None,
+    cache: mx.array,
+    length: mx.array | int,
+    gates: mx.array | None,
+    layer: int,
+    causal: bool,
+    window: int | None,
+) -> mx.array:
+    """Without `fresh`, the cache holds the rows already."""
+    kind, dtype = float_type(queries, 3), queries.dtype
+    require(float_type(cache, 5) == kind and (window is None or 0 < window < NO_WINDOW))
+    (heads, rows, dim), (layers, _, kv_heads, capacity, _) = queries.shape, cache.shape
+    start = int(length)
+    require(0 <= start <= capacity - (rows if fresh is None else 0) and 0 <= layer < layers)
+    require(heads % kv_heads == 0 and dim <= MAX_HEAD_DIM)
+    gate_width = 0 if gates is None else gates.size // rows
+    require(gates is None or gate_width >= 2 * heads * dim)
+    inputs = (
+        address(queries),
+        None if fresh is None else checked(fresh, dtype, 1, 2, kv_heads, rows, dim),
+        checked(cache, dtype, layers, 2, kv_heads, capacity, dim),
+        None if gates is None else checked(gates, dtype, rows, gate_width),
+    )
+    sizes = (gate_width, kind, heads, rows, dim, kv_heads, capacity)
+    out = blank((rows, heads * dim), dtype)
+    finish(library.attend(address(out), *inputs, *sizes, layer, start, causal, window or NO_WINDOW))
+    return out
+
+
+def attend_chunk(
+    library: CDLL, queries: mx.array, cache: mx.array, start: int, gates: mx.array | None
+) -> mx.array:
+    return attend(library, queries, None, cache, start, gates, layer=0, causal=True, window=None)

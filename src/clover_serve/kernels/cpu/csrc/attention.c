@@ -1,0 +1,216 @@
+// Softmax attention: cutting the heads, and attending to a cache.
+//
+// Keys are visited in blocks that start at fixed positions, wherever the cache ends and the fresh rows begin,
+// and a hidden key adds exactly 0. So a row gets the same result alone as among drafts.
+#include "pool.h"
+#include "tile.h"
+
+#define KEY_BLOCK 64
+#define KEY_SPAN 512  // a few rows share out their keys between threads in spans of this many
+
+// Mirrored in records.py.
+typedef struct {
+    const float *query_norm, *key_norm, *periods;
+    int dim, pairs, query_heads, kv_heads, gated;
+    float eps;
+} Heads;
+
+// ---- Cutting heads
+
+typedef struct {
+    void *queries, *fresh;  // [query heads, rows, dim] and [layers, 2, KV heads, rows, dim]
+    const void *projected;
+    int type, rows, layers, position;
+    Heads heads;  // `key_norm` has a row for each layer
+} Split;
+
+static void split_row(const void *job, int row, int next) {
+    const Split *s = job;
+    Heads h = s->heads;
+    float cosines[h.pairs], sines[h.pairs];
+    for (int pair = 0; pair < h.pairs; pair++) {
+        float angle = (s->position + row) * (1 / h.periods[pair]);
+        cosines[pair] = cosf(angle), sines[pair] = sinf(angle);
+    }
+    long query_width = h.dim * (h.gated ? 2 : 1), kv_count = 2 * s->layers * h.kv_heads;
+    long column = row * (h.query_heads * query_width + kv_count * h.dim);
+    vfloat head[CEIL_DIV(h.dim, LANES)];
+    for (long index = 0; index < h.query_heads + kv_count; index++) {
+        long kv = index - h.query_heads;
+        load_row(head, s->projected, s->type, column, h.dim);
+        column += kv < 0 ? query_width : h.dim;
+        if (kv < 0 || kv / h.kv_heads % 2 == 0) {
+            rms_norm(head, h.dim, kv < 0 ? h.query_norm : h.key_norm + kv / (2 * h.kv_heads) * h.dim, h.eps);
+            float *low = (float *)head, *high = low + h.pairs;
+            for (int pair = 0; pair < h.pairs; pair++) {
+                float a = low[pair], b = high[pair];
+                low[pair] = a * cosines[pair] - b * sines[pair];
+                high[pair] = a * sines[pair] + b * cosines[pair];
+            }
+        }
+        long place = ((kv < 0 ? index : kv) * s->rows + row) * h.dim;
+        store_row(kv < 0 ? s->queries : s->fresh, s->type, place, h.dim, head);
+    }
+}
+
+EXPORT int split_heads(
+    void *queries, void *fresh, const void *projected, int type, int rows, int layers, const int *position,
+    const Heads *heads
+) {
+    share_work(split_row, &(Split){queries, fresh, projected, type, rows, layers, *position, *heads}, rows);
+    return DONE;
+}
+
+// ---- Attending
+
+typedef struct {
+    void *out;
+    const void *queries, *gates;
+    const uint8_t *cache, *fresh;  // [2, KV heads, capacity or rows, dim]
+    int type, heads, rows, dim, kv_heads, capacity, gate_width;
+    int cached;  // keys before this position are in the cache, and the others are fresh
+    int start;   // the position of row 0
+    int causal, window;
+    int span, spans, batches;
+    float *partials;  // [rows, heads, spans, PARTIAL], if there are several spans
+} Attention;
+
+// A softmax in progress: its highest score, its total weight, then the weighted sum of values.
+#define PARTIAL(a) ((a)->dim + 2L)
+
+// Writes one head of one row from its spans' partial results.
+static void join_head(const Attention *a, long row, long head, const float *partials) {
+    float highest = -INFINITY, total = 0, shares[a->spans];
+    for (int span = 0; span < a->spans; span++) highest = MAX(highest, partials[span * PARTIAL(a)]);
+    for (int span = 0; span < a->spans; span++) {
+        shares[span] = expf(partials[span * PARTIAL(a)] - highest);
+        total += shares[span] * partials[span * PARTIAL(a) + 1];
+    }
+    for (int i = 0, left = a->dim; left > 0; i += LANES, left -= LANES) {
+        vfloat sum = {0};
+        for (int span = 0; span < a->spans; span++)
+            sum += shares[span] * load(partials, FLOAT32, span * PARTIAL(a) + 2 + i, left);
+        sum /= total;
+        if (a->gates) sum *= sigmoid(load(a->gates, a->type, row * a->gate_width + (2 * head + 1) * a->dim + i, left));
+        store(a->out, a->type, (row * a->heads + head) * a->dim + i, left, sum);
+    }
+}
+
+static void join_item(const void *job, int item, int next) {
+    const Attention *a = job;
+    join_head(a, item / a->heads, item % a->heads, a->partials + item * PARTIAL(a) * a->spans);
+}
+
+// `count` keys or values from position `first` on. `plane` is a KV head, plus `kv_heads` for its values.
+static const uint8_t *gather(const Attention *a, long plane, int first, int count, uint8_t *staging) {
+    long bytes = a->dim * size_of(a->type), old = MAX(0, MIN(count, a->cached - first));
+    const uint8_t *cache = a->cache + (plane * a->capacity + MIN(first, a->cached)) * bytes;
+    if (old == count) return cache;
+    memcpy(staging, cache, old * bytes);
+    memcpy(staging + old * bytes, a->fresh + (plane * a->rows + first + old - a->cached) * bytes, (count - old) * bytes);
+    return staging;
+}
+
+// The positions that a row sees.
+INLINE int first_seen(const Attention *a, int row) { return MAX(0, a->start + row + 1 - a->window); }
+INLINE int end_seen(const Attention *a, int row) {
+    return a->start + (a->causal ? row + 1 : MIN(a->rows, row + (long)a->window));
+}
+
+// Turns one query's scores into weights, of which lanes `from` to `to` are visible, and updates its highest
+// score and total. Returns the factor by which its earlier sums shrink.
+static float weigh(vfloat scores[KEY_BLOCK / LANES], int from, int to, float scale, float *highest, float *total) {
+    vint lane;
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    vfloat most = splat(*highest), sum = {0};
+    UNROLL for (int part = 0; part < KEY_BLOCK / LANES; part++, lane += LANES) {
+        scores[part] = choose((lane >= from) & (lane < to), scores[part] * scale, splat(-INFINITY));
+        most = larger(most, scores[part]);
+    }
+    float peak = lane_max(most), shrink = peak == *highest ? 1 : expf(*highest - peak);
+    UNROLL for (int part = 0; part < KEY_BLOCK / LANES; part++)
+        sum += scores[part] = vector_exp(scores[part] - (peak == -INFINITY ? 0 : peak));
+    *highest = peak, *total = *total * shrink + lane_sum(sum);
+    return shrink;
+}
+
+// An item is one span of one KV head, for a batch of the queries that read it. Query n of that KV head is row
+// n / repeats, so a batch holds neighbouring rows.
+static void attend_item(const void *job, int item, int next) {
+    const Attention *a = job;
+    int span = item % a->spans, kv = item / a->spans % a->kv_heads, type = a->type, dim = a->dim;
+    int batch = a->batches - 1 - item / a->spans / a->kv_heads;  // the longest work goes first
+    int repeats = a->heads / a->kv_heads, start = batch * MAX_INPUTS, tiles = CEIL_DIV(dim, TILE);
+    int count = MIN(MAX_INPUTS, a->rows * repeats - start);
+
+    vfloat queries[count][2 * tiles + 1], weights[count][KEY_BLOCK / LANES];
+    Pair sums[tiles][count], scores[count], values[KEY_BLOCK];
+    float highest[count], total[count];
+    const void *query_rows[count], *weight_rows[count];
+    uint8_t staging[KEY_BLOCK * dim * size_of(type)];
+    memset(sums, 0, sizeof sums), memset(weights, 0, sizeof weights);
+    for (int i = 0; i < count; i++) {
+        long head = kv * repeats + (start + i) % repeats;
+        load_row(queries[i], a->queries, type, (head * a->rows + (start + i) / repeats) * dim, dim);
+        query_rows[i] = queries[i], weight_rows[i] = weights[i], highest[i] = -INFINITY, total[i] = 0;
+    }
+
+    int first = MAX(span * a->span, first_seen(a, start / repeats) / KEY_BLOCK * KEY_BLOCK);
+    int end = MIN((span + 1L) * a->span, end_seen(a, (start + count - 1) / repeats));
+    for (; first < end; first += KEY_BLOCK) {
+        int keys = MIN(KEY_BLOCK, end - first);
+        // The matrix runs on through the cache, so that the next block is prefetched.
+        int known = MAX(keys, MIN(end, a->cached) - first);
+        Matrix matrix = {gather(a, kv, first, keys, staging), .experts = 1, known, dim, .type = type};
+        for (int key = 0; key < keys; key += TILE) {
+            Tile after = adjacent_panels(MIN(key + TILE, known), known);
+            multiply_tile(&matrix, adjacent_panels(key, keys), after, query_rows, count, false, scores);
+            for (int i = 0; i < count; i++) memcpy(&weights[i][key / LANES], scores[i], sizeof(Pair));
+        }
+        for (int i = 0; i < count; i++) {
+            int row = (start + i) / repeats, from = first_seen(a, row) - first, to = end_seen(a, row) - first;
+            float shrink = weigh(weights[i], from, to, 1 / sqrtf(dim), &highest[i], &total[i]);
+            for (int tile = 0; tile < tiles && shrink != 1; tile++)
+                sums[tile][i][0] *= shrink, sums[tile][i][1] *= shrink;
+        }
+        const uint8_t *rows = gather(a, a->kv_heads + kv, first, keys, staging);
+        for (int tile = 0; tile < tiles; tile++) {
+            for (long key = 0; key < keys; key++) {
+                __builtin_prefetch(rows + ((key + KEY_BLOCK) * dim + tile * TILE) * size_of(type), 0, 2);
+                UNROLL for (int side = 0; side < 2; side++) {
+                    int column = tile * TILE + side * LANES;
+                    values[key][side] = column < dim ? load(rows, type, key * dim + column, dim - column) : splat(0);
+                }
+            }
+            accumulate_floats(values, keys, weight_rows, 0, count, sums[tile]);
+        }
+    }
+
+    float own[PARTIAL(a)];
+    for (int i = 0; i < count; i++) {
+        long row = (start + i) / repeats, head = kv * repeats + (start + i) % repeats;
+        float *partial = a->partials ? a->partials + ((row * a->heads + head) * a->spans + span) * PARTIAL(a) : own;
+        partial[0] = highest[i], partial[1] = total[i];
+        for (int tile = 0; tile < tiles; tile++)
+            store_row(partial + 2, FLOAT32, tile * TILE, MIN(TILE, dim - tile * TILE), sums[tile][i]);
+        if (!a->partials) join_head(a, row, head, own);
+    }
+}
+
+// Without `fresh`, the cache holds the rows already, from `start` on. They are then many, so their keys are
+// not cut into spans.
+EXPORT int attend(
+    void *out, const void *queries, const uint8_t *fresh, const uint8_t *cache, const void *gates, int gate_width,
+    int type, int heads, int rows, int dim, int kv_heads, int capacity, int layer, int start, int causal, int window
+) {
+    cache += size_of(type) * layer * 2 * kv_heads * capacity * dim;
+    Attention a = {out, queries, gates, cache, fresh, type, heads, rows, dim, kv_heads, capacity, gate_width};
+    a.cached = fresh ? start : start + rows, a.start = start, a.causal = causal, a.window = window;
+    a.span = fresh ? KEY_SPAN : start + rows, a.spans = CEIL_DIV(start + rows, a.span);
+    a.batches = CEIL_DIV(rows * (heads / kv_heads), MAX_INPUTS);
+    if (a.spans > 1 && !(a.partials = malloc(sizeof(float) * rows * heads * a.spans * PARTIAL(&a)))) return DECLINED;
+    share_work(attend_item, &a, a.batches * kv_heads * a.spans);
+    if (a.partials) share_work(join_item, &a, rows * heads);
+    free(a.partials);
+    return DONE;
+}

@@ -1,0 +1,277 @@
+// Operations that choose: experts from router logits, and tokens from the head's. None sorts a vocabulary.
+#include "pool.h"
+#include "tile.h"
+
+// ---- The best few
+
+// Integers in the same order as the floats, and back.
+INLINE uint32_t ordered(float x) {
+    uint32_t bits;
+    x += 0.0f;  // -0 ties with 0
+    memcpy(&bits, &x, sizeof bits);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+INLINE float from_ordered(uint32_t key) {
+    float x;
+    key = key >> 31 ? key ^ 1u << 31 : ~key;
+    memcpy(&x, &key, sizeof x);
+    return x;
+}
+
+// A score, then its index inverted: the larger rank has the larger score, or else the lower index.
+typedef uint64_t Rank;
+INLINE Rank rank_of(float score, int index) { return (Rank)ordered(score) << 32 | ~(uint32_t)index; }
+INLINE float score_of(Rank rank) { return from_ordered(rank >> 32); }
+INLINE int index_of(Rank rank) { return ~(uint32_t)rank; }
+
+// Puts `rank` at `place` in a heap that has its lowest on top.
+static void sift(Rank *heap, long size, long place, Rank rank) {
+    for (long child; (child = 2 * place + 1) < size; place = child) {
+        child += child + 1 < size && heap[child + 1] < heap[child];
+        if (rank <= heap[child]) break;
+        heap[place] = heap[child];
+    }
+    heap[place] = rank;
+}
+
+// The `wanted` best of `count` scores, best first. Nearly all scores are passed over with one comparison.
+static void find_best(Rank *best, int wanted, const float *scores, int count) {
+    for (int i = wanted - 1; i >= 0; i--) sift(best, wanted, i, rank_of(scores[i], i));
+    float lowest = score_of(best[0]);
+    for (int i = wanted; i < count; i++) {
+        if (__builtin_expect(!(scores[i] > lowest), 1)) continue;
+        sift(best, wanted, 0, rank_of(scores[i], i));
+        lowest = score_of(best[0]);
+    }
+    for (int size = wanted - 1; size > 0; size--) {
+        Rank worst = best[0];
+        sift(best, size, 0, best[size]);
+        best[size] = worst;
+    }
+}
+
+EXPORT int shortlist(int *columns, float *chosen, const void *logits, int type, int rows, int width, int count) {
+    vfloat *scores = aligned_alloc(sizeof(vfloat), PADDED(width) * sizeof(float));
+    Rank *best = malloc(count * sizeof(Rank));
+    int status = scores && best ? DONE : DECLINED;
+    for (long row = 0; row < rows && status == DONE; row++) {
+        load_row(scores, logits, type, row * width, width);
+        find_best(best, count, (float *)scores, width);
+        for (int i = 0; i < count; i++) *columns++ = index_of(best[i]), *chosen++ = score_of(best[i]);
+    }
+    free(scores), free(best);
+    return status;
+}
+
+// ---- Experts
+
+// Sets `barred` to 0 for the experts of the coreset, and to -inf for the others.
+static void find_coreset(float *barred, const void *logits, int type, int rows, int width, int count, int top_k, float top_p) {
+    vfloat row_scores[CEIL_DIV(count, LANES)];
+    float *scores = (float *)row_scores, mass[count], total = 0, before = 0;
+    Rank best[count];
+    memset(mass, 0, sizeof mass);
+    for (long row = 0; row < rows; row++) {
+        load_row(row_scores, logits, type, row * width, count);
+        find_best(best, top_k, scores, count);
+        float sum = 0;
+        for (int i = 0; i < count; i++) sum += scores[i] = expf(scores[i] - score_of(best[0]));
+        for (int i = 0; i < top_k; i++) mass[index_of(best[i])] += scores[index_of(best[i])] / sum;
+    }
+    for (int i = 0; i < count; i++) total += mass[i];
+    find_best(best, count, mass, count);
+    for (int i = 0; i < count; before += score_of(best[i++]) / total)
+        barred[index_of(best[i])] = before < top_p ? 0 : -INFINITY;
+}
+
+// `ids` and `weights` arrive as zeros, which is what a dead row keeps.
+EXPORT int route(
+    int *ids, float *weights, const void *logits, int type, int rows, int width, const int *live, int count,
+    int top_k, int shared, const float *top_p
+) {
+    vfloat scores[CEIL_DIV(count, LANES)], barred[CEIL_DIV(count, LANES)];
+    Rank best[top_k];
+    memset(barred, 0, sizeof barred);
+    if (top_p) find_coreset((float *)barred, logits, type, rows, width, count, top_k, *top_p);
+    for (long row = 0; row < (live ? MIN(*live, rows) : rows); row++, ids += top_k + shared, weights += top_k + shared) {
+        load_row(scores, logits, type, row * width, count);
+        for (int i = 0; i < CEIL_DIV(count, LANES); i++) scores[i] += barred[i];
+        find_best(best, top_k, (float *)scores, count);
+        float sum = 0;
+        for (int i = 0; i < top_k; i++) {
+            ids[i] = score_of(best[i]) > -INFINITY ? index_of(best[i]) : 0;
+            sum += weights[i] = expf(score_of(best[i]) - score_of(best[0]));
+        }
+        for (int i = 0; i < top_k; i++) weights[i] /= sum;
+        if (shared) ids[top_k] = count, weights[top_k] = 1 / (1 + expf(-load_one(logits, type, row * width + count)));
+    }
+    return DONE;
+}
+
+// ---- Tokens
+
+// The arrays of `Chance`.
+typedef struct { float temperature, top_k, top_p, min_p; } Filters;
+typedef struct { float presence, frequency, repetition; } Penalties;
+
+INLINE vfloat penalized(vfloat logits, vint counts, Penalties p) {
+    vfloat lowered = logits - p.frequency * __builtin_convertvector(counts, vfloat) - p.presence;
+    return choose(counts > 0, choose(lowered < 0, lowered * p.repetition, lowered / p.repetition), logits);
+}
+
+// The same for one token, which is also counted among `drafts`.
+static float penalized_one(float logit, int token, const int *counts, const int *drafts, int drafted, Penalties p) {
+    int count = counts[token];
+    for (int i = 0; i < drafted; i++) count += drafts[i] == token;
+    return penalized(splat(logit), (vint){count}, p)[0];
+}
+
+EXPORT int penalize(
+    float *out, const void *logits, int type, int rows, int width, const int *counts, const int *fed,
+    const Penalties *penalties, const int *bonus_ids, const float *bonuses, int bonus_count
+) {
+    for (long row = 0; row < rows; row++, out += width) {
+        for (int i = 0; i < width; i += LANES) {
+            vint seen = (vint)load(counts, FLOAT32, i, width - i);
+            store(out, FLOAT32, i, width - i, penalized(load(logits, type, row * width + i, width - i), seen, *penalties));
+        }
+        for (int i = 1; fed && i <= row; i++) {
+            if (fed[i] < 0 || fed[i] >= width) continue;
+            out[fed[i]] = penalized_one(load_one(logits, type, row * width + fed[i]), fed[i], counts, fed + 1, row, *penalties);
+        }
+        for (int i = 0; i < bonus_count; i++) {
+            if (bonus_ids[i] < 0 || bonus_ids[i] >= width) return DECLINED;
+            out[bonus_ids[i]] += bonuses[row * bonus_count + i];
+        }
+    }
+    return DONE;
+}
+
+// The noise of reference/sampling.py, in three steps.
+INLINE uint32_t scramble(uint32_t x) {
+    x = (x ^ x >> 16) * 0x85EBCA6B;
+    x = (x ^ x >> 13) * 0xC2B2AE35;
+    return x ^ x >> 16;
+}
+
+INLINE uint32_t noise_bits(const uint32_t seed[2], uint32_t position, uint32_t token) {
+    return scramble(scramble(seed[0] + scramble(position ^ seed[1])) ^ scramble(token));
+}
+
+INLINE float gumbel(uint32_t bits) { return -logf(-logf(((bits >> 9) + 0.5f) * 0x1p-23f)); }
+
+// The noise is below -ln(1 - u), which the count of leading ones bounds without a logarithm.
+INLINE float gumbel_bound(uint32_t bits) { return 0.7f * (__builtin_clz(~bits | 1 << 8) + 1); }
+
+// The mass of the logits above `floor`. The arrays are padded with zero mass.
+static float mass_above(float floor, const vfloat *logits, const vfloat *mass, int count) {
+    vfloat sum = {0};
+    for (int i = 0; i < CEIL_DIV(count, LANES); i++) sum += choose(logits[i] > floor, mass[i], splat(0));
+    return lane_sum(sum);
+}
+
+// The lowest logit that passes the filters. `scratch` has room for twice the padded width.
+static float lowest_allowed(const float *logits, int width, Filters f, vfloat *scratch) {
+    bool top_k = f.top_k >= 1 && f.top_k < width;
+    int wanted = top_k ? f.top_k : 1, count = 0;
+    Rank *best = (Rank *)scratch;
+    find_best(best, wanted, logits, width);
+    float highest = score_of(best[0]), lowest = top_k ? score_of(best[wanted - 1]) : -INFINITY;
+
+    if (f.top_p < 1) {
+        vfloat *kept = scratch, *mass = scratch + CEIL_DIV(width, LANES);
+        for (int i = 0; i < width; i++) ((float *)kept)[count] = logits[i], count += logits[i] >= lowest;
+        for (int i = count; i < PADDED(count); i++) ((float *)kept)[i] = -INFINITY;
+        for (int i = 0; i < CEIL_DIV(count, LANES); i++) mass[i] = vector_exp((kept[i] - highest) / f.temperature);
+        // A logit passes if the mass above it is within the budget. Bisect the floats for the lowest such.
+        float budget = f.top_p * mass_above(-INFINITY, kept, mass, count);
+        uint32_t low = ordered(lowest), high = ordered(highest);
+        while (low < high) {
+            uint32_t middle = low + (high - low) / 2;
+            if (mass_above(from_ordered(middle), kept, mass, count) <= budget)
+                high = middle;
+            else
+                low = middle + 1;
+        }
+        lowest = from_ordered(high);
+    }
+    return f.min_p > 0 ? MAX(lowest, highest + f.temperature * logf(MIN(f.min_p, 1))) : lowest;
+}
+
+typedef struct {
+    int *tokens;
+    const float *logits;
+    int width;
+    const int *positions;
+    const Filters *filters;  // NULL for the argmax
+    const uint32_t *seed;
+} Draw;
+
+// Leaves -1 if memory runs out.
+static void draw_row(const void *job, int row, int next) {
+    const Draw *d = job;
+    const float *logits = d->logits + (long)row * d->width;
+    if (!d->filters) {
+        Rank best;
+        find_best(&best, 1, logits, d->width);
+        d->tokens[row] = index_of(best);
+        return;
+    }
+    vfloat *scratch = aligned_alloc(sizeof(vfloat), 2 * PADDED(d->width) * sizeof(float));
+    d->tokens[row] = scratch ? 0 : -1;
+    if (!scratch) return;
+    float lowest = lowest_allowed(logits, d->width, *d->filters, scratch), best = -INFINITY;
+    float temperature = d->filters->temperature;
+    uint32_t seed[2] = {d->seed[0], d->seed[1]}, position = d->positions[row];
+    free(scratch);
+    for (int token = 0; token < d->width; token++) {
+        // One comparison, nearly always false, in place of two that are hard to predict.
+        uint32_t bits = noise_bits(seed, position, token);
+        if (!(logits[token] + temperature * gumbel_bound(bits) > best) | (logits[token] < lowest)) continue;
+        float score = logits[token] + temperature * gumbel(bits);
+        if (score > best) best = score, d->tokens[row] = token;
+    }
+}
+
+EXPORT int draw(
+    int *tokens, const float *logits, int rows, int width, const int *positions, const Filters *filters,
+    const uint32_t *seed
+) {
+    share_work(draw_row, &(Draw){tokens, logits, width, positions, filters, seed}, rows);
+    for (int row = 0; row < rows; row++)
+        if (tokens[row] < 0) return DECLINED;
+    return DONE;
+}
+
+// `tokens` is how many the codebooks and `counts` all cover.
+EXPORT int select_chain(
+    int *chain, float *shares, const int *anchor, const int *columns, const void *logits, int logit_type, int drafts,
+    int candidates, const int *vocabulary, int vocabulary_size, const void *hidden, int hidden_type, int rank,
+    const void *predecessor, const void *successor, int type, int tokens, const int *counts, const int *position,
+    const Filters *filters, const Penalties *penalties, const uint32_t *seed
+) {
+    vfloat wanted[CEIL_DIV(rank, LANES)], code[CEIL_DIV(rank, LANES)];
+    float scores[candidates];
+    chain[0] = *anchor;
+    if (*anchor < 0 || *anchor >= tokens) return DECLINED;
+    for (long row = 0; row < drafts; row++, columns += candidates) {
+        load_row(wanted, predecessor, type, (long)chain[row] * rank, rank);
+        load_row(code, hidden, hidden_type, row * rank, rank);
+        for (int i = 0; i < CEIL_DIV(rank, LANES); i++) wanted[i] *= code[i];
+        for (int i = 0; i < candidates; i++) {
+            int token = columns[i] >= 0 && columns[i] < vocabulary_size ? vocabulary[columns[i]] : -1;
+            if (token < 0 || token >= tokens) return DECLINED;
+            load_row(code, successor, type, (long)token * rank, rank);
+            float score = load_one(logits, logit_type, row * candidates + i) + dot(code, wanted, rank);
+            float noise = gumbel(noise_bits(seed, *position + row, token));
+            scores[i] = penalized_one(score, token, counts, chain + 1, row, *penalties) + filters->temperature * noise;
+        }
+        Rank best;
+        find_best(&best, 1, scores, candidates);
+        float sum = 0;
+        for (int i = 0; i < candidates; i++) sum += expf(scores[i] - score_of(best));
+        chain[row + 1] = vocabulary[columns[index_of(best)]], shares[row] = 1 / sum;
+    }
+    return DONE;
+}

@@ -1,0 +1,213 @@
+// Gated DeltaNet. An item of work is one value head.
+//
+// The tape's history, its kept rows and the new rows form one sequence, and every row of it takes the same path.
+// So the memory comes out the same however its rows were divided between calls.
+#include "pool.h"
+#include "tile.h"
+
+#define MAX_DIM 256  // as in records.py
+#define ROW_BLOCK 32
+#define CHAINS 4  // partial sums in a dot product, to hide the latency of adding
+
+// Both mirrored in records.py.
+typedef struct {
+    const float *conv, *decay_rate, *dt_bias, *norm;
+    int taps, key_heads, key_dim, value_heads, value_dim;
+    float eps;
+} DeltaWeights;
+
+typedef struct {
+    const float *conv_right, *logit_scale, *history_bias, *history_c;
+    int taps, channels, heads, history_decay;
+} PreviewWeights;
+
+typedef struct {
+    void *out;
+    float *new_memory;
+    const uint8_t *projected, *tape;
+    const float *memory;
+    int type, rows, kept;
+    int saved;  // `new_memory` holds this many rows of the sequence
+    DeltaWeights w;
+    const PreviewWeights *preview;
+    long channels, tape_columns, columns;
+} Delta;
+
+// One head's inputs and output at one row.
+typedef struct {
+    vfloat q[MAX_DIM / LANES], k[MAX_DIM / LANES], v[MAX_DIM / LANES], out[MAX_DIM / LANES];
+    float decay, beta;
+} Row;
+
+// Row 0 of the sequence is the tape's first after its history.
+INLINE const uint8_t *sequence_row(const Delta *d, long row) {
+    if (row < d->kept) return d->tape + (row + d->w.taps - 1) * d->tape_columns * size_of(d->type);
+    return d->projected + (row - d->kept) * d->columns * size_of(d->type);
+}
+
+// The activated convolution of `count` channels. The `ahead` following rows count too.
+static void convolve(vfloat *out, const Delta *d, int row, int ahead, long first, int count) {
+    int type = d->type, taps = d->w.taps;
+    memset(out, 0, PADDED(count) * sizeof(float));
+    for (int tap = 0; tap < taps + ahead; tap++) {
+        const uint8_t *u = sequence_row(d, row + tap + 1 - taps);
+        const float *kernel = tap < taps ? d->w.conv + tap * d->channels : d->preview->conv_right + (tap - taps) * d->channels;
+        for (int i = 0; i < count; i += LANES) {
+            vfloat weight = load(kernel, FLOAT32, first + i, count - i);
+            out[i / LANES] = mul_add(weight, load(u, type, first + i, count - i), out[i / LANES]);
+        }
+    }
+    for (int i = 0; i < CEIL_DIV(count, LANES); i++) out[i] = silu(out[i]);
+}
+
+static void make_unit(vfloat *x, int count) {
+    float scale = 1 / sqrtf(dot(x, x, count) + 1e-6f);
+    for (int i = 0; i < CEIL_DIV(count, LANES); i++) x[i] *= scale;
+}
+
+static void prepare(Row *r, const Delta *d, int head, int row, int ahead) {
+    const DeltaWeights *w = &d->w;
+    long key_head = head / (w->value_heads / w->key_heads), keys = w->key_heads * w->key_dim;
+    long q = key_head * w->key_dim, k = keys + q, v = 2 * keys + head * w->value_dim;
+    // A head's columns are short runs far apart, which the processor does not foresee.
+    const uint8_t *later = sequence_row(d, MIN(row + 4, d->kept + d->rows - 1));
+    long runs[] = {q, k, v, d->tape_columns + head * w->value_dim}, size = size_of(d->type);
+    for (int run = 0; run < 4; run++)
+        for (long byte = 0; byte <= w->key_dim * size; byte += 64) __builtin_prefetch(later + runs[run] * size + byte, 0, 2);
+    __builtin_prefetch(later + (d->channels + head) * size, 0, 2);
+    __builtin_prefetch(later + (d->channels + w->value_heads + head) * size, 0, 2);
+
+    convolve(r->q, d, row, ahead, q, w->key_dim), make_unit(r->q, w->key_dim);
+    convolve(r->k, d, row, ahead, k, w->key_dim), make_unit(r->k, w->key_dim);
+    convolve(r->v, d, row, ahead, v, w->value_dim);
+    float b = load_one(sequence_row(d, row), d->type, d->channels + head);
+    float a = load_one(sequence_row(d, row), d->type, d->channels + w->value_heads + head) + w->dt_bias[head];
+    r->decay = expf(-w->decay_rate[head] * (MAX(a, 0) + log1pf(expf(-fabsf(a)))));
+    r->beta = 1 / (1 + expf(-b));
+}
+
+// The memory is held as panels: LANES of its rows, transposed so that each lane is one output.
+static void load_panel(vfloat *panel, const float *rows, int count, int key_dim) {
+    float padded[count < LANES ? LANES * key_dim : 1];
+    if (count < LANES) rows = memcpy(memset(padded, 0, sizeof padded), rows, count * key_dim * sizeof(float));
+    for (int j = 0; j < key_dim; j += 4) {
+        for (int line = 0; line < LANES / 4; line++) __builtin_prefetch(rows + (key_dim + j) * LANES + 16 * line, 0, 2);
+        load_columns((vword *)panel + j, (const uint8_t *)(rows + j), key_dim * sizeof(float));
+    }
+}
+
+static void store_panel(float *rows, int count, int key_dim, const vfloat *panel) {
+    float padded[count < LANES ? LANES * key_dim : 1], *to = count < LANES ? padded : rows;
+    for (int j = 0; j < key_dim; j += 4) {
+        for (int line = 0; line < LANES / 4; line++) __builtin_prefetch(rows + (key_dim + j) * LANES + 16 * line, 0, 2);
+        store_columns((uint8_t *)(to + j), key_dim * sizeof(float), (const vword *)panel + j);
+    }
+    if (count < LANES) memcpy(rows, padded, count * key_dim * sizeof(float));
+}
+
+#define EACH_COLUMN(j, chain) \
+    for (long start = 0; start < key_dim; start += CHAINS) UNROLL for (long chain = 0, j = start; chain < CHAINS; chain++, j++)
+
+INLINE vfloat join_chains(const vfloat sums[CHAINS]) { return (sums[0] + sums[1]) + (sums[2] + sums[3]); }
+
+static vfloat recall(const vfloat *panel, const vfloat *key, int key_dim) {
+    vfloat sums[CHAINS] = {0};
+    EACH_COLUMN(j, chain) sums[chain] = mul_add(panel[j], splat(((const float *)key)[j]), sums[chain]);
+    return join_chains(sums);
+}
+
+// One sweep of the panel writes a row, reads that row's output and recalls the next row's key.
+static void advance(vfloat *panel, int index, Row *rows, int count, int key_dim) {
+    vfloat recalled = recall(panel, rows[0].k, key_dim);
+    for (Row *r = rows; r < rows + count; r++) {
+        const float *q = (const float *)r->q, *k = (const float *)r->k;
+        const float *next_k = r + 1 < rows + count ? (const float *)r[1].k : k;
+        vfloat decay = splat(r->decay), change = r->beta * (r->v[index] - decay * recalled);
+        vfloat outs[CHAINS] = {0}, recalls[CHAINS] = {0};
+        EACH_COLUMN(j, chain) {
+            vfloat column = panel[j] = mul_add(change, splat(k[j]), panel[j] * decay);
+            outs[chain] = mul_add(column, splat(q[j]), outs[chain]);
+            recalls[chain] = mul_add(column, splat(next_k[j]), recalls[chain]);
+        }
+        r->out[index] = join_chains(outs) * (1 / sqrtf(key_dim));
+        recalled = join_chains(recalls);
+    }
+}
+
+static void write_output(const Delta *d, long head, long row, vfloat *out) {
+    int dim = d->w.value_dim;
+    rms_norm(out, dim, d->w.norm, d->w.eps);
+    for (int i = 0; i < dim; i += LANES) {
+        vfloat z = load(d->projected, d->type, row * d->columns + d->tape_columns + head * dim + i, dim - i);
+        store(d->out, d->type, (row * d->w.value_heads + head) * dim + i, dim - i, out[i / LANES] * silu(z));
+    }
+}
+
+// Clover's softmax memory, for at most ROW_BLOCK rows.
+static void preview_rows(const Delta *d, int head, const vfloat *memory, Row *rows) {
+    const PreviewWeights *p = d->preview;
+    int count = d->rows, key_dim = d->w.key_dim;
+    for (int t = 0; t < count; t++) prepare(&rows[t], d, head, d->kept + t, MIN(p->taps, count - 1 - t));
+    float slot = p->history_bias[head] + p->history_c[head] * logf(count / 32.0f), shares[ROW_BLOCK];
+    for (int t = 0; t < count; t++) {
+        float highest = slot;
+        for (int s = 0; s < count; s++) {
+            shares[s] = p->logit_scale[head] * dot(rows[t].q, rows[s].k, key_dim);
+            highest = MAX(highest, shares[s]);
+        }
+        float history = expf(slot - highest), total = history;
+        for (int s = 0; s < count; s++) total += shares[s] = expf(shares[s] - highest);
+        history *= (p->history_decay ? rows[t].decay : 1) / sqrtf(key_dim);
+        for (int index = 0; index < CEIL_DIV(d->w.value_dim, LANES); index++) {
+            vfloat sum = history * recall(memory + index * key_dim, rows[t].q, key_dim);
+            for (int s = 0; s < count; s++) sum = mul_add(splat(shares[s]), rows[s].v[index], sum);
+            rows[t].out[index] = sum / total;
+        }
+        write_output(d, head, t, rows[t].out);
+    }
+}
+
+static void run_head(const void *job, int head, int next) {
+    const Delta *d = job;
+    int key_dim = d->w.key_dim, value_dim = d->w.value_dim, panels = CEIL_DIV(value_dim, LANES);
+    int end = d->preview ? d->kept : d->kept + d->rows;
+    vfloat memory[panels * key_dim];
+    Row rows[ROW_BLOCK];
+    // Each panel is loaded, advanced and saved while it is in the nearest cache.
+    for (int first = 0; first == 0 || first < end; first += ROW_BLOCK) {
+        int count = MIN(ROW_BLOCK, end - first), before = d->saved - first;
+        bool saves = d->new_memory && before <= count && (before > 0 || first == 0);
+        if (!saves) before = 0;
+        for (int t = 0; t < count; t++) prepare(&rows[t], d, head, first + t, 0);
+        for (int index = 0; index < panels; index++) {
+            vfloat *panel = memory + index * key_dim;
+            long place = ((long)head * value_dim + index * LANES) * key_dim;
+            int lanes = MIN(LANES, value_dim - index * LANES);
+            if (first == 0) load_panel(panel, d->memory + place, lanes, key_dim);
+            if (before) advance(panel, index, rows, before, key_dim);
+            if (saves) store_panel(d->new_memory + place, lanes, key_dim, panel);
+            if (before < count) advance(panel, index, rows + before, count - before, key_dim);
+        }
+        for (int t = MAX(0, d->kept - first); t < count; t++) write_output(d, head, first + t - d->kept, rows[t].out);
+    }
+    if (d->preview) preview_rows(d, head, memory, rows);
+}
+
+// The three operations. A preview has no new state; otherwise `certain` tells a chunk from a step.
+// `new_tape` arrives as zeros.
+EXPORT int delta(
+    void *out, float *new_memory, uint8_t *new_tape, const uint8_t *projected, int type, int rows,
+    const float *memory, const uint8_t *tape, int room, const int *kept, const DeltaWeights *w,
+    const PreviewWeights *preview, int certain
+) {
+    if (*kept < 0 || *kept > room || (preview && rows > ROW_BLOCK)) return DECLINED;
+    Delta d = {out, new_memory, projected, tape, memory, type, rows, *kept, *kept + (certain ? rows : 0), *w, preview};
+    d.channels = 2 * w->key_heads * w->key_dim + w->value_heads * w->value_dim;
+    d.tape_columns = d.channels + 2 * w->value_heads;
+    d.columns = d.tape_columns + w->value_heads * w->value_dim;
+    share_work(run_head, &d, w->value_heads);
+    long bytes = d.tape_columns * size_of(type);
+    for (int first = d.saved + 1 - w->taps, row = first; new_tape && row < d.kept + rows; row++)
+        memcpy(new_tape + (row - first) * bytes, sequence_row(&d, row), bytes);
+    return DONE;
+}

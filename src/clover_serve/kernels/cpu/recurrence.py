@@ -1,0 +1,59 @@
+"""Gated DeltaNet. One C function serves all three operations."""
+
+from ctypes import CDLL, byref
+
+import mlx.core as mx
+
+from ..operands import TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
+from .arrays import address, blank, checked, finish, float_type, require, zeros
+from .records import delta_record, preview_record
+
+
+def delta_step(
+    library: CDLL,
+    projected: mx.array,
+    state: Recurrent,
+    kept: mx.array,
+    weights: DeltaWeights,
+    certain: bool = False,
+) -> tuple[mx.array, Recurrent]:
+    out, inputs = operands(projected, state, kept, weights)
+    room = TAPE_ROWS if certain else max(TAPE_ROWS, projected.shape[0])
+    memory = blank(state.memory.shape, mx.float32)
+    tape = zeros((weights.history + room, weights.tape_columns), projected.dtype)
+    finish(library.delta(address(out), address(memory), address(tape), *inputs, None, certain))
+    return out, Recurrent(memory, tape)
+
+
+def delta_chunk(
+    library: CDLL, projected: mx.array, state: Recurrent, kept: mx.array, weights: DeltaWeights
+) -> tuple[mx.array, Recurrent]:
+    return delta_step(library, projected, state, kept, weights, certain=True)
+
+
+def delta_preview(
+    library: CDLL,
+    projected: mx.array,
+    state: Recurrent,
+    kept: mx.array,
+    weights: DeltaWeights,
+    preview: PreviewWeights,
+) -> mx.array:
+    record = preview_record(preview)
+    require(record.channels == weights.channels and record.heads == weights.value_heads)
+    out, inputs = operands(projected, state, kept, weights)
+    finish(library.delta(address(out), None, None, *inputs, byref(record), False))
+    return out
+
+
+def operands(
+    projected: mx.array, state: Recurrent, kept: mx.array, weights: DeltaWeights
+) -> tuple[mx.array, tuple[object, ...]]:
+    """An output to fill, and the arguments that the operations share."""
+    record, kind, dtype = delta_record(weights), float_type(projected, 2), projected.dtype
+    (rows, width), columns, history = projected.shape, weights.tape_columns, weights.history
+    values, room = weights.value_heads * weights.value_dim, state.tape.size // columns - history
+    require(width == columns + values)
+    memory = checked(state.memory, mx.float32, weights.value_heads, weights.value_dim, weights.key_dim)
+    tape = (checked(state.tape, dtype, history + room, columns), room, checked(kept, mx.int32, 1))
+    return blank((rows, values), dtype), (address(projected), kind, rows, memory, *tape, byref(record))
