@@ -6,7 +6,7 @@ from functools import partial
 import mlx.core as mx
 
 from clover_serve.kernels.operands import HeadWeights
-from tests.kernels.case import DTYPES, Case
+from tests.kernels.case import DTYPES, Case, normal
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,6 @@ SHAPES = {
     "wide-window": Shape(8, 2, 32, 32, gated=False, causal=False, window=2048),
     "odd-heads": Shape(3, 1, 64, 8, gated=True),
 }
-
-
-def normal(seed: int, *shape: int) -> mx.array:
-    return mx.random.normal(shape, key=mx.random.key(seed))
 
 
 def split_heads(shape: Shape, rows: int, position: int, dtype: mx.Dtype) -> tuple:

@@ -4,8 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from clover_serve.kernels.operands import Codebooks
-from tests.kernels.case import DTYPES, Case
-from tests.kernels.cases_attention import normal
+from tests.kernels.case import DTYPES, Case, normal
 from tests.kernels.cases_sampling import chance
 
 GROUP_SIZE = 16

@@ -1,4 +1,4 @@
-"""The reference's sampling against its definitions in numpy. The other back ends are held to the reference."""
+"""The reference's sampling against its definitions in numpy. The other back ends are held to it."""
 
 import mlx.core as mx
 import numpy as np

@@ -15,7 +15,7 @@ BLOCK_KEYS = 64  # as in attend.h
 MAX_SPLITS = 64  # as in attend_merge.metal
 
 BUSY_GROUPS = 160
-"""A long cache is split until about this many threadgroups work on it: an even share for 20, 32, 40 or 80 cores."""
+"""A long cache is split among about this many threadgroups: an even share for 20, 32, 40 or 80 cores."""
 
 
 def split_heads(
@@ -96,7 +96,7 @@ def attend(
     causal: bool,
     window: int | None,
 ) -> mx.array | None:
-    """The grid cannot depend on `length`, so the splits that a short cache does not need leave at once."""
+    """The grid cannot depend on `length`, so a short cache leaves some splits with nothing to read."""
     heads, rows, dim = queries.shape
     kv_heads, capacity = cache.shape[2:4]
     if rows > MAX_STEP_ROWS or dim not in HEAD_DIMS or not capacity or cache.dtype != queries.dtype:

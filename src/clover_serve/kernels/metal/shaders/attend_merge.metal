@@ -25,7 +25,7 @@ const device T* values = keys + heads / GROUP * rows * DIM;
 for (int s = column; s < 2 * LANES; s += DIM) {
   levels[s] = HIDDEN_SCORE;
   weight_sums[s] = 0.0f;
-  if (s < busy_splits) {
+  if (s < splits) {
     levels[s] = tallies[(slot + s * pitch) * 2];
     weight_sums[s] = tallies[(slot + s * pitch) * 2 + 1];
   }

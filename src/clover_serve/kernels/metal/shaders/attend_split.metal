@@ -20,12 +20,10 @@ const int cached = cache_length[0];
 const KeyBlocks blocks = visible_blocks(cached, WINDOW);
 const int split = threadgroup_position_in_grid.y;
 const int splits = threadgroups_per_grid.y;
-const int busy_splits = metal::min(splits, blocks.count);
-if (split >= busy_splits) {
-  return;  // the whole threadgroup leaves
-}
-const int first_key = (blocks.first + split * blocks.count / busy_splits) * BLOCK_KEYS;
-const int end_key = (blocks.first + (split + 1) * blocks.count / busy_splits) * BLOCK_KEYS;
+// With fewer blocks than splits, the later splits get none, and only store their empty sums.
+const int dealt = metal::max(blocks.count, splits);
+const int first_key = (blocks.first + split * dealt / splits) * BLOCK_KEYS;
+const int end_key = (blocks.first + metal::min((split + 1) * dealt / splits, blocks.count)) * BLOCK_KEYS;
 
 const int tid = thread_index_in_threadgroup;
 const int lane = thread_index_in_simdgroup;
@@ -40,7 +38,7 @@ const device T* values = keys + size_t(kv_heads) * head_size;
 
 // The last query stands in for any that are missing from the last tiles. Nothing reads their results.
 const device T* listed = queries + kv_head * GROUP * rows * DIM;
-for (int i = tid; i < TILES * DIM; i += 8 * LANES) {
+for (int i = tid; i < TILES * DIM && first_key < end_key; i += 8 * LANES) {
   UNROLL for (int q = 0; q < 8; q++) {
     staged[i * 8 + q] = listed[metal::min(first_query + i / DIM * 8 + q, GROUP * rows - 1) * DIM + i % DIM];
   }

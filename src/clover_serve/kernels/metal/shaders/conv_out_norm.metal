@@ -29,7 +29,7 @@ squares = 0.0f;
 UNROLL for (int s = 0; s < THREADS / LANES; s++) {
   squares += partial[s];
 }
-const float scale = metal::precise::rsqrt(squares / float(FEATURES) + as_type<float>(EPS));
+const float scale = metal::precise::rsqrt(squares / float(FEATURES) + as_type<float>(uint(EPS)));
 UNROLL for (int i = 0; i < PER_THREAD; i++) {
   const int f = i * THREADS + tid;
   if (f < FEATURES) {

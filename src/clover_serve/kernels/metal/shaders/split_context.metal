@@ -1,7 +1,7 @@
 // A simdgroup per head of a row. Grid: (heads / simdgroups, rows).
 // projected [rows, LAYERS, 2, KV_HEADS, DIM] -> fresh [LAYERS, 2, KV_HEADS, rows, DIM]
 constexpr int HEADS = LAYERS * 2 * KV_HEADS;
-const float eps = as_type<float>(EPS);
+const float eps = as_type<float>(uint(EPS));
 const int lane = thread_index_in_simdgroup;
 const int head = thread_position_in_grid.x / LANES;
 const int row = threadgroup_position_in_grid.y;

@@ -1,7 +1,7 @@
 // A simdgroup per head of a row. Grid: (heads / simdgroups, rows).
 // projected [rows, q | k | v] -> queries [HEADS, rows, DIM], fresh [2, KV_HEADS, rows, DIM]
 constexpr int QUERY_WIDTH = GATED ? 2 * DIM : DIM;
-const float eps = as_type<float>(EPS);
+const float eps = as_type<float>(uint(EPS));
 const int lane = thread_index_in_simdgroup;
 const int head = thread_position_in_grid.x / LANES;
 const int row = threadgroup_position_in_grid.y;
