@@ -13,7 +13,6 @@ import mlx.core as mx
 from . import reference
 from .backend import Operation
 from .dispatch import Kernels
-from .operands import Matrix
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ TOLERANCE = {4: 2e-4, 2: 2e-2}
 OUTLIER = 2.0
 """No single error may exceed this many tolerances of the largest expected value."""
 
-SAMPLED_ROWS = 512
+SAMPLED_COLUMNS = 512
 """MLX's CPU products take seconds on a whole matrix, so there a product is checked on this many outputs."""
 
 
@@ -113,13 +112,17 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
 def comparable(name: str, args: tuple[Any, ...], result: Any) -> tuple[Any, Any]:
     """A tuned result, or a sample of it, and what `reference` gives for the same."""
     plain: Callable[..., Any] = getattr(reference, name)
-    if name in ("linear", "gated_linear") and mx.default_device().type == mx.DeviceType.cpu:
+    on_cpu = mx.default_device().type == mx.DeviceType.cpu
+    if on_cpu and name in ("linear", "gated_linear"):
         x, matrix = args
-        assert isinstance(matrix, Matrix)
         width = result.shape[1]
-        columns = mx.arange(width - 1, -1, -max(width // SAMPLED_ROWS, 1))
+        columns = mx.arange(width - 1, -1, -max(width // SAMPLED_COLUMNS, 1))
         rows = columns if name == "linear" else mx.concatenate([columns, columns + width])
         return result[:, columns], plain(x, matrix.take(rows))
+    if on_cpu and name == "experts":
+        x, ids, weights, *banks = args
+        ends = mx.array(sorted({0, x.shape[0] - 1}))
+        return result[ends], plain(x[ends], ids[ends], weights[ends], *banks)
     return result, plain(*args)
 
 

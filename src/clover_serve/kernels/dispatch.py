@@ -1,7 +1,9 @@
 """The operations that a model calls, each bound to a tuned kernel or to `reference`."""
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
+
+import mlx.core as mx
 
 from . import reference
 from .backend import Backend
@@ -19,6 +21,10 @@ class Kernels:
         self.backend = backend
         self.tuned = dict(backend.operations)
         self.set_aside: dict[str, str] = {}  # operation -> why its tuned kernel is not in use
+        self.compiling = False
+        self.pipelined = False  # whether to queue work and read its results later
+        self.traces = 0  # how often a compiled function has met new shapes
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
         self.embed = self._bind(reference.embed)
         self.linear = self._bind(reference.linear)
@@ -44,6 +50,27 @@ class Kernels:
         """From now on, run the operation on `reference`."""
         if self.tuned.pop(name, None) is not None:
             self.set_aside[name] = reason
+            self.forget_traces()
+
+    def compiled(self, function: Callable[P, R]) -> Callable[P, R]:
+        """While `compiling`, the function traced once per shape, so that a call runs none of its Python.
+
+        It must be long-lived and pure, and take only arrays, plain values, and tuples or lists of those.
+        """
+        if not self.compiling:
+            return function
+        if function not in self._compiled:
+
+            def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+                self.traces += 1
+                return function(*args, **kwargs)
+
+            self._compiled[function] = mx.compile(traced)
+        return self._compiled[function]
+
+    def forget_traces(self) -> None:
+        """A trace holds the kernels that were in use when it was made."""
+        self._compiled.clear()
 
     def _bind(self, plain: Callable[P, R]) -> Callable[P, R]:
         name = plain.__name__

@@ -39,7 +39,7 @@ class Matrix:
         return (
             Matrix(arrays[0], arrays[1], arrays[2], self.bits, self.group_size)
             if self.bits
-            else Matrix(*arrays[:1])
+            else Matrix(arrays[0])
         )
 
     def take(self, rows: slice | mx.array) -> "Matrix":

@@ -1,0 +1,1 @@
+"""How tokens are chosen: a short loop per mode, the drafters, the sampler and Clover's controls."""

@@ -1,0 +1,99 @@
+"""Clover's generation controls: penalties, no mask token, and rising bonuses for `</think>` and for ending."""
+
+import hashlib
+import struct
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..kernels import Kernels
+from ..kernels.operands import Chance
+from .settings import Defaults, Settings
+
+
+class Steering(NamedTuple):
+    """One request's sampling, as a compiled function takes it."""
+
+    greedy: bool
+    chance: Chance
+    ending: mx.array  # float32 [3]: a Ramp whose start is a position in the sequence, not in the reply
+    think_end: mx.array
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Steering":
+        chance = Chance(
+            filters=floats(settings.temperature, settings.top_k, settings.top_p, settings.min_p),
+            penalties=floats(settings.presence, settings.frequency, settings.repetition),
+            seed=seed_words(settings.seed),
+        )
+        ending, think_end = (
+            floats(bonus, len(settings.prompt) - 1 + start, window)
+            for bonus, start, window in (settings.ending, settings.think_end)
+        )
+        return cls(settings.temperature == 0, chance, ending, think_end)
+
+    def reseeded(self, *address: int) -> "Steering":
+        return self._replace(chance=self.chance._replace(seed=seed_words(*address)))
+
+
+def floats(*values: float) -> mx.array:
+    return mx.array([float(value) for value in values])
+
+
+def seed_words(*address: int) -> mx.array:
+    digest = hashlib.blake2b(repr(address).encode(), digest_size=8).digest()
+    return mx.array(list(struct.unpack("<2I", digest)), dtype=mx.uint32)
+
+
+def ramp(settings: mx.array, positions: mx.array) -> mx.array:
+    return settings[0] * mx.clip((positions - settings[1]) / settings[2], 0.0, 1.0)
+
+
+class Controls:
+    def __init__(self, kernels: Kernels, defaults: Defaults, mask_id: int | None) -> None:
+        self.kernels = kernels
+        self.think_end_id = defaults.think_end_id
+        ids = sorted(
+            {0, *defaults.ending_ids, *(i for i in (defaults.think_end_id, mask_id) if i is not None)}
+        )
+        self._ids = mx.array(ids, dtype=mx.int32)
+        self._ends = floats(*(i in defaults.ending_ids for i in ids))
+        self._ends_thinking = floats(*(i == defaults.think_end_id for i in ids))
+        self._banned = floats(*(-mx.inf if i == mask_id else 0 for i in ids))
+
+    def causal(
+        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering, fed: mx.array
+    ) -> mx.array:
+        """Each row as plain decoding would see it, had the drafts before it been accepted."""
+        thinking = mx.array(True)
+        if self.think_end_id is not None and fed.size > 1:
+            thinking = mx.cummax((fed == self.think_end_id) & (mx.arange(fed.size) > 0)) == 0
+        return self._apply(logits, positions, counts, steering, fed, thinking)
+
+    def frozen(self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering) -> mx.array:
+        """DiffuSpace's speculation: all rows share the reply's counts, and one row is nudged to `</think>`."""
+        first_on_ramp = positions == mx.maximum(positions[0], steering.think_end[1] + 1)
+        return self._apply(logits, positions, counts, steering, None, first_on_ramp)
+
+    def in_block(
+        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering, block: list[int]
+    ) -> mx.array:
+        """Diffusion: all rows share the reply's counts, and are nudged until the block holds `</think>`."""
+        return self._apply(
+            logits, positions, counts, steering, None, mx.array(self.think_end_id not in block)
+        )
+
+    def _apply(
+        self,
+        logits: mx.array,
+        positions: mx.array,  # of the tokens that the rows predict
+        counts: mx.array,
+        steering: Steering,
+        fed: mx.array | None,
+        nudged: mx.array,
+    ) -> mx.array:
+        bonuses = self._banned + ramp(steering.ending, positions[:, None]) * self._ends
+        if self.think_end_id is not None:
+            nudged = nudged.reshape(-1, 1) & (counts[self.think_end_id] == 0)
+            bonuses = bonuses + nudged * ramp(steering.think_end, positions[:, None]) * self._ends_thinking
+        return self.kernels.penalize(logits, counts, fed, steering.chance.penalties, self._ids, bonuses)

@@ -1,0 +1,40 @@
+"""What a cycle takes on this machine."""
+
+import numpy as np
+
+from .calibration import Floats
+
+LEARNING_RATE = 0.1
+FORGETTING = 0.999
+"""Corrections fade, or a width that once looked dear would never be tried again."""
+
+
+class Costs:
+    """Measured at start-up, then corrected while serving: real text and long contexts cost differently."""
+
+    def __init__(self, verify: Floats, draft: float) -> None:
+        """`verify[rows - 1, live - 1]` is the seconds of a cycle without the drafter's pass."""
+        self._verify, self._draft = verify, draft
+        self._extra_row = max(float(verify[-1, -1] - verify[0, 0]) / max(len(verify) - 1, 1), 0.0)
+        self._correction = np.zeros(3)  # seconds per cycle, per live draft, and per pass of the drafter
+
+    @property
+    def verify(self) -> Floats:
+        corrected: Floats = (
+            self._verify + self._correction[0] + self._correction[1] * np.arange(len(self._verify))
+        )
+        return corrected
+
+    @property
+    def draft(self) -> float:
+        return self._draft + float(self._correction[2])
+
+    def observe(self, rows: int, live: int, drafted: bool, seconds: float) -> None:
+        features = np.array([1.0, live - 1, drafted])
+        expected = self._verify[rows - 1, live - 1] + drafted * self._draft + features @ self._correction
+        error = min(
+            seconds - expected, expected / 2
+        )  # a new trace or a stall says nothing about the next cycle
+        step = LEARNING_RATE * error * features / (features @ features)
+        lowest = -0.7 * np.array([self._verify.min(), self._extra_row * 0.4, self._draft])
+        self._correction = np.maximum(FORGETTING * self._correction + step, lowest)

@@ -1,0 +1,52 @@
+"""What the decoding loop asks of a drafter. Each instance serves one sequence."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ...model.segment import Passes, Trace
+from ...model.state import int32
+from ..sampler import Chain
+from ..sequence import Sequence
+
+
+class Drafter:
+    """As it stands, this drafts nothing: plain decoding."""
+
+    def propose(self, seq: Sequence) -> Passes[Chain]:
+        """The rows to verify next."""
+        yield from ()
+        return Chain(seq.anchor, int32(1))
+
+    def absorb_chunk(self, trace: Trace, start: int) -> None:
+        """Told of each prompt chunk."""
+
+    def absorb_step(self, seq: Sequence, trace: Trace) -> object:
+        """Told of each verify, before its commit. Returns any arrays that it keeps, for evaluation."""
+        return None
+
+
+class Guess(NamedTuple):
+    tokens: mx.array  # int32 [1 + drafts]: the anchor, then the drafts
+    confidence: mx.array  # float32 [drafts]: the drafter's own probability for each, given those before it
+
+
+class BlockDrafter(Drafter, ABC):
+    """Guesses a block in one pass, and proposes its first `width` rows."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+
+    def propose(self, seq: Sequence) -> Passes[Chain]:
+        guess = yield from self.queue_guess(seq)
+        return Chain(guess.tokens[: self.width], int32(self.width))
+
+    def queue_guess(self, seq: Sequence) -> Passes[Guess]:
+        """The device drafts while the host reads the last verdict and builds the next verify."""
+        guess = yield from self.guess(seq)
+        mx.async_eval(guess)
+        return guess
+
+    @abstractmethod
+    def guess(self, seq: Sequence) -> Passes[Guess]: ...

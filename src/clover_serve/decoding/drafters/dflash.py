@@ -1,0 +1,88 @@
+"""Drafts with DFlash2."""
+
+import mlx.core as mx
+import numpy as np
+
+from ...kernels.operands import MAX_STEP_ROWS, Chance
+from ...model.dflash import DFlash, DraftState, Head, Window
+from ...model.segment import Passes, Segment, Trace
+from ...model.state import int32
+from ..sequence import Sequence
+from .base import BlockDrafter, Guess
+
+RECENT_TOKENS = 256
+MOST_UNCOVERED = 0.02
+"""The trimmed head saves about what it loses when this share of recent tokens lies outside it."""
+
+
+class Selector:
+    """Turns the drafter's logits into a chain. One serves all sequences, so that its traces are shared."""
+
+    def __init__(self, network: DFlash) -> None:
+        self.network = network
+        self._uncovered = np.ones(network.full_head.tokens.size, dtype=np.bool_)
+        self._uncovered[np.array(network.trimmed_head.tokens)] = False
+
+    def head_for(self, seq: Sequence) -> Head:
+        uncovered = self._uncovered[seq.reply.history[-RECENT_TOKENS:]].mean()
+        return self.network.full_head if uncovered > MOST_UNCOVERED else self.network.trimmed_head
+
+    def select(
+        self,
+        logits: mx.array,
+        hidden: mx.array,
+        head_tokens: mx.array,
+        anchor: mx.array,
+        position: mx.array,
+        counts: mx.array,
+        chance: Chance,
+    ) -> Guess:
+        network, kernels = self.network, self.network.kernels
+        columns, values = kernels.shortlist(logits, network.config.candidates)
+        projected = kernels.linear(hidden, network.hidden_projection)
+        chain, confidence = kernels.select_chain(
+            anchor, columns, values, head_tokens, projected, network.codebooks, counts, position + 1, chance
+        )
+        return Guess(chain, confidence)
+
+
+class DFlashDrafter(BlockDrafter):
+    def __init__(self, selector: Selector, prompt_length: int, width: int) -> None:
+        super().__init__(width)
+        self.selector = selector
+        self.network = selector.network
+        self.first = self.oldest_seen_from(prompt_length)  # the host's copy of window.first
+        self.window = self.network.new_window(self.first)
+
+    def oldest_seen_from(self, position: int) -> int:
+        return max(position - self.network.config.window + 1, 0)
+
+    def guess(self, seq: Sequence) -> Passes[Guess]:
+        config, head, position = self.network.config, self.selector.head_for(seq), seq.state.length
+        block = seq.behind_anchor(config.mask_id, config.block_size)
+        trace = yield Segment(
+            self.network, DraftState(self.window, position, head), "block", block, seq.most_position
+        )
+        select = seq.kernels.compiled(self.selector.select)
+        return select(
+            trace.logits, trace.hidden, head.tokens, seq.anchor, position, seq.counts, seq.steering.chance
+        )
+
+    def absorb_chunk(self, trace: Trace, start: int) -> None:
+        """Only the window's rows matter. On a GPU nothing runs until the first draft, after the first token."""
+        assert trace.taps is not None
+        skipped = max(self.first - start, 0)
+        if skipped < trace.taps.shape[0]:
+            self.window = self.network.absorb(self.window, trace.taps[skipped:], int32(start + skipped))
+
+    def absorb_step(self, seq: Sequence, trace: Trace) -> object:
+        assert trace.taps is not None
+        if seq.most_position + MAX_STEP_ROWS - self.first > self.window.cache.shape[3]:
+            self.slide(self.oldest_seen_from(seq.least_position))
+        self.window = seq.kernels.compiled(self.network.absorb)(self.window, trace.taps, seq.state.length)
+        return self.window
+
+    def slide(self, first: int) -> None:
+        """Move the rows still in view to the front. Keys stay in time order, which a ring would not give."""
+        self.window = Window(mx.roll(self.window.cache, self.first - first, axis=3), int32(first))
+        self.first = first

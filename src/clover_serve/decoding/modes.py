@@ -1,0 +1,128 @@
+"""From a request to its decoder. No code above this file asks which mode a request uses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..core import Mode, Request
+from ..errors import RequestError
+from ..model.config import BLOCK_SIZES
+from ..model.dflash import DFlash
+from ..model.segment import Passes
+from ..model.target import Target
+from .causal import decode_causal
+from .controls import Controls
+from .diffusion import decode_diffusion
+from .drafters.adaptive import AdaptiveDrafter
+from .drafters.base import BlockDrafter, Drafter
+from .drafters.dflash import DFlashDrafter, Selector
+from .drafters.preview import PreviewDrafter, PreviewReader
+from .policy import WidthPolicy
+from .sampler import Sampler
+from .sequence import Chunking, Sequence
+from .settings import Defaults, Settings, within
+
+ADAPTIVE_ROWS = 8
+"""The widest verify that is chosen unasked. More rows touch more experts, and have not paid on this model."""
+
+WHY_NOT: dict[Mode, str] = {
+    "dflash": "it needs a DFlash2 drafter; start the server with --drafter",
+    "mtp": "MTP heads are not supported",
+    "spec": "it needs Clover's preview weights, which this model lacks",
+    "diffusion": "it needs Clover's preview weights, which this model lacks",
+}
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request that has passed every check."""
+
+    settings: Settings
+    decoder: Callable[[Sequence], Passes[None]]
+
+
+class Modes:
+    def __init__(
+        self, target: Target, dflash: DFlash | None, defaults: Defaults, context: int, chunking: Chunking
+    ) -> None:
+        self.target = target
+        self.defaults = defaults
+        self.context = context
+        self.chunking = chunking
+        self.preview = target.config.preview
+        controls = Controls(target.kernels, defaults, self.preview.mask_id if self.preview else None)
+        self.sampler = Sampler(target.kernels, controls)
+        self.selector = Selector(dflash) if dflash else None
+        self.reader = PreviewReader(self.sampler)
+        self.policies: dict[Mode, WidthPolicy] = {}  # filled at warm-up, once the costs are known
+
+        # The modes that draft, the best first, and the widths that each can verify.
+        self.widths: dict[Mode, tuple[int, ...]] = {}
+        if dflash:
+            self.widths["dflash"] = tuple(range(1, dflash.config.block_size + 1))
+        if self.preview:
+            self.widths["spec"] = BLOCK_SIZES[1:]
+        diffusion: tuple[Mode, ...] = ("diffusion",) if self.preview else ()
+        self.available: tuple[Mode, ...] = ("auto", "causal", *self.widths, *diffusion)
+
+    def order(self, request: Request, default_mode: Mode) -> Order:
+        """Raises RequestError. It touches no array, so any thread may call it."""
+        settings = Settings.resolve(request, self.defaults, self.target.config.vocabulary, self.context)
+        mode = request.decode or default_mode
+        if mode not in self.available:
+            raise RequestError(
+                f"Mode {mode} is unavailable: {WHY_NOT.get(mode, 'unknown mode')}.", param="decode"
+            )
+        if request.accept == "threshold" and mode != "spec":
+            raise RequestError('accept "threshold" is lossy, and only for decode "spec".', param="accept")
+        one_of("block_size", request.block_size, BLOCK_SIZES)
+        within("threshold", request.threshold, None, 0, 1)
+        within("draft_width", request.draft_width, None, 1, BLOCK_SIZES[-1])
+        return Order(
+            settings, self._diffusion(request) if mode == "diffusion" else self._causal(request, mode)
+        )
+
+    def sequence(self, settings: Settings) -> Sequence:
+        return Sequence(self.target, self.sampler, settings, self.context, self.chunking)
+
+    def drafter(self, source: Mode, seq: Sequence, width: int, lossy: bool = False) -> BlockDrafter:
+        if source == "dflash":
+            assert self.selector is not None
+            return DFlashDrafter(self.selector, len(seq.settings.prompt), width)
+        assert self.preview is not None
+        return PreviewDrafter(
+            self.reader.likeliest if lossy else self.reader.drawn, self.preview.mask_id, width
+        )
+
+    def adaptive_rows(self, source: Mode) -> int:
+        return min(ADAPTIVE_ROWS, self.widths[source][-1])
+
+    def _causal(self, request: Request, mode: Mode) -> Callable[[Sequence], Passes[None]]:
+        source: Mode = next(iter(self.widths), "causal") if mode == "auto" else mode
+        lossy, width, sampler = request.accept == "threshold", request.draft_width, self.sampler
+        plain = source == "causal" or (width == 1 and not lossy)
+        if not plain:
+            one_of("draft_width", width, self.widths[source])
+        rules = (sampler.threshold, sampler.uncontrolled) if lossy else (sampler.exact, sampler.exact)
+
+        def decoder(seq: Sequence) -> Passes[None]:
+            if plain:
+                return decode_causal(seq, Drafter(), *rules)
+            drafter = self.drafter(source, seq, width or self.adaptive_rows(source), lossy)
+            if width or lossy:  # a lossy reply depends on the width, so nothing may vary it
+                return decode_causal(seq, drafter, *rules)
+            return decode_causal(seq, AdaptiveDrafter(drafter, self.policies[source], mode == "auto"), *rules)
+
+        return decoder
+
+    def _diffusion(self, request: Request) -> Callable[[Sequence], Passes[None]]:
+        preview = self.preview
+        assert preview is not None
+        threshold = preview.threshold if request.threshold is None else request.threshold
+        return lambda seq: decode_diffusion(
+            seq, preview.mask_id, request.block_size or preview.block_size, threshold
+        )
+
+
+def one_of(name: str, value: int | None, allowed: tuple[int, ...]) -> None:
+    if value is not None and value not in allowed:
+        raise RequestError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value}.", param=name)

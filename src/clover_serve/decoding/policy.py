@@ -1,0 +1,118 @@
+"""Chooses how wide to verify, and whether to draft at all. It handles numbers only, no tensors.
+
+Time has a price: `rate`, the tokens per second now being achieved. A draft is worth verifying if its chance
+of being accepted exceeds the price of its row.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from .calibration import Calibration, Floats
+from .costs import Costs
+from .drafters.copying import Copy, CopyOdds
+from .reply import Cycle
+
+REMEMBERED_GUESSES = 24
+HALF_LIFE = 48
+"""In tokens: how soon a guess stops being taken as a sample of the next ones."""
+
+PRIOR_CONFIDENCE = 0.9
+FIRST_REST = 4
+PROBING_SHARE = 0.012
+"""The share of time that goes on probing a drafter that does not pay."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The host fixes a verify's shape before the guess is known. The device then chooses within it."""
+
+    rows: int
+    terms: Floats  # [3, rows - 1]: for each draft, its calibration's offset and slope, and the price up to it
+    fallback_rows: int  # how many rows of the copy to verify, if the guess gains less; 1 is no draft at all
+    fallback_gain: float
+
+
+class WidthPolicy:
+    """One for each drafter, shared by all requests."""
+
+    def __init__(self, costs: Costs, rows: int) -> None:
+        self.costs = costs
+        self.rows = rows
+        self.calibration = Calibration(rows - 1)
+        self.copy_odds = CopyOdds()
+        self._clock = 0  # tokens so far
+        self._guesses = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_GUESSES)
+        self._rest, self._next_rest = 0, FIRST_REST
+        self.rate = 1 / float(costs.verify[0, 0])
+        self._reconsider()
+
+    def rests(self) -> bool:
+        """Whether this cycle goes without the drafter."""
+        self._rest -= 1
+        return self._rest >= 0
+
+    def plan(self, guessed: bool, copy: Copy | None, must_draft: bool) -> Plan:
+        price = self._prices(self.rate)
+        sure = expected_tokens(self.copy_odds.chances(copy) if copy else np.zeros(self.rows - 1)) - price
+        if copy is None:
+            sure[:, 1:] = -math.inf
+        best = sure.max(axis=-1)
+        if guessed:
+            best = self._weights @ np.maximum(best, (self._expected[:, None] - price).max(axis=-1))
+        if must_draft:
+            best[0] = -math.inf
+        row = int(best.argmax())
+        live = int(sure[row].argmax())
+        terms = np.vstack([self.calibration.fit[:row].T, price[row, 1 : row + 1] - price[row, 0]])
+        return Plan(
+            row + 1, terms, live + 1, -math.inf if must_draft else float(sure[row, live] - sure[row, 0])
+        )
+
+    def observe(self, cycle: Cycle, drafted: bool, tokens: int) -> None:
+        self._clock += tokens
+        if cycle.seconds is not None:
+            self.costs.observe(cycle.rows, cycle.live, drafted, cycle.seconds)
+
+    def remember(self, confidence: list[float]) -> None:
+        """Take a guess as a sample of those to come, and rest the drafter for longer each time that it loses."""
+        self._guesses.append((self._clock, confidence[: self.rows - 1]))
+        if self._reconsider():
+            self._rest, self._next_rest = 0, FIRST_REST
+        elif self._rest <= 0:
+            longest = math.ceil(self.costs.draft / (PROBING_SHARE * self.costs.verify[0, 0]))
+            self._rest = min(self._next_rest, longest)
+            self._next_rest = 2 * self._rest + 1
+
+    def _reconsider(self) -> bool:
+        """Replay the remembered guesses at the best width. Returns whether drafting beats plain decoding."""
+        ages = np.array([self._clock - clock for clock, _ in self._guesses])
+        weights = 0.5 ** ((ages - ages.min()) / HALF_LIFE)
+        self._weights = weights / weights.sum()
+        confidences = np.nan_to_num(np.array([confidence for _, confidence in self._guesses]))
+        self._expected = expected_tokens(self.calibration.chances(confidences))  # [guesses, live]
+
+        verify = self.costs.verify
+        gains = self._expected[:, None] - self._prices(self.rate)  # [guesses, rows, live]
+        row = int((self._weights @ gains.max(axis=-1)).argmax())
+        live = gains[:, row].argmax(axis=-1)
+        tokens = self._weights @ self._expected[np.arange(live.size), live]
+        drafting, plain = (
+            float(tokens / (self._weights @ verify[row, live] + self.costs.draft)),
+            1 / verify[0, 0],
+        )
+        self.rate = max(drafting, float(plain))
+        return bool(drafting > plain)
+
+    def _prices(self, rate: float) -> Floats:
+        """[rows, live], in tokens."""
+        seconds = self.costs.verify[: self.rows, : self.rows]
+        return np.where(np.tri(self.rows, dtype=np.bool_), rate * seconds, math.inf)
+
+
+def expected_tokens(chances: Floats) -> Floats:
+    """[..., drafts] to [..., 1 + drafts]: what a cycle yields on average with none, one, two... of them."""
+    ones = np.ones((*chances.shape[:-1], 1))
+    return np.cumsum(np.cumprod(np.concatenate([ones, chances], axis=-1), axis=-1), axis=-1)

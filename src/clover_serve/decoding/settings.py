@@ -1,0 +1,143 @@
+"""A request's settings, checked, and completed from the model's generation_config.json."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from ..core import MAX_LOGPROBS, Request
+from ..errors import RequestError
+from ..model.config import TargetConfig
+from ..model.fields import Fields
+
+T = TypeVar("T")
+
+LOWEST_TEMPERATURE = 1e-5
+"""Below this, sampling is greedy: dividing logits by less could overflow."""
+
+
+class Ramp(NamedTuple):
+    """A bonus that grows from nothing at reply position `start` to its full size `window` positions later."""
+
+    bonus: float
+    start: int
+    window: int
+
+
+@dataclass(frozen=True)
+class Defaults:
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    presence: float
+    frequency: float
+    repetition: float
+    ending: Ramp  # for the stop and pad ids
+    think_end: Ramp
+    stop_ids: frozenset[int]
+    ending_ids: frozenset[int]
+    think_end_id: int | None
+
+    @classmethod
+    def read(cls, fields: Fields, config: TargetConfig) -> "Defaults":
+        # Clover's config.json names one stop id, and it is not the one that ends a turn.
+        stop_ids = frozenset(fields.integers("eos_token_id", config.vocabulary) or config.stop_ids)
+        think_end_ids = fields.integers("dllm_think_end_token_id", config.vocabulary)
+        think_end = Ramp(
+            fields.number("dllm_think_end_bias", 0),
+            fields.integer("dllm_think_end_start", 4096, least=0),
+            fields.integer("dllm_think_end_window", 4096),
+        )
+        fields.require(len(think_end_ids) == 1 or not think_end.bonus, "dllm_think_end_token_id", "one token")
+        return cls(
+            max_tokens=None if fields.get("max_new_tokens") is None else fields.integer("max_new_tokens"),
+            temperature=fields.number("temperature", 1, most=100) if fields.flag("do_sample", False) else 0,
+            top_k=fields.integer("top_k", 0, least=-1),
+            top_p=fields.number("top_p", 1, most=1),
+            min_p=fields.number("min_p", 0, most=1),
+            presence=fields.number("presence_penalty", 0, least=-2, most=2),
+            frequency=fields.number("frequency_penalty", 0, least=-2, most=2),
+            repetition=fields.number("repetition_penalty", 1, least=1e-3, most=2),
+            ending=Ramp(
+                fields.number("dllm_length_penalty", 0),
+                fields.integer("dllm_length_penalty_start", 8192, least=0),
+                fields.integer("dllm_length_penalty_window", 8192),
+            ),
+            think_end=think_end,
+            stop_ids=stop_ids,
+            ending_ids=stop_ids.union(fields.integers("pad_token_id", config.vocabulary)),
+            think_end_id=think_end_ids[0] if think_end_ids else None,
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    prompt: tuple[int, ...]
+    max_tokens: int
+    stop_ids: frozenset[int]
+    logprobs: int | None
+    seed: int
+    temperature: float  # 0: greedy
+    top_k: int  # 0: no limit
+    top_p: float
+    min_p: float
+    presence: float
+    frequency: float
+    repetition: float
+    ending: Ramp
+    think_end: Ramp
+
+    @classmethod
+    def resolve(cls, request: Request, defaults: Defaults, vocabulary: int, context: int) -> "Settings":
+        check_prompt(request.prompt, vocabulary, context)
+        room = context - len(request.prompt)
+        top_k = within("top_k", request.top_k, defaults.top_k, -1, math.inf)
+        temperature = within("temperature", request.temperature, defaults.temperature, 0, 100)
+        closed = defaults.think_end_id in request.prompt[-2:]  # a raw prompt that ends in "</think>\n\n"
+        return cls(
+            prompt=request.prompt,
+            max_tokens=min(
+                within("max_tokens", request.max_tokens, defaults.max_tokens or room, 1, math.inf), room
+            ),
+            stop_ids=frozenset() if request.ignore_eos else defaults.stop_ids,
+            logprobs=within("logprobs", request.logprobs, None, 0, MAX_LOGPROBS),
+            seed=secrets.randbits(64) if request.seed is None else request.seed,
+            temperature=0 if top_k == 1 or temperature < LOWEST_TEMPERATURE else temperature,
+            top_k=top_k if 0 < top_k < vocabulary else 0,
+            top_p=within("top_p", request.top_p, defaults.top_p, 0, 1),
+            min_p=within("min_p", request.min_p, defaults.min_p, 0, 1),
+            presence=within("presence_penalty", request.presence_penalty, defaults.presence, -2, 2),
+            frequency=within("frequency_penalty", request.frequency_penalty, defaults.frequency, -2, 2),
+            repetition=within("repetition_penalty", request.repetition_penalty, defaults.repetition, 1e-3, 2),
+            ending=defaults.ending._replace(bonus=0) if request.ignore_eos else defaults.ending,
+            think_end=defaults.think_end._replace(bonus=0)
+            if request.thinking_off or closed
+            else defaults.think_end,
+        )
+
+
+def check_prompt(prompt: tuple[int, ...], vocabulary: int, context: int) -> None:
+    if not prompt:
+        raise RequestError("The prompt is empty.", param="prompt")
+    if len(prompt) >= context:
+        # Coding agents recognise this wording, and compact their history.
+        message = (
+            f"prompt is too long: {len(prompt)} tokens > {context - 1 if len(prompt) == context else context}"
+        )
+        raise RequestError(f"{message} maximum", param="prompt", code="context_length_exceeded")
+    if min(prompt) < 0 or max(prompt) >= vocabulary:
+        raise RequestError(f"Token ids must be from 0 to {vocabulary - 1}.", param="prompt")
+
+
+Number = TypeVar("Number", bound=float)
+
+
+def within(name: str, value: Number | None, default: T, least: float, most: float) -> Number | T:
+    if value is None:
+        return default
+    if not least <= value <= most:
+        bounds = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
+        raise RequestError(f"{name} must be {bounds}, not {value}.", param=name)
+    return value

@@ -1,0 +1,45 @@
+"""Sets up the device, and says how much memory it has."""
+
+import logging
+import os
+
+import mlx.core as mx
+
+from .. import machine
+from ..kernels.choose import on_gpu
+
+log = logging.getLogger(__name__)
+
+COMMAND_BUFFER_LIMITS = {"MLX_MAX_MB_PER_BUFFER": "2000", "MLX_MAX_OPS_PER_BUFFER": "100"}
+"""MLX counts a whole bank of experts against the first limit, so by default it commits in every layer. These
+give about five buffers a verify: few hand-overs, and an early start. MLX reads them when it first uses the GPU."""
+
+
+def raise_command_buffer_limits() -> None:
+    if mx.metal.is_available():
+        for name, value in COMMAND_BUFFER_LIMITS.items():
+            os.environ.setdefault(name, value)
+
+
+def device_name() -> str:
+    return str(mx.device_info().get("device_name") or machine.chip())
+
+
+def memory_limit() -> int:
+    """What the weights, sequences and scratch may take together."""
+    if not on_gpu():
+        return machine.total_memory() - machine.memory_use().current + mx.get_active_memory()
+    info = mx.device_info()
+    return int(info.get("max_recommended_working_set_size") or info["total_memory"])
+
+
+def wire_memory() -> None:
+    """Keep MLX's buffers resident, or macOS pages the weights out whenever the GPU idles."""
+    if mx.metal.is_available() and on_gpu():
+        try:
+            mx.set_wired_limit(memory_limit())
+        except (ValueError, RuntimeError) as error:
+            log.warning(
+                "Could not wire the model's memory (%s). The first tokens after a pause will be slower.",
+                error,
+            )

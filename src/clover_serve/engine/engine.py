@@ -1,0 +1,119 @@
+"""The engine's thread, and the calls that other threads may make."""
+
+import gc
+import logging
+import threading
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+from ..core import EngineInfo, EngineOptions, Request
+from ..decoding.modes import Modes
+from ..errors import CloverError, UnavailableError
+from ..kernels.choose import on_gpu
+from ..weights.checkpoint import Checkpoint
+from . import startup
+from .device import device_name
+from .job import Job, Listener
+from .scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """MLX's streams and traces belong to the thread that made them, so one thread does everything."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.options = options
+        self._info: Future[EngineInfo] = Future()
+        self._modes: Modes | None = None  # set while requests are taken
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
+        self._door = threading.Lock()  # no job enters the inbox after it has been emptied for the last time
+        self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
+
+    def start(self) -> None:
+        """Returns once requests can be served. Raises CloverError if they never can."""
+        self._thread.start()
+        self._info.result()
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._info.result(timeout=0)
+
+    @property
+    def healthy(self) -> bool:
+        return self._modes is not None
+
+    def submit(self, request: Request, listener: Listener) -> Job:
+        """Raises RequestError or UnavailableError. The listener runs on the engine's thread, and must be quick."""
+        with self._door:
+            if self._modes is None:
+                raise UnavailableError(
+                    "The engine has stopped." if self._info.done() else "The model is loading."
+                )
+            job = Job(self._modes.order(request, self.options.decode), listener)
+            self._inbox.put(job)
+        return job
+
+    def close(self) -> None:
+        """End every request with an error. A load in progress is not waited for."""
+        self._inbox.put(None)
+        if self._info.done():
+            self._thread.join()
+
+    def _main(self) -> None:
+        try:
+            scheduler = self._load()
+        except BaseException as error:
+            self._info.set_exception(explained(error))
+            return
+        try:
+            self._serve(scheduler)
+        except Exception:
+            log.exception("The engine stopped.")
+        with self._door:
+            self._modes = None
+        while not self._inbox.empty():
+            if job := self._inbox.get():
+                scheduler.queued.append(job)
+        for job in [*scheduler.running, *scheduler.queued]:
+            job.fail("The engine has stopped.")
+            job.release()
+        scheduler.modes.target.kernels.forget_traces()
+
+    def _load(self) -> Scheduler:
+        kernels = startup.start_kernels(self.options)
+        modes, plan = startup.load(Checkpoint.open(self.options, kernels), self.options)
+        startup.check_kernels(modes)
+        startup.warm_up(modes, fast_path=on_gpu())
+        gc.collect()
+        self._modes, target = modes, modes.target
+        dtype = str(target.dtype).rpartition(".")[2]
+        self._info.set_result(
+            EngineInfo(
+                plan.context,
+                target.config.vocabulary,
+                modes.available,
+                kernels.backend.name,
+                dtype,
+                device_name(),
+            )
+        )
+        return Scheduler(modes, plan)
+
+    def _serve(self, scheduler: Scheduler) -> None:
+        while True:
+            while not self._inbox.empty() or not (scheduler.running or scheduler.queued):
+                if (job := self._inbox.get()) is None:
+                    return
+                scheduler.queued.append(job)
+            scheduler.step()
+
+
+def explained(error: BaseException) -> BaseException:
+    """MLX reports a failed allocation as a MemoryError, or as a RuntimeError from its allocator or from Metal."""
+    signs = ("[malloc]", "[metal::malloc]", "Insufficient Memory")
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+        return CloverError(
+            "Memory ran out while loading the model. Close other programs, or use a smaller pack."
+        )
+    return error

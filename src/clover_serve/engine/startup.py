@@ -1,0 +1,81 @@
+"""From options to a model that is loaded, checked and warm."""
+
+import logging
+
+import mlx.core as mx
+
+from ..core import EngineOptions
+from ..decoding.modes import WHY_NOT, Modes
+from ..decoding.rehearsal import Rehearsal
+from ..decoding.settings import Defaults
+from ..errors import CloverError
+from ..kernels import Kernels, reference
+from ..kernels.check import Call, checking
+from ..kernels.choose import choose_backend, on_gpu
+from ..weights.checkpoint import Checkpoint
+from . import device
+from .contest import hold_contests
+from .memory import GB, MemoryPlan, plan_memory
+
+log = logging.getLogger(__name__)
+
+
+def start_kernels(options: EngineOptions) -> Kernels:
+    device.raise_command_buffer_limits()
+    kernels = Kernels(choose_backend(options.kernels))
+    for name in options.disabled_kernels:
+        if name not in reference.__all__:
+            raise CloverError(
+                f"There is no kernel named {name!r}. The kernels are {', '.join(reference.__all__)}."
+            )
+        kernels.step_aside(name, "switched off")
+    return kernels
+
+
+def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryPlan]:
+    target = checkpoint.target
+    defaults = Defaults.read(checkpoint.generation, target.config)
+    limit = device.memory_limit()
+    plan = plan_memory(target.config, checkpoint.nbytes, target.dtype.size, limit, options.context, on_gpu())
+    modes = Modes(target, checkpoint.drafter, defaults, plan.context, plan.chunking)
+    if options.decode not in modes.available:
+        raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
+    log.info(
+        "Weights take %.1f of %.1f GB. The context is %d tokens%s.",
+        plan.weights / GB,
+        limit / GB,
+        plan.context,
+        ", as no more fit" if options.context is None and plan.context < target.config.context else "",
+    )
+    if options.wire_memory:
+        device.wire_memory()
+    mx.set_cache_limit(plan.scratch // (1 if on_gpu() else 8))
+    checkpoint.read()
+    return modes, plan
+
+
+def check_kernels(modes: Modes) -> list[Call]:
+    """Run every shape of call beside `reference`. Returns those that passed; other kernels have stepped aside."""
+    kernels, rehearsal = modes.target.kernels, Rehearsal(modes)
+    if not kernels.tuned:
+        return []
+    with checking(kernels, modes.target.dtype) as passed:
+        if kernels.backend.lazy:
+            rehearsal.every_shape()
+        else:
+            rehearsal.every_kernel()
+    return passed
+
+
+def warm_up(modes: Modes, fast_path: bool) -> None:
+    """On the fast path cycles are compiled and pipelined. If that fails here, the plain path serves instead."""
+    kernels, rehearsal = modes.target.kernels, Rehearsal(modes)
+    if fast_path:
+        kernels.compiling = kernels.pipelined = True
+        try:
+            hold_contests(rehearsal)
+            rehearsal.every_shape()
+        except Exception as error:
+            log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", error)
+            kernels.compiling = kernels.pipelined = False
+    modes.policies = rehearsal.policies()

@@ -1,0 +1,33 @@
+"""Picks the back end for this machine."""
+
+import logging
+
+import mlx.core as mx
+
+from ..core import BackendName
+from ..errors import CloverError
+from . import cpu, metal
+from .backend import Backend, BackendUnavailableError
+from .dispatch import REFERENCE
+
+log = logging.getLogger(__name__)
+
+
+def on_gpu() -> bool:
+    return bool(mx.default_device().type == mx.DeviceType.gpu)
+
+
+def choose_backend(name: BackendName) -> Backend:
+    if name == "auto":
+        name = "metal" if mx.metal.is_available() else "reference" if on_gpu() else "cpu"
+    if name == "metal":
+        if not mx.metal.is_available():
+            raise CloverError("--kernels metal needs a Mac with Apple silicon. Use --kernels auto.")
+        return metal.backend()
+    if name == "cpu":
+        mx.set_default_device(mx.Device(mx.DeviceType.cpu))
+        try:
+            return cpu.backend()
+        except BackendUnavailableError as error:
+            log.warning("The cpu kernels are unavailable: %s Using the much slower reference kernels.", error)
+    return REFERENCE

@@ -1,0 +1,1 @@
+"""The networks, and the state that each sequence keeps in them."""

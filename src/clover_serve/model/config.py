@@ -1,0 +1,220 @@
+"""The shapes of the target and of its drafter, from their config.json."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..kernels.operands import MAX_STEP_ROWS
+from .fields import Fields
+
+MODEL_TYPES = ("clover_moe", "qwen3_5_moe", "qwen3_5")
+BLOCK_SIZES = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotated_dims: int
+    theta: float
+
+    @classmethod
+    def read(cls, fields: Fields, rotated_share: float) -> "AttentionShape":
+        fields.one_of("attention_bias", False)
+        fields.one_of("hidden_act", "silu")
+        rope = fields.section("rope_parameters").over(fields.section("rope_scaling")).over(fields)
+        rope.one_of("rope_type", "default", "mrope")
+        rope.one_of("type", "default", "mrope")
+        heads, kv_heads = fields.integer("num_attention_heads"), fields.integer("num_key_value_heads")
+        fields.require(heads % kv_heads == 0, "num_attention_heads", "a multiple of num_key_value_heads")
+        head_dim = fields.integer("head_dim", fields.integer("hidden_size") // heads)
+        rotated = int(head_dim * rope.number("partial_rotary_factor", rotated_share, most=1))
+        rope.require(rotated > 0 and rotated % 2 == 0, "partial_rotary_factor", "an even part of a head")
+        return cls(heads, kv_heads, head_dim, rotated, rope.number("rope_theta", least=1))
+
+    def periods(self) -> mx.array:
+        return mx.array([self.theta ** (j / self.rotated_dims) for j in range(0, self.rotated_dims, 2)])
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int
+
+    @classmethod
+    def read(cls, fields: Fields) -> "DeltaShape":
+        key_heads, value_heads = (
+            fields.integer("linear_num_key_heads"),
+            fields.integer("linear_num_value_heads"),
+        )
+        fields.require(value_heads % key_heads == 0, "linear_num_value_heads", "a multiple of the key heads")
+        key_dim, value_dim = fields.integer("linear_key_head_dim"), fields.integer("linear_value_head_dim")
+        return cls(
+            key_heads, key_dim, value_heads, value_dim, fields.integer("linear_conv_kernel_dim", least=2)
+        )
+
+
+@dataclass(frozen=True)
+class MoeShape:
+    experts: int
+    top_k: int
+    shared_width: int  # 0: no shared expert
+
+    @classmethod
+    def read(cls, fields: Fields) -> "MoeShape":
+        experts, top_k = fields.integer("num_experts"), fields.integer("num_experts_per_tok")
+        fields.require(top_k <= experts, "num_experts_per_tok", "at most num_experts")
+        fields.one_of("norm_topk_prob", True)
+        shared = fields.one_of("num_shared_experts", 1, 0)
+        return cls(
+            experts, top_k, fields.integer("shared_expert_intermediate_size", least=0) if shared else 0
+        )
+
+
+@dataclass(frozen=True)
+class PreviewConfig:
+    """Clover's second pathway."""
+
+    mask_id: int
+    block_size: int
+    threshold: float
+    coreset_top_p: float | None
+
+    @classmethod
+    def read(cls, fields: Fields) -> "PreviewConfig":
+        mask_id = fields.integer("mask_token_id", least=0)
+        fields.require(mask_id < fields.integer("vocab_size"), "mask_token_id", "below vocab_size")
+        top_p = fields.number("moe_block_coreset_top_p", 0.9, least=1e-6, most=1)
+        return cls(
+            mask_id=mask_id,
+            block_size=int(fields.one_of("block_size", *reversed(BLOCK_SIZES))),
+            threshold=fields.section("denoising_config").number("threshold", 0.95, most=1),
+            coreset_top_p=top_p if fields.flag("moe_block_coreset_enabled", True) else None,
+        )
+
+
+@dataclass(frozen=True)
+class TargetConfig:
+    hidden: int
+    vocabulary: int
+    context: int
+    eps: float
+    tied_head: bool
+    full_attention: tuple[bool, ...]  # per layer; the others are DeltaNet
+    attention: AttentionShape
+    delta: DeltaShape
+    mlp_width: int  # of one expert, if there are experts
+    moe: MoeShape | None
+    preview: PreviewConfig | None
+    stop_ids: tuple[int, ...]
+
+    @classmethod
+    def read(cls, top: Fields) -> "TargetConfig":
+        kind = str(top.get("model_type")).removesuffix("_text")
+        top.require(kind in MODEL_TYPES, "model_type", "one of " + ", ".join(MODEL_TYPES))
+        fields = top.section("text_config").over(top)
+        fields.one_of("attn_output_gate", True)
+        moe = None if kind == "qwen3_5" else MoeShape.read(fields)
+        vocabulary = fields.integer("vocab_size")
+        return cls(
+            hidden=fields.integer("hidden_size"),
+            vocabulary=vocabulary,
+            context=fields.integer("max_position_embeddings", least=2),
+            eps=fields.number("rms_norm_eps", 1e-6),
+            tied_head=fields.flag("tie_word_embeddings", False),
+            full_attention=read_layer_kinds(fields),
+            attention=AttentionShape.read(fields, rotated_share=0.25),
+            delta=DeltaShape.read(fields),
+            mlp_width=fields.integer("moe_intermediate_size" if moe else "intermediate_size"),
+            moe=moe,
+            preview=PreviewConfig.read(fields) if kind == "clover_moe" else None,
+            stop_ids=fields.integers("eos_token_id", below=vocabulary),
+        )
+
+
+def read_layer_count(fields: Fields) -> int:
+    layers = fields.integer("num_hidden_layers")
+    fields.require(layers <= 1024, "num_hidden_layers", "at most 1024")
+    return layers
+
+
+def read_layer_kinds(fields: Fields) -> tuple[bool, ...]:
+    layers, kinds = read_layer_count(fields), fields.get("layer_types")
+    if kinds is None:
+        interval = fields.integer("full_attention_interval", 4)
+        return tuple((index + 1) % interval == 0 for index in range(layers))
+    known = isinstance(kinds, list) and all(kind in ("full_attention", "linear_attention") for kind in kinds)
+    fields.require(
+        known and len(kinds) == layers, "layer_types", f"{layers} of full_attention or linear_attention"
+    )
+    return tuple(kind == "full_attention" for kind in kinds)
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    """DFlash2."""
+
+    layers: int
+    mlp_width: int
+    eps: float
+    attention: AttentionShape
+    window: int
+    causal: bool
+    block_size: int  # the anchor included
+    mask_id: int
+    taps: tuple[int, ...]  # the target layers whose outputs it reads
+    conv_group: int
+    rank: int
+    candidates: int
+
+    @classmethod
+    def read(cls, top: Fields, target: TargetConfig) -> "DrafterConfig":
+        top.require(
+            top.get("architectures") == ["DFlash2DraftModel"], "architectures", '["DFlash2DraftModel"]'
+        )
+        fields = top.section("dflash_config").over(top)
+        for key, neutral in (
+            ("speculators_model_type", None),
+            ("final_logit_softcapping", None),
+            ("input_embedding_scale", 1),
+            ("output_multiplier", 1),
+            ("conv_kernel_size", 2),
+        ):
+            fields.one_of(key, neutral)
+        target_layers = len(target.full_attention)
+        for key, size in (
+            ("hidden_size", target.hidden),
+            ("vocab_size", target.vocabulary),
+            ("num_target_layers", target_layers),
+        ):
+            fields.require(fields.get(key, size) == size, key, f"{size} for a drafter of this model")
+
+        layers = read_layer_count(fields)
+        sliding = ["sliding_attention"] * layers
+        kinds = fields.get("layer_types", sliding if fields.flag("use_swa", False) else None)
+        fields.require(kinds == sliding, "layer_types", "sliding_attention in every layer")
+        config = cls(
+            layers=layers,
+            mlp_width=fields.integer("intermediate_size"),
+            eps=fields.number("rms_norm_eps", 1e-6),
+            attention=AttentionShape.read(fields, rotated_share=1.0),
+            window=fields.integer(
+                "swa_window_size" if fields.get("swa_window_size") else "sliding_window", least=2
+            ),
+            causal=fields.flag("is_causal", fields.flag("causal", True)),
+            block_size=fields.integer("block_size", least=2),
+            mask_id=fields.integer("mask_token_id", least=0),
+            taps=fields.integers("target_layer_ids", below=target_layers),
+            conv_group=fields.integer("conv_group_size"),
+            rank=fields.integer("selector_rank"),
+            candidates=fields.integer("selector_top_k"),
+        )
+        fields.require(bool(config.taps), "target_layer_ids", "a list of layers")
+        fields.require(config.block_size <= MAX_STEP_ROWS, "block_size", f"at most {MAX_STEP_ROWS}")
+        fields.require(config.mask_id < target.vocabulary, "mask_token_id", "below vocab_size")
+        fields.require(target.hidden % config.conv_group == 0, "conv_group_size", "a divisor of hidden_size")
+        return config

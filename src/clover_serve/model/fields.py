@@ -1,0 +1,82 @@
+"""Typed reading of the JSON settings that come with a model."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import CloverError
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object. `null` means absent, and a value without a default is required."""
+
+    values: Mapping[str, Any]
+    source: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Fields":
+        try:
+            values = json.loads(path.read_bytes())
+        except OSError as error:
+            raise CloverError(
+                f"Cannot read {path}: {error.strerror}. Check the folder, or download it again."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise CloverError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
+        if not isinstance(values, dict):
+            raise CloverError(f"{path} does not hold a JSON object. Mend it, or download it again.")
+        return cls(values, str(path))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def section(self, key: str) -> "Fields":
+        values = self.get(key, {})
+        self.require(isinstance(values, dict), key, "an object")
+        return Fields(values, self.source)
+
+    def over(self, other: "Fields") -> "Fields":
+        """These values, with the other's where they are absent."""
+        given = {key: value for key, value in self.values.items() if value is not None}
+        return Fields({**other.values, **given}, self.source)
+
+    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self.get(key, default)
+        self.require(type(value) is int and least <= value < 2**31, key, f"a whole number, {least} or more")
+        return int(value)
+
+    def integers(self, key: str, below: int) -> tuple[int, ...]:
+        """A list of indices, a single one, or none."""
+        value = self.get(key, [])
+        values = value if isinstance(value, list) else [value]
+        self.require(all(type(v) is int and 0 <= v < below for v in values), key, f"from 0 to {below - 1}")
+        return tuple(values)
+
+    def number(self, key: str, default: float | None = None, least: float = 0, most: float = 1e30) -> float:
+        value = self.get(key, default)
+        bounds = f"{least:g} or more" if math.isclose(most, 1e30) else f"from {least:g} to {most:g}"
+        self.require(type(value) in (int, float) and least <= value <= most, key, f"a number, {bounds}")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        self.require(isinstance(value, bool), key, "true or false")
+        return bool(value)
+
+    def one_of(self, key: str, *allowed: Any) -> Any:
+        """The first allowed value is the default."""
+        value = self.get(key, allowed[0])
+        self.require(value in allowed, key, " or ".join(json.dumps(choice) for choice in allowed))
+        return value
+
+    def require(self, holds: bool, key: str, expected: str) -> None:
+        if not holds:
+            found = "is missing" if self.get(key) is None else f"is {json.dumps(self.get(key))[:80]}"
+            raise CloverError(
+                f"{self.source}: {key} {found}, but must be {expected}. Mend the file, or use another model."
+            )

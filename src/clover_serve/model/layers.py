@@ -1,0 +1,112 @@
+"""The target's sublayers. Projections and experts see all of a pass's rows; mixing sees one segment's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..kernels import Kernels
+from ..kernels.operands import TAPE_ROWS, DeltaWeights, HeadWeights, Matrix, PreviewWeights, Recurrent
+from .segment import join_rows, split_rows
+from .state import Part
+
+Projection = tuple[Matrix, ...]
+"""Matrices that read the same input. Loading joins them into one, unless their formats differ."""
+
+
+def project(kernels: Kernels, x: mx.array, projection: Projection) -> mx.array:
+    products = [kernels.linear(x, matrix) for matrix in projection]
+    return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
+
+
+def by_part(x: mx.array, parts: Sequence[Part]) -> list[tuple[mx.array, Part]]:
+    return list(zip(split_rows(x, [part.rows for part in parts]), parts, strict=True))
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    slot: int  # in State.recurrent
+    in_proj: Projection
+    weights: DeltaWeights
+    preview: PreviewWeights | None
+    out_proj: Matrix
+
+    def empty_state(self, dtype: mx.Dtype) -> Recurrent:
+        weights = self.weights
+        return Recurrent(
+            memory=mx.zeros((weights.value_heads, weights.value_dim, weights.key_dim)),
+            tape=mx.zeros((weights.history + TAPE_ROWS, weights.tape_columns), dtype),
+        )
+
+    def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
+        state = part.recurrent[self.slot]
+        if part.kind == "block":
+            assert self.preview is not None
+            return kernels.delta_preview(projected, state, part.kept, self.weights, self.preview)
+        recur = kernels.delta_chunk if part.kind == "chunk" else kernels.delta_step
+        out, part.recurrent[self.slot] = recur(projected, state, part.kept, self.weights)
+        return out
+
+
+@dataclass(frozen=True)
+class Attention:
+    slot: int  # in State.caches
+    in_proj: Projection
+    heads: HeadWeights
+    out_proj: Matrix
+
+    def empty_cache(self, capacity: int, dtype: mx.Dtype) -> mx.array:
+        return mx.zeros((1, 2, self.heads.kv_heads, capacity, self.heads.key_norm.shape[0]), dtype)
+
+    def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
+        queries, fresh = kernels.split_heads(projected, part.length, self.heads)
+        if part.kind != "block":
+            # MLX updates in place only a buffer that nothing else holds: so write first, and keep no other name.
+            part.caches[self.slot] = mx.slice_update(part.caches[self.slot], fresh, part.length, axes=(3,))
+        cache = part.caches[self.slot]
+        if part.kind == "chunk":
+            return kernels.attend_chunk(queries, cache, part.chunk_start, projected)
+        return kernels.attend(queries, fresh, cache, part.length, projected, 0, part.kind == "step", None)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Matrix
+    down: Matrix
+
+    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[Part] = ()) -> mx.array:
+        return kernels.linear(kernels.gated_linear(x, self.gate_up), self.down)
+
+
+@dataclass(frozen=True)
+class Moe:
+    """The shared expert is the banks' last entry if it has the others' shape and format, else `apart`."""
+
+    router: Projection  # the experts' scores, then the shared expert's gate
+    gate_up: Matrix
+    down: Matrix
+    apart: Mlp | None
+    experts: int
+    top_k: int
+    shared: bool
+    coreset_top_p: float | None
+
+    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[Part]) -> mx.array:
+        routes = [self.route(kernels, *each) for each in by_part(project(kernels, x, self.router), parts)]
+        ids, weights = (join_rows(arrays) for arrays in zip(*routes, strict=True))
+        if self.apart is None:
+            return kernels.experts(x, ids, weights, self.gate_up, self.down)
+        routed = kernels.experts(x, ids[:, :-1], weights[:, :-1], self.gate_up, self.down)
+        return (routed + weights[:, -1:] * self.apart(kernels, x)).astype(x.dtype)
+
+    def route(self, kernels: Kernels, logits: mx.array, part: Part) -> tuple[mx.array, mx.array]:
+        top_p = self.coreset_top_p if part.kind == "block" else None
+        return kernels.route(logits, part.live, self.experts, self.top_k, self.shared, top_p)
+
+
+@dataclass(frozen=True)
+class Layer:
+    input_norm: mx.array
+    mixer: DeltaNet | Attention
+    post_norm: mx.array
+    mlp: Mlp | Moe

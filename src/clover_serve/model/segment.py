@@ -1,0 +1,74 @@
+"""The one interface between decoders and networks: a decoder yields a segment, and is sent its trace."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Literal, Protocol, TypeVar
+
+import mlx.core as mx
+
+from ..kernels.operands import Recurrent
+
+Kind = Literal["chunk", "step", "block"]
+"""chunk: causal rows that are certain. step: causal rows that may be rejected. block: rows that see each other."""
+
+ALL_ROWS = slice(None)
+
+
+class Network(Protocol):
+    def run(self, segments: Sequence["Segment"]) -> list["Trace"]:
+        """One pass over the segments' rows, unpadded. It changes no committed state, and may be lazy."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Rows that one sequence wants computed, following the state that it has in the network."""
+
+    network: Network
+    state: Any
+    kind: Kind
+    tokens: mx.array  # int32 [rows], possibly not yet computed
+    start: int  # no less than the first row's position; for a chunk, exactly that
+    logit_rows: slice | mx.array | None = field(default_factory=lambda: ALL_ROWS)
+    live: mx.array | None = None  # int32 [1]: the rows from here on will not be used, and may be skipped
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a pass computed for one segment."""
+
+    logits: mx.array  # [logit rows, vocabulary]
+    hidden: mx.array  # [logit rows, hidden]: what the head read
+    taps: mx.array | None = None  # [rows, taps * hidden]: the layer outputs that the drafter reads
+    recurrent: Sequence[Recurrent] = ()  # what a commit puts in the state
+    alone: bool = True  # no other segment shared the pass
+
+
+Result = TypeVar("Result")
+Passes = Generator[Segment, Trace, Result]
+"""Work that needs passes, and ends in a result."""
+
+
+def run_alone(passes: Passes[Result]) -> Result:
+    """Give each segment a pass of its own."""
+    try:
+        segment = next(passes)
+        while True:
+            segment = passes.send(segment.network.run([segment])[0])
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+
+
+def join_rows(parts: Sequence[mx.array]) -> mx.array:
+    return parts[0] if len(parts) == 1 else mx.concatenate(list(parts))
+
+
+def split_rows(x: mx.array, rows: Sequence[int]) -> list[mx.array]:
+    if len(rows) == 1:
+        return [x]
+    return [x[end - count : end] for count, end in zip(rows, accumulate(rows), strict=True)]
+
+
+def take_rows(x: mx.array, rows: slice | mx.array | None) -> mx.array:
+    return x if rows is ALL_ROWS else x[:0] if rows is None else x[rows]

@@ -1,0 +1,74 @@
+"""What one sequence has committed to the target."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ..kernels.operands import MAX_STEP_ROWS, Recurrent
+from .segment import Kind, Trace
+
+CACHE_ROW_MULTIPLE = 256
+
+
+def int32(*values: int) -> mx.array:
+    return mx.array(list(values), dtype=mx.int32)
+
+
+def whole_tiles(rows: int) -> int:
+    return -(-rows // CACHE_ROW_MULTIPLE) * CACHE_ROW_MULTIPLE
+
+
+def cache_capacity(rows: int, smallest: int, context: int) -> int:
+    """Caches double, as each size needs its own traces. The largest has room for passes past the context's end."""
+    capacity = smallest
+    while capacity < rows:
+        capacity *= 2
+    return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_STEP_ROWS, rows))
+
+
+@dataclass
+class State:
+    """A pass writes its keys and values past `length`, where they mean nothing until a commit moves it."""
+
+    recurrent: list[Recurrent]  # per DeltaNet layer
+    caches: list[mx.array]  # per attention layer: [1, 2, KV heads, capacity, head dim]
+    kept: mx.array  # int32 [1]: how many of the tapes' rows were accepted
+    length: mx.array  # int32 [1]: the tokens committed, those rows included
+    context: int
+
+    def commit_chunk(self, trace: Trace, end: int) -> None:
+        self.recurrent, self.kept, self.length = list(trace.recurrent), int32(0), int32(end)
+
+    def commit_step(self, trace: Trace, count: mx.array) -> None:
+        """Keep the first `count` rows. The rest need no undoing."""
+        self.recurrent, self.kept, self.length = list(trace.recurrent), count, self.length + count
+
+    def reserve(self, rows: int) -> None:
+        for slot, cache in enumerate(self.caches):
+            if (capacity := cache.shape[3]) >= rows:
+                return
+            more = cache_capacity(rows, capacity, self.context) - capacity
+            self.caches[slot] = mx.pad(cache, [(0, 0), (0, 0), (0, 0), (0, more), (0, 0)])
+            mx.eval(self.caches[slot])  # so that only one layer at a time is held twice
+
+    @property
+    def arrays(self) -> list[object]:
+        return [self.recurrent, self.caches, self.length]
+
+
+class Part(NamedTuple):
+    """A segment as a compiled pass takes it: arrays and plain values. Layers replace the lists' entries."""
+
+    kind: Kind
+    tokens: mx.array
+    live: mx.array | None
+    chunk_start: int  # 0 unless this is a chunk, since a plain value is part of a trace's key
+    length: mx.array
+    kept: mx.array
+    recurrent: list[Recurrent]
+    caches: list[mx.array]
+
+    @property
+    def rows(self) -> int:
+        return int(self.tokens.shape[0])

@@ -1,0 +1,96 @@
+"""The model that is served: Qwen3.6's backbone, with Clover's preview pass for open blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..kernels import Kernels
+from ..kernels.operands import MAX_STEP_ROWS, Matrix
+from .config import TargetConfig
+from .layers import Attention, DeltaNet, Layer, by_part, project
+from .segment import Segment, Trace, join_rows, split_rows, take_rows
+from .state import CACHE_ROW_MULTIPLE, Part, State, cache_capacity, int32
+
+COMPILED_CACHE_ROWS = 4096
+"""Where passes are compiled, caches start this large, so that a short exchange meets only warmed-up traces."""
+
+LAYERS_PER_EVAL = 2
+"""A long pass is evaluated this often, as MLX frees intermediates only when their command buffer ends."""
+
+
+@dataclass(eq=False)
+class Target:
+    config: TargetConfig
+    kernels: Kernels
+    dtype: mx.Dtype
+    embedding: Matrix
+    layers: list[Layer]
+    final_norm: mx.array
+    head: Matrix
+    taps: tuple[int, ...] = ()
+
+    def new_state(self, context: int) -> State:
+        smallest = COMPILED_CACHE_ROWS if self.kernels.compiling else CACHE_ROW_MULTIPLE
+        capacity = cache_capacity(0, smallest, context)
+        mixers = [layer.mixer for layer in self.layers]
+        recurrent = [mixer.empty_state(self.dtype) for mixer in mixers if isinstance(mixer, DeltaNet)]
+        caches = [mixer.empty_cache(capacity, self.dtype) for mixer in mixers if isinstance(mixer, Attention)]
+        return State(recurrent, caches, kept=int32(0), length=int32(0), context=context)
+
+    def run(self, segments: Sequence[Segment]) -> list[Trace]:
+        parts = [open_part(segment) for segment in segments]
+        alone = len(parts) == 1
+        repeats = alone and parts[0].kind != "chunk"  # other shapes vary too much to be worth a trace
+        hidden, taps, parts = (self.kernels.compiled(self.forward) if repeats else self.forward)(parts)
+
+        rows = [part.rows for part in parts]
+        wanted = [take_rows(h, s.logit_rows) for h, s in zip(split_rows(hidden, rows), segments, strict=True)]
+        all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
+        all_taps = [None] * len(rows) if taps is None else split_rows(taps, rows)
+        for segment, part in zip(segments, parts, strict=True):
+            segment.state.caches = part.caches
+        return [
+            Trace(logits, h, tapped, part.recurrent, alone)
+            for logits, h, tapped, part in zip(all_logits, wanted, all_taps, parts, strict=True)
+        ]
+
+    def forward(self, parts: list[Part]) -> tuple[mx.array, mx.array | None, list[Part]]:
+        """All rows after the final norm, their taps, and the parts with their layers' new states."""
+        kernels, eps = self.kernels, self.config.eps
+        x = kernels.embed(join_rows([part.tokens for part in parts]), self.embedding, self.dtype)
+        x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
+        next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
+        long_pass = x.shape[0] > 8 * MAX_STEP_ROWS
+        tapped = {}
+        for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
+            projected = project(kernels, h, layer.mixer.in_proj)
+            mixed = join_rows([layer.mixer.mix(kernels, *each) for each in by_part(projected, parts)])
+            x, h = kernels.add_norm(x, kernels.linear(mixed, layer.mixer.out_proj), layer.post_norm, eps)
+            x, h = kernels.add_norm(x, layer.mlp(kernels, h, parts), next_norm, eps)
+            if index in self.taps:
+                tapped[index] = x
+            if long_pass and index % LAYERS_PER_EVAL:
+                mx.eval(x, h, [part.recurrent for part in parts])
+        taps = mx.concatenate([tapped[index] for index in self.taps], axis=-1) if self.taps else None
+        return h, taps, parts
+
+    def read_out(self, hidden: mx.array) -> mx.array:
+        if hidden.shape[0] == 0:
+            return mx.zeros((0, self.config.vocabulary), self.dtype)
+        return self.kernels.linear(hidden, self.head)
+
+
+def open_part(segment: Segment) -> Part:
+    state: State = segment.state
+    state.reserve(segment.start + segment.tokens.shape[0])
+    return Part(
+        kind=segment.kind,
+        tokens=segment.tokens,
+        live=segment.live,
+        chunk_start=segment.start if segment.kind == "chunk" else 0,
+        length=state.length,
+        kept=state.kept,
+        recurrent=list(state.recurrent),  # a copy: only a commit may change the state's
+        caches=state.caches,
+    )

@@ -1,0 +1,1 @@
+"""From files on disk, in any published layout, to the networks; and the store that fetches those files."""

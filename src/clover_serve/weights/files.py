@@ -1,0 +1,50 @@
+"""Finds and validates a folder's safetensors files."""
+
+from pathlib import Path
+
+import mlx.core as mx
+from safetensors import SafetensorError, safe_open
+
+from ..errors import CloverError
+from ..model.fields import Fields
+
+INDEX = "model.safetensors.index.json"
+AGAIN = "Download or convert the model again."
+
+
+def open_tensors(folder: Path) -> dict[str, mx.array]:
+    """Every tensor in the folder, by its stored name. Nothing is read until an array is evaluated."""
+    tensors: dict[str, mx.array] = {}
+    for path in weight_files(folder):
+        found = open_file(path)
+        if twice := found.keys() & tensors.keys():
+            raise CloverError(f"{path} holds {min(twice)!r}, and so does another file. Remove the stray one.")
+        tensors |= found
+    return tensors
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The index decides if there is one: Clover's names two side files that no shard pattern would find."""
+    if not (folder / INDEX).exists():
+        if files := sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(".")):
+            return files
+        raise CloverError(f"{folder} has no .safetensors files. Give a model's folder, or download it again.")
+    index = Fields.read(folder / INDEX)
+    names = list(index.section("weight_map").values.values())
+    plain = all(isinstance(name, str) and name.isprintable() and Path(name).name == name for name in names)
+    index.require(bool(names) and plain, "weight_map", "a map to files in the same folder")
+    return [folder / name for name in sorted(set(names))]
+
+
+def open_file(path: Path) -> dict[str, mx.array]:
+    if not path.is_file():
+        raise CloverError(f"{path} is missing. {AGAIN}")
+    try:
+        # MLX would notice a cut file only on reading that far; this checks the header against the size.
+        with safe_open(path, framework="numpy"):
+            pass
+        tensors = mx.load(str(path), format="safetensors")
+    except (SafetensorError, OSError, RuntimeError, ValueError) as error:
+        raise CloverError(f"{path} is cut short or damaged ({error}). {AGAIN}") from None
+    assert isinstance(tensors, dict)
+    return tensors

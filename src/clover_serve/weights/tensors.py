@@ -1,0 +1,123 @@
+"""Strict access to a checkpoint: each tensor is taken once, with the shape that the config implies."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import mlx.core as mx
+from tqdm import tqdm
+
+from ..errors import CloverError
+from ..kernels.operands import Matrix
+from .files import AGAIN
+
+AFFINE_BITS = (2, 3, 4, 5, 6, 8)
+AFFINE_GROUPS = (32, 64, 128)
+
+Built = TypeVar("Built")
+
+
+@dataclass
+class Stage:
+    """Stored arrays, and the weights that are made of them."""
+
+    stored: list[mx.array]
+    built: list[mx.array]
+
+
+class Tensors:
+    """A network is first built whole from unread arrays, so that every fault shows before any is read."""
+
+    def __init__(self, folder: Path, arrays: dict[str, mx.array], dtype: mx.Dtype) -> None:
+        self.folder = folder
+        self.arrays = arrays
+        self.dtype = dtype
+        self._taken: list[mx.array] = []
+        self._stages: list[Stage] = []
+
+    def take(self, name: str, *shapes: tuple[int, ...]) -> mx.array:
+        """A tensor of floats that has one of the shapes, as stored."""
+        array = self._pop(name)
+        if array.shape not in shapes:
+            raise self.fault(
+                f"tensor {name} has shape {list(array.shape)}, not the config's {list(shapes[0])}"
+            )
+        if not mx.issubdtype(array.dtype, mx.floating):
+            raise self.fault(f"tensor {name} holds {array.dtype}, not floats")
+        return array
+
+    def float32(self, name: str, *shape: int) -> mx.array:
+        return self.take(name, shape).astype(mx.float32)
+
+    def matrix(self, module: str, *shape: int) -> Matrix:
+        """A module is quantized if it has scales. Its width and group size follow from the shapes."""
+        if f"{module}.scales" not in self.arrays:
+            return Matrix(self.narrowed(self.take(f"{module}.weight", shape)))
+        if self.arrays[f"{module}.scales"].dtype == mx.uint8:
+            raise CloverError(f"{self.folder} is quantized to NVFP4 or MXFP4. Use a bf16 or MLX affine pack.")
+        *outer, width = shape
+        weight = self._pop(f"{module}.weight")
+        widths = {(*outer, width * bits // 32): bits for bits in AFFINE_BITS}
+        if weight.dtype != mx.uint32 or weight.shape not in widths:
+            raise self.fault(
+                f"tensor {module}.weight, of shape {list(weight.shape)}, does not pack {list(shape)}"
+            )
+        groups = {(*outer, width // size): size for size in AFFINE_GROUPS if width % size == 0}
+        scales = self.take(f"{module}.scales", *(groups or [shape]))
+        biases = self.take(f"{module}.biases", scales.shape).astype(scales.dtype)
+        return Matrix(
+            weight, self.narrowed(scales), self.narrowed(biases), widths[weight.shape], groups[scales.shape]
+        )
+
+    def narrowed(self, array: mx.array) -> mx.array:
+        """In a 16-bit compute type. For float32 it stays as stored, as products widen it exactly."""
+        return array if self.dtype == mx.float32 else array.astype(self.dtype)
+
+    def stage(self, built: Built) -> Built:
+        """Note that the tensors taken since the last stage went into `built`."""
+        self._stages.append(Stage(self._taken, list(arrays_in(built))))
+        self._taken = []
+        return built
+
+    def finish(self) -> None:
+        if self.arrays:
+            more = f" and {len(self.arrays) - 1} more" if len(self.arrays) > 1 else ""
+            raise self.fault(
+                f"unknown tensor {min(self.arrays)!r}{more}, which config.json does not account for"
+            )
+
+    def read(self, label: str) -> None:
+        """Read stage by stage, so that only one layer at a time is held both as stored and as built."""
+        total = sum(array.nbytes for stage in self._stages for array in stage.stored)
+        with tqdm(total=total, desc=label, unit="B", unit_scale=True, delay=0.5, mininterval=0.5) as progress:
+            for stage in self._stages:
+                size = sum(array.nbytes for array in stage.stored)
+                try:
+                    mx.eval(stage.stored)  # apart, so that the GPU never waits for the disk and times out
+                except RuntimeError as error:
+                    raise self.fault(f"reading failed ({error})") from None
+                stage.stored.clear()
+                mx.eval(stage.built)
+                progress.update(size)
+        mx.clear_cache()
+
+    def fault(self, cause: str) -> CloverError:
+        return CloverError(f"{self.folder}: {cause}. {AGAIN}")
+
+    def _pop(self, name: str) -> mx.array:
+        if name not in self.arrays:
+            raise self.fault(f"tensor {name} is missing")
+        self._taken.append(self.arrays.pop(name))
+        return self._taken[-1]
+
+
+def arrays_in(value: object) -> Iterator[mx.array]:
+    if isinstance(value, mx.array):
+        yield value
+    elif is_dataclass(value):
+        for field in fields(value):
+            yield from arrays_in(getattr(value, field.name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from arrays_in(item)
