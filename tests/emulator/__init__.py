@@ -5,7 +5,7 @@ against the headers in `include/`, `instrument` adds the memory checks, and `exe
 
 It is stricter than a GPU: every output element must be written, and a whole simdgroup must reach each simd
 operation. It is no judge of speed, register pressure or the last bits of `fast::` functions. Races are
-found in threadgroup memory only.
+found in threadgroup memory only, and a thread's own array is checked only where it is indexed by name.
 
 Two things that Metal accepts do not compile here. Outside thread memory, a struct must be copied field by
 field, and a bfloat or vector needs a cast to be an arm of `?:`, as in `live ? T(x[i]) : T(0)`.

@@ -34,11 +34,12 @@ _FRONT_END = [
     *("-fdeclspec", "-fsigned-char", "-fwrapv", "-fno-strict-aliasing", "-fno-strict-float-cast-overflow"),
     *("-fvisibility=hidden", "-fno-math-errno", "-fno-stack-protector", "-ftrivial-auto-var-init=pattern"),
     *("-fsanitize=array-bounds,integer-divide-by-zero,shift-exponent", "-fsanitize-trap=all"),
-    *("-Xclang", "-cl-single-precision-constant", "-Xclang", "-disable-llvm-passes", "-O2"),
+    *("-Xclang", "-disable-llvm-passes", "-O2"),
     *("-Werror=pre-c++20-compat", "-Werror=pre-c++23-compat", "-Werror=vla", "-Werror=return-type"),
     *("-Werror=missing-declarations", "-Wno-duplicate-decl-specifier", "-ferror-limit=4"),
     *("-isystem", str(HERE / "include"), "-S", "-emit-llvm"),
 ]
+_UNSUFFIXED_FLOAT = re.compile(r"(?<![\w.])(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)(?![\w.])")
 _BACK_END = ["-O2", "-c", f"-Wframe-larger-than={MAX_FRAME_BYTES}", "-Werror=frame-larger-than"]
 
 
@@ -98,6 +99,7 @@ def _translation_unit(source: str) -> str:
 
     code = code.replace(parameters, re.sub(r"\[\[.*\]\]", "", parameters)).replace("[[kernel]]", "static")
     code = re.sub(r"#\s*include\s*<metal_\w+>", "", code)
+    code = _UNSUFFIXED_FLOAT.sub(r"\g<0>f", code)  # Metal has no double
     code = rules.THREADGROUP_VARIABLE.sub(r"\1[[clang::loader_uninitialized]] static \2", code)
     entry = f"void emu_thread_body() {{ {name}({', '.join(arguments)}); }}"
     return f'#include <prelude.h>\n#line 1 "kernel.metal"\n{code}\n{entry}\n'

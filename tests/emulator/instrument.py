@@ -14,10 +14,8 @@ _ARRAY = re.compile(
 )
 _POINTER = r"ptr addrspace\((?P<space>\d)\) (?P<pointer>.+?), align (?P<align>\d+)(?:, !.*)?$"
 _LOAD = re.compile(rf"^(?P<start>  %\S+ = load (?:volatile )?(?P<type>[^,]+)), {_POINTER}", re.MULTILINE)
-_STORE = re.compile(
-    rf"^(?P<start>  store (?:volatile )?(?P<type>ptr addrspace\(\d\)|<[^>]*>|\w+) (?:[^,(\n]|\(.*?\))+), {_POINTER}",
-    re.MULTILINE,
-)
+_VALUE = r"(?P<type>ptr addrspace\(\d\)|<[^>]*>|\w+) (?:[^,(\n]|\(.*?\))+"
+_STORE = re.compile(rf"^(?P<start>  store (?:volatile )?{_VALUE}), {_POINTER}", re.MULTILINE)
 
 
 def instrument(module: str) -> tuple[str, dict[int, str]]:
@@ -32,10 +30,10 @@ def instrument(module: str) -> tuple[str, dict[int, str]]:
 
     def checked(access: re.Match[str]) -> str:
         name, space = f"%emu.{next(serial)}", access["space"]
-        writing = int(access.re is _STORE)
+        writing, size = int(access.re is _STORE), _size_of(access["type"])
         return (
             f"  {name}.address = ptrtoint ptr addrspace({space}) {access['pointer']} to i64\n"
-            f"  {name} = call ptr @emu_access(i64 {name}.address, i32 {space}, i64 {_size_of(access['type'])},"
+            f"  {name} = call ptr @emu_access(i64 {name}.address, i32 {space}, i64 {size},"
             f" i64 {access['align']}, i32 {writing}, i32 0)\n"
             f"{access['start']}, ptr {name}, align 1"
         )
@@ -49,12 +47,14 @@ def _give_arrays_regions(module: str) -> tuple[str, dict[int, str]]:
     for region, (symbol, space, rest) in enumerate(_ARRAY.findall(module), FIRST_ARRAY_REGION):
         if region == MAX_REGIONS:
             raise CompileError("the kernel declares more variables than the emulator has regions")
+        # As `address_of` in runtime.h.
         address = f"inttoptr (i64 {(2 * region + 1) << 47} to ptr addrspace({space}))"
         module = re.sub(rf"(?<=[ (]){re.escape(symbol)}(?![\w.$])", address, module)
         names[region] = _variable_name(symbol)
         declarations.append(
             f"  call void @emu_declare_array(i64 {region}, i32 {space},"
-            f" ptr addrspacecast (ptr addrspace({space}) {symbol} to ptr), i64 {_size_of(_leading_type(rest))})\n"
+            f" ptr addrspacecast (ptr addrspace({space}) {symbol} to ptr),"
+            f" i64 {_size_of(_leading_type(rest))})\n"
         )
     body = f"define hidden void @emu_declare_arrays() {{\n{''.join(declarations)}  ret void\n}}"
     return re.sub(r"declare [^\n]*@emu_declare_arrays\(\).*", lambda _: body, module), names

@@ -11,6 +11,7 @@ from tests.emulator.compiler import compile_kernel
 from tests.emulator.errors import KernelFault
 from tests.emulator.execution import Buffer, run
 
+_real_metal_kernel = mx.fast.metal_kernel  # bound now: a test may put the emulator in its place
 _POISON = 0xFF  # NaN in every floating type
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
@@ -26,7 +27,7 @@ def metal_kernel(
     **options: Any,
 ) -> Callable[..., list[mx.array]]:
     """The kernel runs when it is called, so it cannot be traced by `mx.compile`."""
-    real = mx.fast.metal_kernel(
+    real = _real_metal_kernel(
         name, input_names, output_names, source, header, ensure_row_contiguous, atomic_outputs, **options
     )
 
@@ -54,7 +55,7 @@ def _generated(
     """The source, grid and threadgroup that MLX would hand to Metal."""
     records: list[dict[str, Any]] = []
     mx.export_function(
-        records.append, lambda *traced: kernel(inputs=traced, **launch), *arrays or [mx.array(0)]
+        records.append, lambda _, *traced: kernel(inputs=traced, **launch), mx.array(0), *arrays
     )
     [arguments] = [record["arguments"] for record in records if record.get("name") == "CustomKernel"]
     return arguments[1], arguments[3:6], arguments[6:9]

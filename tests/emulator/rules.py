@@ -14,6 +14,10 @@ _BUILT_IN_TYPE = (
     r"(?:packed_)?(?:bool|u?char|u?short|u?int|u?long|half|bfloat|float)[234]?|void|size_t"
     r"|(?:u?int|b?float)\d+_t|atomic_\w+|simdgroup_\w+8x8|(?:vec|atomic|simdgroup_matrix)\s*<[^<>;]*>"
 )
+THREADGROUP_VARIABLE = re.compile(
+    r"(?<=[;{}\n])([ \t]*)"
+    r"((?:alignas\(\w+\)\s*)?(?:volatile\s+)?threadgroup\s[\w\s:]+(?:<[^;>]*>\s*\w+\s*)?[\[;,])"
+)
 _FORBIDDEN = {
     r"\bdouble\b|\blong\s+long\b": "Metal has no double and no long long",
     r"\bstd\s*::": "Metal has no std namespace",
@@ -59,11 +63,6 @@ def _violations(code: str) -> Iterator[tuple[int, str]]:
             yield position, f"MLX's utils.h, which goes before every kernel, already defines {name}"
     for match in THREADGROUP_VARIABLE.finditer(code, 0, code.index("[[kernel]]")):
         yield match.start(), "threadgroup variables must be declared in the kernel's body"
-
-
-THREADGROUP_VARIABLE = re.compile(
-    r"(?<=[;{}\n])([ \t]*)((?:alignas\(\w+\)\s*)?(?:volatile\s+)?threadgroup\s[\w\s:]+(?:<[^;>]*>\s*\w+\s*)?[\[;,])"
-)
 
 
 def _file_scope(code: str) -> str:

@@ -107,7 +107,6 @@ static EMU_INLINE void wait(Wait kind, u32 site, Combine combine = nullptr, void
 // ---- Races in threadgroup memory
 
 struct Touch { u32 time, thread_index; };
-constexpr u32 SEVERAL_SIMDGROUPS = ~0u;
 
 // When the running simdgroup last met the others, or its own lanes. A barrier with a memory flag publishes
 // writes; any meeting orders reads before later writes.
@@ -129,9 +128,9 @@ __attribute__((noinline)) static void check_race(u64 region, u64 offset, u64 siz
   for (u64 at = first; at < first + size; at++) {
     Touch touch{now, current->index}, &read = last_read[at];
     if (writing ? unordered(read, met) : unordered(last_write[at], published)) fail(RACE, region, offset, writing);
-    if (!writing && read.time >= met.group && read.thread_index / SIMD_WIDTH != touch.thread_index / SIMD_WIDTH)
-      touch.thread_index = SEVERAL_SIMDGROUPS;
-    (writing ? last_write[at] : read) = touch;
+    // Of two unordered readers the first is kept: it cannot run again before it meets the second.
+    if (writing) last_write[at] = touch;
+    else if (!unordered(read, met)) read = touch;
   }
 }
 
@@ -155,7 +154,7 @@ static EMU_INLINE u8* access(u64 address, u32 space, u64 size, u64 alignment, bo
 
 }  // namespace emu_
 
-// compiler.py routes the kernel's loads, stores and traps here, and writes the calls that declare its arrays.
+// instrument.py routes the kernel's loads, stores and traps here, and writes the calls that declare its arrays.
 extern "C" {
 void emu_thread_body();
 void emu_declare_arrays();

@@ -17,7 +17,7 @@ typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
 typedef long int64_t, ptrdiff_t, intptr_t;
-typedef _Float16 half;
+#define half _Float16  // a keyword in Metal, so no variable can take the name
 constexpr half operator""h(long double value) { return half(value); }
 
 namespace emu_ {
