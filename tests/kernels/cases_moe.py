@@ -60,7 +60,7 @@ ROUTES = {
     "no-shared": partial(route, SMALL, F32, 3, shared=False),
     "coreset": partial(route, SMALL, F32, 8, top_p=0.9),
     "coreset-leaves-slots-empty": partial(route, SMALL, F32, 2, top_p=0.5),
-    "coreset-ties": partial(route, TRUE, BF16, 1, top_p=0.9, levels=1),
+    "coreset-ties": partial(route, TRUE, BF16, 1, top_p=0.7, levels=1),
     "ties": partial(route, TRUE, BF16, 8, levels=3),
     **{
         f"true-{rows}": partial(route, TRUE, BF16, rows, live=rows - rows // 3) for rows in (*ROW_COUNTS, 203)

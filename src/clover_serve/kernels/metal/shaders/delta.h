@@ -30,12 +30,17 @@ METAL_FUNC const device typename Win::Element* window_row(Win window, int row) {
   return row < seam ? window.tape + row * Win::TAPE_COLUMNS : window.projected + (row - seam) * Win::COLUMNS;
 }
 
+// Whether the lane has channels of a head this wide. At the full width no branch is left to hold up the loads.
+METAL_FUNC bool in_head(int lane, int width) {
+  return width == 4 * LANES || 4 * lane < width;
+}
+
 // The convolution and its SiLU, for the `width` channels from `first` on. Lanes past them get zeros.
 // RIGHT is the number of later rows that are read too.
 template <int RIGHT, typename Win>
 METAL_FUNC float4 convolved(Win window, int at, int first, int width, int lane) {
   float4 sum = float4(0.0f);
-  if (4 * lane < width) {
+  if (in_head(lane, width)) {
     const int column = first + 4 * lane;
     UNROLL for (int tap = 0; tap <= Win::HISTORY; tap++) {
       const float4 taps = load4(window.conv + tap * Win::CHANNELS + column);
@@ -55,7 +60,7 @@ METAL_FUNC float4 unit_length(float4 x) {
   return x * metal::precise::rsqrt(simd_sum(dot_onto(0.0f, x, x)) + 1e-6f);
 }
 
-// `head` is a value head in all of these. The query is not yet divided by the root of its length.
+// `head` is a value head in all of these. The query is not yet divided by the root of KEY_DIM.
 template <int RIGHT, typename Win>
 METAL_FUNC float4 query_at(Win window, int at, int head, int lane) {
   const int key_head = head / (Win::VALUE_HEADS / Win::KEY_HEADS);
@@ -104,7 +109,7 @@ template <int DV, typename T>
 METAL_FUNC void store_gated_norm(
     float4 read, const device T* z, const device float* norm, float eps, device T* out, int lane) {
   const float factor = metal::precise::rsqrt(simd_sum(dot_onto(0.0f, read, read)) / float(DV) + eps);
-  if (4 * lane < DV) {
+  if (in_head(lane, DV)) {
     store4(out + 4 * lane, read * factor * load4(norm + 4 * lane) * silu4(load4(z + 4 * lane)));
   }
 }

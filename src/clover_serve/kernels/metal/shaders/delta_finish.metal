@@ -6,7 +6,7 @@ const int lane = int(thread_index_in_simdgroup);
 const int room = reads_shape[1] - projected_shape[0];
 
 float4 read = float4(0.0f);
-if (4 * lane < DV) {
+if (in_head(lane, DV)) {
   read = load4(reads + ((room + row) * HV + head) * DV + 4 * lane) * metal::precise::rsqrt(float(DK));
 }
 const device T* z = projected + (row + 1) * projected_shape[1] - (HV - head) * DV;

@@ -22,13 +22,13 @@ if (row >= room + projected_shape[0]) {
 const bool skipped = row >= folded && row < room;
 const int at = skipped ? 0 : (row < room ? row : row - room + folded);
 const float4 value = value_at<0>(window, at, head, lane);
-if (4 * lane < DV) {
+if (in_head(lane, DV)) {
   store4(v + (row * HV + head) * DV + 4 * lane, value);
 }
 if (head % (HV / HK) == 0) {
   const float4 query = query_at<0>(window, at, head, lane);
   const float4 key = key_at<0>(window, at, head, lane);
-  if (4 * lane < DK) {
+  if (in_head(lane, DK)) {
     const int start = (row * HK + head / (HV / HK)) * DK + 4 * lane;
     store4(q + start, query);
     store4(k + start, key);

@@ -83,7 +83,7 @@ for (int first = 0; first < rows; first += SIMDGROUPS) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   if (row < rows) {
     float4 read = float4(0.0f);
-    if (4 * lane < DV) {
+    if (in_head(lane, DV)) {
       read = recalled[simd][lane];
     }
     read *= shares[row][LANES];

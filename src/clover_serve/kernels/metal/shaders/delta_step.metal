@@ -30,9 +30,7 @@ for (int first = 0; first < window.steps; first += BATCH) {
     const float2 pair = gates_at(window, first + i, head, decay_rate[head], dt_bias[head]);
     values[i][lane] = value_at<0>(window, first + i, head, lane);
     keys[i][lane] = key_at<0>(window, first + i, head, lane);
-    if (first + i >= folded) {
-      queries[i][lane] = query_at<0>(window, first + i, head, lane) * metal::precise::rsqrt(float(DK));
-    }
+    queries[i][lane] = query_at<0>(window, first + i, head, lane) * metal::precise::rsqrt(float(DK));
     if (lane == 0) {
       gates[i] = pair;
     }
