@@ -1,7 +1,8 @@
 // Attention over one split of the cache. Grid: (groups of queries, splits, KV heads), 8 simdgroups each.
 //
-// The rows of all the query heads of a KV head are one list of queries, of which a threadgroup takes TILES * 8.
-// Each 8x8 piece of K and V goes from the cache into one simdgroup's registers, once, and meets every tile there.
+// The rows of all the query heads of a KV head are one list of queries. A threadgroup takes TILES * 8 of them.
+// It reads each 8x8 piece of K and V once, into one simdgroup's registers, where the piece meets every tile.
+// Threadgroups that read the same keys are neighbours in the grid, so they share the GPU's cache.
 // sums [KV heads, splits, queries, DIM], tallies [KV heads, splits, queries, level | weight]
 constexpr int QUERIES = TILES * 8;
 constexpr int PIECES = DIM < 64 ? 1 : DIM / 64;  // a simdgroup's share of the output's width, in eights
@@ -52,11 +53,12 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 const int query = tid / 8;
 const int part = tid % 8;
 const int oldest_key = WINDOW > 0 ? cached + (first_query + query) % rows - WINDOW + 1 : 0;
+const float scale = score_scale(DIM);
 float score_level = LOWEST_LEVEL;
 float weight_sum = 0.0f;
 
 const int first_column = simd * PIECES * 8;
-const simdgroup_matrix<float, 8, 8> zeros = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+simdgroup_matrix<float, 8, 8> zeros = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
 simdgroup_matrix<float, 8, 8> totals[TILES * PIECES];
 UNROLL for (int i = 0; i < TILES * PIECES; i++) {
   totals[i] = zeros;
@@ -92,7 +94,7 @@ for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
     UNROLL for (int i = 0; i < 8; i++) {
       const int key = i * 8 + part;
       const bool visible = block + key >= oldest_key && block + key < cached;
-      own[i] = visible ? scores[key * SCORE_PITCH + query] * score_scale(DIM) : HIDDEN_SCORE;
+      own[i] = visible ? scores[key * SCORE_PITCH + query] * scale : HIDDEN_SCORE;
       best = metal::max(best, own[i]);
     }
     UNROLL for (int i = 0; i < 3; i++) {
@@ -122,7 +124,7 @@ for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
         simdgroup_matrix<float, 8, 8> factors;
         simdgroup_load(factors, shrink + t * 64, 8);
         UNROLL for (int p = 0; p < PIECES; p++) {
-          const simdgroup_matrix<float, 8, 8> before = totals[t * PIECES + p];
+          simdgroup_matrix<float, 8, 8> before = totals[t * PIECES + p];
           simdgroup_multiply_accumulate(totals[t * PIECES + p], factors, before, zeros);
         }
       }

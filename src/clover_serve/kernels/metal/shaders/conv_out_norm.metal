@@ -15,7 +15,8 @@ UNROLL for (int i = 0; i < PER_THREAD; i++) {
     const float here = (base[2 * FEATURES + f] + adjust[at]) * static_cast<float>(update[row * FEATURES + f]);
     const float before =
         (base[3 * FEATURES + f] + adjust[at + GROUPS]) * static_cast<float>(update[previous * FEATURES + f]);
-    own[i] = rounded<T>(static_cast<float>(x[row * FEATURES + f]) + rounded<T>(row > 0 ? here + before : here));
+    const float filtered = rounded<T>(row > 0 ? here + before : here);
+    own[i] = rounded<T>(static_cast<float>(x[row * FEATURES + f]) + filtered);
   }
   squares += own[i] * own[i];
 }

@@ -4,7 +4,7 @@ constexpr int SLOTS = 16;  // a shorter list repeats its last candidate
 threadgroup int tokens[MAX_DRAFTS * SLOTS];
 threadgroup int uses[MAX_DRAFTS * SLOTS];
 threadgroup float noise[MAX_DRAFTS * SLOTS];
-threadgroup float edges[MAX_DRAFTS * SLOTS * SLOTS];  // [draft, previous, candidate], with the candidate's logit
+threadgroup float edges[MAX_DRAFTS * SLOTS * SLOTS];  // [draft, previous, candidate], logit included
 
 const int drafts = columns_shape[0];
 const int candidates = columns_shape[1];

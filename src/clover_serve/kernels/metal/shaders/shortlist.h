@@ -1,6 +1,6 @@
 #define MAX_SHORTLIST 20
 
-// Puts the threadgroup's best `count` entries into `best`, in order. Each thread brings N, all indices distinct.
+// Leaves the best `count` entries of the threadgroup in order. Each thread brings N, all indices distinct.
 template <int N>
 inline void keep_best(
     const thread Scored* own,

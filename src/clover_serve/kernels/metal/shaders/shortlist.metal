@@ -24,7 +24,8 @@ Scored own[LOGITS_PER_THREAD];
 UNROLL for (int i = 0; i < LOGITS_PER_THREAD; i++) {
   const int at = i * SIMDS * LANES + tid;
   // A spare entry gets a column of its own past the end of any row.
-  const int slice = at / SLICE < count ? best_indices[at / SLICE] : PEAKS_PER_THREAD * SIMDS * LANES + at / SLICE;
+  const int nth = at / SLICE;
+  const int slice = nth < count ? best_indices[nth] : PEAKS_PER_THREAD * SIMDS * LANES + nth;
   const int column = slice * SLICE + at % SLICE;
   own[i] = scored(logit_at(logits + row * width, column, width), column);
 }
