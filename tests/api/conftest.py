@@ -11,5 +11,6 @@ def running():
 
 @pytest.fixture
 def server(running):
+    running.http.get("/health")  # once this is answered, the last request has written its log line
     running.engine.reset()
     return running
