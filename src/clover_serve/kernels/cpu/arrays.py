@@ -1,11 +1,10 @@
 """How MLX's arrays reach C: by address, without a copy."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
 FLOAT_TYPES = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2}
 """The numbers that simd.h gives them."""
@@ -16,9 +15,7 @@ MAX_WIDTH = 1 << 15
 Address = ctypes.Array[ctypes.c_char]
 BUFFER = ctypes.c_char * 0
 
-# Converting from NumPy gives an evaluated array at once, whereas `mx.empty` goes through MLX's worker thread.
-# Beyond this many elements, writing them costs more than that hand-over.
-SMALL = np.zeros(1 << 17, dtype=np.uint8)
+SMALL_ARRAY = 100_000
 
 
 class NotServedError(Exception):
@@ -53,15 +50,22 @@ def float_type(array: mx.array, axes: int) -> int:
     return number
 
 
-def zeros(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    """A new array of zeros, with memory of its own for a kernel to write in."""
-    small = math.prod(shape) <= SMALL.size
-    return mx.array(np.ndarray(shape, np.uint8, SMALL) if small else np.zeros(shape, np.uint8), dtype)
+def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    """A new array for a kernel to write in.
+
+    `mx.zeros` is evaluated on MLX's worker thread. For a small array, copying one on this thread costs far less
+    than that hand-over.
+    """
+    if math.prod(shape) > SMALL_ARRAY:
+        return mx.zeros(shape, dtype)
+    return mx.from_dlpack(template(shape, dtype), copy=True)
 
 
-def blank(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    """The same, for a kernel that writes every element."""
-    return zeros(shape, dtype) if math.prod(shape) <= SMALL.size else mx.empty(shape, dtype)
+@functools.lru_cache(maxsize=256)
+def template(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    array = mx.zeros(shape, dtype)
+    mx.eval(array)
+    return array
 
 
 def finish(status: int) -> None:

@@ -5,7 +5,7 @@ from ctypes import CDLL, byref
 import mlx.core as mx
 
 from ..operands import HeadWeights
-from .arrays import address, blank, checked, finish, float_type, require
+from .arrays import address, checked, finish, float_type, require, zeros
 from .records import MAX_HEAD_DIM, HeadRecord, head_record
 
 NO_WINDOW = 2**31 - 1
@@ -17,8 +17,8 @@ def split_heads(
     record, kind = head_record(heads), float_type(projected, 2)
     (rows, width), dim = projected.shape, record.dim
     require(width == (heads.query_heads * (2 if heads.gated else 1) + 2 * heads.kv_heads) * dim)
-    queries = blank((heads.query_heads, rows, dim), projected.dtype)
-    fresh = blank((1, 2, heads.kv_heads, rows, dim), projected.dtype)
+    queries = zeros((heads.query_heads, rows, dim), projected.dtype)
+    fresh = zeros((1, 2, heads.kv_heads, rows, dim), projected.dtype)
     inputs = (address(projected), kind, rows, 1, checked(position, mx.int32, 1))
     library.split_heads(address(queries), address(fresh), *inputs, byref(record))
     return queries, fresh
@@ -34,7 +34,7 @@ def split_context(
     require(not odd and 0 < 2 * pairs <= dim <= MAX_HEAD_DIM)
     arrays = [None, checked(key_norms, mx.float32, layers, dim), checked(periods, mx.float32, pairs)]
     no_queries = HeadRecord(arrays, dim, pairs, 0, kv_heads, False, eps)
-    fresh = blank((layers, 2, kv_heads, rows, dim), projected.dtype)
+    fresh = zeros((layers, 2, kv_heads, rows, dim), projected.dtype)
     inputs = (address(projected), kind, rows, layers, checked(position, mx.int32, 1))
     library.split_heads(None, address(fresh), *inputs, byref(no_queries))
     return fresh
@@ -67,7 +67,7 @@ def attend(
         None if gates is None else checked(gates, dtype, rows, gate_width),
     )
     sizes = (gate_width, kind, heads, rows, dim, kv_heads, capacity)
-    out = blank((rows, heads * dim), dtype)
+    out = zeros((rows, heads * dim), dtype)
     finish(library.attend(address(out), *inputs, *sizes, layer, start, causal, window or NO_WINDOW))
     return out
 

@@ -5,7 +5,7 @@ from ctypes import CDLL, byref, c_float
 import mlx.core as mx
 
 from ..operands import Chance, Codebooks
-from .arrays import address, blank, checked, finish, float_type, require, zeros
+from .arrays import address, checked, finish, float_type, require, zeros
 
 MAX_CHOICES = 4096
 """Experts, a draft's candidates and its codes are held on the stack."""
@@ -43,7 +43,7 @@ def penalize(
     (rows, width), count = logits.shape, bonus_ids.size
     used = (checked(counts, mx.int32, width), None if fed is None else checked(fed, mx.int32, rows))
     bonus = (checked(bonus_ids, mx.int32, count), checked(bonuses, mx.float32, rows, count), count)
-    out = blank((rows, width), mx.float32)
+    out = zeros((rows, width), mx.float32)
     inputs = (address(logits), kind, rows, width, *used, checked(penalties, mx.float32, 3))
     finish(library.penalize(address(out), *inputs, *bonus))
     return out
@@ -56,7 +56,7 @@ def draw(library: CDLL, logits: mx.array, positions: mx.array, chance: Chance | 
     if chance is not None:
         filters, seed = checked(chance.filters, mx.float32, 4), checked(chance.seed, mx.uint32, 2)
         noise = (checked(positions, mx.int32, rows), filters, seed)
-    tokens = blank((rows,), mx.int32)
+    tokens = zeros((rows,), mx.int32)
     finish(library.draw(address(tokens), checked(logits, mx.float32, rows, width), rows, width, *noise))
     return tokens
 
@@ -65,7 +65,7 @@ def shortlist(library: CDLL, logits: mx.array, count: int) -> tuple[mx.array, mx
     kind = float_type(logits, 2)
     rows, width = logits.shape
     require(0 < count <= width)
-    columns, chosen = blank((rows, count), mx.int32), blank((rows, count), mx.float32)
+    columns, chosen = zeros((rows, count), mx.int32), zeros((rows, count), mx.float32)
     finish(library.shortlist(address(columns), address(chosen), address(logits), kind, rows, width, count))
     return columns, chosen
 
@@ -86,7 +86,7 @@ def select_chain(
     logit_kind, hidden_kind, book_kind = float_type(logits, 2), float_type(hidden, 2), float_type(book, 2)
     (drafts, candidates), (tokens, rank) = logits.shape, book.shape
     require(max(candidates, rank) <= MAX_CHOICES and hidden.shape == (drafts, rank))
-    chain, shares = blank((drafts + 1,), mx.int32), blank((drafts,), mx.float32)
+    chain, shares = zeros((drafts + 1,), mx.int32), zeros((drafts,), mx.float32)
     status = library.select_chain(
         *(address(chain), address(shares), checked(anchor, mx.int32, 1)),
         *(checked(columns, mx.int32, drafts, candidates), address(logits), logit_kind, drafts, candidates),

@@ -5,14 +5,14 @@ from ctypes import CDLL, byref, c_float
 import mlx.core as mx
 
 from ..operands import Matrix
-from .arrays import FLOAT_TYPES, MAX_WIDTH, address, blank, checked, finish, float_type, require
+from .arrays import FLOAT_TYPES, MAX_WIDTH, address, checked, finish, float_type, require, zeros
 from .records import matrix_record
 
 
 def embed(library: CDLL, ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx.array:
     record, rows = matrix_record(table), ids.size
     require(rows and table.weight.ndim == 2 and record.inputs <= MAX_WIDTH and dtype in FLOAT_TYPES)
-    out = blank((rows, record.inputs), dtype)
+    out = zeros((rows, record.inputs), dtype)
     finish(library.embed(address(out), FLOAT_TYPES[dtype], checked(ids, mx.int32, rows), rows, byref(record)))
     return out
 
@@ -21,7 +21,7 @@ def linear(library: CDLL, x: mx.array, matrix: Matrix, gated: bool = False) -> m
     record, kind = matrix_record(matrix), float_type(x, 2)
     rows, width = x.shape
     require(width == record.inputs and matrix.weight.ndim == 2 and not (gated and record.outputs % 2))
-    out = blank((rows, record.outputs // 2 if gated else record.outputs), x.dtype)
+    out = zeros((rows, record.outputs // 2 if gated else record.outputs), x.dtype)
     finish(library.linear(address(out), address(x), kind, rows, byref(record), gated))
     return out
 
@@ -38,7 +38,7 @@ def experts(
     require(width == first.inputs and first.outputs == 2 * second.inputs and first.experts == second.experts)
     slots = ids.size // rows
     routes = (checked(ids, mx.int32, rows, slots), checked(weights, mx.float32, rows, slots), slots)
-    out = blank((rows, second.outputs), x.dtype)
+    out = zeros((rows, second.outputs), x.dtype)
     finish(library.experts(address(out), address(x), kind, rows, *routes, byref(first), byref(second)))
     return out
 
@@ -57,7 +57,7 @@ def add_norm(
     kind, rows, width = row_shape(x)
     dtype = x.dtype
     added = None if update is None else checked(update, dtype, rows, width)
-    total, normed = x if update is None else blank((rows, width), dtype), blank((rows, width), dtype)
+    total, normed = x if update is None else zeros((rows, width), dtype), zeros((rows, width), dtype)
     norm = (checked(weight, mx.float32, width), c_float(eps))
     library.add_norm(address(total), address(normed), address(x), added, kind, rows, width, *norm)
     return total, normed
@@ -68,7 +68,7 @@ def conv_in(library: CDLL, u: mx.array, projection: mx.array, base: mx.array) ->
     projected = linear(library, u, Matrix(projection))
     groups, odd = divmod(projected.shape[1], 4)
     require(not odd and width % groups == 0)
-    out, later = blank(u.shape, u.dtype), blank((rows, 2, groups), mx.float32)
+    out, later = zeros(u.shape, u.dtype), zeros((rows, 2, groups), mx.float32)
     inputs = (address(u), address(projected), kind, rows, width, checked(base, mx.float32, 2, 2, width))
     library.conv_in(address(out), address(later), *inputs, groups)
     return out, later
@@ -89,6 +89,6 @@ def conv_out_norm(
     inputs = (address(x), checked(update, x.dtype, rows, width), kind, rows, width)
     kernel = (checked(adjust, mx.float32, rows, 2, groups), groups, checked(base, mx.float32, 2, 2, width))
     norm = (checked(weight, mx.float32, width), c_float(eps))
-    total, normed = blank(x.shape, x.dtype), blank(x.shape, x.dtype)
+    total, normed = zeros(x.shape, x.dtype), zeros(x.shape, x.dtype)
     library.conv_out_norm(address(total), address(normed), *inputs, *kernel, *norm)
     return total, normed

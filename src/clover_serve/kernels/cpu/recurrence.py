@@ -5,7 +5,7 @@ from ctypes import CDLL, byref
 import mlx.core as mx
 
 from ..operands import TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
-from .arrays import address, blank, checked, finish, float_type, require, zeros
+from .arrays import address, checked, finish, float_type, require, zeros
 from .records import delta_record, preview_record
 
 
@@ -19,7 +19,7 @@ def delta_step(
 ) -> tuple[mx.array, Recurrent]:
     out, inputs = operands(projected, state, kept, weights)
     room = TAPE_ROWS if certain else max(TAPE_ROWS, projected.shape[0])
-    memory = blank(state.memory.shape, mx.float32)
+    memory = zeros(state.memory.shape, mx.float32)
     tape = zeros((weights.history + room, weights.tape_columns), projected.dtype)
     finish(library.delta(address(out), address(memory), address(tape), *inputs, None, certain))
     return out, Recurrent(memory, tape)
@@ -56,4 +56,4 @@ def operands(
     require(width == columns + values)
     memory = checked(state.memory, mx.float32, weights.value_heads, weights.value_dim, weights.key_dim)
     tape = (checked(state.tape, dtype, history + room, columns), room, checked(kept, mx.int32, 1))
-    return blank((rows, values), dtype), (address(projected), kind, rows, memory, *tape, byref(record))
+    return zeros((rows, values), dtype), (address(projected), kind, rows, memory, *tape, byref(record))

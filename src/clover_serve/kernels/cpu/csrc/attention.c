@@ -176,7 +176,7 @@ static void attend_item(const void *job, int item, int next) {
         const uint8_t *rows = gather(a, a->kv_heads + kv, first, keys, staging);
         for (int tile = 0; tile < tiles; tile++) {
             for (long key = 0; key < keys; key++) {
-                __builtin_prefetch(rows + ((key + KEY_BLOCK) * dim + tile * TILE) * size_of(type), 0, 2);
+                prefetch(rows, ((key + KEY_BLOCK) * dim + tile * TILE) * size_of(type));
                 UNROLL for (int side = 0; side < 2; side++) {
                     int column = tile * TILE + side * LANES;
                     values[key][side] = column < dim ? load(rows, type, key * dim + column, dim - column) : splat(0);

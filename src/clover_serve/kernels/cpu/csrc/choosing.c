@@ -40,7 +40,7 @@ static void find_best(Rank *best, int wanted, const float *scores, int count) {
     for (int i = wanted - 1; i >= 0; i--) sift(best, wanted, i, rank_of(scores[i], i));
     float lowest = score_of(best[0]);
     for (int i = wanted; i < count; i++) {
-        if (__builtin_expect(!(scores[i] > lowest), 1)) continue;
+        if (LIKELY(!(scores[i] > lowest))) continue;
         sift(best, wanted, 0, rank_of(scores[i], i));
         lowest = score_of(best[0]);
     }

@@ -7,7 +7,6 @@
 
 #define MAX_DIM 256  // as in records.py
 #define ROW_BLOCK 32
-#define CHAINS 4  // partial sums in a dot product, to hide the latency of adding
 
 // Both mirrored in records.py.
 typedef struct {
@@ -48,7 +47,7 @@ INLINE const uint8_t *sequence_row(const Delta *d, long row) {
 // The activated convolution of `count` channels. The `ahead` following rows count too.
 static void convolve(vfloat *out, const Delta *d, int row, int ahead, long first, int count) {
     int type = d->type, taps = d->w.taps;
-    memset(out, 0, PADDED(count) * sizeof(float));
+    memset(out, 0, CEIL_DIV(count, TILE) * sizeof(Pair));
     for (int tap = 0; tap < taps + ahead; tap++) {
         const uint8_t *u = sequence_row(d, row + tap + 1 - taps);
         const float *kernel = tap < taps ? d->w.conv + tap * d->channels : d->preview->conv_right + (tap - taps) * d->channels;
@@ -73,9 +72,9 @@ static void prepare(Row *r, const Delta *d, int head, int row, int ahead) {
     const uint8_t *later = sequence_row(d, MIN(row + 4, d->kept + d->rows - 1));
     long runs[] = {q, k, v, d->tape_columns + head * w->value_dim}, size = size_of(d->type);
     for (int run = 0; run < 4; run++)
-        for (long byte = 0; byte <= w->key_dim * size; byte += 64) __builtin_prefetch(later + runs[run] * size + byte, 0, 2);
-    __builtin_prefetch(later + (d->channels + head) * size, 0, 2);
-    __builtin_prefetch(later + (d->channels + w->value_heads + head) * size, 0, 2);
+        for (long byte = 0; byte <= w->key_dim * size; byte += CACHE_LINE) prefetch(later, runs[run] * size + byte);
+    prefetch(later, (d->channels + head) * size);
+    prefetch(later, (d->channels + w->value_heads + head) * size);
 
     convolve(r->q, d, row, ahead, q, w->key_dim), make_unit(r->q, w->key_dim);
     convolve(r->k, d, row, ahead, k, w->key_dim), make_unit(r->k, w->key_dim);
@@ -86,51 +85,62 @@ static void prepare(Row *r, const Delta *d, int head, int row, int ahead) {
     r->beta = 1 / (1 + expf(-b));
 }
 
-// The memory is held as panels: LANES of its rows, transposed so that each lane is one output.
-static void load_panel(vfloat *panel, const float *rows, int count, int key_dim) {
-    float padded[count < LANES ? LANES * key_dim : 1];
-    if (count < LANES) rows = memcpy(memset(padded, 0, sizeof padded), rows, count * key_dim * sizeof(float));
-    for (int j = 0; j < key_dim; j += 4) {
-        for (int line = 0; line < LANES / 4; line++) __builtin_prefetch(rows + (key_dim + j) * LANES + 16 * line, 0, 2);
-        load_columns((vword *)panel + j, (const uint8_t *)(rows + j), key_dim * sizeof(float));
-    }
+// A head's memory is held as tiles: TILE of its rows, transposed so that each lane is one output.
+static void load_tile(Pair *tile, const float *rows, int count, long key_dim) {
+    float padded[count < TILE ? TILE * key_dim : 1];
+    if (count < TILE) rows = memcpy(memset(padded, 0, sizeof padded), rows, count * key_dim * sizeof(float));
+    for (int side = 0; side < 2; side++)
+        for (long j = 0; j < key_dim; j += 4) {
+            vword columns[4];
+            load_columns(columns, (const uint8_t *)(rows + side * LANES * key_dim + j), key_dim * sizeof(float));
+            UNROLL for (int i = 0; i < 4; i++) tile[j + i][side] = (vfloat)columns[i];
+        }
 }
 
-static void store_panel(float *rows, int count, int key_dim, const vfloat *panel) {
-    float padded[count < LANES ? LANES * key_dim : 1], *to = count < LANES ? padded : rows;
-    for (int j = 0; j < key_dim; j += 4) {
-        for (int line = 0; line < LANES / 4; line++) __builtin_prefetch(rows + (key_dim + j) * LANES + 16 * line, 0, 2);
-        store_columns((uint8_t *)(to + j), key_dim * sizeof(float), (const vword *)panel + j);
-    }
-    if (count < LANES) memcpy(rows, padded, count * key_dim * sizeof(float));
+static void store_tile(float *rows, int count, long key_dim, const Pair *tile) {
+    float padded[count < TILE ? TILE * key_dim : 1], *to = count < TILE ? padded : rows;
+    for (int side = 0; side < 2; side++)
+        for (long j = 0; j < key_dim; j += 4) {
+            vword columns[4];
+            UNROLL for (int i = 0; i < 4; i++) columns[i] = (vword)tile[j + i][side];
+            store_columns((uint8_t *)(to + side * LANES * key_dim + j), key_dim * sizeof(float), columns);
+        }
+    if (count < TILE) memcpy(rows, padded, count * key_dim * sizeof(float));
 }
 
-#define EACH_COLUMN(j, chain) \
-    for (long start = 0; start < key_dim; start += CHAINS) UNROLL for (long chain = 0, j = start; chain < CHAINS; chain++, j++)
+// A dot product keeps even and odd columns apart, so that one addition need not wait for the last.
+#define EACH_COLUMN                                  \
+    for (long even = 0; even < key_dim; even += 2)   \
+        UNROLL for (long odd = 0, j = even; odd < 2; odd++, j++) UNROLL for (int side = 0; side < 2; side++)
 
-INLINE vfloat join_chains(const vfloat sums[CHAINS]) { return (sums[0] + sums[1]) + (sums[2] + sums[3]); }
-
-static vfloat recall(const vfloat *panel, const vfloat *key, int key_dim) {
-    vfloat sums[CHAINS] = {0};
-    EACH_COLUMN(j, chain) sums[chain] = mul_add(panel[j], splat(((const float *)key)[j]), sums[chain]);
-    return join_chains(sums);
+static void recall(Pair recalled, const Pair *tile, const vfloat *key, long key_dim) {
+    Pair sums[2] = {0};
+    EACH_COLUMN sums[odd][side] = mul_add(tile[j][side], splat(((const float *)key)[j]), sums[odd][side]);
+    for (int side = 0; side < 2; side++) recalled[side] = sums[0][side] + sums[1][side];
 }
 
-// One sweep of the panel writes a row, reads that row's output and recalls the next row's key.
-static void advance(vfloat *panel, int index, Row *rows, int count, int key_dim) {
-    vfloat recalled = recall(panel, rows[0].k, key_dim);
+// One sweep of the tile writes a row, reads that row's output and recalls the next row's key. Meanwhile a
+// tile's worth of `wanted` is fetched.
+static void advance(Pair *tile, int index, Row *rows, int count, long key_dim, const float *wanted) {
+    Pair recalled;
+    recall(recalled, tile, rows[0].k, key_dim);
     for (Row *r = rows; r < rows + count; r++) {
         const float *q = (const float *)r->q, *k = (const float *)r->k;
         const float *next_k = r + 1 < rows + count ? (const float *)r[1].k : k;
-        vfloat decay = splat(r->decay), change = r->beta * (r->v[index] - decay * recalled);
-        vfloat outs[CHAINS] = {0}, recalls[CHAINS] = {0};
-        EACH_COLUMN(j, chain) {
-            vfloat column = panel[j] = mul_add(change, splat(k[j]), panel[j] * decay);
-            outs[chain] = mul_add(column, splat(q[j]), outs[chain]);
-            recalls[chain] = mul_add(column, splat(next_k[j]), recalls[chain]);
+        vfloat decay = splat(r->decay);
+        Pair change, outs[2] = {0}, recalls[2] = {0};
+        UNROLL for (int side = 0; side < 2; side++)
+            change[side] = r->beta * (r->v[2 * index + side] - decay * recalled[side]);
+        EACH_COLUMN {
+            if (r == rows) prefetch(wanted, (2 * j + side) * sizeof(vfloat));
+            vfloat column = tile[j][side] = mul_add(change[side], splat(k[j]), tile[j][side] * decay);
+            outs[odd][side] = mul_add(column, splat(q[j]), outs[odd][side]);
+            recalls[odd][side] = mul_add(column, splat(next_k[j]), recalls[odd][side]);
         }
-        r->out[index] = join_chains(outs) * (1 / sqrtf(key_dim));
-        recalled = join_chains(recalls);
+        UNROLL for (int side = 0; side < 2; side++) {
+            r->out[2 * index + side] = (outs[0][side] + outs[1][side]) * (1 / sqrtf(key_dim));
+            recalled[side] = recalls[0][side] + recalls[1][side];
+        }
     }
 }
 
@@ -144,7 +154,7 @@ static void write_output(const Delta *d, long head, long row, vfloat *out) {
 }
 
 // Clover's softmax memory, for at most ROW_BLOCK rows.
-static void preview_rows(const Delta *d, int head, const vfloat *memory, Row *rows) {
+static void preview_rows(const Delta *d, int head, const Pair *memory, Row *rows) {
     const PreviewWeights *p = d->preview;
     int count = d->rows, key_dim = d->w.key_dim;
     for (int t = 0; t < count; t++) prepare(&rows[t], d, head, d->kept + t, MIN(p->taps, count - 1 - t));
@@ -158,8 +168,10 @@ static void preview_rows(const Delta *d, int head, const vfloat *memory, Row *ro
         float history = expf(slot - highest), total = history;
         for (int s = 0; s < count; s++) total += shares[s] = expf(shares[s] - highest);
         history *= (p->history_decay ? rows[t].decay : 1) / sqrtf(key_dim);
+        for (int index = 0; index < CEIL_DIV(d->w.value_dim, TILE); index++)
+            recall(&rows[t].out[2 * index], memory + index * key_dim, rows[t].q, key_dim);
         for (int index = 0; index < CEIL_DIV(d->w.value_dim, LANES); index++) {
-            vfloat sum = history * recall(memory + index * key_dim, rows[t].q, key_dim);
+            vfloat sum = history * rows[t].out[index];
             for (int s = 0; s < count; s++) sum = mul_add(splat(shares[s]), rows[s].v[index], sum);
             rows[t].out[index] = sum / total;
         }
@@ -169,24 +181,26 @@ static void preview_rows(const Delta *d, int head, const vfloat *memory, Row *ro
 
 static void run_head(const void *job, int head, int next) {
     const Delta *d = job;
-    int key_dim = d->w.key_dim, value_dim = d->w.value_dim, panels = CEIL_DIV(value_dim, LANES);
+    int key_dim = d->w.key_dim, value_dim = d->w.value_dim, tiles = CEIL_DIV(value_dim, TILE);
     int end = d->preview ? d->kept : d->kept + d->rows;
-    vfloat memory[panels * key_dim];
+    Pair memory[tiles * key_dim];
     Row rows[ROW_BLOCK];
-    // Each panel is loaded, advanced and saved while it is in the nearest cache.
+    // Each tile is loaded, advanced and saved while it is in the nearest cache.
     for (int first = 0; first == 0 || first < end; first += ROW_BLOCK) {
+        // If the memory is saved within this block, `before` of its rows come first.
         int count = MIN(ROW_BLOCK, end - first), before = d->saved - first;
         bool saves = d->new_memory && before <= count && (before > 0 || first == 0);
         if (!saves) before = 0;
         for (int t = 0; t < count; t++) prepare(&rows[t], d, head, first + t, 0);
-        for (int index = 0; index < panels; index++) {
-            vfloat *panel = memory + index * key_dim;
-            long place = ((long)head * value_dim + index * LANES) * key_dim;
-            int lanes = MIN(LANES, value_dim - index * LANES);
-            if (first == 0) load_panel(panel, d->memory + place, lanes, key_dim);
-            if (before) advance(panel, index, rows, before, key_dim);
-            if (saves) store_panel(d->new_memory + place, lanes, key_dim, panel);
-            if (before < count) advance(panel, index, rows + before, count - before, key_dim);
+        for (long index = 0; index < tiles; index++) {
+            Pair *tile = memory + index * key_dim;
+            long place = (head * value_dim + index * TILE) * key_dim;
+            long after = index + 1 < tiles ? place + TILE * key_dim : MAX(next, head) * value_dim * key_dim;
+            int lanes = MIN(TILE, value_dim - index * TILE);
+            if (first == 0) load_tile(tile, d->memory + place, lanes, key_dim);
+            if (before) advance(tile, index, rows, before, key_dim, d->new_memory + place);
+            if (saves) store_tile(d->new_memory + place, lanes, key_dim, tile);
+            if (before < count) advance(tile, index, rows + before, count - before, key_dim, d->memory + after);
         }
         for (int t = MAX(0, d->kept - first); t < count; t++) write_output(d, head, first + t - d->kept, rows[t].out);
     }

@@ -2,8 +2,6 @@
 #include "pool.h"
 #include "tile.h"
 
-void copy_ragged(void *to, const void *from, long bytes) { memcpy(to, from, bytes); }
-
 void load_row(vfloat *row, const void *array, int type, long index, long count) {
     for (long i = 0; i < count; i += LANES) row[i / LANES] = load(array, type, index + i, count - i);
 }
@@ -19,7 +17,7 @@ float load_one(const void *array, int type, long index) {
 
 float dot(const vfloat *a, const vfloat *b, long count) {
     vfloat sum = {0};
-    for (long i = 0; i < CEIL_DIV(count, LANES); i++) sum = mul_add(a[i], b[i], sum);
+    for (long i = 0; i * LANES < count; i++) sum = mul_add(a[i], b[i], sum);
     return lane_sum(sum);
 }
 

@@ -27,6 +27,7 @@ typedef __m256i native;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -39,6 +40,11 @@ typedef uint32_t vword __attribute__((vector_size(4 * LANES), may_alias));
 typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 typedef int8_t vbyte __attribute__((vector_size(LANES)));
+
+#define CACHE_LINE 64
+
+// Starts bringing a line into the core's second-level cache. Any address is allowed.
+INLINE void prefetch(const void *base, long offset) { __builtin_prefetch((const char *)base + offset, 0, 2); }
 
 // What every entry point returns. A call is declined if an index is out of range or memory runs out.
 enum { DONE, DECLINED };
@@ -128,27 +134,26 @@ INLINE vword narrow(vfloat x, int type) {
 
 INLINE vfloat round_to(vfloat x, int type) { return type == FLOAT32 ? x : widen(narrow(x, type), type); }
 
-// Copies the ragged end of a row. A call of its own keeps the usual, whole vector in a register.
-void copy_ragged(void *to, const void *from, long bytes);
+// Copies the ragged end of a row: fewer bytes than a vector has.
+INLINE void copy_ragged(void *to, const void *from, long bytes) {
+#if LANES == 16
+    __mmask64 mask = (1ull << bytes) - 1;
+    _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+#else
+    memcpy(to, from, bytes);
+#endif
+}
 
-// Up to LANES numbers from `index` on; `left` is how many the row still has. Missing lanes are 0.
-INLINE vfloat load(const void *array, int type, long index, long left) {
-    const char *from = (const char *)array + index * size_of(type);
-    char ragged[sizeof(vfloat)];
-    if (__builtin_expect(left < LANES, 0)) {
-        memset(ragged, 0, sizeof ragged);
-        copy_ragged(ragged, from, left * size_of(type));
-        from = ragged;
-    }
+INLINE vfloat load_whole(const void *from, int type) {
     if (type == FLOAT32) {
         vfloat x;
         memcpy(&x, from, sizeof x);
         return x;
     }
 #if LANES == 16
-    return widen((vword)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)), type);
+    return widen((vword)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), type);
 #elif LANES == 8
-    return widen((vword)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), type);
+    return widen((vword)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), type);
 #else
     vhalf halves;
     memcpy(&halves, from, sizeof halves);
@@ -156,16 +161,34 @@ INLINE vfloat load(const void *array, int type, long index, long left) {
 #endif
 }
 
-INLINE void store(void *array, int type, long index, long left, vfloat x) {
-    char ragged[sizeof(vfloat)], *place = (char *)array + index * size_of(type);
-    char *to = left < LANES ? ragged : place;
-    if (type == FLOAT32) {
+INLINE void store_whole(void *to, int type, vfloat x) {
+    vhalf halves = __builtin_convertvector(narrow(x, type), vhalf);
+    if (type == FLOAT32)
         memcpy(to, &x, sizeof x);
-    } else {
-        vhalf halves = __builtin_convertvector(narrow(x, type), vhalf);
+    else
         memcpy(to, &halves, sizeof halves);
+}
+
+// Up to LANES numbers from `index` on; `left` is how many the row still has. Missing lanes are 0.
+INLINE vfloat load(const void *array, int type, long index, long left) {
+    if (LIKELY(left >= LANES && type == BFLOAT16)) return load_whole((const uint16_t *)array + index, BFLOAT16);
+    const char *from = (const char *)array + index * size_of(type);
+    if (LIKELY(left >= LANES)) return load_whole(from, type);
+    vfloat ragged = {0};
+    copy_ragged(&ragged, from, left * size_of(type));
+    return load_whole(&ragged, type);
+}
+
+INLINE void store(void *array, int type, long index, long left, vfloat x) {
+    if (LIKELY(left >= LANES && type == BFLOAT16)) {
+        store_whole((uint16_t *)array + index, BFLOAT16, x);
+    } else if (LIKELY(left >= LANES)) {
+        store_whole((char *)array + index * size_of(type), type, x);
+    } else {
+        vfloat ragged;
+        store_whole(&ragged, type, x);
+        copy_ragged((char *)array + index * size_of(type), &ragged, left * size_of(type));
     }
-    if (__builtin_expect(left < LANES, 0)) copy_ragged(place, ragged, left * size_of(type));
 }
 
 // Whole rows. `load_row` pads the last vector with zeros.

@@ -6,7 +6,6 @@
 #define SPAN_GROUPS 8    // groups whose scales are unpacked together
 #define MAX_GROUP 128    // weights that share one scale
 #define FLOAT_DEPTH 128  // columns unpacked to floats at a time
-#define CACHE_LINE 64
 
 // Inputs whose sums stay in registers.
 #define HELD (LANES == 16 ? 6 : 4)
@@ -102,28 +101,28 @@ INLINE Panel panel_of(const Matrix *matrix, const uint8_t *array, long stride, T
     return (Panel){array + tile.first[side] * stride, stride, tile.rows[side], at_edge};
 }
 
-static __attribute__((noinline)) void copy_edge(quad rows[LANES], const Panel *panel, long offset) {
+static __attribute__((noinline)) void copy_edge(quad rows[LANES], Panel panel, long offset) {
     memset(rows, 0, LANES * sizeof(quad));
-    for (int row = 0; row < panel->rows && offset < panel->stride; row++)
-        memcpy(&rows[row], panel->data + row * panel->stride + offset, MIN(panel->stride - offset, 16));
+    for (int row = 0; row < panel.rows && offset < panel.stride; row++)
+        memcpy(&rows[row], panel.data + row * panel.stride + offset, MIN(panel.stride - offset, 16));
 }
 
 // The 4 words at byte `offset` of each row. What lies past the end of a row, or of the panel, means nothing.
 INLINE void read_words(vword words[4], const Panel *panel, long offset) {
-    if (__builtin_expect(panel->at_edge, 0)) {
-        quad rows[LANES];
-        copy_edge(rows, panel, offset);
-        load_columns(words, (const uint8_t *)rows, sizeof(quad));
-    } else {
+    if (LIKELY(!panel->at_edge)) {
         load_columns(words, panel->data + offset, panel->stride);
+    } else {
+        quad rows[LANES];
+        copy_edge(rows, *panel, offset);
+        load_columns(words, (const uint8_t *)rows, sizeof(quad));
     }
 }
 
 // Columns of floats, written to one side of `to`. `count` is rounded up to a multiple of 8 at most.
-static void unpack_floats(Pair *to, int side, const Panel *panel, int type, int first, int count) {
+static void unpack_floats(Pair *to, int side, Panel panel, int type, int first, int count) {
     vword words[4];
     for (int column = 0; column < count; column += 16 / size_of(type)) {
-        read_words(words, panel, (first + column) * size_of(type));
+        read_words(words, &panel, (first + column) * size_of(type));
         UNROLL for (int word = 0; word < 4; word++) {
             if (type == FLOAT32) {
                 to[column + word][side] = (vfloat)words[word];
@@ -173,8 +172,8 @@ INLINE Prefetch plan_prefetch(const uint8_t *array, long stride, Tile next, int 
 INLINE void prefetch_step(Prefetch *p) {
     long done = p->done;
     for (long end = MIN(done + p->step, p->bytes); done < end; done += CACHE_LINE) {
-        __builtin_prefetch(p->panels[0] + done, 0, 2);
-        __builtin_prefetch(p->panels[1] + done, 0, 2);
+        prefetch(p->panels[0], done);
+        prefetch(p->panels[1], done);
     }
     p->done = done;
 }
@@ -310,7 +309,7 @@ static void multiply_dense(const Matrix *m, Tile tile, Tile next, const void *co
     for (int first = 0; first < m->in; first += depth) {
         for (int side = 0; side < 2; side++) {
             prefetch_step(&ahead);
-            unpack_floats(columns, side, &panels[side], m->type, first, MIN(depth, m->in - first));
+            unpack_floats(columns, side, panels[side], m->type, first, MIN(depth, m->in - first));
         }
         accumulate_floats(columns, MIN(depth, m->in - first), inputs, first, count, sums);
     }
@@ -344,7 +343,7 @@ void multiply_tile(
             prefetch_step(&affine_ahead[kind]);
             for (int side = 0; side < 2; side++) {
                 Panel panel = panel_of(m, arrays[kind], scale_stride, tile, side);
-                unpack_floats(affine[kind], side, &panel, m->type, group, MIN(SPAN_GROUPS, groups - group));
+                unpack_floats(affine[kind], side, panel, m->type, group, MIN(SPAN_GROUPS, groups - group));
             }
         }
         Chunk chunk = {codes, affine[0], affine[1], start, end - start, group_shift};
