@@ -87,7 +87,9 @@ def _export(outputs: Callable[[], list[mx.array]]) -> list[dict[str, Any]]:
     """Each thread has its own cache of `mx.compile` traces, so stand-ins never leak into the caller's."""
     records: list[dict[str, Any]] = []
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(mx.export_function, records.append, lambda _: outputs(), mx.array(0)).result()
+        traced = thread.submit(mx.export_function, records.append, lambda _: outputs(), mx.array(0))
+        thread.submit(mx.clear_streams)  # left to the thread's exit, this can abort a closing interpreter
+    traced.result()
     return records
 
 

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -7,7 +9,7 @@ from mlx import nn
 
 from benchmarks.launch_count import count_launches, hollow
 from benchmarks.mlx_lm_graph import CLOVER, mlx_lm_graph_seconds, mlx_lm_launches
-from tests.paths import shared
+from tests.paths import ROOT, shared
 
 KERNEL = mx.fast.metal_kernel("scale_rows", ["x"], ["out"], "out[0] = x[0] * N;")
 WEIGHT = hollow(mx.quantize(mx.zeros((64, 64))))
@@ -146,3 +148,11 @@ def test_timing_mlx_lm_leaves_its_step_as_it_was():
 def test_the_baseline_has_clovers_shape():
     real = json.loads(shared("real/clover/config.json").read_text())
     assert {key: real[key] for key in CLOVER} == CLOVER | {"model_type": "clover_moe"}
+
+
+def test_a_script_that_ends_right_after_tracing_exits_cleanly():
+    script = (
+        "import mlx.core as mx; from benchmarks.launch_count import with_metal_kernels;"
+        "part = mx.compile(lambda x: x * x + x); with_metal_kernels(lambda: part(mx.ones(3)))"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
