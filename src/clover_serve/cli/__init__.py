@@ -11,11 +11,12 @@ import sys
 from collections.abc import Sequence
 
 from clover_serve import __version__
-from clover_serve.cli import serve
+from clover_serve.cli import bench, serve
 from clover_serve.errors import CloverError
 
 VERBS = [
     serve,
+    bench,
 ]
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
 

@@ -1,0 +1,39 @@
+"""A folder through which mlx-lm can load a Clover pack: links to the weights, and a config of its own."""
+
+import json
+import shutil
+from pathlib import Path
+
+from clover_serve.core import Precision
+from clover_serve.errors import CloverError
+
+MODEL_FILE = Path(__file__).with_name("mlx_lm_model.py")
+LINKED = ("model*.safetensors", "tokenizer.json", "chat_template.jinja", "generation_config.json")
+
+
+def write_view(model: Path, view: Path, dtype: Precision = "auto") -> None:
+    """Fill the empty folder `view`. Load it with `trust_remote_code`, which then runs MODEL_FILE alone."""
+    for pattern in LINKED:
+        for path in model.glob(pattern):
+            (view / path.name).symlink_to(path.resolve())
+    shutil.copy(MODEL_FILE, view)
+
+    # The config stays flat, which keeps `quantization` and its 8-bit entries where mlx-lm looks for them.
+    config = json.loads((model / "config.json").read_bytes())
+    network = config.get("text_config", config)
+    interval = network.get("full_attention_interval", 4)
+    for number, kind in enumerate(network.get("layer_types") or (), 1):
+        if (kind == "full_attention") != (number % interval == 0):
+            raise CloverError(
+                f"mlx-lm cannot run {model}, whose layer_types are irregular. Leave out --compare."
+            )
+    network["compute_dtype"] = dtype
+    config["model_file"] = MODEL_FILE.name
+    config["model_type"] = config["model_type"].replace("clover_moe", "qwen3_5_moe")
+
+    configs = {"config.json": config}
+    if (tokenizer := model / "tokenizer_config.json").exists():
+        configs[tokenizer.name] = json.loads(tokenizer.read_bytes())
+    for name, values in configs.items():
+        values.pop("auto_map", None)  # it names code that came with the model
+        (view / name).write_text(json.dumps(values))
