@@ -41,12 +41,13 @@ class FakeHub:
 
     def environment(self, folder):
         """For a process that knows no other Hub, and keeps its files under `folder`."""
-        kept = {k: v for k, v in os.environ.items() if not re.match(r"HF_|HUGGING|.*_PROXY$", k.upper())}
-        return kept | {
+        return os.environ | {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server.server_port}",
             "HF_HOME": str(folder / "hf"),
             "CLOVER_HOME": str(folder / "home"),
-            "NO_PROXY": "127.0.0.1",
+            "HF_HUB_CACHE": str(folder / "hf" / "hub"),
+            **dict.fromkeys(("HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"), ""),
+            **dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1"),
         }
 
     def stop(self):

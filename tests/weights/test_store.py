@@ -12,6 +12,7 @@ from huggingface_hub import scan_cache_dir
 from clover_serve.errors import CloverError
 from clover_serve.weights.store import NAMED_MODELS, Resolved, resolve
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
+from tests.serving import serve
 from tests.weights.fake_hub import FakeHub, Repo
 
 PACK, DRAFTER = (source.partition("@")[0] for source in NAMED_MODELS["clover"])
@@ -74,6 +75,25 @@ def test_the_name_fetches_both_repositories_and_a_later_start_needs_no_hub(hub, 
     hub.requests.clear()
     assert finish(start()) == first | {"stderr": ""}
     assert not hub.requests
+
+
+def test_the_server_answers_from_a_download_and_again_once_the_hub_is_gone(hub, tmp_path):
+    def reply():
+        with serve("--model", "clover", "--context", 256, env=hub.environment(tmp_path)) as server:
+            return server.client.chat.completions.create(
+                model="clover",
+                messages=[{"role": "user", "content": "Hello"}],
+                max_tokens=8,
+                temperature=0,
+                extra_body={"decode": "dflash", "draft_width": 4, "ignore_eos": True},
+            )
+
+    online = reply()
+    hub.stop()
+    offline = reply()
+    assert (offline.model, offline.usage.completion_tokens) == ("clover", 8)
+    assert offline.timings["draft_n"] > 0
+    assert offline.choices == online.choices
 
 
 def test_side_files_and_the_template_are_fetched_but_code_is_not(hub, start):
