@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 FLOAT_TYPES = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2}
 """The numbers that simd.h gives them."""
@@ -13,9 +16,12 @@ MAX_WIDTH = 1 << 15
 """Kernels keep a few rows on the stack, so they serve none wider than this."""
 
 Address = ctypes.Array[ctypes.c_char]
-BUFFER = ctypes.c_char * 0
+from_buffer: Callable[[Any], Address] = (ctypes.c_char * 0).from_buffer
 
 SMALL_ARRAY = 100_000
+
+ZERO_PAGES = np.zeros(3 << 18, dtype=np.float32)
+"""Enough for a recurrent memory. It is never written, so the system backs all of it with one cached page."""
 
 
 class NotServedError(Exception):
@@ -30,9 +36,9 @@ def require(condition: object) -> None:
 def address(array: mx.array) -> Address:
     """Evaluates the array. The result keeps it alive, and keeps MLX from reusing its memory."""
     try:
-        return BUFFER.from_buffer(array)
+        return from_buffer(array)
     except TypeError:  # a view with gaps or repeats
-        return BUFFER.from_buffer(mx.contiguous(array))
+        return from_buffer(mx.contiguous(array))
 
 
 def checked(array: mx.array, dtype: mx.Dtype, *shape: int) -> Address:
@@ -51,14 +57,16 @@ def float_type(array: mx.array, axes: int) -> int:
 
 
 def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """A new array for a kernel to write in.
+    """A new array for a kernel to write in. MLX has no way to leave one uninitialised.
 
-    `mx.zeros` is evaluated on MLX's worker thread. For a small array, copying one on this thread costs far less
-    than that hand-over.
+    `mx.zeros` is evaluated on MLX's worker thread. Copying zeros on this thread spares that hand-over.
     """
-    if math.prod(shape) > SMALL_ARRAY:
-        return mx.zeros(shape, dtype)
-    return mx.from_dlpack(template(shape, dtype), copy=True)
+    size = math.prod(shape)
+    if size <= SMALL_ARRAY:
+        return mx.from_dlpack(template(shape, dtype), copy=True)
+    if size <= ZERO_PAGES.size and dtype == mx.float32:
+        return mx.from_dlpack(ZERO_PAGES[:size].reshape(shape), copy=True)
+    return mx.zeros(shape, dtype)
 
 
 @functools.lru_cache(maxsize=256)

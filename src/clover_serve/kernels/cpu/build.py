@@ -50,7 +50,7 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
             return ctypes.CDLL(str(built))
     except OSError as error:
         raise BackendUnavailableError(
-            f"the compiled kernels cannot be stored or loaded ({error}); set CLOVER_HOME to a writable folder"
+            f"the compiled kernels cannot be stored or loaded ({error}); set CLOVER_HOME to a writable folder."
         ) from error
 
 
@@ -67,11 +67,11 @@ def find_compiler() -> list[str]:
             program, *arguments = shlex.split(chosen)
             if path := shutil.which(program):
                 return [path, *arguments]
-        raise BackendUnavailableError(f"CC is {chosen!r}, which is not a program; correct it or unset it")
+        raise BackendUnavailableError(f"CC is {chosen!r}, which is not a program; correct it or unset it.")
     for program in ("cc", "gcc", "clang"):
         if path := shutil.which(program):
             return [path]
-    raise BackendUnavailableError("no C compiler was found; install gcc or clang, or set CC")
+    raise BackendUnavailableError("no C compiler was found; install gcc or clang, or set CC.")
 
 
 def fingerprint(command: list[str]) -> str:
@@ -93,4 +93,4 @@ def run_compiler(command: list[str]) -> str:
             return result.stdout
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
         reason = next((line for line in lines if "error" in line), lines[0])
-    raise BackendUnavailableError(f"{command[0]} failed ({reason}); set CC to a working gcc or clang")
+    raise BackendUnavailableError(f"{command[0]} failed ({reason}); set CC to a working gcc or clang.")

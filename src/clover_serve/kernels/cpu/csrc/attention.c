@@ -91,7 +91,8 @@ static void join_head(const Attention *a, long row, long head, const float *part
         for (int span = 0; span < a->spans; span++)
             sum += shares[span] * load(partials, FLOAT32, span * PARTIAL(a) + 2 + i, left);
         sum /= total;
-        if (a->gates) sum *= sigmoid(load(a->gates, a->type, row * a->gate_width + (2 * head + 1) * a->dim + i, left));
+        long gate = row * a->gate_width + (2 * head + 1) * a->dim + i;
+        if (a->gates) sum *= sigmoid(load(a->gates, a->type, gate, left));
         store(a->out, a->type, (row * a->heads + head) * a->dim + i, left, sum);
     }
 }
@@ -107,7 +108,8 @@ static const uint8_t *gather(const Attention *a, long plane, int first, int coun
     const uint8_t *cache = a->cache + (plane * a->capacity + MIN(first, a->cached)) * bytes;
     if (old == count) return cache;
     memcpy(staging, cache, old * bytes);
-    memcpy(staging + old * bytes, a->fresh + (plane * a->rows + first + old - a->cached) * bytes, (count - old) * bytes);
+    const uint8_t *fresh = a->fresh + (plane * a->rows + first + old - a->cached) * bytes;
+    memcpy(staging + old * bytes, fresh, (count - old) * bytes);
     return staging;
 }
 
@@ -117,9 +119,11 @@ INLINE int end_seen(const Attention *a, int row) {
     return a->start + (a->causal ? row + 1 : MIN(a->rows, row + (long)a->window));
 }
 
-// Turns one query's scores into weights, of which lanes `from` to `to` are visible, and updates its highest
+// Turns one query's scores into weights, of which keys `from` to `to` are visible, and updates its highest
 // score and total. Returns the factor by which its earlier sums shrink.
-static float weigh(vfloat scores[KEY_BLOCK / LANES], int from, int to, float scale, float *highest, float *total) {
+static float weigh(
+    vfloat scores[KEY_BLOCK / LANES], int from, int to, float scale, float *highest, float *total
+) {
     vint lane;
     for (int i = 0; i < LANES; i++) lane[i] = i;
     vfloat most = splat(*highest), sum = {0};
@@ -179,7 +183,8 @@ static void attend_item(const void *job, int item, int next) {
                 prefetch(rows, ((key + KEY_BLOCK) * dim + tile * TILE) * size_of(type));
                 UNROLL for (int side = 0; side < 2; side++) {
                     int column = tile * TILE + side * LANES;
-                    values[key][side] = column < dim ? load(rows, type, key * dim + column, dim - column) : splat(0);
+                    values[key][side] =
+                        column < dim ? load(rows, type, key * dim + column, dim - column) : splat(0);
                 }
             }
             accumulate_floats(values, keys, weight_rows, 0, count, sums[tile]);
@@ -189,7 +194,8 @@ static void attend_item(const void *job, int item, int next) {
     float own[PARTIAL(a)];
     for (int i = 0; i < count; i++) {
         long row = (start + i) / repeats, head = kv * repeats + (start + i) % repeats;
-        float *partial = a->partials ? a->partials + ((row * a->heads + head) * a->spans + span) * PARTIAL(a) : own;
+        long slot = (row * a->heads + head) * a->spans + span;
+        float *partial = a->partials ? a->partials + slot * PARTIAL(a) : own;
         partial[0] = highest[i], partial[1] = total[i];
         for (int tile = 0; tile < tiles; tile++)
             store_row(partial + 2, FLOAT32, tile * TILE, MIN(TILE, dim - tile * TILE), sums[tile][i]);
@@ -200,15 +206,19 @@ static void attend_item(const void *job, int item, int next) {
 // Without `fresh`, the cache holds the rows already, from `start` on. They are then many, so their keys are
 // not cut into spans.
 EXPORT int attend(
-    void *out, const void *queries, const uint8_t *fresh, const uint8_t *cache, const void *gates, int gate_width,
-    int type, int heads, int rows, int dim, int kv_heads, int capacity, int layer, int start, int causal, int window
+    void *out, const void *queries, const uint8_t *fresh, const uint8_t *cache, const void *gates,
+    int gate_width, int type, int heads, int rows, int dim, int kv_heads, int capacity, int layer, int start,
+    int causal, int window
 ) {
     cache += size_of(type) * layer * 2 * kv_heads * capacity * dim;
     Attention a = {out, queries, gates, cache, fresh, type, heads, rows, dim, kv_heads, capacity, gate_width};
     a.cached = fresh ? start : start + rows, a.start = start, a.causal = causal, a.window = window;
     a.span = fresh ? KEY_SPAN : start + rows, a.spans = CEIL_DIV(start + rows, a.span);
     a.batches = CEIL_DIV(rows * (heads / kv_heads), MAX_INPUTS);
-    if (a.spans > 1 && !(a.partials = malloc(sizeof(float) * rows * heads * a.spans * PARTIAL(&a)))) return DECLINED;
+    if (a.spans > 1) {
+        a.partials = malloc(sizeof(float) * rows * heads * a.spans * PARTIAL(&a));
+        if (!a.partials) return DECLINED;
+    }
     share_work(attend_item, &a, a.batches * kv_heads * a.spans);
     if (a.partials) share_work(join_item, &a, rows * heads);
     free(a.partials);

@@ -51,7 +51,9 @@ static void find_best(Rank *best, int wanted, const float *scores, int count) {
     }
 }
 
-EXPORT int shortlist(int *columns, float *chosen, const void *logits, int type, int rows, int width, int count) {
+EXPORT int shortlist(
+    int *columns, float *chosen, const void *logits, int type, int rows, int width, int count
+) {
     vfloat *scores = aligned_alloc(sizeof(vfloat), PADDED(width) * sizeof(float));
     Rank *best = malloc(count * sizeof(Rank));
     int status = scores && best ? DONE : DECLINED;
@@ -67,7 +69,9 @@ EXPORT int shortlist(int *columns, float *chosen, const void *logits, int type, 
 // ---- Experts
 
 // Sets `barred` to 0 for the experts of the coreset, and to -inf for the others.
-static void find_coreset(float *barred, const void *logits, int type, int rows, int width, int count, int top_k, float top_p) {
+static void find_coreset(
+    float *barred, const void *logits, int type, int rows, int width, int count, int top_k, float top_p
+) {
     vfloat row_scores[CEIL_DIV(count, LANES)];
     float *scores = (float *)row_scores, mass[count], total = 0, before = 0;
     Rank best[count];
@@ -94,7 +98,8 @@ EXPORT int route(
     Rank best[top_k];
     memset(barred, 0, sizeof barred);
     if (top_p) find_coreset((float *)barred, logits, type, rows, width, count, top_k, *top_p);
-    for (long row = 0; row < (live ? MIN(*live, rows) : rows); row++, ids += top_k + shared, weights += top_k + shared) {
+    int slots = top_k + shared, alive = live ? MIN(*live, rows) : rows;
+    for (long row = 0; row < alive; row++, ids += slots, weights += slots) {
         load_row(scores, logits, type, row * width, count);
         for (int i = 0; i < CEIL_DIV(count, LANES); i++) scores[i] += barred[i];
         find_best(best, top_k, (float *)scores, count);
@@ -104,7 +109,9 @@ EXPORT int route(
             sum += weights[i] = expf(score_of(best[i]) - score_of(best[0]));
         }
         for (int i = 0; i < top_k; i++) weights[i] /= sum;
-        if (shared) ids[top_k] = count, weights[top_k] = 1 / (1 + expf(-load_one(logits, type, row * width + count)));
+        if (!shared) continue;
+        ids[top_k] = count;
+        weights[top_k] = 1 / (1 + expf(-load_one(logits, type, row * width + count)));
     }
     return DONE;
 }
@@ -121,7 +128,9 @@ INLINE vfloat penalized(vfloat logits, vint counts, Penalties p) {
 }
 
 // The same for one token, which is also counted among `drafts`.
-static float penalized_one(float logit, int token, const int *counts, const int *drafts, int drafted, Penalties p) {
+static float penalized_one(
+    float logit, int token, const int *counts, const int *drafts, int drafted, Penalties p
+) {
     int count = counts[token];
     for (int i = 0; i < drafted; i++) count += drafts[i] == token;
     return penalized(splat(logit), (vint){count}, p)[0];
@@ -134,11 +143,13 @@ EXPORT int penalize(
     for (long row = 0; row < rows; row++, out += width) {
         for (int i = 0; i < width; i += LANES) {
             vint seen = (vint)load(counts, FLOAT32, i, width - i);
-            store(out, FLOAT32, i, width - i, penalized(load(logits, type, row * width + i, width - i), seen, *penalties));
+            vfloat raw = load(logits, type, row * width + i, width - i);
+            store(out, FLOAT32, i, width - i, penalized(raw, seen, *penalties));
         }
         for (int i = 1; fed && i <= row; i++) {
             if (fed[i] < 0 || fed[i] >= width) continue;
-            out[fed[i]] = penalized_one(load_one(logits, type, row * width + fed[i]), fed[i], counts, fed + 1, row, *penalties);
+            float raw = load_one(logits, type, row * width + fed[i]);
+            out[fed[i]] = penalized_one(raw, fed[i], counts, fed + 1, row, *penalties);
         }
         for (int i = 0; i < bonus_count; i++) {
             if (bonus_ids[i] < 0 || bonus_ids[i] >= width) return DECLINED;
@@ -183,7 +194,8 @@ static float lowest_allowed(const float *logits, int width, Filters f, vfloat *s
         vfloat *kept = scratch, *mass = scratch + CEIL_DIV(width, LANES);
         for (int i = 0; i < width; i++) ((float *)kept)[count] = logits[i], count += logits[i] >= lowest;
         for (int i = count; i < PADDED(count); i++) ((float *)kept)[i] = -INFINITY;
-        for (int i = 0; i < CEIL_DIV(count, LANES); i++) mass[i] = vector_exp((kept[i] - highest) / f.temperature);
+        for (int i = 0; i < CEIL_DIV(count, LANES); i++)
+            mass[i] = vector_exp((kept[i] - highest) / f.temperature);
         // A logit passes if the mass above it is within the budget. Bisect the floats for the lowest such.
         float budget = f.top_p * mass_above(-INFINITY, kept, mass, count);
         uint32_t low = ordered(lowest), high = ordered(highest);
@@ -226,8 +238,8 @@ static void draw_row(const void *job, int row, int next) {
     uint32_t seed[2] = {d->seed[0], d->seed[1]}, position = d->positions[row];
     free(scratch);
     for (int token = 0; token < d->width; token++) {
-        // One comparison, nearly always false, in place of two that are hard to predict.
         uint32_t bits = noise_bits(seed, position, token);
+        // `|` makes one branch that is nearly always taken, in place of two that are hard to predict.
         if (!(logits[token] + temperature * gumbel_bound(bits) > best) | (logits[token] < lowest)) continue;
         float score = logits[token] + temperature * gumbel(bits);
         if (score > best) best = score, d->tokens[row] = token;
@@ -246,10 +258,11 @@ EXPORT int draw(
 
 // `tokens` is how many the codebooks and `counts` all cover.
 EXPORT int select_chain(
-    int *chain, float *shares, const int *anchor, const int *columns, const void *logits, int logit_type, int drafts,
-    int candidates, const int *vocabulary, int vocabulary_size, const void *hidden, int hidden_type, int rank,
-    const void *predecessor, const void *successor, int type, int tokens, const int *counts, const int *position,
-    const Filters *filters, const Penalties *penalties, const uint32_t *seed
+    int *chain, float *shares, const int *anchor, const int *columns, const void *logits, int logit_type,
+    int drafts, int candidates, const int *vocabulary, int vocabulary_size, const void *hidden,
+    int hidden_type, int rank, const void *predecessor, const void *successor, int type, int tokens,
+    const int *counts, const int *position, const Filters *filters, const Penalties *penalties,
+    const uint32_t *seed
 ) {
     vfloat wanted[CEIL_DIV(rank, LANES)], code[CEIL_DIV(rank, LANES)];
     float scores[candidates];
@@ -265,7 +278,8 @@ EXPORT int select_chain(
             load_row(code, successor, type, (long)token * rank, rank);
             float score = load_one(logits, logit_type, row * candidates + i) + dot(code, wanted, rank);
             float noise = gumbel(noise_bits(seed, *position + row, token));
-            scores[i] = penalized_one(score, token, counts, chain + 1, row, *penalties) + filters->temperature * noise;
+            score = penalized_one(score, token, counts, chain + 1, row, *penalties);
+            scores[i] = score + filters->temperature * noise;
         }
         Rank best;
         find_best(&best, 1, scores, candidates);

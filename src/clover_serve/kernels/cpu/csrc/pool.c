@@ -106,7 +106,8 @@ EXPORT void start_threads(int wanted) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_mutex_lock(&one_job);
-    for (pthread_t thread; threads < wanted && !pthread_create(&thread, &attributes, worker, NULL);) threads++;
+    for (pthread_t thread; threads < wanted && !pthread_create(&thread, &attributes, worker, NULL);)
+        threads++;
     pthread_mutex_unlock(&one_job);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);

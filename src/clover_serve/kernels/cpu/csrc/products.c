@@ -116,18 +116,22 @@ static void mix_item(const void *job, int item, int next) {
             Tile after = index + 1 < end              ? tile_of(p, batch, index + 1)
                          : batch + 1 < p->batch_count ? tile_of(p, batch + 1, start)
                                                       : first_tile_of(p, next);
-            multiply_tile(p->matrix, tile_of(p, batch, index), after, inputs, routes.count, p->inputs.rounded, sums);
+            Tile tile = tile_of(p, batch, index);
+            multiply_tile(p->matrix, tile, after, inputs, routes.count, p->inputs.rounded, sums);
             for (int i = 0, route = routes.first; i < routes.count; i++, route++) {
                 vfloat *total = mixture->totals[index * rows + mixture->route_rows[route]];
                 vfloat weight = splat(mixture->route_weights[route]);
-                for (int side = 0; side < 2; side++) total[side] = mul_add(sums[i][side], weight, total[side]);
+                for (int side = 0; side < 2; side++)
+                    total[side] = mul_add(sums[i][side], weight, total[side]);
             }
         }
     }
     long width = p->matrix->out;
     for (long row = 0; row < rows; row++)
-        for (long index = start, column = start * TILE; index < end; index++, column += TILE)
-            store_row(p->out, p->type, row * width + column, MIN(width - column, TILE), mixture->totals[index * rows + row]);
+        for (long index = start, column = start * TILE; index < end; index++, column += TILE) {
+            const vfloat *total = mixture->totals[index * rows + row];
+            store_row(p->out, p->type, row * width + column, MIN(width - column, TILE), total);
+        }
 }
 
 static int mix(Mixture mixture, const void *hidden, int routes) {
@@ -148,7 +152,7 @@ EXPORT int experts(
     void *out, const void *x, int type, int rows, const int *ids, const float *weights, int slots,
     const Matrix *gate_up, const Matrix *down
 ) {
-    // A counting sort of the routes by expert. `places` holds counts first, then where each one's next route goes.
+    // A counting sort of the routes by expert. `places` holds counts first, then each one's next free place.
     int count = gate_up->experts, places[count], routes = 0;
     memset(places, 0, sizeof places);
     for (int slot = 0; slot < rows * slots; slot++) {

@@ -1,6 +1,6 @@
 // Gated DeltaNet. An item of work is one value head.
 //
-// The tape's history, its kept rows and the new rows form one sequence, and every row of it takes the same path.
+// The tape's history, its kept rows and the new rows form one sequence, and all take the same path.
 // So the memory comes out the same however its rows were divided between calls.
 #include "pool.h"
 #include "tile.h"
@@ -50,7 +50,8 @@ static void convolve(vfloat *out, const Delta *d, int row, int ahead, long first
     memset(out, 0, CEIL_DIV(count, TILE) * sizeof(Pair));
     for (int tap = 0; tap < taps + ahead; tap++) {
         const uint8_t *u = sequence_row(d, row + tap + 1 - taps);
-        const float *kernel = tap < taps ? d->w.conv + tap * d->channels : d->preview->conv_right + (tap - taps) * d->channels;
+        const float *kernel = tap < taps ? d->w.conv : d->preview->conv_right;
+        kernel += (tap < taps ? tap : tap - taps) * d->channels;
         for (int i = 0; i < count; i += LANES) {
             vfloat weight = load(kernel, FLOAT32, first + i, count - i);
             out[i / LANES] = mul_add(weight, load(u, type, first + i, count - i), out[i / LANES]);
@@ -72,7 +73,8 @@ static void prepare(Row *r, const Delta *d, int head, int row, int ahead) {
     const uint8_t *later = sequence_row(d, MIN(row + 4, d->kept + d->rows - 1));
     long runs[] = {q, k, v, d->tape_columns + head * w->value_dim}, size = size_of(d->type);
     for (int run = 0; run < 4; run++)
-        for (long byte = 0; byte <= w->key_dim * size; byte += CACHE_LINE) prefetch(later, runs[run] * size + byte);
+        for (long byte = 0; byte <= w->key_dim * size; byte += CACHE_LINE)
+            prefetch(later, runs[run] * size + byte);
     prefetch(later, (d->channels + head) * size);
     prefetch(later, (d->channels + w->value_heads + head) * size);
 
@@ -85,22 +87,36 @@ static void prepare(Row *r, const Delta *d, int head, int row, int ahead) {
     r->beta = 1 / (1 + expf(-b));
 }
 
+// Where the next tile is read from and written to. Loading, storing and each advance fetch a quarter of it.
+typedef struct {
+    const float *source, *target;
+    long done;
+} Upcoming;
+
+INLINE void fetch_some(Upcoming *restrict next) {
+    prefetch(next->source, next->done), prefetch(next->target, next->done);
+    next->done += sizeof(vfloat);
+}
+
 // A head's memory is held as tiles: TILE of its rows, transposed so that each lane is one output.
-static void load_tile(Pair *tile, const float *rows, int count, long key_dim) {
+static void load_tile(Pair *tile, const float *rows, int count, long key_dim, Upcoming *restrict next) {
     float padded[count < TILE ? TILE * key_dim : 1];
     if (count < TILE) rows = memcpy(memset(padded, 0, sizeof padded), rows, count * key_dim * sizeof(float));
     for (int side = 0; side < 2; side++)
         for (long j = 0; j < key_dim; j += 4) {
+            fetch_some(next);
             vword columns[4];
-            load_columns(columns, (const uint8_t *)(rows + side * LANES * key_dim + j), key_dim * sizeof(float));
+            const float *from = rows + side * LANES * key_dim + j;
+            load_columns(columns, (const uint8_t *)from, key_dim * sizeof(float));
             UNROLL for (int i = 0; i < 4; i++) tile[j + i][side] = (vfloat)columns[i];
         }
 }
 
-static void store_tile(float *rows, int count, long key_dim, const Pair *tile) {
+static void store_tile(float *rows, int count, long key_dim, const Pair *tile, Upcoming *restrict next) {
     float padded[count < TILE ? TILE * key_dim : 1], *to = count < TILE ? padded : rows;
     for (int side = 0; side < 2; side++)
         for (long j = 0; j < key_dim; j += 4) {
+            fetch_some(next);
             vword columns[4];
             UNROLL for (int i = 0; i < 4; i++) columns[i] = (vword)tile[j + i][side];
             store_columns((uint8_t *)(to + side * LANES * key_dim + j), key_dim * sizeof(float), columns);
@@ -119,9 +135,8 @@ static void recall(Pair recalled, const Pair *tile, const vfloat *key, long key_
     for (int side = 0; side < 2; side++) recalled[side] = sums[0][side] + sums[1][side];
 }
 
-// One sweep of the tile writes a row, reads that row's output and recalls the next row's key. Meanwhile a
-// tile's worth of `wanted` is fetched.
-static void advance(Pair *tile, int index, Row *rows, int count, long key_dim, const float *wanted) {
+// One sweep of the tile writes a row, reads that row's output and recalls the next row's key.
+static void advance(Pair *tile, int index, Row *rows, int count, long key_dim, Upcoming *restrict next) {
     Pair recalled;
     recall(recalled, tile, rows[0].k, key_dim);
     for (Row *r = rows; r < rows + count; r++) {
@@ -132,7 +147,7 @@ static void advance(Pair *tile, int index, Row *rows, int count, long key_dim, c
         UNROLL for (int side = 0; side < 2; side++)
             change[side] = r->beta * (r->v[2 * index + side] - decay * recalled[side]);
         EACH_COLUMN {
-            if (r == rows) prefetch(wanted, (2 * j + side) * sizeof(vfloat));
+            if (r == rows && !odd && !side) fetch_some(next);
             vfloat column = tile[j][side] = mul_add(change[side], splat(k[j]), tile[j][side] * decay);
             outs[odd][side] = mul_add(column, splat(q[j]), outs[odd][side]);
             recalls[odd][side] = mul_add(column, splat(next_k[j]), recalls[odd][side]);
@@ -197,12 +212,14 @@ static void run_head(const void *job, int head, int next) {
             long place = (head * value_dim + index * TILE) * key_dim;
             long after = index + 1 < tiles ? place + TILE * key_dim : MAX(next, head) * value_dim * key_dim;
             int lanes = MIN(TILE, value_dim - index * TILE);
-            if (first == 0) load_tile(tile, d->memory + place, lanes, key_dim);
-            if (before) advance(tile, index, rows, before, key_dim, d->new_memory + place);
-            if (saves) store_tile(d->new_memory + place, lanes, key_dim, tile);
-            if (before < count) advance(tile, index, rows + before, count - before, key_dim, d->memory + after);
+            Upcoming upcoming = {d->memory + after, (saves ? d->new_memory : d->memory) + after};
+            if (first == 0) load_tile(tile, d->memory + place, lanes, key_dim, &upcoming);
+            if (before) advance(tile, index, rows, before, key_dim, &upcoming);
+            if (saves) store_tile(d->new_memory + place, lanes, key_dim, tile, &upcoming);
+            if (before < count) advance(tile, index, rows + before, count - before, key_dim, &upcoming);
         }
-        for (int t = MAX(0, d->kept - first); t < count; t++) write_output(d, head, first + t - d->kept, rows[t].out);
+        for (int t = MAX(0, d->kept - first); t < count; t++)
+            write_output(d, head, first + t - d->kept, rows[t].out);
     }
     if (d->preview) preview_rows(d, head, memory, rows);
 }
@@ -215,7 +232,8 @@ EXPORT int delta(
     const PreviewWeights *preview, int certain
 ) {
     if (*kept < 0 || *kept > room || (preview && rows > ROW_BLOCK)) return DECLINED;
-    Delta d = {out, new_memory, projected, tape, memory, type, rows, *kept, *kept + (certain ? rows : 0), *w, preview};
+    int saved = *kept + (certain ? rows : 0);
+    Delta d = {out, new_memory, projected, tape, memory, type, rows, *kept, saved, *w, preview};
     d.channels = 2 * w->key_heads * w->key_dim + w->value_heads * w->value_dim;
     d.tape_columns = d.channels + 2 * w->value_heads;
     d.columns = d.tape_columns + w->value_heads * w->value_dim;

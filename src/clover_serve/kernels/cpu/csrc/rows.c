@@ -72,7 +72,8 @@ static void norm_rows(const void *job, int item, int next) {
         load_row(row, n.x, n.type, start, n.width);
         if (n.update) {
             for (int i = 0; i < n.width; i += LANES)
-                row[i / LANES] = round_to(row[i / LANES] + load(n.update, n.type, start + i, n.width - i), n.type);
+                row[i / LANES] =
+                    round_to(row[i / LANES] + load(n.update, n.type, start + i, n.width - i), n.type);
             store_row(n.sum, n.type, start, n.width, row);
         }
         rms_norm(row, n.width, n.weight, n.eps);
@@ -92,7 +93,8 @@ EXPORT int add_norm(
 
 // `base` is [tap, width] and `adjust` is [rows, tap, groups].
 static void two_taps(
-    void *out, const void *z, int type, int rows, int width, const float *base, const float *adjust, int groups
+    void *out, const void *z, int type, int rows, int width, const float *base, const float *adjust,
+    int groups
 ) {
     vfloat kernel[CEIL_DIV(width, LANES)], sum[CEIL_DIV(width, LANES)];
     int size = width / groups;

@@ -26,6 +26,7 @@ typedef __m256i native;
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define EXPORT __attribute__((visibility("default")))
@@ -39,7 +40,7 @@ typedef int32_t vint __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint32_t vword __attribute__((vector_size(4 * LANES), may_alias));
 typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
-typedef int8_t vbyte __attribute__((vector_size(LANES)));
+typedef uint32_t quad __attribute__((vector_size(16)));
 
 #define CACHE_LINE 64
 
@@ -57,7 +58,13 @@ INLINE vfloat choose(vint mask, vfloat yes, vfloat no) {
     return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
 }
 
-INLINE vfloat larger(vfloat a, vfloat b) { return choose(a > b, a, b); }
+INLINE vfloat larger(vfloat a, vfloat b) {
+#ifdef X86
+    return X86(max_ps)(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
 
 INLINE vfloat mul_add(vfloat a, vfloat b, vfloat c) {
 #ifdef X86
@@ -171,7 +178,8 @@ INLINE void store_whole(void *to, int type, vfloat x) {
 
 // Up to LANES numbers from `index` on; `left` is how many the row still has. Missing lanes are 0.
 INLINE vfloat load(const void *array, int type, long index, long left) {
-    if (LIKELY(left >= LANES && type == BFLOAT16)) return load_whole((const uint16_t *)array + index, BFLOAT16);
+    if (LIKELY(left >= LANES && type == BFLOAT16))
+        return load_whole((const uint16_t *)array + index, BFLOAT16);
     const char *from = (const char *)array + index * size_of(type);
     if (LIKELY(left >= LANES)) return load_whole(from, type);
     vfloat ragged = {0};
@@ -199,8 +207,6 @@ float dot(const vfloat *a, const vfloat *b, long count);
 void rms_norm(vfloat *row, long count, const float *weight, float eps);
 
 // ---- Transposition
-
-typedef uint32_t quad __attribute__((vector_size(16)));
 
 // Transposes each 4 x 4 square of words that the four vectors hold side by side.
 INLINE void transpose_squares(vword v[4]) {
@@ -240,6 +246,19 @@ INLINE void store_columns(uint8_t *rows, long stride, const vword columns[4]) {
     transpose_squares(words);
     UNROLL for (int row = 0; row < LANES; row++)
         memcpy(rows + row * stride, (const char *)&words[row % 4] + row / 4 * sizeof(quad), sizeof(quad));
+}
+
+// Each lane's low byte, in the first LANES bytes.
+INLINE quad low_bytes(vword words) {
+#if LANES == 16
+    return (quad)_mm512_cvtepi32_epi8((native)words);
+#elif LANES == 8
+    native halves = _mm256_shuffle_epi8((native)words, _mm256_set1_epi32(0x0C080400));
+    return (quad)_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+#else
+    words &= 0xFF;
+    return (quad){words[0] | words[1] << 8 | words[2] << 16 | words[3] << 24};
+#endif
 }
 
 // ---- Integer dot products

@@ -8,7 +8,8 @@
 #define FLOAT_DEPTH 128  // columns unpacked to floats at a time
 
 // Inputs whose sums stay in registers.
-#define HELD (LANES == 16 ? 6 : 4)
+#define MOST_HELD 6
+#define HELD (LANES == 16 ? MOST_HELD : 4)
 
 // ---- Inputs
 
@@ -19,37 +20,43 @@ typedef struct {
     float group_sum;           // of the rounded values so far in this group of weights; it meets the bias
 } Block;
 
-// Bytes 0 to 7 become 0 2 4 6 1 3 5 7.
-INLINE uint64_t evens_first(uint64_t bytes) {
-    uint64_t swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
+typedef uint64_t Eights __attribute__((vector_size(16)));
+
+// In each 8 bytes, 0 to 7 become 0 2 4 6 1 3 5 7.
+INLINE Eights evens_first(Eights bytes) {
+    Eights swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
     bytes ^= swap ^ swap << 8;
     swap = (bytes ^ bytes >> 16) & 0x00000000FFFF0000;
     return bytes ^ swap ^ swap << 16;
 }
 
+// Two passes, so that no block waits for its own scale or for the block before it.
 static void round_row(Block *blocks, const void *x, int type, long start, const Matrix *matrix) {
-    float group_sum = 0;
-    for (int column = 0; column < matrix->in; column += BLOCK) {
-        vfloat values[BLOCK / LANES], largest = splat(1e-30f), sum = {0};
-        UNROLL for (int part = 0; part < BLOCK / LANES; part++) {
-            values[part] = load(x, type, start + column + part * LANES, LANES);
-            largest = larger(largest, (vfloat)((vword)values[part] & 0x7FFFFFFF));
+    int count = matrix->in / BLOCK, group_blocks = matrix->group / BLOCK;
+    for (long block = 0; block < count; block++) {
+        vfloat largest = splat(1e-30f);
+        UNROLL for (int i = 0; i < BLOCK; i += LANES) {
+            vfloat values = load(x, type, start + block * BLOCK + i, LANES);
+            largest = larger(largest, (vfloat)((vword)values & 0x7FFFFFFF));
         }
         // Two clear low bits make the offset exact.
-        float scale = ((vfloat)((vword)splat(lane_max(largest) * (1 / 127.0f)) & ~3u))[0], inverse = 1 / scale;
-        uint64_t bytes[BLOCK / 8];
-        UNROLL for (int part = 0; part < BLOCK / LANES; part++) {
-            vfloat rounded = mul_add(values[part], splat(inverse), splat(ROUNDER));
-            vbyte codes = __builtin_convertvector((vint)rounded, vbyte);
-            memcpy((char *)bytes + part * LANES, &codes, LANES);
+        blocks[block].scale = ((vfloat)((vword)splat(lane_max(largest) * (1 / 127.0f)) & ~3u))[0];
+    }
+    bool interleaved = matrix->bits == 4;
+    float group_sum = 0;
+    for (long block = 0; block < count; block++) {
+        float scale = blocks[block].scale, inverse = 1 / scale;
+        vfloat sum = {0};
+        UNROLL for (int i = 0; i < BLOCK; i += LANES) {
+            vfloat values = load(x, type, start + block * BLOCK + i, LANES);
+            vfloat rounded = mul_add(values, splat(inverse), splat(ROUNDER));
+            Eights codes = (Eights)low_bytes((vword)rounded);
+            if (interleaved) codes = evens_first(codes);
+            memcpy(&blocks[block].codes[i / 4], &codes, LANES);
             sum += rounded - ROUNDER;
         }
-        if (matrix->bits == 4)
-            for (int part = 0; part < BLOCK / 8; part++) bytes[part] = evens_first(bytes[part]);
-        group_sum = (column & (matrix->group - 1) ? group_sum : 0) + lane_sum(sum) * scale;
-        Block *block = &blocks[column / BLOCK];
-        memcpy(block->codes, bytes, BLOCK);
-        block->scale = scale, block->offset = -ROUNDER * scale, block->group_sum = group_sum;
+        group_sum = (block & (group_blocks - 1) ? group_sum : 0) + lane_sum(sum) * scale;
+        blocks[block].offset = -ROUNDER * scale, blocks[block].group_sum = group_sum;
     }
 }
 
@@ -77,7 +84,8 @@ static void prepare_rows(const void *job, int item, int next) {
 Inputs prepare_inputs(const void *x, int type, int rows, const Matrix *matrix) {
     Inputs inputs = {.rounded = matrix->bits && type != FLOAT32};
     // The spare line keeps rows of floats from all falling into the same few cache sets.
-    long bytes = inputs.rounded ? matrix->in / BLOCK * sizeof(Block) : matrix->in * sizeof(float) + CACHE_LINE;
+    long bytes =
+        inputs.rounded ? matrix->in / BLOCK * sizeof(Block) : matrix->in * sizeof(float) + CACHE_LINE;
     inputs.stride = CEIL_DIV(bytes, CACHE_LINE) * CACHE_LINE;
     inputs.data = aligned_alloc(CACHE_LINE, rows * inputs.stride);
     Preparation job = {inputs, x, matrix, type, rows};
@@ -101,7 +109,7 @@ INLINE Panel panel_of(const Matrix *matrix, const uint8_t *array, long stride, T
     return (Panel){array + tile.first[side] * stride, stride, tile.rows[side], at_edge};
 }
 
-static __attribute__((noinline)) void copy_edge(quad rows[LANES], Panel panel, long offset) {
+NOINLINE void copy_edge(quad rows[LANES], Panel panel, long offset) {
     memset(rows, 0, LANES * sizeof(quad));
     for (int row = 0; row < panel.rows && offset < panel.stride; row++)
         memcpy(&rows[row], panel.data + row * panel.stride + offset, MIN(panel.stride - offset, 16));
@@ -178,7 +186,9 @@ INLINE void prefetch_step(Prefetch *p) {
     p->done = done;
 }
 
-INLINE void unpack_blocks_of(Codes *codes, const Panel panels[2], int first, int count, Prefetch *ahead, int bits) {
+INLINE void unpack_blocks_of(
+    Codes *codes, const Panel panels[2], int first, int count, Prefetch *ahead, int bits
+) {
     for (int side = 0; side < 2; side++) {
         Panel panel = panels[side];
         for (int block = 0; block < count; block++) {
@@ -188,7 +198,9 @@ INLINE void unpack_blocks_of(Codes *codes, const Panel panels[2], int first, int
     }
 }
 
-static void unpack_blocks(Codes *codes, const Panel panels[2], int first, int count, Prefetch *ahead, int bits) {
+NOINLINE void unpack_blocks(
+    Codes *codes, const Panel panels[2], int first, int count, Prefetch *ahead, int bits
+) {
     switch (bits) {
         case 2: unpack_blocks_of(codes, panels, first, count, ahead, 2); break;
         case 3: unpack_blocks_of(codes, panels, first, count, ahead, 3); break;
@@ -217,8 +229,10 @@ INLINE int next_held(int left) { return left <= HELD ? left : left < 2 * HELD ? 
 
 #define EACH_SUM UNROLL for (int i = 0; i < held; i++) UNROLL for (int side = 0; side < 2; side++)
 
-INLINE void add_floats(int held, const Pair *columns, int depth, const void *const *inputs, int offset, Pair *sums) {
-    Pair total[6];
+INLINE void add_floats(
+    int held, const Pair *columns, int depth, const void *const *inputs, int offset, Pair *sums
+) {
+    Pair total[MOST_HELD];
     EACH_SUM total[i][side] = sums[i][side];
     for (long d = 0; d < depth; d++)
         EACH_SUM {
@@ -245,30 +259,35 @@ typedef struct {
     int group_shift;    // block >> group_shift is its group
 } Chunk;
 
-INLINE void add_blocks(int held, Chunk chunk, const void *const *inputs, Pair *sums, Prefetch *ahead, bool small) {
-    Pair total[6];
-    EACH_SUM total[i][side] = sums[i][side];
-    for (long block = 0; block < chunk.blocks; block++) {
+INLINE void add_blocks(
+    int held, Chunk chunk, const void *const *inputs, Pair *sums, Prefetch *ahead, bool small
+) {
+    Pair total[MOST_HELD];
+    const Block *x[MOST_HELD];
+    EACH_SUM total[i][side] = sums[i][side], x[i] = (const Block *)inputs[i] + chunk.first;
+    const Pair *scale = chunk.scales, *bias = chunk.biases;
+    for (long block = 0; block < chunk.blocks; scale++, bias++) {
         prefetch_step(ahead);
-        const Block *x[6];
-        vint dots[6][2];
-        EACH_SUM x[i] = (const Block *)inputs[i] + chunk.first + block, dots[i][side] = dots_start();
-        UNROLL for (int part = 0; part < BLOCK / 4; part++) EACH_SUM {
-            vint four = (vint){0} + x[i]->codes[part];
-            dots[i][side] = dots_add(dots[i][side], chunk.codes[block][part][side], four, small);
+        for (long end = block + (1 << chunk.group_shift); block < end; block++) {
+            vint dots[MOST_HELD][2];
+            EACH_SUM dots[i][side] = dots_start();
+            UNROLL for (int part = 0; part < BLOCK / 4; part++) EACH_SUM {
+                vint four = (vint){0} + x[i][block].codes[part];
+                dots[i][side] = dots_add(dots[i][side], chunk.codes[block][part][side], four, small);
+            }
+            EACH_SUM {
+                vfloat product = dots_scaled(dots[i][side], x[i][block].scale, x[i][block].offset, small);
+                total[i][side] = mul_add(product, (*scale)[side], total[i][side]);
+            }
         }
-        long group = block >> chunk.group_shift;
-        EACH_SUM {
-            vfloat product = dots_scaled(dots[i][side], x[i]->scale, x[i]->offset, small);
-            total[i][side] = mul_add(product, chunk.scales[group][side], total[i][side]);
-        }
-        if ((block + 1) >> chunk.group_shift != group)
-            EACH_SUM total[i][side] = mul_add(splat(x[i]->group_sum), chunk.biases[group][side], total[i][side]);
+        EACH_SUM total[i][side] = mul_add(splat(x[i][block - 1].group_sum), (*bias)[side], total[i][side]);
     }
     EACH_SUM sums[i][side] = total[i][side];
 }
 
-static void accumulate_blocks(Chunk chunk, int bits, const void *const *inputs, int count, Pair *sums, Prefetch *ahead) {
+NOINLINE void accumulate_blocks(
+    Chunk chunk, int bits, const void *const *inputs, int count, Pair *sums, Prefetch *ahead
+) {
     for (int i = 0, held; i < count; i += held) {
         held = next_held(count - i);
 #ifndef __AVX512VNNI__
@@ -300,7 +319,9 @@ static void accumulate_dequantized(Chunk chunk, int bits, const void *const *inp
 
 // ---- Tiles
 
-static void multiply_dense(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums) {
+static void multiply_dense(
+    const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums
+) {
     long stride = m->in * size_of(m->type);
     Panel panels[2] = {panel_of(m, m->weight, stride, tile, 0), panel_of(m, m->weight, stride, tile, 1)};
     int depth = count > 2 * HELD ? FLOAT_DEPTH : BLOCK;
@@ -324,10 +345,10 @@ void multiply_tile(
         return;
     }
     int group_shift = __builtin_ctz(m->group / BLOCK), blocks = m->in / BLOCK, groups = blocks >> group_shift;
-    int span = SPAN_GROUPS << group_shift, passes = 1 + (rounded ? CEIL_DIV(count, HELD) : 0);
+    int span = SPAN_GROUPS << group_shift, passes = rounded ? CEIL_DIV(count, HELD) : 0;
     long stride = (long)blocks * 4 * m->bits, scale_stride = groups * size_of(m->type);
     Panel panels[2] = {panel_of(m, m->weight, stride, tile, 0), panel_of(m, m->weight, stride, tile, 1)};
-    Prefetch ahead = plan_prefetch(m->weight, stride, next, blocks * passes);
+    Prefetch ahead = plan_prefetch(m->weight, stride, next, blocks + groups * passes);
 
     // Each group's scale, and its bias.
     const uint8_t *arrays[2] = {m->scales, m->biases};

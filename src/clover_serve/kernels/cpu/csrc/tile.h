@@ -1,9 +1,9 @@
 // The matrix product that every large kernel is built on.
 //
-// Weights are read where MLX keeps them. A *panel* is LANES rows of a matrix, transposed on the fly so that each
-// lane is one output; a *tile* is two panels. An input is then broadcast to all lanes, so nothing is summed
-// across a vector, and unpacking a tile is paid once for all the inputs that share it. Each output adds up its
-// terms from left to right, which makes it independent of how many inputs there are.
+// Weights are read where MLX keeps them. A *panel* is LANES rows of a matrix, transposed on the fly so that
+// each lane is one output; a *tile* is two panels. An input is then broadcast to all lanes, so nothing is
+// summed across a vector, and unpacking a tile is paid once for all the inputs that share it. Each output
+// adds up its terms from left to right, which makes it independent of how many inputs there are.
 #pragma once
 
 #include "simd.h"
