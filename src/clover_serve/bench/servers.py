@@ -7,9 +7,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
-from typing import IO
 
 from clover_serve.bench.client import Client
 from clover_serve.bench.mlx_lm_view import write_view
@@ -19,47 +18,45 @@ from clover_serve.errors import CloverError
 GRACE_SECONDS = 15
 
 
-@contextmanager
-def clover_server(flags: Sequence[str]) -> Iterator[Client]:
-    """Its progress and its errors go straight to the user."""
-    with _serving("clover-serve", ["clover_serve", "serve", *flags], {"CLOVER_API_KEY": ""}, None) as client:
-        yield client
+def clover_server(flags: Sequence[str]) -> AbstractContextManager[Client]:
+    return _serving("clover-serve", ["clover_serve", "serve", *flags], {"CLOVER_API_KEY": ""})
 
 
 @contextmanager
 def mlx_lm_server(model: Path, dtype: Precision) -> Iterator[Client]:
-    """It logs every request, so its output is shown only after a failure."""
-    with tempfile.TemporaryDirectory(prefix="clover-bench-") as view, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryDirectory(prefix="clover-bench-") as view:
         write_view(model, Path(view), dtype)
         # The only code in the view is ours, and offline mode keeps any other from being fetched.
-        command = ["mlx_lm", "server", "--model", view, "--trust-remote-code"]
-        try:
-            with _serving("mlx-lm", command, {"HF_HUB_OFFLINE": "1"}, log) as client:
-                client.model = "default_model"
-                yield client
-        except CloverError:
-            log.seek(0)
-            print(*log.read().decode(errors="replace").splitlines()[-5:], sep="\n", file=sys.stderr)
-            raise
+        command = ["mlx_lm", "server", "--model", view, "--trust-remote-code", "--log-level", "WARNING"]
+        with _serving("mlx-lm", command, {"HF_HUB_OFFLINE": "1"}) as client:
+            client.model = "default_model"
+            yield client
 
 
 @contextmanager
-def _serving(
-    name: str, module: Sequence[str], env: dict[str, str], log: IO[bytes] | None
-) -> Iterator[Client]:
+def _serving(name: str, module: Sequence[str], env: dict[str, str]) -> Iterator[Client]:
+    """Shows the server's start-up. Its later log would break the progress bar, and is shown on failure."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-P", "-m", *module, "--host", "127.0.0.1", "--port", str(port)]
-    with closing(Client(f"http://127.0.0.1:{port}")) as client:
-        process = subprocess.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL, stderr=log)
+    with (
+        closing(Client(f"http://127.0.0.1:{port}")) as client,
+        tempfile.NamedTemporaryFile() as sink,
+        Path(sink.name).open(errors="replace", newline="") as log,
+    ):
+        process = subprocess.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL, stderr=sink)
         try:
-            while client.health() is None:  # no deadline: the model may be downloading
-                if process.poll() is not None:
-                    raise CloverError(
-                        f"{name} stopped before it was ready (status {process.returncode}); see above."
-                    )
+            ready = False
+            while not ready:  # no deadline: a large model on a slow disk takes minutes
                 time.sleep(0.2)
+                ready, status = client.health() is not None, process.poll()
+                print(log.read(), end="", file=sys.stderr, flush=True)
+                if status is not None:
+                    raise CloverError(f"{name} stopped before it was ready (status {status}); see above.")
             yield client
+        except CloverError:
+            sys.stderr.writelines(log.readlines()[-5:])
+            raise
         finally:
             _stop(process)
 

@@ -1,0 +1,82 @@
+"""A report on this machine and the kernels, to paste into a bug report. It downloads nothing."""
+
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from .. import __version__, machine
+from ..core import EngineOptions
+from ..engine import device, startup
+from ..engine.contest import recall
+from ..engine.memory import GB, plan_memory
+from ..errors import CloverError
+from ..kernels import Kernels, reference
+from ..kernels.backend import on_gpu
+from ..weights.synthetic import synthetic_checkpoint
+
+VERIFY_ROWS = 5
+"""The timed call of each kernel is the one nearest a typical verify."""
+
+
+class Doctor:
+    def __init__(self, options: EngineOptions) -> None:
+        self.options = options
+        self.kernels = startup.start_kernels(options)
+        self._fast_path_works = True
+
+    @property
+    def healthy(self) -> bool:
+        return self.kernels.set_aside.keys() <= set(self.options.disabled_kernels) and self._fast_path_works
+
+    def report(self) -> Iterator[str]:
+        """Line by line, so that whatever was found stays on screen if a later step hangs."""
+        system = (
+            f"macOS {mac}" if (mac := platform.mac_ver()[0]) else f"{platform.system()} {platform.release()}"
+        )
+        yield f"clover-serve  {__version__} (Python {platform.python_version()}, MLX {version('mlx')})"
+        yield f"System        {system}, {platform.machine()}"
+        yield f"Chip          {device.device_name()}"
+        limit = device.memory_limit()
+        yield f"Memory        {machine.total_memory() / GB:.1f} GB, of which a model may use {limit / GB:.1f} GB"
+        yield f"Clover 4-bit  {what_fits(self.kernels, limit)}"
+        yield f"Kernels       {self.kernels.backend.name}"
+        if not self.kernels.backend.operations:
+            return
+        yield ""
+        yield from self._kernel_table()
+        for key, times in recall().items():
+            yield f"\nWhole cycles with each kernel, as timed when serving ({key}):"
+            for name, pair in times.items():
+                yield f"{name:15} {pair['tuned'] * 1e3:8.2f} ms tuned {pair['stock'] * 1e3:8.2f} ms stock"
+
+    def _kernel_table(self) -> Iterator[str]:
+        kernels = self.kernels
+        modes, _ = startup.load(synthetic_checkpoint(kernels, shallow=True), self.options)
+        passed = startup.check_kernels(modes)
+        yield "Each kernel against stock MLX, on random weights of Clover's widths. Times are of one call alone."
+        yield f"{'kernel':15} {'check':18} {'tuned ms':>9} {'stock ms':>9}"
+        for name in reference.__all__:
+            calls = [call for call in passed if call.name == name]
+            if name in kernels.set_aside:
+                yield f"{name:15} {kernels.set_aside[name]}"
+            elif not calls:
+                yield f"{name:15} stock MLX is used"
+            else:
+                call = min(calls, key=lambda call: abs(call.rows - VERIFY_ROWS))
+                tuned = call.seconds(kernels.tuned[name], repeats=5)
+                stock = call.seconds(getattr(reference, name), repeats=5 if on_gpu() else 1)
+                check = f"ok, {len(calls)} shape{'s' * (len(calls) > 1)}"
+                yield f"{name:15} {check:18} {tuned * 1e3:9.3f} {stock * 1e3:9.3f}"
+        if on_gpu():
+            startup.speed_up(modes, contests=False)
+            self._fast_path_works = kernels.compiling
+            yield f"\nCompiled, pipelined cycles: {'ok' if kernels.compiling else 'FAILED'}"
+
+
+def what_fits(kernels: Kernels, limit: int) -> str:
+    checkpoint = synthetic_checkpoint(kernels, shallow=False)
+    try:
+        plan = plan_memory(checkpoint.target.config, checkpoint.nbytes, 2, limit, None, on_gpu())
+    except CloverError as error:
+        return f"does not fit. {error}"
+    return f"fits with its drafter ({plan.weights / GB:.1f} GB), at a context of {plan.context} tokens"
