@@ -4,8 +4,10 @@ import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.utils import load_model
 from tokenizers import Tokenizer
 
+from clover_serve.bench.mlx_lm_view import write_view
 from random_pack import folders, plan, q4_0, text
 from tests.paths import shared
 
@@ -97,6 +99,20 @@ def test_the_gguf_holds_exactly_the_weights_of_the_pack(tmp_path):
         "blk.0.ssm_norm.weight": ours("0.linear_attn.norm.weight"),
     }.items():
         np.testing.assert_array_equal(theirs[name], expected, err_msg=name)
+
+
+def test_after_forty_layers_logits_and_routing_still_follow_the_text(tmp_path):
+    depth = {key: TRUE[key] for key in ("num_hidden_layers", "layer_types")}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    folders.write_model(tmp_path / "pack", NARROW | depth | heads | {"num_experts": 64}, seed=0)
+    write_view(tmp_path / "pack", tmp_path)
+    model, _ = load_model(tmp_path, trust_remote_code=True)
+    router, scores = model.layers[-1].mlp.gate, []
+    model.layers[-1].mlp.gate = lambda rows: scores.append(router(rows)) or scores[-1]
+    logits = model(mx.arange(64)[None])[0]
+    assert mx.isfinite(logits).all()
+    assert len(set(logits.argmax(axis=-1).tolist())) > 32
+    assert len(set(mx.argsort(scores[0])[..., -8:].flatten().tolist())) > 48
 
 
 @pytest.mark.parametrize("source", [None, "real/qwen3.6"])
