@@ -130,7 +130,8 @@ def dump_logits(args: argparse.Namespace) -> list[Figures]:
 
     ids, path = args.logits
     tokens = [int(token) for token in ids.split(",")]
-    np.save(path, LlamaCpp(args, context=max(len(tokens), 32)).run(tokens, rows=len(tokens)))
+    model = LlamaCpp(args, context=max(len(tokens), 32))  # it owns the logits' memory
+    np.save(path, model.run(tokens, rows=len(tokens)))
     return []
 
 

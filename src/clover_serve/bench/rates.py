@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from clover_serve.bench.client import Reply
 
-HEAD_TOKENS, TAIL_TOKENS = (
-    16,
-    4,
-)  # left out of a decode rate: the ramp up, and a last cycle that was cut short
+# Left out of a decode rate: the ramp up, and a last cycle that was cut short.
+HEAD_TOKENS, TAIL_TOKENS = 16, 4
 LOOP_RATIO = 0.5
 
 
