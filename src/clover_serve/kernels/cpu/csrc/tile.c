@@ -20,17 +20,18 @@ typedef struct {
     float group_sum;           // of the rounded values so far in this group of weights; it meets the bias
 } Block;
 
-typedef uint64_t Eights __attribute__((vector_size(16)));
-
-// In each 8 bytes, 0 to 7 become 0 2 4 6 1 3 5 7.
-INLINE Eights evens_first(Eights bytes) {
-    Eights swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
+// Reorders two runs of 8 bytes, each to 0 2 4 6 1 3 5 7.
+INLINE void put_evens_first(int32_t words[4]) {
+    uint64_t __attribute__((vector_size(16))) bytes, swap;
+    memcpy(&bytes, words, sizeof bytes);
+    swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
     bytes ^= swap ^ swap << 8;
     swap = (bytes ^ bytes >> 16) & 0x00000000FFFF0000;
-    return bytes ^ swap ^ swap << 16;
+    bytes ^= swap ^ swap << 16;
+    memcpy(words, &bytes, sizeof bytes);
 }
 
-// Two passes, so that no block waits for its own scale or for the block before it.
+// Separate passes, so that no block waits for its own scale or for the block before it.
 static void round_row(Block *blocks, const void *x, int type, long start, const Matrix *matrix) {
     int count = matrix->in / BLOCK, group_blocks = matrix->group / BLOCK;
     for (long block = 0; block < count; block++) {
@@ -42,7 +43,6 @@ static void round_row(Block *blocks, const void *x, int type, long start, const 
         // Two clear low bits make the offset exact.
         blocks[block].scale = ((vfloat)((vword)splat(lane_max(largest) * (1 / 127.0f)) & ~3u))[0];
     }
-    bool interleaved = matrix->bits == 4;
     float group_sum = 0;
     for (long block = 0; block < count; block++) {
         float scale = blocks[block].scale, inverse = 1 / scale;
@@ -50,14 +50,16 @@ static void round_row(Block *blocks, const void *x, int type, long start, const 
         UNROLL for (int i = 0; i < BLOCK; i += LANES) {
             vfloat values = load(x, type, start + block * BLOCK + i, LANES);
             vfloat rounded = mul_add(values, splat(inverse), splat(ROUNDER));
-            Eights codes = (Eights)low_bytes((vword)rounded);
-            if (interleaved) codes = evens_first(codes);
+            quad codes = low_bytes((vword)rounded);
             memcpy(&blocks[block].codes[i / 4], &codes, LANES);
             sum += rounded - ROUNDER;
         }
         group_sum = (block & (group_blocks - 1) ? group_sum : 0) + lane_sum(sum) * scale;
         blocks[block].offset = -ROUNDER * scale, blocks[block].group_sum = group_sum;
     }
+    if (matrix->bits == 4)
+        for (long block = 0; block < count; block++)
+            UNROLL for (int i = 0; i < BLOCK / 4; i += 4) put_evens_first(&blocks[block].codes[i]);
 }
 
 typedef struct {
