@@ -47,7 +47,7 @@ CLOVER = {
 def mlx_lm_launches(rows: int) -> Launches:
     """From token ids to logits and the next caches, without sampling."""
     step = _step(rows)
-    with _seeming_metal():
+    with seeming_metal():
         return count_launches(step)
 
 
@@ -65,7 +65,7 @@ def mlx_lm_graph_seconds(rows: int, repeats: int = 20) -> float:
     # Each of these is one node on Metal and many elsewhere, so one cheap node stands in for it.
     stand_ins = dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), lambda x, *_, **__: -x)
     with (
-        _seeming_metal(),
+        seeming_metal(),
         mock.patch.multiple(mx.fast, **stand_ins),
         mock.patch.object(mx, "dequantize", _embeddings),
     ):
@@ -75,7 +75,7 @@ def mlx_lm_graph_seconds(rows: int, repeats: int = 20) -> float:
 def gated_delta_on_metal(factory: Callable[..., Any] = mx.fast.metal_kernel) -> ModuleType:
     """A private copy of mlx-lm's DeltaNet module, with the kernels that it makes only on a Mac."""
     importlib.import_module("mlx_lm.models.qwen3_5_moe")  # the public modules load as they always do
-    with _seeming_metal(), mock.patch.object(mx.fast, "metal_kernel", factory):
+    with seeming_metal(), mock.patch.object(mx.fast, "metal_kernel", factory):
         return _private_copy("gated_delta")
 
 
@@ -86,7 +86,7 @@ def _embeddings(packed: mx.array, scales: mx.array, *_: Any, **__: Any) -> mx.ar
 def _step(rows: int) -> Callable[[], Any]:
     model = _model()
     filled = model.make_cache()
-    with _seeming_metal():
+    with seeming_metal():
         with_metal_kernels(lambda: model(mx.zeros((1, CONTEXT), mx.int32), cache=filled))
     hollow(filled)
     tokens = hollow(mx.zeros((1, rows), mx.int32))
@@ -135,8 +135,8 @@ def _private_copy(name: str) -> ModuleType:
 
 
 @contextmanager
-def _seeming_metal() -> Iterator[None]:
-    """The two questions by which mlx-lm chooses its Metal kernel get a Mac's answers."""
+def seeming_metal() -> Iterator[None]:
+    """The two questions by which code chooses its Metal path get a Mac's answers."""
     with (
         mock.patch.object(mx.metal, "is_available", lambda: True),
         mock.patch.object(mx, "default_device", lambda: mx.gpu),

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 REQUESTS = sorted((Path(__file__).parent / "requests").glob("*.json"))
-UNSUPPORTED = {"fault-image-for-text-model": "messages", "fault-tool-choice-named": "tool_choice"}
+UNSUPPORTED = {"fault-tool-choice-named": "tool_choice"}
 
 
 @pytest.mark.parametrize("path", REQUESTS, ids=lambda path: path.stem)

@@ -11,12 +11,13 @@ import sys
 from collections.abc import Sequence
 
 from clover_serve import __version__
-from clover_serve.cli import bench, serve
+from clover_serve.cli import bench, doctor, serve
 from clover_serve.errors import CloverError
 
 VERBS = [
     serve,
     bench,
+    doctor,
 ]
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
 

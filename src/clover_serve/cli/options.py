@@ -40,6 +40,14 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="decay the history in preview passes, as Clover's first release did",
     )
+    add_kernel_flags(flags)
+    flags.add_argument(
+        "--dtype", choices=get_args(Precision), default="auto", help="the type to compute in (default: auto)"
+    )
+    flags.add_argument("--no-wired-memory", action="store_true", help="let macOS page the weights out")
+
+
+def add_kernel_flags(flags: argparse._ArgumentGroup) -> None:
     flags.add_argument(
         "--kernels", choices=get_args(BackendName), default="auto", help="the back end (default: auto)"
     )
@@ -50,10 +58,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="run this operation on the reference back end; may be repeated",
     )
-    flags.add_argument(
-        "--dtype", choices=get_args(Precision), default="auto", help="the type to compute in (default: auto)"
-    )
-    flags.add_argument("--no-wired-memory", action="store_true", help="let macOS page the weights out")
 
 
 def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) -> EngineOptions:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -11,49 +12,70 @@ log = logging.getLogger(__name__)
 Floats = npt.NDArray[np.float64]
 
 CONFIDENCE_LIMIT = 0.998
-PRIOR = (-0.4, 0.8)
-"""Offset and slope. They fit Kapitsa's finding that a first draft of confidence 0.7 is right 55% of the time."""
-
-PRIOR_VARIANCE = (0.5, 0.1)
-DRIFT = (2e-3, 2e-4)
-"""Variance added at each update, so that the fit follows a change of subject."""
+OFFSET_DRIFT, SLOPE_DRIFT = 2e-3, 2e-4
+"""Variance added at each update, so that a fit follows a change of subject."""
 
 MISSES_TO_WARN = 40
 MISSES_PER_HIT = 10
 """A right first draft makes up for this many wrong ones."""
 
 
-def log_odds(confidence: Floats) -> Floats:
-    q = np.clip(confidence, 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)
-    odds: Floats = np.log(q / (1 - q))
-    return odds
+@dataclass
+class Fit:
+    """sigmoid(offset + slope * x), fitted online by an extended Kalman filter."""
+
+    offset: float = 0.0
+    slope: float = 0.0
+    offset_variance: float = 0.2
+    slope_variance: float = 0.02
+    covariance: float = 0.0
+
+    def at(self, x: float) -> float:
+        return self.offset + self.slope * x
+
+    def update(self, x: float, right: bool, base: float) -> None:
+        p = 1 / (1 + math.exp(-base - self.at(x)))
+        curvature = max(p * (1 - p), 0.05)  # the floor keeps one surprise from overturning the fit
+        to_offset = self.offset_variance + self.covariance * x
+        to_slope = self.covariance + self.slope_variance * x
+        damping = 1 / (1 + curvature * (to_offset + to_slope * x))
+        self.offset = min(max(self.offset + damping * to_offset * (right - p), -8), 8)
+        self.slope = min(max(self.slope + damping * to_slope * (right - p), -3), 3)
+        self.offset_variance += OFFSET_DRIFT - curvature * damping * to_offset**2
+        self.slope_variance += SLOPE_DRIFT - curvature * damping * to_slope**2
+        self.covariance -= curvature * damping * to_offset * to_slope
 
 
 class Calibration:
-    """For each depth, sigmoid(offset + slope * log-odds), fitted online by an extended Kalman filter."""
+    """A fit on the log-odds of the drafter's confidence for the first draft, and a correction for each deeper one.
+
+    Deeper drafts are graded only after right ones, so they must inherit the news that a drafter is bad.
+    """
 
     def __init__(self, depths: int) -> None:
-        self.fit = np.tile(PRIOR, (depths, 1))  # [depths, 2]
-        self._covariance = np.tile(np.diag(PRIOR_VARIANCE), (depths, 1, 1))
+        # Kapitsa found a first draft of confidence 0.7 to be right 55% of the time.
+        self._fits = [Fit(-0.4, 0.8, offset_variance=1.0, slope_variance=0.1)] + [Fit() for _ in range(depths - 1)]
         self._misses = 0
         self._warned = False
 
+    @property
+    def terms(self) -> Floats:
+        """[2, depths]: the offsets, and the slopes."""
+        terms = np.array([[fit.offset for fit in self._fits], [fit.slope for fit in self._fits]])
+        terms[:, 1:] += terms[:, :1]
+        return terms
+
     def chances(self, confidence: Floats) -> Floats:
         """[..., depths]: that each draft is right, if those before it are."""
-        chances: Floats = 1 / (1 + np.exp(-self.fit[:, 0] - self.fit[:, 1] * log_odds(confidence)))
+        (offset, slope), q = self.terms, np.clip(confidence, 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)
+        chances: Floats = 1 / (1 + np.exp(-offset - slope * np.log(q / (1 - q))))
         return chances
 
     def learn(self, confidence: list[float], depth: int, right: bool) -> None:
-        if not math.isfinite(confidence[depth]):
-            return
-        x = np.array([1.0, float(log_odds(np.array(confidence[depth])))])
-        p = 1 / (1 + math.exp(-self.fit[depth] @ x))
-        curvature = max(p * (1 - p), 0.05)  # the floor keeps one surprise from overturning the fit
-        covariance = self._covariance[depth] + np.diag(DRIFT)
-        spread = covariance @ x
-        gain = spread / (1 + curvature * x @ spread)
-        self.fit[depth] = np.clip(self.fit[depth] + gain * (right - p), (-8, 0), (8, 3))
-        self._covariance[depth] = covariance - curvature * np.outer(gain, spread)
+        if math.isfinite(confidence[depth]):
+            q = min(max(confidence[depth], 1 - CONFIDENCE_LIMIT), CONFIDENCE_LIMIT)
+            x = math.log(q / (1 - q))
+            self._fits[depth].update(x, right, self._fits[0].at(x) if depth else 0.0)
         if depth == 0:
             self._watch(right)
 

@@ -11,13 +11,24 @@ from ..kernels.operands import Chance
 from .settings import Defaults, Settings
 
 
+class Slope(NamedTuple):
+    """A Ramp on the device. Its start is a position in the sequence, not in the reply."""
+
+    bonus: mx.array
+    start: mx.array
+    window: mx.array
+
+    def at(self, positions: mx.array) -> mx.array:
+        return self.bonus * mx.clip((positions - self.start) / self.window, 0.0, 1.0)
+
+
 class Steering(NamedTuple):
     """One request's sampling, as a compiled function takes it."""
 
     greedy: bool
     chance: Chance
-    ending: mx.array  # float32 [3]: a Ramp whose start is a position in the sequence, not in the reply
-    think_end: mx.array
+    ending: Slope
+    think_end: Slope
 
     @classmethod
     def of(cls, settings: Settings) -> "Steering":
@@ -27,7 +38,7 @@ class Steering(NamedTuple):
             seed=seed_words(settings.seed),
         )
         ending, think_end = (
-            floats(bonus, len(settings.prompt) - 1 + start, window)
+            Slope(floats(bonus), floats(len(settings.prompt) - 1 + start), floats(window))
             for bonus, start, window in (settings.ending, settings.think_end)
         )
         return cls(settings.temperature == 0, chance, ending, think_end)
@@ -40,13 +51,14 @@ def floats(*values: float) -> mx.array:
     return mx.array([float(value) for value in values])
 
 
+def after_first(rows: int) -> mx.array:
+    """Made from a list, like every small constant here: `arange` would be a launch in each cycle."""
+    return mx.array([False] + [True] * (rows - 1))
+
+
 def seed_words(*address: int) -> mx.array:
     digest = hashlib.blake2b(repr(address).encode(), digest_size=8).digest()
     return mx.array(list(struct.unpack("<2I", digest)), dtype=mx.uint32)
-
-
-def ramp(settings: mx.array, positions: mx.array) -> mx.array:
-    return settings[0] * mx.clip((positions - settings[1]) / settings[2], 0.0, 1.0)
 
 
 class Controls:
@@ -67,12 +79,12 @@ class Controls:
         """Each row as plain decoding would see it, had the drafts before it been accepted."""
         thinking = mx.array(True)
         if self.think_end_id is not None and fed.size > 1:
-            thinking = mx.cummax((fed == self.think_end_id) & (mx.arange(fed.size) > 0)) == 0
+            thinking = mx.cummax((fed == self.think_end_id) & after_first(fed.size)) == 0
         return self._apply(logits, positions, counts, steering, fed, thinking)
 
     def frozen(self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering) -> mx.array:
         """DiffuSpace's speculation: all rows share the reply's counts, and one row is nudged to `</think>`."""
-        first_on_ramp = positions == mx.maximum(positions[0], steering.think_end[1] + 1)
+        first_on_ramp = positions == mx.maximum(positions[:1], steering.think_end.start + 1)
         return self._apply(logits, positions, counts, steering, None, first_on_ramp)
 
     def in_block(
@@ -92,8 +104,8 @@ class Controls:
         fed: mx.array | None,
         nudged: mx.array,
     ) -> mx.array:
-        bonuses = self._banned + ramp(steering.ending, positions[:, None]) * self._ends
+        bonuses = self._banned + steering.ending.at(positions[:, None]) * self._ends
         if self.think_end_id is not None:
-            nudged = nudged.reshape(-1, 1) & (counts[self.think_end_id] == 0)
-            bonuses = bonuses + nudged * ramp(steering.think_end, positions[:, None]) * self._ends_thinking
+            nudged = nudged.reshape(-1, 1) & (counts[self.think_end_id : self.think_end_id + 1] == 0)
+            bonuses = bonuses + nudged * steering.think_end.at(positions[:, None]) * self._ends_thinking
         return self.kernels.penalize(logits, counts, fed, steering.chance.penalties, self._ids, bonuses)

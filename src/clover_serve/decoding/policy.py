@@ -20,6 +20,9 @@ HALF_LIFE = 48
 """In tokens: how soon a guess stops being taken as a sample of the next ones."""
 
 PRIOR_CONFIDENCE = 0.9
+GUESSES_PER_REVIEW = 3
+"""While drafting pays, it is reconsidered only this often, to spare the host."""
+
 FIRST_REST = 4
 PROBING_SHARE = 0.012
 """The share of time that goes on probing a drafter that does not pay."""
@@ -43,6 +46,7 @@ class WidthPolicy:
         self.rows = rows
         self.calibration = Calibration(rows - 1)
         self.copy_odds = CopyOdds()
+        self._impossible = np.triu(np.full((rows, rows), math.inf), 1)  # more live rows than rows
         self._clock = 0  # tokens so far
         self._guesses = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_GUESSES)
         self._rest, self._next_rest = 0, FIRST_REST
@@ -66,7 +70,7 @@ class WidthPolicy:
             best[0] = -math.inf
         row = int(best.argmax())
         live = int(sure[row].argmax())
-        terms = np.vstack([self.calibration.fit[:row].T, price[row, 1 : row + 1] - price[row, 0]])
+        terms = np.vstack([self.calibration.terms[:, :row], price[row, 1 : row + 1] - price[row, 0]])
         return Plan(
             row + 1, terms, live + 1, -math.inf if must_draft else float(sure[row, live] - sure[row, 0])
         )
@@ -79,15 +83,19 @@ class WidthPolicy:
     def remember(self, confidence: list[float]) -> None:
         """Take a guess as a sample of those to come, and rest the drafter for longer each time that it loses."""
         self._guesses.append((self._clock, confidence[: self.rows - 1]))
+        self._unconsidered += 1
+        if self._next_rest == FIRST_REST and self._unconsidered < GUESSES_PER_REVIEW:
+            return
         if self._reconsider():
             self._rest, self._next_rest = 0, FIRST_REST
         elif self._rest <= 0:
             longest = math.ceil(self.costs.draft / (PROBING_SHARE * self.costs.verify[0, 0]))
             self._rest = min(self._next_rest, longest)
-            self._next_rest = 2 * self._rest + 1
+            self._next_rest = max(2 * self._rest, FIRST_REST + 1)
 
     def _reconsider(self) -> bool:
         """Replay the remembered guesses at the best width. Returns whether drafting beats plain decoding."""
+        self._unconsidered = 0
         ages = np.array([self._clock - clock for clock, _ in self._guesses])
         weights = 0.5 ** ((ages - ages.min()) / HALF_LIFE)
         self._weights = weights / weights.sum()
@@ -109,7 +117,7 @@ class WidthPolicy:
     def _prices(self, rate: float) -> Floats:
         """[rows, live], in tokens."""
         seconds = self.costs.verify[: self.rows, : self.rows]
-        return np.where(np.tri(self.rows, dtype=np.bool_), rate * seconds, math.inf)
+        return np.asarray(rate * seconds + self._impossible)
 
 
 def expected_tokens(chances: Floats) -> Floats:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..kernels import Kernels
+from ..model.state import int32
 from .controls import Controls, Steering
 
 THRESHOLD_SCALE = 0.6
@@ -56,7 +57,7 @@ class Sampler:
         logits = self.controls.frozen(logits, positions, counts, steering)
         count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain.live)
         drafts = mx.roll(chain.tokens, -1)
-        tokens = mx.where(mx.arange(drafts.size) < count - 1, drafts, self.draw(logits, positions, steering))
+        tokens = mx.where(ordinals(drafts.size) < count, drafts, self.draw(logits, positions, steering))
         return settle(tokens, count, counts)
 
     def plausible(self, logits: mx.array, drafts: mx.array) -> mx.array:
@@ -68,23 +69,27 @@ class Sampler:
         self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
     ) -> Verdict:
         """The threshold rule's first token, which gets no bonus."""
-        off = mx.array([0.0, 0.0, 1.0])
+        off = steering.ending._replace(bonus=mx.array([0.0]))
         return self.exact(logits, chain, position, counts, steering._replace(ending=off, think_end=off))
 
 
+def ordinals(rows: int) -> mx.array:
+    return int32(*range(1, rows + 1))
+
+
 def following(position: mx.array, rows: int) -> mx.array:
-    return position + mx.array(list(range(1, rows + 1)), dtype=mx.int32)
+    return position + ordinals(rows)
 
 
 def leading(accepted: mx.array, live: mx.array) -> mx.array:
     """One more than the drafts accepted before the first that is not, and at most `live`."""
     if accepted.size == 0:
         return live
-    return mx.where(accepted, live, mx.minimum(mx.arange(1, accepted.size + 1), live)).min(keepdims=True)
+    return mx.where(accepted, live, mx.minimum(ordinals(accepted.size), live)).min(keepdims=True)
 
 
 def settle(tokens: mx.array, count: mx.array, counts: mx.array) -> Verdict:
-    kept = (mx.arange(tokens.size) < count).astype(mx.int32)
+    kept = (ordinals(tokens.size) <= count).astype(mx.int32)
     return Verdict(tokens, count, tokens[count - 1], counts.at[tokens].add(kept))
 
 

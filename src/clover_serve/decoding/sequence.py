@@ -7,7 +7,7 @@ import mlx.core as mx
 from ..model.segment import ALL_ROWS, Kind, Segment, Trace
 from ..model.state import int32
 from ..model.target import Target
-from .controls import Steering
+from .controls import Steering, after_first
 from .reply import Reply, Scores, Unread
 from .sampler import Chain, Rule, Sampler, Verdict
 from .settings import Settings
@@ -65,7 +65,7 @@ class Sequence:
         )
 
     def behind_anchor(self, filler: int, rows: int) -> mx.array:
-        return mx.where(mx.array([True] + [False] * (rows - 1)), self.anchor, filler)
+        return mx.where(after_first(rows), filler, self.anchor)
 
     def judge(self, rule: Rule, trace: Trace, chain: Chain, position: mx.array) -> Verdict:
         return self.kernels.compiled(rule)(trace.logits, chain, position, self.counts, self.steering)

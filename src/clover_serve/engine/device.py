@@ -6,7 +6,8 @@ import os
 import mlx.core as mx
 
 from .. import machine
-from ..kernels.choose import on_gpu
+from ..core import Precision
+from ..kernels.backend import on_gpu
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +16,10 @@ COMMAND_BUFFER_LIMITS = {"MLX_MAX_MB_PER_BUFFER": "2000", "MLX_MAX_OPS_PER_BUFFE
 give about five buffers a verify: few hand-overs, and an early start. MLX reads them when it first uses the GPU."""
 
 
-def raise_command_buffer_limits() -> None:
+def configure(dtype: Precision) -> None:
+    """Before MLX's first work. What the user has set in the environment stands."""
+    if dtype == "float32":
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 or a CUDA card would round float32 products
     if mx.metal.is_available():
         for name, value in COMMAND_BUFFER_LIMITS.items():
             os.environ.setdefault(name, value)

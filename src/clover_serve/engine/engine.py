@@ -6,10 +6,11 @@ import threading
 from concurrent.futures import Future
 from queue import SimpleQueue
 
+import mlx.core as mx
+
 from ..core import EngineInfo, EngineOptions, Request
 from ..decoding.modes import Modes
 from ..errors import CloverError, UnavailableError
-from ..kernels.choose import on_gpu
 from ..weights.checkpoint import Checkpoint
 from . import startup
 from .device import device_name
@@ -33,7 +34,9 @@ class Engine:
     def start(self) -> None:
         """Returns once requests can be served. Raises CloverError if they never can."""
         self._thread.start()
-        self._info.result()
+        if error := self._info.exception():
+            self._thread.join()
+            raise error
 
     @property
     def info(self) -> EngineInfo:
@@ -62,6 +65,13 @@ class Engine:
 
     def _main(self) -> None:
         try:
+            self._live()
+        finally:
+            gc.collect()
+            mx.clear_streams()  # left to the thread's exit, this can abort an interpreter that is closing
+
+    def _live(self) -> None:
+        try:
             scheduler = self._load()
         except BaseException as error:
             self._info.set_exception(explained(error))
@@ -83,8 +93,7 @@ class Engine:
     def _load(self) -> Scheduler:
         kernels = startup.start_kernels(self.options)
         modes, plan = startup.load(Checkpoint.open(self.options, kernels), self.options)
-        startup.check_kernels(modes)
-        startup.warm_up(modes, fast_path=on_gpu())
+        startup.warm_up(modes)
         gc.collect()
         self._modes, target = modes, modes.target
         dtype = str(target.dtype).rpartition(".")[2]

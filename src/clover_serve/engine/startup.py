@@ -10,8 +10,9 @@ from ..decoding.rehearsal import Rehearsal
 from ..decoding.settings import Defaults
 from ..errors import CloverError
 from ..kernels import Kernels, reference
+from ..kernels.backend import on_gpu
 from ..kernels.check import Call, checking
-from ..kernels.choose import choose_backend, on_gpu
+from ..kernels.choose import choose_backend
 from ..weights.checkpoint import Checkpoint
 from . import device
 from .contest import hold_contests
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def start_kernels(options: EngineOptions) -> Kernels:
-    device.raise_command_buffer_limits()
+    device.configure(options.dtype)
     kernels = Kernels(choose_backend(options.kernels))
     for name in options.disabled_kernels:
         if name not in reference.__all__:
@@ -67,15 +68,22 @@ def check_kernels(modes: Modes) -> list[Call]:
     return passed
 
 
-def warm_up(modes: Modes, fast_path: bool) -> None:
-    """On the fast path cycles are compiled and pipelined. If that fails here, the plain path serves instead."""
+def speed_up(modes: Modes, contests: bool = True) -> None:
+    """Compile and pipeline the cycles, as suits a GPU. If that fails here, plain ones serve instead."""
     kernels, rehearsal = modes.target.kernels, Rehearsal(modes)
-    if fast_path:
-        kernels.compiling = kernels.pipelined = True
-        try:
+    kernels.compiling = kernels.pipelined = True
+    try:
+        if contests:
             hold_contests(rehearsal)
-            rehearsal.every_shape()
-        except Exception as error:
-            log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", error)
-            kernels.compiling = kernels.pipelined = False
-    modes.policies = rehearsal.policies()
+        rehearsal.every_shape()
+    except Exception as error:
+        log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", error)
+        kernels.compiling = kernels.pipelined = False
+
+
+def warm_up(modes: Modes) -> None:
+    log.info("Checking the %s kernels and warming up.", modes.target.kernels.backend.name)
+    check_kernels(modes)
+    if on_gpu():
+        speed_up(modes)
+    modes.policies = Rehearsal(modes).policies()

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import mlx.core as mx
+
 Operation = Callable[..., object]
 """Takes the positional arguments of its twin in `reference`. Returns None for a case that it does not serve."""
 
@@ -13,6 +15,10 @@ class Backend:
     operations: Mapping[str, Operation]
     # Whether operations only add to MLX's graph. If not, they compute at once and cannot be compiled.
     lazy: bool = True
+
+
+def on_gpu() -> bool:
+    return bool(mx.default_device() == mx.gpu)
 
 
 class BackendUnavailableError(Exception):

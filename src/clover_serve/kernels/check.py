@@ -11,8 +11,9 @@ from typing import Any
 import mlx.core as mx
 
 from . import reference
-from .backend import Operation
+from .backend import Operation, on_gpu
 from .dispatch import Kernels
+from .operands import Recurrent
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,12 @@ class Call:
     name: str
     args: tuple[Any, ...]
 
-    def seconds(self, operation: Operation, repeats: int = 5) -> float:
+    @property
+    def rows(self) -> int:
+        first = self.args[0]
+        return int(first.shape[1 if first.ndim == 3 else 0])
+
+    def seconds(self, operation: Operation, repeats: int) -> float:
         """The best time of the call on its own, hand-over to the device included."""
         times = []
         for _ in range(repeats):
@@ -89,7 +95,10 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
             mx.eval(result)
             if result is None:
                 return None
-            fault = disagreement(*comparable(name, args, result), dtype)
+            # At 16 bits the reference rounds more than a fused kernel does, so float32 has the last word.
+            fault = disagreement(*comparable(name, args, result), dtype) and disagreement(
+                *comparable(name, tuple(map(widened, args)), result), dtype
+            )
         except Exception as error:  # whatever went wrong, the remedy is the same
             fault = " ".join(str(error).split())[:300] or type(error).__name__
         if fault is None:
@@ -109,10 +118,17 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
         kernels.tuned.update({name: originals[name] for name in kernels.tuned})
 
 
+def widened(value: Any) -> Any:
+    if isinstance(value, Recurrent):
+        return Recurrent(*map(widened, value))
+    narrow = isinstance(value, mx.array) and value.dtype in (mx.bfloat16, mx.float16)
+    return value.astype(mx.float32) if narrow else value
+
+
 def comparable(name: str, args: tuple[Any, ...], result: Any) -> tuple[Any, Any]:
     """A tuned result, or a sample of it, and what `reference` gives for the same."""
     plain: Callable[..., Any] = getattr(reference, name)
-    on_cpu = mx.default_device().type == mx.DeviceType.cpu
+    on_cpu = not on_gpu()
     if on_cpu and name in ("linear", "gated_linear"):
         x, matrix = args
         width = result.shape[1]

@@ -7,14 +7,10 @@ import mlx.core as mx
 from ..core import BackendName
 from ..errors import CloverError
 from . import cpu, metal
-from .backend import Backend, BackendUnavailableError
+from .backend import Backend, BackendUnavailableError, on_gpu
 from .dispatch import REFERENCE
 
 log = logging.getLogger(__name__)
-
-
-def on_gpu() -> bool:
-    return bool(mx.default_device().type == mx.DeviceType.gpu)
 
 
 def choose_backend(name: BackendName) -> Backend:

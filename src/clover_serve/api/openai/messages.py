@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from clover_serve.api.openai.fields import Fields, unsupported
+from clover_serve.api.openai.fields import Fields
 from clover_serve.chat.conversation import JsonObject, Message, Role, Tool, ToolCall, read_arguments
 from clover_serve.errors import RequestError
 
@@ -16,7 +16,6 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-_MEDIA = ("image", "audio", "video", "file")
 
 
 class Part(Fields):
@@ -24,10 +23,9 @@ class Part(Fields):
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
 
     def as_text(self) -> str:
-        if any(medium in self.type for medium in _MEDIA):
-            raise unsupported(f"Only text is supported; remove the {self.type} part.", "messages")
         if self.text is None and self.type != "text":
-            return f"[{self.type} omitted]"  # clients add new kinds of part with each release
+            # Images, and kinds that clients add later. Agents resend history, so a refusal would be for good.
+            return f"[{self.type} omitted]"
         return self.text or ""
 
 

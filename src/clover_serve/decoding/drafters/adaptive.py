@@ -115,8 +115,8 @@ def choose_chain(guess: Guess, terms: mx.array, fallback: Chain, fallback_gain: 
     """
     rows = fallback.tokens.size
     q = mx.clip(guess.confidence[: rows - 1], 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)
-    chances = mx.sigmoid(terms[0] + terms[1] * mx.log(q / (1 - q)))
-    gains = mx.cumsum(mx.cumprod(chances)) - terms[2]
+    offset, slope, price = mx.split(terms.flatten(), 3)
+    gains = mx.cumsum(mx.cumprod(mx.sigmoid(offset + slope * mx.log(q / (1 - q))))) - price
     better = gains.max(keepdims=True) > fallback_gain
     live = mx.argmax(gains, keepdims=True).astype(mx.int32) + 2
     return Chain(

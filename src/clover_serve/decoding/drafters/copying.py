@@ -9,6 +9,9 @@ SHORTEST_MATCH = 3
 LONGEST_MATCH = 16
 """Longer matches are taken to be no likelier to continue than this one."""
 
+CANDIDATES = 256
+"""Only this many of the latest places are compared."""
+
 PRIOR_TRIALS = 4
 MEMORY = 0.98
 
@@ -21,17 +24,20 @@ class Copy:
 
 def find_copy(history: npt.NDArray[np.int32], most: int) -> Copy | None:
     """What followed the longest earlier occurrence of the history's end; of equals, the latest."""
-    ends, matched = np.flatnonzero(history[:-1] == history[-1]), 1
-    while ends.size and matched < min(LONGEST_MATCH, history.size):
-        longer = ends[ends >= matched]
-        longer = longer[history[longer - matched] == history[-1 - matched]]
-        if not longer.size:
-            break
-        ends, matched = longer, matched + 1
+    if history.size <= SHORTEST_MATCH:
+        return None
+    ends = np.flatnonzero(history[SHORTEST_MATCH - 1 : -1] == history[-1]) + SHORTEST_MATCH - 1
+    ends = ends[history[ends - 1] == history[-2]][::-1][:CANDIDATES]
+    if not ends.size:
+        return None
+    back = np.arange(min(LONGEST_MATCH, history.size))
+    earlier = ends[:, None] - back
+    lengths = ((earlier >= 0) & (history[earlier] == history[-1 - back])).cumprod(axis=1).sum(axis=1)
+    end, matched = ends[lengths.argmax()], int(lengths.max())
     if matched < SHORTEST_MATCH:
         return None
     # A source that runs into the present repeats itself.
-    return Copy(np.resize(history[ends[-1] + 1 :][:most], most).tolist(), matched)
+    return Copy((history[end + 1 : end + 1 + most].tolist() * most)[:most], matched)
 
 
 class CopyOdds:

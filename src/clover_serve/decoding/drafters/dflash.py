@@ -24,8 +24,9 @@ class Selector:
         self._uncovered[np.array(network.trimmed_head.tokens)] = False
 
     def head_for(self, seq: Sequence) -> Head:
-        uncovered = self._uncovered[seq.reply.history[-RECENT_TOKENS:]].mean()
-        return self.network.full_head if uncovered > MOST_UNCOVERED else self.network.trimmed_head
+        recent = seq.reply.history[-RECENT_TOKENS:]
+        covered = np.count_nonzero(self._uncovered.take(recent)) <= MOST_UNCOVERED * recent.size
+        return self.network.trimmed_head if covered else self.network.full_head
 
     def select(
         self,

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from ..backend import on_gpu
 from ..operands import Matrix
 
 
@@ -37,7 +38,7 @@ def linear(x: mx.array, matrix: Matrix) -> mx.array:
 
 def accumulator_type(x: mx.array) -> mx.Dtype:
     """MLX's CPU products add up in their input's type, which is too coarse at 16 bits."""
-    return mx.float32 if mx.default_device().type == mx.DeviceType.cpu else x.dtype
+    return x.dtype if on_gpu() else mx.float32
 
 
 def gated_linear(x: mx.array, gate_up: Matrix) -> mx.array:

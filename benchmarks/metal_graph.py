@@ -1,0 +1,243 @@
+"""Our Metal graph at Clover's true shape, counted and timed without a Mac, beside mlx-lm's.
+
+Run `python -m benchmarks.metal_graph`. The real decoders build the real graphs, on weights that take no
+memory. Nothing is evaluated: where the device would run, a stand-in gives each result a plausible value.
+"""
+
+import copy
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import cycle as rotate
+from itertools import product
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from benchmarks.launch_count import Launches, count_launches, hollow, with_metal_kernels
+from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launches, seeming_metal
+from clover_serve.core import Mode, Request
+from clover_serve.decoding.causal import cycle
+from clover_serve.decoding.costs import Costs
+from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter, choose_chain
+from clover_serve.decoding.drafters.base import Drafter, Guess
+from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.decoding.rehearsal import Rehearsal
+from clover_serve.decoding.sampler import Chain
+from clover_serve.decoding.sequence import Chunking, Sequence
+from clover_serve.decoding.settings import Defaults
+from clover_serve.kernels import Kernels, metal
+from clover_serve.kernels.backend import Backend
+from clover_serve.model.segment import Trace, run_alone
+from clover_serve.model.state import int32
+from clover_serve.weights.synthetic import synthetic_checkpoint
+
+KAPITSA_CYCLE_MS = (7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7)
+"""Kapitsa's published cycle times for 1 to 8 rows on an M5 Max. Here they only steer the width policy."""
+
+
+@cache
+def true_shape() -> Modes:
+    return build(metal.backend(), shallow=False)
+
+
+def build(backend: Backend, shallow: bool) -> Modes:
+    kernels = Kernels(backend)
+    kernels.compiling = kernels.pipelined = True
+    checkpoint = synthetic_checkpoint(kernels, shallow)
+    defaults = Defaults.read(checkpoint.generation, checkpoint.target.config)
+    hollow((checkpoint.target, checkpoint.drafter))
+    return hollow(Modes(checkpoint.target, checkpoint.drafter, defaults, 131072, Chunking(4224, 10**9)))
+
+
+def sequence() -> Sequence:
+    """Sampled as in the benchmark, and 1,000 tokens in."""
+    request = Request(tuple(range(CONTEXT)), temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True)
+    seq = true_shape().sequence(true_shape().order(request, "auto").settings)
+    seq.reply.extend([1], [])
+    hollow((seq.state, seq.counts))
+    return seq
+
+
+def fork(seq: Sequence) -> Sequence:
+    """Counting builds each graph twice, so it must leave the sequence as it was."""
+    twin = copy.copy(seq)
+    twin.state = copy.copy(seq.state)
+    twin.state.caches = list(seq.state.caches)
+    return twin
+
+
+@seeming_metal()
+def verify_launches(rows: int) -> Launches:
+    """From the drafter's guess to the commit: the choice of width, the pass, the controls, sampling, acceptance."""
+    base, modes = sequence(), true_shape()
+
+    def verify(guess: Guess, terms: mx.array, chain: Chain, gain: mx.array) -> Any:
+        seq = fork(base)
+        if rows > 1:
+            chain = seq.kernels.compiled(choose_chain)(guess, terms, chain, gain)
+        [trace] = seq.target.run([seq.verify(chain)])
+        verdict = seq.judge(modes.sampler.exact, trace, chain, seq.state.length)
+        seq.state.commit_step(trace, verdict.size)
+        return verdict, trace.taps, seq.state.arrays
+
+    guess, chain = Guess(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
+    return count_launches(verify, guess, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))
+
+
+@seeming_metal()
+def drafter_launches() -> Launches:
+    """From a verify's taps to the next guess."""
+    base, modes = sequence(), true_shape()
+    original = modes.drafter("dflash", base, 8)
+    hollow(original.window)
+
+    def draft(taps: mx.array) -> Any:
+        drafter = copy.copy(original)
+        drafter.absorb_step(base, Trace(taps, taps, taps))
+        return run_alone(drafter.guess(base))
+
+    return count_launches(draft, mx.zeros((5, 8 * 2048), mx.bfloat16))
+
+
+@seeming_metal()
+def preview_launches(rows: int) -> Launches:
+    """From the anchor to sampled drafts."""
+    base = sequence()
+    return count_launches(lambda: run_alone(true_shape().drafter("spec", base, rows).guess(fork(base))))
+
+
+class StandInDevice:
+    """Takes the place of `mx.eval` and `mx.async_eval`, and keeps count of the host's waits."""
+
+    def __init__(self) -> None:
+        self.syncs = 0
+        self.seconds = 0.0
+        self.graphs: list[mx.array] = []  # freed outside the timing, as mlx-lm's graph is
+
+    def queue(self, *trees: Any) -> None:
+        start = time.perf_counter()
+        for _, array in tree_flatten(trees):
+            if isinstance(array, mx.array):
+                self.graphs.append(array.astype(array.dtype))  # the same node, under another name
+                array[...] = self._result(array.shape, str(array.dtype).rpartition(".")[2])
+        del self.graphs[:-2000]
+        self.seconds += time.perf_counter() - start
+
+    def wait(self, *trees: Any) -> None:
+        self.syncs += 1
+        self.queue(*trees)
+
+    @staticmethod
+    @cache
+    def _result(shape: tuple[int, ...], dtype: str) -> mx.array:
+        """Three tokens a cycle, from confident drafts."""
+        array = mx.broadcast_to(mx.array(3 if dtype == "int32" else 0.9, getattr(mx, dtype)), shape)
+        _EVAL(array)
+        return array
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with mock.patch.multiple(mx, eval=self.wait, async_eval=self.queue):
+            yield
+
+
+_EVAL = mx.eval
+
+
+@seeming_metal()
+def run_cycles(mode: Mode, cycles: int = 200) -> tuple[float, float]:
+    """The median host seconds of a cycle, and its syncs on average. Any other read would run Metal, and fail."""
+    seq, modes, device = sequence(), true_shape(), StandInDevice()
+    drafter = Drafter()
+    if mode != "causal":
+        source: Mode = "dflash" if mode == "auto" else mode
+        drafter = AdaptiveDrafter(modes.drafter(source, seq, 8), kapitsa_policy(), free=mode == "auto")
+
+    def seconds() -> float:
+        device.graphs.clear()
+        start, before = time.perf_counter(), device.seconds
+        run_alone(cycle(seq, drafter, modes.sampler.exact))
+        return time.perf_counter() - start - (device.seconds - before)
+
+    def measure() -> tuple[float, float]:
+        seconds()  # the first cycle has none before it to read
+        device.syncs = 0
+        return statistics.median(seconds() for _ in range(cycles)), device.syncs / cycles
+
+    with device.installed():
+        return with_metal_kernels(measure)
+
+
+@seeming_metal()
+def new_after_warm_up() -> tuple[int, set[object]]:
+    """The traces made, and the kernel variants first met, by requests of every kind after the warm-up."""
+    variants: set[object] = set()
+
+    def recording(**definition: Any) -> Any:
+        kernel = mx.fast.metal_kernel(**definition)
+
+        def launch(**call: Any) -> Any:
+            # MLX writes a source for each template, and for each input's type and address space.
+            spaces = [(array.dtype, array.ndim == 0, array.size < 8) for array in call["inputs"]]
+            variants.add(repr((definition["name"], call["template"], spaces, call["output_dtypes"])))
+            return kernel(**call)
+
+        return launch
+
+    modes = build(metal.backend(recording), shallow=True)  # further layers bring no new shapes
+    kernels = modes.target.kernels
+    drafted: list[dict[str, Any]] = [{"decode": "dflash", "draft_width": width} for width in range(1, 9)]
+    for width, accept in product((2, 4, 8, 16, 32), ("exact", "threshold")):
+        drafted.append({"decode": "spec", "draft_width": width, "accept": accept})
+    drafted += [{"decode": mode} for mode in modes.available]
+    drafted += [{"decode": "diffusion", "block_size": size} for size in (1, 4, 16)]
+
+    def serve() -> tuple[int, set[object]]:
+        Rehearsal(modes).every_shape()
+        modes.policies = {source: kapitsa_policy() for source in modes.widths}
+        traces, known = kernels.traces, set(variants)
+        prompts = rotate(
+            [(7,), (200_000,) * 9, (7,) * 33, (7,) * 120, (200_000,) * 700, (7,) * 3000, (7,) * 7]
+        )
+        for settings, temperature in product(drafted, (0, 0.9)):
+            request = Request(next(prompts), max_tokens=12, temperature=temperature, top_p=0.8, **settings)
+            order = modes.order(replace(request, logprobs=len(request.prompt) % 3 or None), "auto")
+            run_alone(order.decoder(modes.sequence(order.settings)))
+        return kernels.traces - traces, variants - known
+
+    with StandInDevice().installed():
+        return with_metal_kernels(serve)
+
+
+def kapitsa_policy() -> WidthPolicy:
+    return WidthPolicy(Costs(np.tile(KAPITSA_CYCLE_MS, (8, 1)) / 1000 - 1e-3, 1e-3), 8)
+
+
+def main() -> None:
+    print("Launches           ours  mlx-lm")
+    for rows in range(1, 9):
+        print(f"verify, {rows} rows    {verify_launches(rows).total():5}  {mlx_lm_launches(rows).total():6}")
+    print(f"drafter           {drafter_launches().total():5}")
+    for rows in (8, 32):
+        print(f"preview, {rows:2} rows  {preview_launches(rows).total():5}")
+
+    traces, variants = new_after_warm_up()
+    print(f"\nAfter warm-up: {traces} new traces, {len(variants)} new kernel variants")
+
+    baseline = mlx_lm_graph_seconds(1, repeats=100)
+    print(f"\nHost time   ms a cycle  of mlx-lm's {baseline * 1000:.2f} ms  syncs a cycle")
+    for mode in ("causal", "auto", "dflash", "spec"):
+        seconds, syncs = run_cycles(mode)
+        print(f"{mode:10}  {seconds * 1000:10.2f}  {seconds / baseline:20.2f}  {syncs:13.2f}")
+
+
+if __name__ == "__main__":
+    main()

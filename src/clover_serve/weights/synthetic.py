@@ -1,0 +1,105 @@
+"""Clover and its drafter at their true widths, with random weights: for checks that need no download."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..kernels import Kernels
+from ..kernels.operands import Matrix
+from ..model.config import DrafterConfig, TargetConfig
+from ..model.fields import Fields
+from .checkpoint import Checkpoint
+from .dflash import build_dflash
+from .target import build_target
+from .tensors import Tensors
+
+CLOVER: dict[str, Any] = {
+    "model_type": "clover_moe",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "max_position_embeddings": 131072,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "rope_theta": 10_000_000,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "mask_token_id": 151669,
+    "eos_token_id": 248044,
+}
+DFLASH2: dict[str, Any] = {
+    "architectures": ["DFlash2DraftModel"],
+    "hidden_size": 2048,
+    "num_hidden_layers": 6,
+    "intermediate_size": 6144,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 10_000_000,
+    "use_swa": True,
+    "sliding_window": 2048,
+    "is_causal": False,
+    "block_size": 8,
+    "mask_token_id": 248077,
+    "target_layer_ids": [1, 6, 11, 16, 22, 27, 32, 37],
+    "conv_group_size": 16,
+    "selector_rank": 256,
+    "selector_top_k": 16,
+}
+CONTROLS = {"eos_token_id": [248046, 248044], "dllm_think_end_token_id": 248069}
+
+SHALLOW_CLOVER = CLOVER | {"num_hidden_layers": 2, "full_attention_interval": 2}
+SHALLOW_DFLASH2 = DFLASH2 | {"num_hidden_layers": 1, "target_layer_ids": [0, 1] * 4}
+"""One layer of each kind: every kernel at its true shape, in 2 GB."""
+
+POOL = 1_000_003
+"""Tensors repeat this many random values. It is a prime, so no two rows are alike."""
+
+
+def synthetic_checkpoint(kernels: Kernels, shallow: bool) -> Checkpoint:
+    """In the published pack's formats. As with any checkpoint, nothing takes memory until it is read."""
+    config = TargetConfig.read(Fields(SHALLOW_CLOVER if shallow else CLOVER, "Clover"))
+    drafter_config = DrafterConfig.read(Fields(SHALLOW_DFLASH2 if shallow else DFLASH2, "DFlash2"), config)
+    unread: dict[str, Tensors] = {"model": RandomTensors(), "drafter": RandomTensors()}
+    target = build_target(config, unread["model"], kernels, history_decay=False)
+    drafter = build_dflash(drafter_config, unread["drafter"], target)
+    return Checkpoint(target, drafter, Fields(CONTROLS, "Clover"), unread)
+
+
+class RandomTensors(Tensors):
+    """Has whatever is asked of it."""
+
+    def __init__(self) -> None:
+        super().__init__(Path(), {}, mx.bfloat16)
+        self._codes = mx.random.randint(0, 256, (POOL, 4), mx.uint8, key=mx.random.key(0))
+        self._floats = mx.random.normal((POOL,), key=mx.random.key(1)).astype(self.dtype)
+
+    def take(self, name: str, *shapes: tuple[int, ...]) -> mx.array:
+        return tiled(0.3 * self._floats, shapes[0])
+
+    def matrix(self, module: str, *shape: int) -> Matrix:
+        *outer, width = shape
+        if module.endswith("_projection"):
+            return Matrix(tiled(self._floats * width**-0.5, shape))
+        bits = 8 if module.endswith(("mlp.gate", "shared_expert_gate")) else 4
+        step = math.sqrt(12 / width) / 2**bits  # uniform codes then keep an input's scale
+        scales = tiled(step * (1 + 0.1 * self._floats), (*outer, width // 64))
+        weight = tiled(self._codes.view(mx.uint32).flatten(), (*outer, width * bits // 32))
+        return Matrix(weight, scales, scales * ((1 - 2**bits) / 2), bits, 64)
+
+
+def tiled(pool: mx.array, shape: tuple[int, ...]) -> mx.array:
+    size = math.prod(shape)
+    if size <= pool.size:
+        return mx.contiguous(pool[:size].reshape(shape))
+    return mx.concatenate([pool] * (size // pool.size) + [pool[: size % pool.size]]).reshape(shape)

@@ -1,0 +1,41 @@
+from dataclasses import replace
+
+import pytest
+
+from clover_serve import machine
+from clover_serve.cli import main
+from clover_serve.engine import device, startup
+from clover_serve.kernels import cpu, reference
+from clover_serve.weights import synthetic
+
+
+@pytest.fixture(autouse=True)
+def narrow_model(monkeypatch):
+    """The report's logic, without the minutes that stock MLX takes on a CPU at the true widths."""
+    small = {"hidden_size": 128, "vocab_size": 1024, "mask_token_id": 9, "eos_token_id": 8, "num_experts": 16}
+    small |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "moe_intermediate_size": 64}
+    small |= {"shared_expert_intermediate_size": 64, "intermediate_size": 128, "sliding_window": 16}
+    monkeypatch.setattr(synthetic, "SHALLOW_CLOVER", synthetic.SHALLOW_CLOVER | small)
+    monkeypatch.setattr(synthetic, "SHALLOW_DFLASH2", synthetic.SHALLOW_DFLASH2 | small)
+    monkeypatch.setattr(synthetic, "CONTROLS", {})
+
+
+def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(device, "memory_limit", lambda: 48 * 10**9)
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert f"{machine.total_memory() / 1e9:.1f} GB" in report
+    assert "fits with its drafter (20.2 GB), at a context of 131072 tokens" in report
+    rows = {line.split()[0]: line for line in report.splitlines() if line}
+    assert all("ok, " in rows[name] for name in reference.__all__ if name not in ("linear", "select_chain"))
+
+
+def test_doctor_fails_on_a_wrong_kernel_and_says_when_clover_does_not_fit(capsys, monkeypatch):
+    wrong = {**cpu.backend().operations, "experts": lambda x, *_: x}
+    monkeypatch.setattr(startup, "choose_backend", lambda _: replace(cpu.backend(), operations=wrong))
+    monkeypatch.setattr(device, "memory_limit", lambda: 12 * 10**9)
+    assert main(["doctor", "--disable-kernel", "route"]) == 1
+    report = " ".join(capsys.readouterr().out.split())
+    assert "does not fit" in report
+    assert "experts failed its check" in report
+    assert "route switched off" in report

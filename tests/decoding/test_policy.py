@@ -1,0 +1,159 @@
+"""The width policy, on scripted drafters and costs."""
+
+import logging
+import random
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clover_serve.core import Request
+from clover_serve.decoding.calibration import Calibration
+from clover_serve.decoding.causal import decode_causal
+from clover_serve.decoding.costs import Costs
+from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter
+from clover_serve.decoding.drafters.base import BlockDrafter, Guess
+from clover_serve.decoding.drafters.copying import find_copy
+from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.model.state import int32
+from tests.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes
+
+ROW, DRAFT, LENGTH = 0.12, 0.4, 400
+VERIFY = np.tile(1 + ROW * np.arange(8), (8, 1))
+
+
+class Scripted(BlockDrafter):
+    """Knows the reply, and gets `right(position)` drafts right, with the confidence that it is given."""
+
+    def __init__(self, reply, right, sure, unsure):
+        super().__init__(8)
+        self.reply, self.right, self.sure, self.unsure = reply, right, sure, unsure
+        self.passes = 0
+
+    def guess(self, seq):
+        yield from ()
+        self.passes += 1
+        start = seq.state.length.item() - len(seq.settings.prompt) + 1
+        right, truth = self.right(start), (self.reply[start:] + [0] * 7)[:7]
+        drafts = [token if depth < right else (token + 1) % 300 for depth, token in enumerate(truth)]
+        confidence = [self.sure if depth < right else self.unsure for depth in range(7)]
+        return Guess(int32(seq.anchor.item(), *drafts), mx.array(confidence))
+
+
+@pytest.fixture(scope="module")
+def play():
+    """Decodes with a scripted drafter. Returns the reply, the drafter, and the cost per token (plain: 1)."""
+    modes = load_modes(CLOVER)
+    request = Request((5, 6, 7), max_tokens=LENGTH, ignore_eos=True, temperature=30, seed=1, decode="causal")
+    truth = generate(
+        modes, request.prompt, **{k: v for k, v in vars(request).items() if k != "prompt"}
+    ).tokens
+
+    def play(right, sure=0.9, unsure=0.2, pipelined=False, free=True):
+        modes.target.kernels.pipelined = pipelined
+        seq, inner = (
+            modes.sequence(modes.order(request, "auto").settings),
+            Scripted(truth, right, sure, unsure),
+        )
+        drafter = AdaptiveDrafter(inner, WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), free)
+        drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq)
+        reply = seq.reply
+        assert reply.tokens == truth
+        return reply, inner, (reply.cycles + ROW * reply.drafted + DRAFT * inner.passes) / (LENGTH - 1)
+
+    return play
+
+
+both_paths = pytest.mark.parametrize("pipelined", [False, True])
+
+
+@both_paths
+@pytest.mark.parametrize("confidence", [0.1, 0.99])
+def test_a_useless_drafter_costs_under_five_percent_however_sure_it_is(play, pipelined, confidence):
+    _, inner, cost = play(lambda _: 0, unsure=confidence, pipelined=pipelined)
+    assert cost < 1.05
+    assert inner.passes > 10  # it is still probed
+
+
+@both_paths
+def test_a_perfect_drafter_is_verified_at_full_width(play, pipelined):
+    reply, _, _ = play(lambda _: 7, pipelined=pipelined)
+    assert reply.cycles < LENGTH / 7
+
+
+@both_paths
+def test_the_width_follows_each_guess(play, pipelined):
+    reply, _, cost = play(lambda start: random.Random(start).randrange(8), pipelined=pipelined)
+    assert reply.accepted > 0.9 * reply.drafted
+    assert cost < 0.45
+
+
+@both_paths
+def test_a_rested_drafter_comes_back_when_it_pays_again(play, pipelined):
+    reply, _, _ = play(lambda start: 0 if start < 150 else 7, pipelined=pipelined)
+    assert reply.accepted > 150
+
+
+def test_a_mode_that_was_asked_for_always_drafts_and_warns_if_that_is_useless(play, caplog):
+    with caplog.at_level(logging.WARNING):
+        reply, inner, _ = play(lambda _: 0, free=False)
+    assert inner.passes == reply.cycles <= reply.drafted < 1.1 * reply.cycles
+    assert caplog.text.count("almost never accepted") == 1
+
+
+def test_a_fair_drafter_draws_no_warning(play, caplog):
+    play(lambda start: random.Random(start).randrange(2), free=False)
+    assert not caplog.text
+
+
+@both_paths
+def test_a_passage_that_repeats_is_copied(pipelined):
+    modes = load_modes(CLOVER, controls={"presence_penalty": 0, "repetition_penalty": 1})
+    prompt, common = clover_prompt("text_river"), {"max_tokens": 200, "ignore_eos": True}
+    truth = generate(modes, prompt, decode="causal", **common).tokens
+    modes.target.kernels.pipelined = pipelined
+    seq = modes.sequence(modes.order(Request(prompt, **common), "auto").settings)
+    drafter = AdaptiveDrafter(
+        Scripted(truth, lambda _: 0, 0, 0.1), WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), True
+    )
+    drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq)
+    assert seq.reply.tokens == truth
+    history = seq.reply.history
+    offers = [(find_copy(history[:end], 1), history[end]) for end in range(len(prompt), len(history))]
+    copyable = sum(copy is not None and copy.tokens == [token] for copy, token in offers)
+    assert seq.reply.accepted > copyable / 2 > 10
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
+def test_a_copy_follows_the_latest_longest_match(history):
+    def matched(end):
+        return next(n for n in range(17) if n == 16 or n > end or history[end - n] != history[-1 - n])
+
+    length, end = max(((matched(end), end) for end in range(len(history) - 1)), default=(0, 0))
+    copy = find_copy(np.array(history, dtype=np.int32), 7)
+    if length < 3:
+        assert copy is None
+    else:
+        assert (copy.matched, copy.tokens) == (length, (history[end + 1 :] * 7)[:7])
+
+
+def test_calibration_learns_the_true_rates():
+    rng, calibration, rates = random.Random(0), Calibration(1), {0.3: 0.1, 0.7: 0.33, 0.97: 0.78}
+    fitted = []
+    for step in range(3000):
+        confidence = rng.choice(list(rates))
+        calibration.learn([confidence], 0, rng.random() < rates[confidence])
+        if step > 500:
+            fitted.append(calibration.chances(np.array(list(rates))[:, None]).flatten())
+    assert np.mean(fitted, axis=0) == pytest.approx(list(rates.values()), abs=0.04)
+
+
+def test_costs_follow_the_cycles_that_are_served_and_shrug_off_a_stall():
+    rng, costs = random.Random(0), Costs(VERIFY, DRAFT)
+    for _ in range(600):
+        live, drafted = rng.randint(1, 8), rng.random() < 0.7
+        costs.observe(live, live, drafted, 1.3 + 0.25 * (live - 1) + DRAFT * drafted)
+    costs.observe(1, 1, False, 60.0)
+    assert costs.verify[[0, 7], [0, 7]] == pytest.approx([1.3, 3.05], rel=0.15)

@@ -1,0 +1,141 @@
+"""The engine's thread, through the calls that the server makes."""
+
+import queue
+import threading
+from contextlib import closing, contextmanager
+
+import pytest
+
+from clover_serve.core import EngineOptions, Failed, Request
+from clover_serve.decoding.reply import Reply
+from clover_serve.engine import Engine, device
+from clover_serve.errors import CloverError, UnavailableError
+from clover_serve.model.target import Target
+from tests.stack import CLOVER, DFLASH2, QWEN, clover_prompt, qwen_sequence
+
+ENDLESS = Request((1, 2, 3), max_tokens=4000, ignore_eos=True, decode="causal")
+
+
+@contextmanager
+def running(model=CLOVER, **options):
+    with closing(Engine(EngineOptions(model, dtype="float32", **options))) as engine:
+        engine.start()
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with running() as engine:
+        yield engine
+
+
+def submit(engine, request):
+    events = queue.SimpleQueue()
+    return engine.submit(request, events.put), events
+
+
+def outcome(events):
+    """The reply's tokens, or the failure."""
+    tokens = []
+    while True:
+        event = events.get(timeout=300)
+        if isinstance(event, Failed):
+            return event
+        tokens += event.ids
+        if event.finish:
+            return tokens
+
+
+def assert_same_together(engine, requests, monkeypatch):
+    alone = [outcome(submit(engine, request)[1]) for request in requests]
+    sizes, run, gate = [], Target.run, threading.Event()
+
+    def counted(self, segments):
+        gate.wait()
+        sizes.append(len(segments))
+        return run(self, segments)
+
+    monkeypatch.setattr(Target, "run", counted)
+    streams = [submit(engine, request)[1] for request in requests]
+    gate.set()
+    assert [outcome(events) for events in streams] == alone
+    assert max(sizes) == min(len(requests), 8)
+
+
+def test_requests_in_any_mix_of_modes_share_passes_and_keep_their_replies(engine, monkeypatch):
+    modes = [{"decode": mode} for mode in ("auto", "causal", "spec", "diffusion")]
+    modes.append({"decode": "spec", "accept": "threshold"})
+    requests = [
+        Request(clover_prompt(name), max_tokens=24, seed=3, temperature=temperature, ignore_eos=True, **mode)
+        for name, temperature in (("text_river", 0), ("think_bees", 0.8))
+        for mode in modes
+    ]
+    assert_same_together(engine, requests, monkeypatch)
+
+
+def test_drafter_passes_are_shared_too(monkeypatch):
+    with running(QWEN, drafter=DFLASH2) as engine:
+        cases = [qwen_sequence(name) for name in ("short", "long")]
+        settings = {"max_tokens": 48, "temperature": 0, "decode": "dflash", "draft_width": 8}
+        requests = [Request(tuple(case["prompt_ids"]), **settings) for case in cases]
+        assert_same_together(engine, requests, monkeypatch)
+        last = {}
+        for request in requests:
+            engine.submit(request, lambda event, key=request.prompt: last.update({key: event}))
+        outcome(submit(engine, Request((1,), max_tokens=60, ignore_eos=True, decode="causal"))[1])
+        assert all(event.finish and event.timings.draft_n_accepted > 30 for event in last.values())
+
+
+def test_a_cancelled_request_stops(engine):
+    job, events = submit(engine, ENDLESS)
+    events.get(timeout=300)
+    job.cancel()
+    outcome(submit(engine, Request((1,), max_tokens=3))[1])
+    heard = events.qsize()
+    outcome(submit(engine, Request((1,), max_tokens=3))[1])
+    assert events.qsize() == heard < 3000
+    assert job.waiting_for is None
+
+
+def test_an_error_ends_its_own_request_alone(engine, monkeypatch):
+    extend = Reply.extend
+
+    def faulty(self, tokens, logprobs):
+        if self.settings.prompt == (13,) and self.tokens:
+            raise RuntimeError("unlucky")
+        return extend(self, tokens, logprobs)
+
+    monkeypatch.setattr(Reply, "extend", faulty)
+    streams = [submit(engine, Request((token,), max_tokens=9, ignore_eos=True))[1] for token in (12, 13)]
+    assert len(outcome(streams[0])) == 9
+    assert "unlucky" in outcome(streams[1]).message
+    assert engine.healthy
+
+
+def test_closing_ends_every_request_and_refuses_more():
+    with running() as engine:
+        streams = [submit(engine, ENDLESS)[1] for _ in range(10)]
+    assert all(isinstance(outcome(events), Failed) for events in streams)
+    assert not engine.healthy
+    with pytest.raises(UnavailableError, match="stopped"):
+        submit(engine, ENDLESS)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"decode": "dflash"}, "needs a DFlash2 drafter"),
+        ({"context": 5000}, "this model's 4096"),
+        ({"disabled_kernels": ("nope",)}, "no kernel named 'nope'"),
+    ],
+)
+def test_an_impossible_option_is_refused_at_the_start(options, cause):
+    with pytest.raises(CloverError, match=cause), running(**options):
+        pass
+
+
+def test_a_model_too_big_for_the_machine_is_refused_before_it_is_read(monkeypatch):
+    monkeypatch.setattr(device, "memory_limit", lambda: 2 * 10**6)
+    monkeypatch.setattr("clover_serve.weights.tensors.Tensors.read", None)
+    with pytest.raises(CloverError, match=r"needs .* of memory.*smaller pack"), running():
+        pass

@@ -1,0 +1,122 @@
+"""What a Mac runs: the Metal kernels under whole decodes, and the real graph's budgets at true shape."""
+
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from benchmarks import metal_graph
+from clover_serve.kernels import metal, reference
+from tests.emulator import kernel_factory
+from tests.paths import CLOVER_MINI
+from tests.stack import DFLASH2, PACK, QWEN, clover_prompt, expected, generate, load_modes, qwen_sequence
+
+PACK_CASES = expected(CLOVER_MINI / "expected-pack.json")
+counted = pytest.mark.skipif(
+    mx.metal.is_available(), reason="the counter models Metal on machines without it"
+)
+
+
+def on_metal(model, **options):
+    """No operation may fall back, but for plain products, which are MLX's own on Metal too."""
+    modes = load_modes(model, metal.backend(kernel_factory()), **options)
+    kernels = modes.target.kernels
+    kernels.pipelined = True
+    assert set(reference.__all__) - kernels.tuned.keys() == {"linear"}
+    for name, tuned in kernels.tuned.items():
+        kernels.tuned[name] = lambda *args, name=name, tuned=tuned: served(name, tuned(*args))
+    return modes
+
+
+def served(name, result):
+    assert result is not None, f"{name} declined"
+    return result
+
+
+def test_clover_decodes_through_the_metal_kernels():
+    spec = next(case for case in PACK_CASES["self_speculative"] if case["rule"] == "threshold")
+    diffusion = min(PACK_CASES["diffusion"], key=lambda case: case["passes_per_block"][0])
+    for case, settings in [
+        (PACK_CASES["greedy"][0], {"decode": "auto"}),
+        (spec, {"decode": "spec", "accept": "threshold", "draft_width": spec["width"]}),
+        (
+            diffusion,
+            {
+                "decode": "diffusion",
+                "block_size": diffusion["block_size"],
+                "threshold": diffusion["threshold"],
+            },
+        ),
+    ]:
+        decay = case.get("history_decay", False)
+        modes = on_metal(PACK, controls=PACK_CASES["controls"][case["controls"]], history_decay=decay)
+        reply = generate(modes, PACK_CASES["prompts"][case["prompt"]]["ids"], max_tokens=16, **settings)
+        assert reply.tokens == case["tokens"][:16]
+
+
+def test_dflash_decodes_through_the_metal_kernels():
+    case, modes = qwen_sequence("long"), on_metal(QWEN, drafter=DFLASH2)
+    reply = generate(modes, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24)
+    assert reply.tokens == case["greedy_ids"][:24]
+    assert (reply.cycles, reply.accepted) == (5, 0 + 0 + 6 + 7 + 5)
+
+
+def test_sampling_through_the_metal_kernels_gives_the_reply_of_the_others():
+    settings = {
+        "temperature": 1.2,
+        "top_p": 0.9,
+        "seed": 4,
+        "max_tokens": 10,
+        "decode": "spec",
+        "draft_width": 8,
+    }
+    replies = [
+        generate(m, clover_prompt("think_bees"), **settings) for m in (on_metal(PACK), load_modes(PACK))
+    ]
+    assert replies[0].tokens == replies[1].tokens
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
+def test_compiled_pipelined_cycles_give_the_expected_reply():
+    case, modes = qwen_sequence("long"), load_modes(QWEN, "reference", drafter=DFLASH2, context=128)
+    kernels = modes.target.kernels
+    kernels.compiling = kernels.pipelined = True
+    reply = generate(modes, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24)
+    assert reply.tokens == case["greedy_ids"][:24]
+    assert (reply.cycles, reply.accepted, kernels.traces) == (5, 18, 6)
+
+
+@counted
+@pytest.mark.parametrize("rows", range(1, 9))
+def test_a_verify_takes_at_most_450_launches(rows):
+    launches = metal_graph.verify_launches(rows)
+    assert launches["delta_step"] == 30
+    assert launches.total() <= 450
+
+
+@counted
+def test_a_drafter_pass_takes_at_most_85_launches():
+    launches = metal_graph.drafter_launches()
+    assert launches["select_chain"] == launches["split_context"] == 1
+    assert launches.total() <= 85
+
+
+@counted
+@pytest.mark.parametrize("rows", [2, 8, 32])
+def test_a_preview_takes_at_most_600_launches(rows):
+    launches = metal_graph.preview_launches(rows)
+    assert launches["delta_preview"] == 30
+    assert launches.total() <= 600
+
+
+@counted
+@pytest.mark.parametrize("mode", ["causal", "auto", "dflash", "spec"])
+def test_a_cycle_waits_for_the_device_once(mode):
+    _, syncs = metal_graph.run_cycles(mode, cycles=12)
+    assert syncs == 1
+
+
+@counted
+def test_nothing_is_traced_or_compiled_after_warm_up():
+    traces, variants = metal_graph.new_after_warm_up()
+    assert (traces, variants) == (0, set())

@@ -1,0 +1,53 @@
+"""Imports point down the list of packages only."""
+
+import ast
+
+import pytest
+
+from tests.paths import ROOT
+
+SOURCE = ROOT / "src" / "clover_serve"
+LAYERS = ["__main__", "cli", "bench", "api", "chat", "engine", "decoding", "weights", "model", "kernels"]
+FILES = sorted(SOURCE.rglob("*.py"))
+
+
+def imports(path):
+    package = ("clover_serve", *path.relative_to(SOURCE).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            module = node.module.split(".") if node.module else ()
+            yield from ([*base, *module, alias.name] for alias in node.names)
+
+
+def depth(name):
+    """The modules beside the packages lie below them all."""
+    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+
+
+def layer_of(path):
+    return path.relative_to(SOURCE).parts[0].removesuffix(".py")
+
+
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(LAYERS[1:])
+
+
+def test_no_import_points_up():
+    upward = [
+        f"{path.relative_to(SOURCE)} imports {'.'.join(name)}"
+        for path in FILES
+        for name in imports(path)
+        if name[0] == "clover_serve" and name[1:] and depth(name[1]) < depth(layer_of(path))
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "banned"),
+    [("chat", {"mlx", "fastapi", "starlette"}), ("api", {"mlx"}), ("engine", {"fastapi"})],
+)
+def test_a_package_keeps_to_its_own_libraries(layer, banned):
+    assert not banned & {name[0] for path in FILES if layer_of(path) == layer for name in imports(path)}
