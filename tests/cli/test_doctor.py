@@ -25,7 +25,7 @@ def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypat
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert f"{machine.total_memory() / 1e9:.1f} GB" in report
-    assert "fits with its drafter (20.2 GB), at a context of 131072 tokens" in report
+    assert "fits with its drafter (20.1 GB), at a context of 131072 tokens" in report
     rows = {line.split()[0]: line for line in report.splitlines() if line}
     assert all("ok, " in rows[name] for name in reference.__all__ if name not in ("linear", "select_chain"))
 

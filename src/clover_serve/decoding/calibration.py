@@ -54,7 +54,9 @@ class Calibration:
 
     def __init__(self, depths: int) -> None:
         # Kapitsa found a first draft of confidence 0.7 to be right 55% of the time.
-        self._fits = [Fit(-0.4, 0.8, offset_variance=1.0, slope_variance=0.1)] + [Fit() for _ in range(depths - 1)]
+        self._fits = [Fit(-0.4, 0.8, offset_variance=1.0, slope_variance=0.1)] + [
+            Fit() for _ in range(depths - 1)
+        ]
         self._misses = 0
         self._warned = False
 

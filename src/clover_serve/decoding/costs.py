@@ -26,6 +26,10 @@ class Costs:
         return corrected
 
     @property
+    def plain(self) -> float:
+        return float(self._verify[0, 0] + self._correction[0])
+
+    @property
     def draft(self) -> float:
         return self._draft + float(self._correction[2])
 

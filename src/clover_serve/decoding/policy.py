@@ -20,12 +20,11 @@ HALF_LIFE = 48
 """In tokens: how soon a guess stops being taken as a sample of the next ones."""
 
 PRIOR_CONFIDENCE = 0.9
-GUESSES_PER_REVIEW = 3
-"""While drafting pays, it is reconsidered only this often, to spare the host."""
+CLEAR_WIN, GUESSES_PER_REVIEW = 1.25, 4
+"""While drafting is that much faster than plain decoding, it is reconsidered only this often, to spare the host."""
 
-FIRST_REST = 4
-PROBING_SHARE = 0.012
-"""The share of time that goes on probing a drafter that does not pay."""
+FIRST_PROBING_SHARE, PROBING_SHARE = 0.03, 0.01
+"""The share of time that goes on probing a drafter that has begun to lose, and one that keeps losing."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ class WidthPolicy:
         self._impossible = np.triu(np.full((rows, rows), math.inf), 1)  # more live rows than rows
         self._clock = 0  # tokens so far
         self._guesses = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_GUESSES)
-        self._rest, self._next_rest = 0, FIRST_REST
-        self.rate = 1 / float(costs.verify[0, 0])
+        self._rest = self._last_rest = 0
+        self.rate = 1 / costs.plain
         self._reconsider()
 
     def rests(self) -> bool:
@@ -84,17 +83,18 @@ class WidthPolicy:
         """Take a guess as a sample of those to come, and rest the drafter for longer each time that it loses."""
         self._guesses.append((self._clock, confidence[: self.rows - 1]))
         self._unconsidered += 1
-        if self._next_rest == FIRST_REST and self._unconsidered < GUESSES_PER_REVIEW:
+        if self._speed_up > CLEAR_WIN and self._unconsidered < GUESSES_PER_REVIEW:
             return
-        if self._reconsider():
-            self._rest, self._next_rest = 0, FIRST_REST
+        self._reconsider()
+        if self._speed_up > 1:
+            self._rest = self._last_rest = 0
         elif self._rest <= 0:
-            longest = math.ceil(self.costs.draft / (PROBING_SHARE * self.costs.verify[0, 0]))
-            self._rest = min(self._next_rest, longest)
-            self._next_rest = max(2 * self._rest, FIRST_REST + 1)
+            longest = math.ceil(self.costs.draft / (PROBING_SHARE * self.costs.plain))
+            first = (1 / self._speed_up - 1) / FIRST_PROBING_SHARE
+            self._rest = self._last_rest = min(math.ceil(max(2 * self._last_rest, first, 1)), longest)
 
-    def _reconsider(self) -> bool:
-        """Replay the remembered guesses at the best width. Returns whether drafting beats plain decoding."""
+    def _reconsider(self) -> None:
+        """Replay the remembered guesses at the best width. That gives the rate, and drafting's gain."""
         self._unconsidered = 0
         ages = np.array([self._clock - clock for clock, _ in self._guesses])
         weights = 0.5 ** ((ages - ages.min()) / HALF_LIFE)
@@ -107,12 +107,9 @@ class WidthPolicy:
         row = int((self._weights @ gains.max(axis=-1)).argmax())
         live = gains[:, row].argmax(axis=-1)
         tokens = self._weights @ self._expected[np.arange(live.size), live]
-        drafting, plain = (
-            float(tokens / (self._weights @ verify[row, live] + self.costs.draft)),
-            1 / verify[0, 0],
-        )
-        self.rate = max(drafting, float(plain))
-        return bool(drafting > plain)
+        drafting = float(tokens / (self._weights @ verify[row, live] + self.costs.draft))
+        self._speed_up = drafting * self.costs.plain
+        self.rate = max(drafting, 1 / self.costs.plain)
 
     def _prices(self, rate: float) -> Floats:
         """[rows, live], in tokens."""

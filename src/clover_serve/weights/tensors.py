@@ -90,7 +90,9 @@ class Tensors:
     def read(self, label: str) -> None:
         """Read stage by stage, so that only one layer at a time is held both as stored and as built."""
         total = sum(array.nbytes for stage in self._stages for array in stage.stored)
-        with tqdm(total=total, desc=label, unit="B", unit_scale=True, delay=0.5, mininterval=0.5) as progress:
+        with tqdm(
+            total=total, desc=label, unit="B", unit_scale=True, delay=0.5, disable=not total
+        ) as progress:
             for stage in self._stages:
                 size = sum(array.nbytes for array in stage.stored)
                 try:

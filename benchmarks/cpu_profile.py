@@ -1,0 +1,97 @@
+"""Where a token's time goes on the cpu kernels, and how near decoding comes to the memory's bandwidth.
+
+python -m benchmarks.cpu_profile OUT/model
+"""
+
+import argparse
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from os import sched_getaffinity
+from pathlib import Path
+
+import numpy as np
+
+from clover_serve.core import EngineOptions
+from clover_serve.decoding.causal import first_token
+from clover_serve.decoding.drafters.base import Drafter
+from clover_serve.decoding.rehearsal import Filler, Rehearsal
+from clover_serve.engine import startup
+from clover_serve.model.layers import DeltaNet
+from clover_serve.model.segment import run_alone
+from clover_serve.model.target import Target
+from clover_serve.weights.checkpoint import Checkpoint
+from clover_serve.weights.tensors import arrays_in
+
+CYCLES, PROMPT = 32, 256
+
+
+def read_bandwidth() -> float:
+    """Bytes a second, with every core scanning its own part of 2 GB. The best of five."""
+    parts = np.array_split(np.ones(2**29, dtype=np.int32), len(sched_getaffinity(0)))
+    times = []
+    with ThreadPoolExecutor(len(parts)) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(np.max, parts))
+            times.append(time.perf_counter() - start)
+    return 2**31 / min(times)
+
+
+def bytes_per_token(target: Target) -> float:
+    """The weights that one row reads, and the recurrent state read and written."""
+
+    def size(value: object) -> int:
+        return sum(array.nbytes for array in arrays_in(value))
+
+    total: float = size(target.head)
+    for layer in target.layers:
+        moe = layer.mlp
+        total += size((layer.mixer, moe.router))
+        total += size((moe.gate_up, moe.down)) * (moe.top_k + moe.shared) / (moe.experts + moe.shared)
+        if isinstance(layer.mixer, DeltaNet):
+            total += 2 * layer.mixer.empty_state(target.dtype).memory.nbytes
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    options, bandwidth = EngineOptions(parser.parse_args().model, kernels="cpu"), read_bandwidth()
+    kernels = startup.start_kernels(options)
+    modes, _ = startup.load(Checkpoint.open(options, kernels), options)
+    rehearsal, spent = Rehearsal(modes), Counter[str]()
+
+    def timed(name: str, operation: object, *args: object) -> object:
+        start = time.perf_counter()
+        result = operation(*args)
+        spent[name] += time.perf_counter() - start
+        return result
+
+    def report(title: str, work: object, units: int) -> float:
+        spent.clear()
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+        spent["the rest"] = seconds - spent.total()
+        shares = ", ".join(f"{name} {part / seconds:.0%}" for name, part in spent.most_common(6))
+        print(f"{title}: {seconds / units * 1000:.1f} ms ({shares})")
+        return seconds / units
+
+    kernels.tuned.update({name: partial(timed, name, operation) for name, operation in kernels.tuned.items()})
+    seq = rehearsal.sequence(PROMPT)
+    report("A prompt token", lambda: run_alone(first_token(seq, Drafter(), modes.sampler.exact)), PROMPT)
+    one = report("A plain cycle", lambda: rehearsal.cycles(seq, Drafter(), CYCLES), CYCLES)
+    five = report("A cycle of 5 rows", lambda: rehearsal.cycles(seq, Filler(5, 5), CYCLES), CYCLES)
+    moved = bytes_per_token(modes.target)
+    print(f"5 rows cost {five / one:.2f} times one.")
+    print(
+        f"A token moves {moved / 1e9:.2f} GB: {moved / one / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, {moved / one / bandwidth:.0%}."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Serve a true-size pack, and have the official `openai` client stream a chat reply in each mode.
+
+    python benchmarks/make_pack.py OUT
+    python -m benchmarks.true_size OUT
+
+The second table sets `auto` beside `causal`. The random drafter is useless, so `auto` should stop using it.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from tests.serving import Endpoint, serve
+
+QUESTION = [{"role": "user", "content": "Explain how a hash table works."}]
+
+
+def chat(server: Endpoint, mode: str, tokens: int, seed: int = 0) -> tuple[str, dict[str, Any]]:
+    """The reply's text, and the server's timings."""
+    chunks = list(
+        server.client.chat.completions.create(
+            model="clover",
+            messages=QUESTION,
+            max_tokens=tokens,
+            temperature=1.0,
+            seed=seed,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"decode": mode, "ignore_eos": True},
+        )
+    )
+    deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
+    text = "".join(delta.content or getattr(delta, "reasoning_content", None) or "" for delta in deltas)
+    return text, chunks[-1].timings
+
+
+def rate(timings: dict[str, Any]) -> float:
+    return timings["predicted_n"] / timings["predicted_ms"] * 1000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("pack", type=Path, help="the folder that make_pack.py wrote")
+    pack, start = parser.parse_args().pack, time.perf_counter()
+    with serve("--model", pack / "model", "--drafter", pack / "drafter") as server:
+        health = server.http.get("/health").json()
+        print(f"Ready in {time.perf_counter() - start:.0f} s on the {health['kernels']} kernels.")
+        pairs = [[rate(chat(server, mode, 96, seed)[1]) for mode in ("auto", "causal")] for seed in range(3)]
+        for mode in health["modes"]:
+            text, timings = chat(server, mode, 32)
+            print(f"{mode:10} {rate(timings):6.2f} tok/s  {timings['cycles']:3} cycles  {text[:50]!r}")
+        for auto, causal in pairs:
+            print(f"auto {auto:.2f}, causal {causal:.2f} tok/s: {auto / causal:.3f}")
+        print(f"Median: {statistics.median(auto / causal for auto, causal in pairs):.3f}")
+        print(f"Peak memory: {server.http.get('/health').json()['memory']['peak_bytes'] / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
