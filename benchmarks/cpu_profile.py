@@ -88,9 +88,9 @@ def main() -> None:
     five = report("A cycle of 5 rows", lambda: rehearsal.cycles(seq, Filler(5, 5), CYCLES), CYCLES)
     moved = bytes_per_token(modes.target)
     print(f"5 rows cost {five / one:.2f} times one.")
-    print(
-        f"A token moves {moved / 1e9:.2f} GB: {moved / one / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, {moved / one / bandwidth:.0%}."
-    )
+    rate = moved / one
+    share = f"{rate / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, {rate / bandwidth:.0%}"
+    print(f"A token moves {moved / 1e9:.2f} GB: {share}.")
 
 
 if __name__ == "__main__":

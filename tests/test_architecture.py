@@ -7,7 +7,19 @@ import pytest
 from tests.paths import ROOT
 
 SOURCE = ROOT / "src" / "clover_serve"
-LAYERS = ["__main__", "cli", "bench", "api", "chat", "engine", "decoding", "weights", "model", "kernels"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "bench",
+    "training",
+    "api",
+    "chat",
+    "engine",
+    "decoding",
+    "weights",
+    "model",
+    "kernels",
+]
 FILES = sorted(SOURCE.rglob("*.py"))
 
 

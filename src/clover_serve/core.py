@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Mode = Literal["auto", "causal", "dflash", "mtp", "spec", "diffusion"]
 Acceptance = Literal["exact", "threshold"]
@@ -26,6 +26,9 @@ class EngineOptions:
     history_decay: bool = False
     wire_memory: bool = True
     disabled_kernels: tuple[str, ...] = ()  # operations that stay on `reference`
+    kv_bits: int | None = None  # 8 or 4. None: keys and values keep the compute type
+    memory_limit: int | None = None  # bytes. None: all that the machine can give
+    disk_cache: int | None = None  # the most bytes of conversations to keep on disk. None: keep none
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,25 @@ class EngineInfo:
 
 
 @dataclass(frozen=True)
+class EngineStats:
+    """How busy the engine is, and where its memory stands."""
+
+    running: int = 0
+    queued: int = 0
+    pauses: int = 0  # since the start: how often a running request had to give its memory back
+    live_bytes: int = 0  # held for running requests
+    cached_bytes: int = 0  # held by the prefix cache
+    budget_bytes: int = 0  # the most that those two may hold together
+
+
+class ThinkingBudget(NamedTuple):
+    """Once the reply has this many tokens, `end_id` is forced, unless the reply already holds it."""
+
+    tokens: int
+    end_id: int
+
+
+@dataclass(frozen=True)
 class Request:
     """One reply to generate. A setting left at None takes the model's default."""
 
@@ -49,6 +71,12 @@ class Request:
     ignore_eos: bool = False
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`
     logprobs: int | None = None  # how many alternatives to report beside each token
+    marks: tuple[int, ...] = ()  # lengths of the prompt's prefixes that later prompts are likely to share
+    sketches: bool = False  # whether to send Sketch events
+
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
+    grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end
+    thinking_budget: ThinkingBudget | None = None
 
     seed: int | None = None
     temperature: float | None = None
@@ -78,13 +106,14 @@ class Logprobs:
 class Timings:
     """The work done for a request so far."""
 
-    prompt_n: int
+    prompt_n: int  # the prompt's tokens that were computed
     prompt_ms: float
     predicted_n: int
     predicted_ms: float
     cycles: int  # target passes that chose tokens after the prompt: verifies, or previews in diffusion
     draft_n: int
     draft_n_accepted: int
+    cache_n: int = 0  # the prompt's tokens that came from the cache
 
 
 @dataclass(frozen=True)
@@ -95,6 +124,14 @@ class Tokens:
     logprobs: tuple[Logprobs, ...] | None  # one per id, if the request asked
     timings: Timings
     finish: FinishReason | None = None
+    drafted: tuple[bool, ...] = ()  # one per id: whether it was a draft that the target accepted
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """The block that diffusion is filling, after a pass. Its tokens come again, in order, once it is whole."""
+
+    ids: tuple[int | None, ...]  # None: still undecided
 
 
 @dataclass(frozen=True)
@@ -104,4 +141,4 @@ class Failed:
     message: str
 
 
-Event = Tokens | Failed
+Event = Tokens | Sketch | Failed

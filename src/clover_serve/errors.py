@@ -16,3 +16,11 @@ class RequestError(CloverError):
 
 class UnavailableError(CloverError):
     """The engine is not taking requests: it is still loading, or has stopped."""
+
+
+class BusyError(CloverError):
+    """The queue is full. The same request is worth sending again after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after

@@ -20,6 +20,11 @@ def error_json(status: int, message: str, param: str | None = None, code: str | 
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def error_response(path: str, status: int, message: str, code: str | None = None) -> fastapi.Response:
+    """A refusal in the shape of the protocol that `path` belongs to."""
+    return json_response(error_json(status, message, None, code), status)
+
+
 def add_error_handlers(app: fastapi.FastAPI) -> None:
     expected = (
         RequestError,

@@ -59,7 +59,8 @@ class Generation:
             if isinstance(event, Failed):
                 self._outcome = "failed"
                 raise GenerationError(event.message)
-            yield self._step(event)
+            if isinstance(event, Tokens):
+                yield self._step(event)
 
     def abandon(self) -> None:
         self._events.put_nowait(None)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from clover_serve.api.record import Record
 from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.reply import ChatReply, PlainReply, Reply
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import EngineInfo, Event, Request
+from clover_serve.core import EngineInfo, EngineStats, Event, Request
 from clover_serve.errors import RequestError, UnavailableError
 
 
@@ -25,6 +26,9 @@ class Engine(Protocol):
 
     @property
     def healthy(self) -> bool: ...
+
+    @property
+    def stats(self) -> EngineStats: ...
 
     def submit(self, request: Request, listener: Callable[[Event], None]) -> Job: ...
 
@@ -78,6 +82,7 @@ class Service:
 
     served: Served | None = None
     keep_alive_seconds: float = 10.0  # agents give up on a silent stream
+    observers: list[Callable[[Record], None]] = field(default_factory=list)  # told of each ended generation
 
     def ready(self) -> Served:
         if self.served is None:

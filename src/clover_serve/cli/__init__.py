@@ -11,14 +11,22 @@ import sys
 from collections.abc import Sequence
 
 from clover_serve import __version__
-from clover_serve.cli import bench, doctor, serve
+from clover_serve.cli import (
+    bench,
+    chat,
+    convert,
+    doctor,
+    import_gguf,
+    launch,
+    list_models,
+    pull,
+    rm,
+    serve,
+    tune_drafter,
+)
 from clover_serve.errors import CloverError
 
-VERBS = [
-    serve,
-    bench,
-    doctor,
-]
+VERBS = [serve, chat, launch, bench, doctor, pull, list_models, rm, convert, import_gguf, tune_drafter]
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
 
 

@@ -44,6 +44,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument(
         "--dtype", choices=get_args(Precision), default="auto", help="the type to compute in (default: auto)"
     )
+    flags.add_argument(
+        "--kv-bits", type=int, choices=(8, 4), help="round keys and values to this width, to save memory"
+    )
     flags.add_argument("--no-wired-memory", action="store_true", help="let macOS page the weights out")
 
 
@@ -71,6 +74,7 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         context=args.context,
         history_decay=args.history_decay,
         wire_memory=not args.no_wired_memory,
+        kv_bits=args.kv_bits,
         disabled_kernels=tuple(args.disable_kernel),
     )
 

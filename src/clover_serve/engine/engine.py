@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 import mlx.core as mx
 
-from ..core import EngineInfo, EngineOptions, Request
+from ..core import EngineInfo, EngineOptions, EngineStats, Request
 from ..decoding.modes import Modes
 from ..errors import CloverError, UnavailableError
 from ..weights.checkpoint import Checkpoint
@@ -26,6 +26,7 @@ class Engine:
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         self._info: Future[EngineInfo] = Future()
+        self._stats = EngineStats()
         self._modes: Modes | None = None  # set while requests are taken
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
         self._door = threading.Lock()  # no job enters the inbox after it has been emptied for the last time
@@ -45,6 +46,10 @@ class Engine:
     @property
     def healthy(self) -> bool:
         return self._modes is not None
+
+    @property
+    def stats(self) -> EngineStats:
+        return self._stats
 
     def submit(self, request: Request, listener: Listener) -> Job:
         """Raises RequestError or UnavailableError. The listener runs on the engine's thread, and must be quick."""

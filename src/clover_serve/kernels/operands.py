@@ -52,6 +52,10 @@ class Matrix:
         return mx.dequantize(self.weight, scales, biases, self.group_size, self.bits).astype(dtype)
 
 
+Projection = tuple[Matrix, ...]
+"""Matrices that read the same input. Loading joins them into one, unless their formats differ."""
+
+
 @dataclass(frozen=True)
 class DeltaWeights:
     """A Gated DeltaNet layer between its two projections.

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..kernels import Kernels
-from ..kernels.operands import TAPE_ROWS, DeltaWeights, HeadWeights, Matrix, PreviewWeights, Recurrent
+from ..kernels.operands import TAPE_ROWS, DeltaWeights, Matrix, PreviewWeights, Projection, Recurrent
+from .attention import Attention
 from .segment import join_rows, split_rows
 from .state import Part
-
-Projection = tuple[Matrix, ...]
-"""Matrices that read the same input. Loading joins them into one, unless their formats differ."""
 
 
 def project(kernels: Kernels, x: mx.array, projection: Projection) -> mx.array:
@@ -46,27 +44,6 @@ class DeltaNet:
         recur = kernels.delta_chunk if part.kind == "chunk" else kernels.delta_step
         out, part.recurrent[self.slot] = recur(projected, state, part.kept, self.weights)
         return out
-
-
-@dataclass(frozen=True)
-class Attention:
-    slot: int  # in State.caches
-    in_proj: Projection
-    heads: HeadWeights
-    out_proj: Matrix
-
-    def empty_cache(self, capacity: int, dtype: mx.Dtype) -> mx.array:
-        return mx.zeros((1, 2, self.heads.kv_heads, capacity, self.heads.key_norm.shape[0]), dtype)
-
-    def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
-        queries, fresh = kernels.split_heads(projected, part.length, self.heads)
-        if part.kind != "block":
-            # MLX updates in place only a buffer that nothing else holds: so write first, and keep no other name.
-            part.caches[self.slot] = mx.slice_update(part.caches[self.slot], fresh, part.length, axes=(3,))
-        cache = part.caches[self.slot]
-        if part.kind == "chunk":
-            return kernels.attend_chunk(queries, cache, part.chunk_start, projected)
-        return kernels.attend(queries, fresh, cache, part.length, projected, 0, part.kind == "step", None)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ import mlx.core as mx
 
 from ..kernels import Kernels
 from ..kernels.operands import MAX_STEP_ROWS, Matrix
+from .attention import Attention
 from .config import TargetConfig
-from .layers import Attention, DeltaNet, Layer, by_part, project
+from .layers import DeltaNet, Layer, by_part, project
 from .segment import Segment, Trace, join_rows, split_rows, take_rows
 from .state import CACHE_ROW_MULTIPLE, Part, State, cache_capacity, int32
 
@@ -29,13 +30,18 @@ class Target:
     final_norm: mx.array
     head: Matrix
     taps: tuple[int, ...] = ()
+    kv_bits: int | None = None
 
     def new_state(self, context: int) -> State:
         smallest = COMPILED_CACHE_ROWS if self.kernels.compiling else CACHE_ROW_MULTIPLE
         capacity = cache_capacity(0, smallest, context)
         mixers = [layer.mixer for layer in self.layers]
         recurrent = [mixer.empty_state(self.dtype) for mixer in mixers if isinstance(mixer, DeltaNet)]
-        caches = [mixer.empty_cache(capacity, self.dtype) for mixer in mixers if isinstance(mixer, Attention)]
+        caches = [
+            mixer.empty_cache(capacity, self.dtype, self.kv_bits)
+            for mixer in mixers
+            if isinstance(mixer, Attention)
+        ]
         return State(recurrent, caches, kept=int32(0), length=int32(0), context=context)
 
     def run(self, segments: Sequence[Segment]) -> list[Trace]:

@@ -27,6 +27,7 @@ class Checkpoint:
         config = TargetConfig.read(Fields.read(options.model / "config.json"))
         tensors = target_tensors(options.model, open_tensors(options.model), options.dtype)
         target = build_target(config, tensors, kernels, options.history_decay)
+        target.kv_bits = options.kv_bits
         checkpoint = cls(
             target, None, read_optional(options.model / "generation_config.json"), {"model": tensors}
         )

@@ -8,8 +8,9 @@ import mlx.core as mx
 from ..core import Precision
 from ..kernels import Kernels
 from ..kernels.operands import DeltaWeights, HeadWeights, Matrix, PreviewWeights
+from ..model.attention import Attention
 from ..model.config import MoeShape, TargetConfig
-from ..model.layers import Attention, DeltaNet, Layer, Mlp, Moe
+from ..model.layers import DeltaNet, Layer, Mlp, Moe
 from ..model.target import Target
 from .matrices import append_expert, fits_bank, join, join_gate_up, pad_rows
 from .tensors import Tensors

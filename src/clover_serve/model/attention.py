@@ -1,0 +1,30 @@
+"""The target's gated attention, and its KV cache."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..kernels import Kernels
+from ..kernels.operands import HeadWeights, Matrix, Projection
+from .state import Part
+
+
+@dataclass(frozen=True)
+class Attention:
+    slot: int  # in State.caches
+    in_proj: Projection
+    heads: HeadWeights
+    out_proj: Matrix
+
+    def empty_cache(self, capacity: int, dtype: mx.Dtype, bits: int | None) -> mx.array:
+        return mx.zeros((1, 2, self.heads.kv_heads, capacity, self.heads.key_norm.shape[0]), dtype)
+
+    def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
+        queries, fresh = kernels.split_heads(projected, part.length, self.heads)
+        if part.kind != "block":
+            # MLX updates in place only a buffer that nothing else holds: so write first, and keep no other name.
+            part.caches[self.slot] = mx.slice_update(part.caches[self.slot], fresh, part.length, axes=(3,))
+        cache = part.caches[self.slot]
+        if part.kind == "chunk":
+            return kernels.attend_chunk(queries, cache, part.chunk_start, projected)
+        return kernels.attend(queries, fresh, cache, part.length, projected, 0, part.kind == "step", None)

@@ -1,0 +1,1 @@
+"""Fitting a drafter to the target."""
