@@ -9,7 +9,7 @@ from clover_serve.api.server import HttpServer
 from clover_serve.api.service import Served, Service
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import EngineInfo, Logprobs, Timings, Tokens
+from clover_serve.core import EngineInfo, EngineStats, Logprobs, Timings, Tokens
 from tests.paths import CLOVER_MINI
 from tests.serving import Endpoint
 
@@ -35,6 +35,7 @@ class ScriptedEngine:
 
     def reset(self):
         self.healthy = True
+        self.stats = EngineStats()
         self.refusal = None
         self.jobs = []
         self.say("Hm.\n</think>\n\nHi.")

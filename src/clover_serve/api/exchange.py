@@ -70,17 +70,17 @@ async def answer(http: fastapi.Request, service: Service, protocol: type[Transla
         return translation, *served.prepare(translation.order)
 
     translation, request, reply = await run_in_threadpool(prepare)
-    return _Answer(translation, Generation(served, request, reply), service.keep_alive_seconds)
+    return _Answer(translation, Generation(served, request, reply), service)
 
 
 class _Answer(fastapi.Response):
     """Sends a generation, and watches the connection meanwhile: a write alone would notice a hang-up late."""
 
-    def __init__(self, translation: Translation, generation: Generation, keep_alive_seconds: float) -> None:
+    def __init__(self, translation: Translation, generation: Generation, service: Service) -> None:
         super().__init__()
         self._translation = translation
         self._generation = generation
-        self._keep_alive_seconds = keep_alive_seconds
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
@@ -94,7 +94,9 @@ class _Answer(fastapi.Response):
                 await json_response(self._translation.whole(steps, generation))(scope, receive, send)
         finally:
             watcher.cancel()
-            generation.close(scope["path"])
+            record = generation.close(scope["path"])
+            for observer in self._service.observers:
+                observer(record)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -108,7 +110,7 @@ class _Answer(fastapi.Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(self._translation.opening())
         try:
-            async for step in self._generation.steps(self._keep_alive_seconds):
+            async for step in self._generation.steps(self._service.keep_alive_seconds):
                 await write(self._translation.events(step, self._generation))
         except GenerationError as error:
             await write(self._translation.failure(str(error)))

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from clover_serve.api.record import Record
 from clover_serve.api.service import Served
 from clover_serve.chat.deltas import Delta
 from clover_serve.chat.reply import Ending, Reply
@@ -41,6 +43,8 @@ class Generation:
         self._reply = reply
         self._text = Detokenizer(served.tokenizer)
         self._outcome = "cancelled"
+        self._submitted = time.monotonic()
+        self._first_token_seconds: float | None = None
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()  # None: nobody is listening any more
         self._job = served.engine.submit(request, self._hand_over)
@@ -65,7 +69,7 @@ class Generation:
     def abandon(self) -> None:
         self._events.put_nowait(None)
 
-    def close(self, label: str) -> None:
+    def close(self, label: str) -> Record:
         """Free the engine of any work that is left, and write the request's one log line."""
         self._job.cancel()
         timings = self.timings
@@ -77,12 +81,18 @@ class Generation:
         if timings.draft_n:
             line += f", {timings.draft_n_accepted} of {timings.draft_n} drafts kept"
         log.info("%s %s: %s", label, self._reply.ending or self._outcome, line)
+        outcome, seconds = self._reply.ending or self._outcome, time.monotonic() - self._submitted
+        return Record(
+            label, outcome, self.prompt_tokens, self.reply_tokens, timings, self._first_token_seconds, seconds
+        )
 
     def _hand_over(self, event: Event) -> None:
         with suppress(RuntimeError):  # the loop has closed, because the server is stopping
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     def _step(self, event: Tokens) -> Step:
+        if self._first_token_seconds is None:
+            self._first_token_seconds = time.monotonic() - self._submitted
         reply = self._reply
         deltas: list[Delta] = []
         used = len(event.ids)
