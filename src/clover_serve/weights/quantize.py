@@ -125,7 +125,7 @@ class _Block:
         mean_code = codes.mean(axis=0)
         codes -= mean_code
         covariance = _dot(codes, self.centred)
-        slope = np.divide(covariance, np.maximum(_dot(codes, codes), 0.5), dtype=np.float32)
+        slope: Floats = np.divide(covariance, np.maximum(_dot(codes, codes), 0.5), dtype=np.float32)
         return Grid(slope, self.mean - slope * mean_code, self.spread - slope * covariance)
 
     def search(self) -> Grid:
