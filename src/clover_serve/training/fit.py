@@ -1,0 +1,167 @@
+"""The training loop. It keeps its state in a file, and a resumed run ends where an unbroken one would."""
+
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx import optimizers
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path
+from tqdm import tqdm
+
+from ..core import EngineOptions
+from ..decoding.settings import Defaults
+from ..errors import CloverError
+from ..model.config import TargetConfig
+from ..model.fields import Fields
+from ..weights.checkpoint import read_optional
+from ..weights.files import open_file
+from .batches import Batch, Dealer
+from .objective import mark
+from .samples import Sample
+from .student import Changes, Student, write_arrays
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+SAVE_SECONDS = 60
+CHECKS, CHECK_STEPS = 10, 8
+"""The changes are tried this often in a run, on this many steps' worth of the samples that were set aside."""
+
+CACHE_BYTES = 2**30  # passes vary in shape, so MLX's cache of freed buffers would otherwise fill the memory
+
+State = dict[str, Any]
+"""A tree of arrays: the changes, Adam's moments and step, and the best changes so far with their score."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: float  # how often each position of a reply is an anchor, on average
+    rank: int | None  # of the adapters. None: every weight is trained
+    learning_rate: float | None = None  # None: by the drafter's width
+    seed: int = 0
+
+
+class Trainer:
+    """Fits `options.drafter` to samples. One in 16 is set aside, to choose the best moment to stop."""
+
+    def __init__(self, options: EngineOptions, samples: Sequence[Sample], recipe: Recipe, work: Path) -> None:
+        samples = [sample for sample in samples if sample.anchors]
+        if not samples:
+            raise CloverError(
+                "Every reply is a single token, so there is nothing to draft. Use other prompts."
+            )
+        mx.set_cache_limit(CACHE_BYTES)
+        self.student = student = Student(options, samples)
+        self.penalties = read_penalties(options.model)
+        aside = min(len(samples) // 16, 64)
+        self.dealer = Dealer(student, samples[aside:], recipe.seed)
+        self.checker = Dealer(student, samples[:aside], recipe.seed) if aside else None
+        self.steps = math.ceil(recipe.epochs * self.dealer.steps_per_epoch)
+        self.rate = recipe.learning_rate or default_rate(student.hidden)
+        key = hashlib.sha256(repr((FORMAT, recipe, student.used.tolist())).encode()).hexdigest()[:16]
+        self.path = work / f"training-{key}.safetensors"
+
+        self.adam = optimizers.Adam(self.rate, betas=[0.9, 0.99], bias_correction=True)
+        changes = student.no_changes(recipe.rank, recipe.seed)
+        self.adam.init(changes)
+        self.state: State = {
+            "changes": changes,
+            "adam": self.adam.state,
+            "best": changes,
+            "score": mx.array(0.0),
+        }
+        self.resume()
+
+    @property
+    def done(self) -> int:
+        return int(self.state["adam"]["step"])
+
+    def train(self, out: Path) -> None:
+        """Take the remaining steps, and write the drafter to `out`."""
+        saved = time.monotonic()
+        try:
+            with tqdm(desc="Training", total=self.steps, initial=self.done, unit="step") as progress:
+                while self.done < self.steps:
+                    loss = self.step()
+                    progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                    progress.update()
+                    if time.monotonic() - saved > SAVE_SECONDS:
+                        self.save()
+                        saved = time.monotonic()
+        finally:
+            self.save()
+        self.student.save(self.state["best"], out)
+
+    def step(self) -> float:
+        """The state is replaced whole at the end, so that an interruption never leaves half a step in it."""
+        step, state = self.done, tree_map(lambda array: array, self.state)
+        loss, gradients = self.gradients(state["changes"], self.dealer.step(step))
+        gradients, norm = optimizers.clip_grad_norm(gradients, 1.0)
+        if not math.isfinite(loss + float(norm)):
+            raise CloverError(f"Training diverged at step {step + 1}. Use a lower --learning-rate.")
+        self.adam.state = state["adam"]
+        self.adam.learning_rate = self.rate * schedule(step, self.steps)
+        state["changes"] = self.adam.apply_gradients(gradients, state["changes"])
+        mx.eval(state)
+        if (step + 1) * CHECKS // self.steps > step * CHECKS // self.steps:
+            score = self.score(state["changes"])
+            if score >= state["score"]:
+                state["best"], state["score"] = state["changes"], score
+        self.state = state
+        return loss
+
+    def gradients(self, changes: Changes, batches: Sequence[Batch]) -> tuple[float, Changes]:
+        def share(changes: Changes, batch: Batch) -> mx.array:
+            return mark(self.student, changes, batch, self.penalties).loss / len(batches)
+
+        total = None
+        for batch in batches:
+            part = mx.value_and_grad(share)(changes, batch)
+            total = part if total is None else tree_map(mx.add, total, part)
+            mx.eval(total)  # so that only one pass's activations are held
+        assert total is not None
+        return float(total[0]), total[1]
+
+    def score(self, changes: Changes) -> mx.array:
+        """The drafts accepted in a fixed set of blocks. With no samples set aside, the latest changes win."""
+        batches = (batch for step in range(CHECK_STEPS) if self.checker for batch in self.checker.step(step))
+        accepted = (
+            np.array(mark(self.student, changes, batch, self.penalties).accepted) for batch in batches
+        )
+        return mx.array(float(sum(each.sum() for each in accepted)))
+
+    def save(self) -> None:
+        write_arrays(self.path, dict(tree_flatten(self.state)))
+
+    def resume(self) -> None:
+        if not self.path.exists():
+            return
+        try:
+            saved = open_file(self.path)
+            self.state = tree_map_with_path(lambda name, _: saved[name], self.state)
+        except (CloverError, KeyError):
+            log.warning("%s is damaged, so training starts again.", self.path)
+        mx.eval(self.state)
+
+
+def default_rate(hidden: int) -> float:
+    """A wider layer adds up more changes in each output."""
+    return 0.125 / math.sqrt(hidden)
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the learning rate: up over the first twentieth of the run, then down to nothing."""
+    return min((step + 1) / (steps / 20), 1.0) * (1 - step / steps)
+
+
+def read_penalties(model: Path) -> mx.array:
+    config = TargetConfig.read(Fields.read(model / "config.json"))
+    defaults = Defaults.read(read_optional(model / "generation_config.json"), config)
+    return mx.array([defaults.presence, defaults.frequency, defaults.repetition])

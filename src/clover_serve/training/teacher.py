@@ -1,0 +1,96 @@
+"""The target, loaded as the server loads it: it answers prompts, gives its taps, and judges a drafter."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from tqdm import tqdm
+
+from ..core import EngineOptions, Request
+from ..decoding.reply import Reply
+from ..engine import startup
+from ..model.segment import Segment, run_alone
+from ..model.state import int32
+from ..weights.checkpoint import Checkpoint
+from .samples import Sample, oldest_seen
+
+
+class Example(NamedTuple):
+    prompt: tuple[int, ...]
+    reply: tuple[int, ...] | None = None  # None: the target writes it
+    thinking_off: bool = False
+
+
+class Teacher:
+    """A context manager, which gives the target's memory back at its end."""
+
+    def __init__(self, options: EngineOptions, max_tokens: int) -> None:
+        checkpoint = Checkpoint.open(options, startup.start_kernels(options))
+        assert checkpoint.drafter is not None
+        self.config = checkpoint.drafter.config
+        self.max_tokens = max_tokens
+        self.modes, _ = startup.load(checkpoint, options)
+        startup.warm_up(self.modes)
+
+    def __enter__(self) -> "Teacher":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.modes.target.kernels.forget_traces()
+        del self.modes
+        gc.collect()
+        mx.clear_cache()
+
+    def answer(self, example: Example, width: int | None = None) -> Reply:
+        """With the model's own sampling and controls. With a `width`, every cycle verifies that many rows."""
+        request = Request(
+            example.prompt,
+            max_tokens=self.max_tokens,
+            thinking_off=example.thinking_off,
+            seed=hash(example.prompt) % 2**32,
+            draft_width=width,
+        )
+        order = self.modes.order(request, "dflash" if width else "auto")
+        seq = self.modes.sequence(order.settings)
+        run_alone(order.decoder(seq))
+        return seq.reply
+
+    def tokens_per_cycle(self, examples: Sequence[Example], label: str) -> float:
+        """At the widest verify, so that the figure does not depend on this machine's speed."""
+        width = self.modes.adaptive_rows("dflash")
+        counts = [self.answer(example, width).timings for example in tqdm(examples, label, unit="prompt")]
+        cycles = sum(count.cycles for count in counts)
+        return sum(count.predicted_n - 1 for count in counts) / cycles if cycles else 1.0
+
+    def record(self, example: Example, path: Path) -> Sample:
+        """The taps come from a second pass, which is quick beside decoding, as it takes the reply in chunks."""
+        reply = self.answer(example).tokens if example.reply is None else example.reply
+        tokens, first = [*example.prompt, *reply], oldest_seen(self.config, len(example.prompt))
+        target, start, taps = self.modes.target, 0, []
+        state = target.new_state(len(tokens))
+        while start < len(tokens):
+            end = self.modes.chunking.end(start, len(tokens))
+            [trace] = target.run([Segment(target, state, "chunk", int32(*tokens[start:end]), start, None)])
+            state.commit_chunk(trace, end)
+            assert trace.taps is not None
+            if end > first:
+                taps.append(trace.taps[max(first - start, 0) :])
+            mx.eval(state.arrays, taps)
+            start = end
+        kept = np.array(tokens[first:], dtype=np.int32)
+        return Sample.write(path, kept, len(example.prompt) - first, mx.concatenate(taps))
+
+
+def sample_path(folder: Path, index: int) -> Path:
+    return folder / f"sample-{index:06}.safetensors"
+
+
+def collect(teacher: Teacher, examples: Sequence[Example], folder: Path) -> list[Sample]:
+    """A sample of each example. Those that the folder already holds are not made again."""
+    return [
+        Sample.read(path := sample_path(folder, index)) or teacher.record(example, path)
+        for index, example in enumerate(tqdm(examples, "Collecting replies", unit="prompt"))
+    ]
