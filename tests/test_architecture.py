@@ -10,6 +10,7 @@ SOURCE = ROOT / "src" / "clover_serve"
 LAYERS = [
     "__main__",
     "cli",
+    "clients",
     "bench",
     "training",
     "api",

@@ -42,3 +42,12 @@ def base_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
+def own_names(host: str, listener: socket.socket) -> list[str]:
+    """What clients may call a server that was told to listen on `host`."""
+    if ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        return [host]
+    machine = socket.gethostname()
+    short = machine.partition(".")[0]
+    return [host, machine, short, f"{short}.local"]

@@ -1,45 +1,67 @@
 """The application: the protocols' routes, and the server's own."""
 
-import hmac
+from collections.abc import Collection
 from dataclasses import asdict
 
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from clover_serve import __version__
 from clover_serve.api.errors import add_error_handlers
 from clover_serve.api.exchange import json_response
+from clover_serve.api.guards import add_browser_guards, key_checks
+from clover_serve.api.metrics import Metrics
+from clover_serve.api.pages import page_routes
 from clover_serve.api.routes import protocol_routes
 from clover_serve.api.service import Served, Service
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.core import Mode
 from clover_serve.machine import memory_use
 
+_ABOUT = (
+    "One model behind OpenAI's and Anthropic's protocols. Any model name is accepted, "
+    "unknown fields are ignored, and `null` means absent."
+)
 
-def create_app(service: Service, *, api_key: str | None = None) -> FastAPI:
-    async def require_key(http: Request) -> None:
-        if api_key and not _has_key(http, api_key):
-            message = "The API key is missing or wrong; send it as a bearer token or in x-api-key."
-            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 
-    app = FastAPI(openapi_url=None)
+def create_app(
+    service: Service,
+    *,
+    api_key: str | None = None,
+    hosts: Collection[str] = (),
+    origins: Collection[str] = (),
+    decode: Mode = "auto",
+) -> FastAPI:
+    """`decode` is the engine's default mode, which /health reports."""
+    # FastAPI's own pages load their scripts from a CDN.
+    app = FastAPI(
+        title="clover-serve", version=__version__, description=_ABOUT, docs_url=None, redoc_url=None
+    )
+    needs_key = key_checks(api_key)
+    totals = Metrics(service)
+    service.observers.append(totals.observe)
 
-    @app.get("/health")
+    app.include_router(protocol_routes(service), dependencies=needs_key)
+    app.include_router(page_routes())
+
+    @app.get("/health", responses={503: {"description": "The model is loading, or the engine has failed."}})
     async def health() -> Response:
-        report = _health_json(service.served)
+        """Whether requests can be served; and the model, its context size and its decoding modes."""
+        report = _health_json(service.served, decode)
         return json_response(report, 200 if report["status"] == "ok" else 503)
 
-    app.include_router(protocol_routes(service), dependencies=[Depends(require_key)])
+    @app.get("/metrics", dependencies=needs_key, response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Counters, gauges and histograms in Prometheus's text format."""
+        return Response(totals.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
     add_error_handlers(app)
+    add_browser_guards(app, hosts, origins)
     return app
 
 
-def _has_key(http: Request, api_key: str) -> bool:
-    scheme, _, token = http.headers.get("authorization", "").partition(" ")
-    offered = [token.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")]
-    expected = api_key.encode(errors="surrogateescape")
-    return any(hmac.compare_digest(key.encode("latin-1"), expected) for key in offered)
-
-
-def _health_json(served: Served | None) -> JsonObject:
+def _health_json(served: Served | None, decode: Mode) -> JsonObject:
     if served is None:
         return {"status": "loading", "version": __version__}
     memory = memory_use()
@@ -47,6 +69,7 @@ def _health_json(served: Served | None) -> JsonObject:
         "status": "ok" if served.engine.healthy else "failed",
         "version": __version__,
         "model": served.name,
+        "decode": decode,
         **asdict(served.engine.info),
         "memory": {"current_bytes": memory.current, "peak_bytes": memory.peak},
     }

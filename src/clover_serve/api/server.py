@@ -7,6 +7,7 @@ from typing import Self
 import uvicorn
 from fastapi import FastAPI
 
+from clover_serve.api.address import base_url
 from clover_serve.errors import CloverError
 
 _GRACE_SECONDS = 2
@@ -19,8 +20,10 @@ class HttpServer:
             log_config=None,
             access_log=False,
             lifespan="off",
+            ws="none",  # the guards see only HTTP
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
+        self.url = base_url(listener).removesuffix("/v1")
         self._server = uvicorn.Server(config)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(listener,), name="http", daemon=True)

@@ -1,0 +1,54 @@
+"""What an agent's file is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clover_serve.home import clover_home
+
+# The server takes any model name. A fixed one lets a saved session go on after the model is changed.
+MODEL = "clover"
+# Always set for the agent. Settings name it, which keeps the key out of files and of `ps`.
+KEY_VARIABLE = "CLOVER_API_KEY"
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str  # without /v1
+    key: str
+    name: str
+    context: int
+
+    @property
+    def max_output(self) -> int:
+        """Agents keep this much of the context free, so a small context must not go to it whole."""
+        return min(32768, self.context // 4)
+
+
+@dataclass(frozen=True)
+class Launch:
+    arguments: Sequence[str]
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None removes a variable
+
+
+@dataclass(frozen=True)
+class Agent:
+    command: str
+    title: str
+    install: str
+    prepare: Callable[[Target, Sequence[str]], Launch]  # given the user's own arguments
+
+
+def own_folder(command: str) -> Path:
+    """For an agent that takes its provider only from a settings file: a profile beside the user's own."""
+    folder = clover_home().absolute() / "agents" / "v1" / command
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def merged(base: Any, changes: Any) -> Any:
+    """JSON objects are merged key by key, and any other value is replaced."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}

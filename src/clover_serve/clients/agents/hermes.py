@@ -1,0 +1,38 @@
+"""Hermes Agent: a profile of its own, whose settings read the server's details from the environment."""
+
+from collections.abc import Sequence
+
+from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, own_folder
+from clover_serve.errors import CloverError
+
+_LEAST_CONTEXT = 64_000
+_SETTINGS = f"""\
+# Written once by `clover-serve launch hermes`. Add what you like, and leave `model` as it is.
+model:
+  provider: custom
+  default: {MODEL}
+  base_url: ${{CLOVER_BASE_URL}}
+  api_key: ${{{KEY_VARIABLE}}}
+  context_length: ${{CLOVER_CONTEXT}}
+"""
+
+
+def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+    if target.context < _LEAST_CONTEXT:
+        raise CloverError(
+            f"Hermes needs a context of {_LEAST_CONTEXT} tokens, and the server has {target.context}; "
+            "start it with a larger --context, and with --kv-bits 8 if that does not fit."
+        )
+    folder = own_folder("hermes")
+    if not (settings := folder / "config.yaml").exists():
+        settings.write_text(_SETTINGS, encoding="utf-8")
+    env = {
+        "HERMES_HOME": str(folder),
+        "CLOVER_BASE_URL": f"{target.url}/v1",
+        "CLOVER_CONTEXT": str(target.context),
+        "CUSTOM_BASE_URL": None,  # it would win over the settings
+    }
+    return Launch(arguments, env)
+
+
+AGENT = Agent("hermes", "Hermes Agent", "pip install hermes-agent", prepare)

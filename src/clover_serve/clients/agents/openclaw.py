@@ -1,0 +1,31 @@
+"""OpenClaw: a profile of its own, run locally. The user's profile may belong to a running gateway."""
+
+import json
+import os
+from collections.abc import Sequence
+
+from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, merged, own_folder
+from clover_serve.clients.agents.pi import provider
+from clover_serve.errors import CloverError
+
+
+def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+    folder = own_folder("openclaw")
+    path = folder / "openclaw.json"
+    try:
+        own = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise CloverError(f"{path} is not plain JSON ({error}); correct it, or remove it.") from error
+    settings = {
+        "agents": {"defaults": {"model": {"primary": f"clover/{MODEL}"}}},
+        "models": {"providers": {"clover": provider(target, f"${{{KEY_VARIABLE}}}")}},  # it is built on Pi
+    }
+    defaults = {"agents": {"defaults": {"workspace": str(folder / "workspace")}}}
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(json.dumps(merged(merged(defaults, own), settings), indent=2), encoding="utf-8")
+    draft.replace(path)
+    env = {"OPENCLAW_STATE_DIR": str(folder), "OPENCLAW_CONFIG_PATH": str(path)}
+    return Launch(arguments or ["tui", "--local"], env)
+
+
+AGENT = Agent("openclaw", "OpenClaw", "npm install -g openclaw", prepare)

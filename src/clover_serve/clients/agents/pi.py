@@ -1,0 +1,32 @@
+"""Pi: an extension adds the provider for one run."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target
+
+
+def provider(target: Target, key: str) -> dict[str, object]:
+    model = {
+        "id": MODEL,
+        "name": target.name,
+        "reasoning": True,
+        "input": ["text"],
+        "contextWindow": target.context,
+        "maxTokens": target.max_output,
+        "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
+        "compat": {"thinkingFormat": "qwen-chat-template"},  # without it, `--thinking off` sends nothing
+    }
+    return {"baseUrl": f"{target.url}/v1", "api": "openai-completions", "apiKey": key, "models": [model]}
+
+
+def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+    extension = Path(__file__).with_suffix(".js")
+    return Launch(
+        ["-e", str(extension), "--provider", "clover", "--model", MODEL, *arguments],
+        {"CLOVER_PI_PROVIDER": json.dumps(provider(target, f"${KEY_VARIABLE}"))},
+    )
+
+
+AGENT = Agent("pi", "Pi", "npm install -g @earendil-works/pi-coding-agent", prepare)

@@ -1,0 +1,89 @@
+"""A running clover-serve, as its own clients see it."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import httpx
+
+from clover_serve.bench.client import Client, Json
+from clover_serve.clients.agents.base import Target
+from clover_serve.errors import CloverError
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What /health says of the model."""
+
+    model: str
+    context: int
+    modes: list[str]
+    decode: str
+
+
+class Connection(Client):
+    served: Loaded  # set by `wait_until_ready`
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        super().__init__(url, api_key)
+        self.root = self.url.removesuffix("/v1")
+        self._api_key = api_key
+
+    @property
+    def target(self) -> Target:
+        return Target(self.root, self._api_key or "none", self.served.model, self.served.context)
+
+    def listening(self) -> bool:
+        with self._explained():
+            try:
+                self._probe()
+            except httpx.ConnectError:
+                return False
+        return True
+
+    def wait_until_ready(self) -> None:
+        """Also tries the key, since an agent would report a wrong one obscurely."""
+        with self._explained():
+            if (report := self._probe())["status"] == "loading":
+                print(f"Waiting for {self.root} to load its model.", file=sys.stderr)
+            while report["status"] == "loading":
+                time.sleep(0.5)
+                report = self._probe()
+            if report["status"] != "ok":
+                raise CloverError(f"The engine at {self.root} has stopped; restart that server.")
+            self.served = Loaded(report["model"], int(report["context"]), report["modes"], report["decode"])
+        self.first_model()
+
+    def stream(self, body: Json) -> Iterator[Json]:
+        """The chunks of a chat reply. Closing the iterator cancels the request."""
+        with (
+            self._explained(),
+            self._http.stream(
+                "POST", f"{self.url}/chat/completions", json=body | {"stream": True}
+            ) as response,
+        ):
+            self._check(response)
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    if "error" in chunk:
+                        raise CloverError(chunk["error"]["message"])
+                    yield chunk
+
+    def _probe(self) -> Json:
+        """/health, without the key: what listens there may be another program."""
+        request = self._http.build_request("GET", f"{self.root}/health", timeout=30)
+        request.headers.pop("authorization", None)
+        response = self._http.send(request)
+        try:
+            report = response.json()
+        except ValueError:
+            report = None
+        match report:
+            case {"status": "loading", "version": _} | {"status": _, "version": _, "modes": _}:
+                return dict(report)
+            case {"error": {"code": "host_not_allowed", "message": str(message)}}:
+                raise CloverError(message)
+        raise CloverError(f"What answers at {self.root} is not clover-serve; pick another --port or --url.")

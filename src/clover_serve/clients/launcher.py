@@ -1,0 +1,67 @@
+"""Runs an agent in the foreground, as the shell would have."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from clover_serve.bench.client import LOOPBACK
+from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, Target
+from clover_serve.errors import CloverError
+
+
+def find_program(agent: Agent) -> str:
+    if not (program := shutil.which(agent.command)):
+        raise CloverError(
+            f"`{agent.command}` is not on the PATH; install {agent.title} with `{agent.install}`."
+        )
+    return program
+
+
+def run_agent(agent: Agent, program: str, target: Target, arguments: Sequence[str]) -> int:
+    """Returns the agent's exit status."""
+    try:
+        launch = agent.prepare(target, arguments)
+        wanted = {**os.environ, **_proxy_exception(target), KEY_VARIABLE: target.key, **launch.env}
+        env = {name: value for name, value in wanted.items() if value is not None}
+        # Without close_fds, Python spawns instead of forking, and this process may hold the whole model.
+        process = subprocess.Popen([program, *launch.arguments], env=env, close_fds=False)
+    except OSError as error:
+        raise CloverError(
+            f"Cannot start {agent.title} ({error}); check that file, its folder and their permissions."
+        ) from error
+    status = _wait(process)
+    return status if status >= 0 else 128 - status
+
+
+def _proxy_exception(target: Target) -> dict[str, str]:
+    """An agent that honours HTTP_PROXY would send its prompts for a local server through the proxy."""
+    host = urlsplit(target.url).hostname or ""
+    if host not in LOOPBACK:
+        return {}
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112 (both spellings are in use)
+    hosts = listed if listed == "*" else ",".join(filter(None, (listed, host)))
+    return {"NO_PROXY": hosts, "no_proxy": hosts}
+
+
+def _wait(process: "subprocess.Popen[bytes]") -> int:
+    """The terminal sends Ctrl-C to the agent too, which decides what it means. Other signals are passed on."""
+
+    def handle(number: int, _frame: object) -> None:
+        if number != signal.SIGINT:
+            process.send_signal(number)
+
+    before = {
+        number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    }
+    try:
+        while True:
+            try:
+                return process.wait(0.5)  # a signal that another thread took is handled when this one wakes
+            except subprocess.TimeoutExpired:
+                continue
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
