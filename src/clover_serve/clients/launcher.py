@@ -41,7 +41,7 @@ def _proxy_exception(target: Target) -> dict[str, str]:
     host = urlsplit(target.url).hostname or ""
     if host not in LOOPBACK:
         return {}
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112 (both spellings are in use)
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = listed if listed == "*" else ",".join(filter(None, (listed, host)))
     return {"NO_PROXY": hosts, "no_proxy": hosts}
 
