@@ -70,7 +70,9 @@ def load_modes(model, backend="cpu", controls=None, chunk=64, context=4096, **op
     checkpoint = open_checkpoint(model, backend, **options)
     generation = Fields({**checkpoint.generation.values, **(controls or {})}, "test")
     defaults = Defaults.read(generation, checkpoint.target.config)
-    modes = Modes(checkpoint.target, checkpoint.drafter, defaults, context, Chunking(chunk, 10**9))
+    modes = Modes(
+        checkpoint.target, checkpoint.drafter, defaults, context, Chunking(chunk, 10**9), checkpoint.tokenizer
+    )
     modes.policies = {
         source: WidthPolicy(cheap_rows(), modes.adaptive_rows(source)) for source in modes.widths
     }

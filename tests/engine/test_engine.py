@@ -100,10 +100,10 @@ def test_a_cancelled_request_stops(engine):
 def test_an_error_ends_its_own_request_alone(engine, monkeypatch):
     extend = Reply.extend
 
-    def faulty(self, tokens, logprobs):
+    def faulty(self, *args, **kwargs):
         if self.settings.prompt == (13,) and self.tokens:
             raise RuntimeError("unlucky")
-        return extend(self, tokens, logprobs)
+        return extend(self, *args, **kwargs)
 
     monkeypatch.setattr(Reply, "extend", faulty)
     streams = [submit(engine, Request((token,), max_tokens=9, ignore_eos=True))[1] for token in (12, 13)]

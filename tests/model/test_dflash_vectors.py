@@ -46,7 +46,7 @@ def test_teacher_forced_cycles_match(modes, name):
     drafter = modes.drafter("dflash", seq, 8)
     trace = run(modes.target, seq.state, "chunk", prompt, 0)
     seq.state.commit_chunk(trace, len(prompt))
-    drafter.absorb_chunk(trace, 0)
+    drafter.absorb_chunk(trace.taps, 0, len(prompt))
 
     for index, cycle in enumerate(CASES["cycles"]["dflash2"][name]):
         position, anchor, key = cycle["anchor_position"], int32(cycle["anchor_id"]), f"{name}.{index}"

@@ -1,10 +1,9 @@
 """Left-to-right decoding, with or without drafts: the `causal`, `dflash`, `spec` and `auto` modes."""
 
-import mlx.core as mx
-
-from ..model.segment import Passes, Trace
+from ..model.segment import Passes
 from ..model.state import int32
 from .drafters.base import Drafter
+from .prefill import prefill
 from .sampler import Chain, Rule
 from .sequence import Sequence
 
@@ -12,7 +11,10 @@ LAST_ROW = slice(-1, None)
 
 
 def decode_causal(seq: Sequence, drafter: Drafter, rule: Rule, first_rule: Rule) -> Passes[None]:
-    yield from first_token(seq, drafter, first_rule)
+    if seq.reply.tokens:  # it was paused, and has its anchor
+        yield from prefill(seq, drafter, seq.least_position)
+    else:
+        yield from first_token(seq, drafter, first_rule)
     while not seq.reply.finish:
         yield from cycle(seq, drafter, rule)
 
@@ -32,22 +34,8 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
 
 
 def first_token(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
-    trace = yield from prefill(seq, drafter, LAST_ROW)
+    trace = yield from prefill(seq, drafter, seq.reply.history.size, LAST_ROW)
+    assert trace is not None
     chain = Chain(seq.anchor, int32(1))
     seq.advance(trace, chain, seq.judge(rule, trace, chain, int32(seq.least_position)))
     seq.reply.collect()
-
-
-def prefill(seq: Sequence, drafter: Drafter, last_logits: slice | None) -> Passes[Trace]:
-    """Commit the prompt, chunk by chunk. Returns the last chunk's trace."""
-    prompt, start = seq.settings.prompt, 0
-    while True:
-        end = seq.chunking.end(start, len(prompt))
-        last = end == len(prompt)
-        trace = yield seq.segment("chunk", int32(*prompt[start:end]), start, last_logits if last else None)
-        seq.state.commit_chunk(trace, end)
-        drafter.absorb_chunk(trace, start)
-        if last:
-            return trace
-        mx.eval(seq.state.arrays)
-        start = end

@@ -1,21 +1,23 @@
 """Block diffusion: fill a block of masks pass by pass, surest rows first."""
 
 import mlx.core as mx
+import numpy as np
 
 from ..core import Logprobs
 from ..model.segment import Passes
 from ..model.state import int32
-from .causal import prefill
 from .drafters.base import Drafter
+from .guide import Allowed
+from .prefill import prefill
 from .reply import Scores, to_list
 from .sampler import probability
 from .sequence import Sequence
 
 
 def decode_diffusion(seq: Sequence, mask_id: int, block_size: int, threshold: float) -> Passes[None]:
-    yield from prefill(seq, Drafter(), None)
-    mx.eval(seq.state.arrays)
-    seq.reply.mark_prefilled()
+    yield from prefill(seq, Drafter(), seq.reply.history.size)
+    if not seq.reply.tokens:
+        seq.reply.mark_prefilled()
     while not seq.reply.finish:
         yield from next_block(seq, mask_id, block_size, threshold)
 
@@ -34,16 +36,20 @@ def next_block(seq: Sequence, mask_id: int, size: int, threshold: float) -> Pass
 def denoise(
     seq: Sequence, start: int, block: list[int], threshold: float
 ) -> Passes[tuple[list[int], list[Logprobs]]]:
-    """Each pass fixes the rows whose confidence is above the threshold, or else the one most confident."""
+    """Fix rows pass by pass, until the block is whole or the reply ends within its decided part."""
     undecided = list(range(len(block)))
     logprobs: dict[int, Logprobs] = {}
-    while undecided:
+    seq.guide.follow(seq.reply.tokens)
+    guided = seq.guide.binds(len(seq.reply.tokens) + len(block))
+    while undecided and not (guided and seq.settings.stop_ids.intersection(block[: undecided[0]])):
         trace = yield seq.segment("block", int32(*block), start, int32(*undecided))
         positions = int32(*(start + row for row in undecided))
-        steering = seq.steering.reseeded(
-            seq.settings.seed, seq.reply.cycles
-        )  # a row draws afresh in each pass
-        logits = seq.sampler.controls.in_block(trace.logits, positions, seq.counts, steering, block)
+        steering = seq.steering.reseeded(seq.settings.seed, len(undecided))  # a row draws afresh in each pass
+        decided = seq.reply.tokens + block[: undecided[0]] if guided else []
+        logits = seq.guide.apply(
+            trace.logits, first_row_only(seq, decided, len(undecided)) if guided else None
+        )
+        logits = seq.sampler.controls.in_block(logits, positions, seq.counts, steering, block)
         drawn = seq.sampler.draw(logits, positions, steering)
         sureness = probability(logits, drawn)
         scores = None if seq.settings.logprobs is None else Scores.of(seq.kernels, trace.logits, drawn)
@@ -51,11 +57,34 @@ def denoise(
         seq.reply.cycles += 1
 
         tokens, confidence = to_list(drawn), to_list(sureness)
-        fixed = [i for i, p in enumerate(confidence) if p > threshold] or [confidence.index(max(confidence))]
+        fixed = (
+            in_order(seq, decided, tokens, confidence, threshold) if guided else surest(confidence, threshold)
+        )
         for i in fixed:
             block[undecided[i]] = tokens[i]
         if scores:
             scored = scores.read(seq.settings.logprobs or 0)
             logprobs.update((undecided[i], scored[i]) for i in fixed)
         undecided = [row for i, row in enumerate(undecided) if i not in fixed]
+        seq.reply.sketch = tuple(None if row in undecided else token for row, token in enumerate(block))
     return block, [logprobs[row] for row in sorted(logprobs)]
+
+
+def surest(confidence: list[float], threshold: float) -> list[int]:
+    """The rows whose confidence is above the threshold, or else the one most confident."""
+    return [i for i, p in enumerate(confidence) if p > threshold] or [confidence.index(max(confidence))]
+
+
+def first_row_only(seq: Sequence, decided: list[int], rows: int) -> Allowed:
+    """A grammar reads from the left, so it can say what is allowed only in the first undecided row."""
+    allowed: Allowed = np.pad(seq.guide.allowed(decided, []), [(0, rows - 1), (0, 0)], constant_values=True)
+    return allowed
+
+
+def in_order(
+    seq: Sequence, decided: list[int], tokens: list[int], confidence: list[float], threshold: float
+) -> list[int]:
+    """The first row, and those after it for as long as they are confident and allowed."""
+    sure = next((i for i in range(1, len(tokens)) if not confidence[i] > threshold), len(tokens))
+    allowed = seq.guide.allowed(decided, tokens[: sure - 1])
+    return list(range(next((i for i in range(1, sure) if not allowed[i, tokens[i]]), sure)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..core import Mode, Request
 from ..errors import RequestError
@@ -16,7 +17,9 @@ from .drafters.adaptive import AdaptiveDrafter
 from .drafters.base import BlockDrafter, Drafter
 from .drafters.dflash import DFlashDrafter, Selector
 from .drafters.preview import PreviewDrafter, PreviewReader
+from .guide import Grammars, Guide
 from .policy import WidthPolicy
+from .reply import Reply
 from .sampler import Sampler
 from .sequence import Chunking, Sequence
 from .settings import Defaults, Settings, within
@@ -42,7 +45,13 @@ class Order:
 
 class Modes:
     def __init__(
-        self, target: Target, dflash: DFlash | None, defaults: Defaults, context: int, chunking: Chunking
+        self,
+        target: Target,
+        dflash: DFlash | None,
+        defaults: Defaults,
+        context: int,
+        chunking: Chunking,
+        tokenizer: Path | None = None,
     ) -> None:
         self.target = target
         self.defaults = defaults
@@ -51,6 +60,7 @@ class Modes:
         self.preview = target.config.preview
         controls = Controls(target.kernels, defaults, self.preview.mask_id if self.preview else None)
         self.sampler = Sampler(target.kernels, controls)
+        self.grammars = Grammars(tokenizer, target.config.vocabulary, defaults.stop_ids)
         self.selector = Selector(dflash) if dflash else None
         self.reader = PreviewReader(self.sampler)
         self.policies: dict[Mode, WidthPolicy] = {}  # filled at warm-up, once the costs are known
@@ -81,13 +91,21 @@ class Modes:
             settings, self._diffusion(request) if mode == "diffusion" else self._causal(request, mode)
         )
 
-    def sequence(self, settings: Settings) -> Sequence:
-        return Sequence(self.target, self.sampler, settings, self.context, self.chunking)
+    def sequence(self, settings: Settings, reply: Reply | None = None) -> Sequence:
+        guide = Guide(settings, self.grammars)
+        return Sequence(
+            self.target, self.sampler, guide, reply or Reply(settings), self.context, self.chunking
+        )
+
+    def share(self, streams: int) -> None:
+        """Told how many sequences are decoding together."""
+        for policy in self.policies.values():
+            policy.share(streams)
 
     def drafter(self, source: Mode, seq: Sequence, width: int, lossy: bool = False) -> BlockDrafter:
         if source == "dflash":
             assert self.selector is not None
-            return DFlashDrafter(self.selector, len(seq.settings.prompt), width)
+            return DFlashDrafter(self.selector, width)
         assert self.preview is not None
         return PreviewDrafter(
             self.reader.likeliest if lossy else self.reader.drawn, self.preview.mask_id, width

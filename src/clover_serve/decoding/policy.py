@@ -52,6 +52,14 @@ class WidthPolicy:
         self.rate = 1 / costs.plain
         self._reconsider()
 
+    def share(self, streams: int) -> None:
+        """In company a row delays everyone, so its price rises, and the rows go to the likeliest drafts of all."""
+        if streams != self.costs.streams:
+            if streams < self.costs.streams:
+                self._rest = 0
+            self.costs.streams = streams
+            self._reconsider()
+
     def rests(self) -> bool:
         """Whether this cycle goes without the drafter."""
         self._rest -= 1

@@ -10,13 +10,14 @@ from ..model.config import BLOCK_SIZES
 from ..model.segment import Passes, run_alone
 from ..model.state import int32
 from .calibration import Floats
-from .causal import cycle, first_token, prefill
+from .causal import cycle, first_token
 from .costs import Costs
 from .diffusion import next_block
 from .drafters.adaptive import choose_chain
 from .drafters.base import BlockDrafter, Drafter
 from .modes import ADAPTIVE_ROWS, Modes
 from .policy import WidthPolicy
+from .prefill import prefill
 from .sampler import Chain, Rule
 from .sequence import Chunking, Sequence
 from .settings import Settings
@@ -106,7 +107,7 @@ class Rehearsal:
     def blocks(self, sizes: tuple[int, ...], sampled: bool) -> None:
         if preview := self.modes.preview:
             seq = self.sequence(5, sampled)
-            run_alone(prefill(seq, Drafter(), None))
+            run_alone(prefill(seq, Drafter(), seq.reply.history.size))
             for size in sizes:
                 run_alone(next_block(seq, preview.mask_id, size, threshold=-1))  # one pass fixes every row
 

@@ -65,7 +65,10 @@ class Reply:
         self.settings = settings
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
+        self.were_drafts: list[bool] = []  # for each token
+        self.sketch: tuple[int | None, ...] | None = None  # diffusion's open block, until someone takes it
         self.finish: FinishReason | None = None
+        self.cached = 0  # the prompt's tokens that were restored
         self.cycles = self.drafted = self.accepted = 0
         self.last_cycle: Cycle | None = None
         self._unread: Unread | None = None
@@ -95,7 +98,7 @@ class Reply:
         [count], [live] = to_list(cycle.size), to_list(cycle.live)
         logprobs = cycle.scores.read(self.settings.logprobs or 0) if cycle.scores else []
         before, first = self._updated, not self.tokens
-        added = self.extend(to_list(cycle.tokens)[:count], logprobs)
+        added = self.extend(to_list(cycle.tokens)[:count], logprobs, drafts=count - 1)
         if first:
             self.mark_prefilled()
             return
@@ -104,7 +107,7 @@ class Reply:
         self.drafted += live - 1
         self.accepted += min(count - 1, added)
 
-    def extend(self, tokens: list[int], logprobs: list[Logprobs]) -> int:
+    def extend(self, tokens: list[int], logprobs: list[Logprobs], drafts: int = 0) -> int:
         """Add tokens as far as a stop id or the limit. Returns how many that was."""
         before = len(self.tokens)
         for token in tokens:
@@ -116,9 +119,11 @@ class Reply:
                 self.finish = "stop"
             elif len(self.tokens) == self.settings.max_tokens:
                 self.finish = "length"
-        self.logprobs += logprobs[: len(self.tokens) - before]
+        added = len(self.tokens) - before
+        self.logprobs += logprobs[:added]
+        self.were_drafts += [index < drafts for index in range(added)]
         self._updated = time.perf_counter()
-        return len(self.tokens) - before
+        return added
 
     def mark_prefilled(self) -> None:
         self._prefilled = self._updated = time.perf_counter()
@@ -126,11 +131,12 @@ class Reply:
     @property
     def timings(self) -> Timings:
         return Timings(
-            prompt_n=len(self.settings.prompt),
+            prompt_n=len(self.settings.prompt) - self.cached,
             prompt_ms=(self._prefilled - self._started) * 1000,
             predicted_n=len(self.tokens),
             predicted_ms=(self._updated - self._prefilled) * 1000,
             cycles=self.cycles,
             draft_n=self.drafted,
             draft_n_accepted=self.accepted,
+            cache_n=self.cached,
         )

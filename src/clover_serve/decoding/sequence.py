@@ -1,16 +1,18 @@
 """One request on its way through the target."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from ..model.segment import ALL_ROWS, Kind, Segment, Trace
-from ..model.state import int32
+from ..model.state import Notes, RestorePoint, int32
 from ..model.target import Target
 from .controls import Steering, after_first
-from .reply import Reply, Scores, Unread
+from .guide import Allowed, Guide
+from .reply import Reply, Scores, Unread, to_list
 from .sampler import Chain, Rule, Sampler, Verdict
-from .settings import Settings
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,39 @@ class Sequence:
     """
 
     def __init__(
-        self, target: Target, sampler: Sampler, settings: Settings, context: int, chunking: Chunking
+        self, target: Target, sampler: Sampler, guide: Guide, reply: Reply, context: int, chunking: Chunking
     ) -> None:
         self.target = target
         self.kernels = target.kernels
         self.sampler = sampler
-        self.settings = settings
+        self.guide = guide
+        self.reply = reply  # not empty if the request was paused
+        self.settings = reply.settings
         self.chunking = chunking
-        self.steering = Steering.of(settings)
-        self.reply = Reply(settings)
-        self.state = target.new_state(context)
-        self.anchor = int32(settings.prompt[-1])
-        self.counts = mx.zeros(target.config.vocabulary, dtype=mx.int32)
+        self.steering = Steering.of(self.settings)
+        self.state = target.new_state(context, reply.history.size)
+        self.anchor = int32(int(reply.history[-1]))
+        self.counts = mx.array(np.bincount(reply.tokens, minlength=target.config.vocabulary).astype(np.int32))
+
+        self.prefilled = 0  # how much of the history the prefill has behind it
+        self.notes: Notes = {}  # from the point that it was restored to, until its drafter has read them
+        self.marks: list[int] = []  # the rising lengths at which the prefill has yet to leave a point
+        self.points: list[RestorePoint] = []
+        self.take_notes: Callable[[int], Notes] = lambda length: {}
+
+    def restore(self, point: RestorePoint) -> None:
+        """Before the decoder starts. The caches must already hold the point's keys and values."""
+        self.state.restore(point)
+        self.prefilled, self.notes = point.length, point.notes
+
+    def last_point(self) -> RestorePoint:
+        """Where the sequence stands. Drafts that were accepted after the reply's end are left out."""
+        self.reply.collect()
+        [length], [kept] = to_list(self.state.length), to_list(self.state.kept)
+        excess = min(max(length - self.least_position, 0), kept)
+        return RestorePoint(
+            length - excess, self.state.recurrent, kept - excess, self.take_notes(length - excess)
+        )
 
     @property
     def least_position(self) -> int:
@@ -68,7 +91,19 @@ class Sequence:
         return mx.where(after_first(rows), filler, self.anchor)
 
     def judge(self, rule: Rule, trace: Trace, chain: Chain, position: mx.array) -> Verdict:
-        return self.kernels.compiled(rule)(trace.logits, chain, position, self.counts, self.steering)
+        logits = self.guide.apply(trace.logits, self._allowed(trace, chain))
+        return self.kernels.compiled(rule)(logits, chain, position, self.counts, self.steering)
+
+    def _allowed(self, trace: Trace, chain: Chain) -> Allowed | None:
+        """A grammar runs on the host, so the host must catch up. The device verifies meanwhile."""
+        reply = self.reply
+        self.guide.follow(reply.tokens)
+        if not self.guide.binds(len(reply.tokens) + reply.most_unread + chain.tokens.size):
+            return None
+        reply.collect()
+        drafts = to_list(chain.tokens)[1:]
+        mx.async_eval(trace.logits)
+        return self.guide.allowed(reply.tokens, drafts)
 
     def advance(self, trace: Trace, chain: Chain, verdict: Verdict, also: object = None) -> None:
         """Start the device on a cycle, and on whatever else outlives it: lazy state would grow without end."""

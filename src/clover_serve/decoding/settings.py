@@ -5,13 +5,14 @@ import secrets
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from ..core import MAX_LOGPROBS, Request
+from ..core import MAX_LOGPROBS, Request, ThinkingBudget
 from ..errors import RequestError
 from ..model.config import TargetConfig
 from ..model.fields import Fields
 
 T = TypeVar("T")
 
+MOST_BIAS = 100
 LOWEST_TEMPERATURE = 1e-5
 """Below this, sampling is greedy: dividing logits by less could overflow."""
 
@@ -88,10 +89,19 @@ class Settings:
     repetition: float
     ending: Ramp
     think_end: Ramp
+    logit_bias: tuple[tuple[int, float], ...]
+    grammar: str | None
+    thinking_budget: ThinkingBudget | None
 
     @classmethod
     def resolve(cls, request: Request, defaults: Defaults, vocabulary: int, context: int) -> "Settings":
         check_prompt(request.prompt, vocabulary, context)
+        for token, bias in request.logit_bias:
+            within("logit_bias", token, None, 0, vocabulary - 1)
+            within("logit_bias", bias, None, -math.inf, MOST_BIAS)
+        if budget := request.thinking_budget:
+            within("thinking_budget", budget.tokens, None, 0, math.inf)
+            within("thinking_budget", budget.end_id, None, 0, vocabulary - 1)
         room = context - len(request.prompt)
         top_k = within("top_k", request.top_k, defaults.top_k, -1, math.inf)
         temperature = within("temperature", request.temperature, defaults.temperature, 0, 100)
@@ -115,6 +125,9 @@ class Settings:
             think_end=defaults.think_end._replace(bonus=0)
             if request.thinking_off or closed
             else defaults.think_end,
+            logit_bias=request.logit_bias,
+            grammar=request.grammar,
+            thinking_budget=request.thinking_budget,
         )
 
 

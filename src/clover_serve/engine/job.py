@@ -44,7 +44,13 @@ class Job:
             self.waiting_for = decoder.send(trace)
         if len(reply.tokens) > self._sent:
             logprobs = None if reply.settings.logprobs is None else tuple(reply.logprobs[self._sent :])
-            event = Tokens(tuple(reply.tokens[self._sent :]), logprobs, reply.timings, reply.finish)
+            event = Tokens(
+                tuple(reply.tokens[self._sent :]),
+                logprobs,
+                reply.timings,
+                reply.finish,
+                tuple(reply.were_drafts[self._sent :]),
+            )
             self._sent = len(reply.tokens)
             self._tell(event, last=reply.finish is not None)
 

@@ -38,7 +38,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryP
     defaults = Defaults.read(checkpoint.generation, target.config)
     limit = device.memory_limit()
     plan = plan_memory(target.config, checkpoint.nbytes, target.dtype.size, limit, options.context, on_gpu())
-    modes = Modes(target, checkpoint.drafter, defaults, plan.context, plan.chunking)
+    modes = Modes(target, checkpoint.drafter, defaults, plan.context, plan.chunking, checkpoint.tokenizer)
     if options.decode not in modes.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
     log.info(

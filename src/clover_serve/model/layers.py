@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import mlx.core as mx
 
@@ -9,7 +10,7 @@ from ..kernels import Kernels
 from ..kernels.operands import TAPE_ROWS, DeltaWeights, Matrix, PreviewWeights, Projection, Recurrent
 from .attention import Attention
 from .segment import join_rows, split_rows
-from .state import Part
+from .state import Part, int32
 
 
 def project(kernels: Kernels, x: mx.array, projection: Projection) -> mx.array:
@@ -42,8 +43,15 @@ class DeltaNet:
             assert self.preview is not None
             return kernels.delta_preview(projected, state, part.kept, self.weights, self.preview)
         recur = kernels.delta_chunk if part.kind == "chunk" else kernels.delta_step
-        out, part.recurrent[self.slot] = recur(projected, state, part.kept, self.weights)
-        return out
+        pieces, outs, kept = mx.split(projected, list(part.cuts)) if part.cuts else [projected], [], part.kept
+        for rows, at_cut in zip_longest(pieces, part.at_cuts):
+            out, state = recur(rows, state, kept, self.weights)
+            outs.append(out)
+            if at_cut is not None:
+                at_cut.append(state)
+                kept = int32(0)
+        part.recurrent[self.slot] = state
+        return join_rows(outs)
 
 
 @dataclass(frozen=True)

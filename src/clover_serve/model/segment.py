@@ -31,6 +31,9 @@ class Segment:
     start: int  # no less than the first row's position; for a chunk, exactly that
     logit_rows: slice | mx.array | None = field(default_factory=lambda: ALL_ROWS)
     live: mx.array | None = None  # int32 [1]: the rows from here on will not be used, and may be skipped
+    cuts: tuple[
+        int, ...
+    ] = ()  # rising counts of a chunk's rows, after which its recurrent state is wanted too
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Trace:
     taps: mx.array | None = None  # [rows, taps * hidden]: the layer outputs that the drafter reads
     recurrent: Sequence[Recurrent] = ()  # what a commit puts in the state
     alone: bool = True  # no other segment shared the pass
+    at_cuts: Sequence[Sequence[Recurrent]] = ()
 
 
 Result = TypeVar("Result")

@@ -1,6 +1,9 @@
 """What one sequence has committed to the target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -15,6 +18,11 @@ def int32(*values: int) -> mx.array:
     return mx.array(list(values), dtype=mx.int32)
 
 
+def copy_rows(cache: mx.array, start: int, end: int) -> mx.array:
+    """A plain slice would keep the whole buffer alive, and stop MLX from updating it in place."""
+    return mx.contiguous(cache[:, :, :, start:end])
+
+
 def whole_tiles(rows: int) -> int:
     return -(-rows // CACHE_ROW_MULTIPLE) * CACHE_ROW_MULTIPLE
 
@@ -25,6 +33,31 @@ def cache_capacity(rows: int, smallest: int, context: int) -> int:
     while capacity < rows:
         capacity *= 2
     return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_STEP_ROWS, rows))
+
+
+Notes = dict[str, mx.array]
+"""What a drafter needs to carry on from a position, under keys of its own."""
+
+
+@dataclass(frozen=True, eq=False)
+class RestorePoint:
+    """With the first `length` keys and values, all that a sequence needs to carry on from there.
+
+    No pass writes to these arrays, so a point shares them with the state that it was taken from.
+    """
+
+    length: int
+    recurrent: Sequence[Recurrent]
+    kept: int
+    notes: Notes
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [*chain.from_iterable(self.recurrent), *self.notes.values()]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
 
 
 @dataclass
@@ -43,6 +76,13 @@ class State:
     def commit_step(self, trace: Trace, count: mx.array) -> None:
         """Keep the first `count` rows. The rest need no undoing."""
         self.recurrent, self.kept, self.length = list(trace.recurrent), count, self.length + count
+
+    def restore(self, point: RestorePoint) -> None:
+        """The caches must already hold the point's keys and values."""
+        self.recurrent, self.kept, self.length = list(point.recurrent), int32(point.kept), int32(point.length)
+
+    def write_rows(self, slot: int, rows: mx.array, start: int) -> None:
+        self.caches[slot] = mx.slice_update(self.caches[slot], rows, int32(start), axes=(3,))
 
     def reserve(self, rows: int) -> None:
         for slot, cache in enumerate(self.caches):
@@ -68,6 +108,8 @@ class Part(NamedTuple):
     kept: mx.array
     recurrent: list[Recurrent]
     caches: list[mx.array]
+    cuts: tuple[int, ...]
+    at_cuts: list[list[Recurrent]]  # [cut][layer], filled as the pass goes
 
     @property
     def rows(self) -> int:

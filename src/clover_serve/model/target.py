@@ -32,9 +32,12 @@ class Target:
     taps: tuple[int, ...] = ()
     kv_bits: int | None = None
 
-    def new_state(self, context: int) -> State:
-        smallest = COMPILED_CACHE_ROWS if self.kernels.compiling else CACHE_ROW_MULTIPLE
-        capacity = cache_capacity(0, smallest, context)
+    @property
+    def smallest_cache(self) -> int:
+        return COMPILED_CACHE_ROWS if self.kernels.compiling else CACHE_ROW_MULTIPLE
+
+    def new_state(self, context: int, rows: int = 0) -> State:
+        capacity = cache_capacity(rows, self.smallest_cache, context)
         mixers = [layer.mixer for layer in self.layers]
         recurrent = [mixer.empty_state(self.dtype) for mixer in mixers if isinstance(mixer, DeltaNet)]
         caches = [
@@ -57,7 +60,7 @@ class Target:
         for segment, part in zip(segments, parts, strict=True):
             segment.state.caches = part.caches
         return [
-            Trace(logits, h, tapped, part.recurrent, alone)
+            Trace(logits, h, tapped, part.recurrent, alone, part.at_cuts)
             for logits, h, tapped, part in zip(all_logits, wanted, all_taps, parts, strict=True)
         ]
 
@@ -77,7 +80,7 @@ class Target:
             if index in self.taps:
                 tapped[index] = x
             if long_pass and index % LAYERS_PER_EVAL:
-                mx.eval(x, h, [part.recurrent for part in parts])
+                mx.eval(x, h, [(part.recurrent, part.at_cuts) for part in parts])
         taps = mx.concatenate([tapped[index] for index in self.taps], axis=-1) if self.taps else None
         return h, taps, parts
 
@@ -99,4 +102,6 @@ def open_part(segment: Segment) -> Part:
         kept=state.kept,
         recurrent=list(state.recurrent),  # a copy: only a commit may change the state's
         caches=state.caches,
+        cuts=segment.cuts,
+        at_cuts=[[] for _ in segment.cuts],
     )

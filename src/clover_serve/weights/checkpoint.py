@@ -21,6 +21,7 @@ class Checkpoint:
     drafter: DFlash | None
     generation: Fields  # generation_config.json, empty if there is none
     unread: dict[str, Tensors]
+    tokenizer: Path | None = None
 
     @classmethod
     def open(cls, options: EngineOptions, kernels: Kernels) -> "Checkpoint":
@@ -29,7 +30,11 @@ class Checkpoint:
         target = build_target(config, tensors, kernels, options.history_decay)
         target.kv_bits = options.kv_bits
         checkpoint = cls(
-            target, None, read_optional(options.model / "generation_config.json"), {"model": tensors}
+            target,
+            None,
+            read_optional(options.model / "generation_config.json"),
+            {"model": tensors},
+            options.model / "tokenizer.json",
         )
         if folder := options.drafter:
             drafter_config = DrafterConfig.read(Fields.read(folder / "config.json"), config)

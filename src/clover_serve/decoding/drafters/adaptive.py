@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 
 from ...model.segment import Passes, Trace
-from ...model.state import int32
+from ...model.state import Notes, int32
 from ..calibration import CONFIDENCE_LIMIT
 from ..policy import Plan, WidthPolicy
 from ..reply import to_list
@@ -47,8 +47,15 @@ class AdaptiveDrafter(Drafter):
         self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
 
-    def absorb_chunk(self, trace: Trace, start: int) -> None:
-        self.inner.absorb_chunk(trace, start)
+    def attach(self, seq: Sequence) -> None:
+        self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
+        self.inner.attach(seq)
+
+    def notes(self, length: int) -> Notes:
+        return self.inner.notes(length)
+
+    def absorb_chunk(self, taps: mx.array, start: int, horizon: int) -> None:
+        self.inner.absorb_chunk(taps, start, horizon)
 
     def absorb_step(self, seq: Sequence, trace: Trace) -> object:
         return self.inner.absorb_step(seq, trace)
@@ -60,9 +67,8 @@ class AdaptiveDrafter(Drafter):
         self.review(seq)
         self._drafted.append(guess is not None)
         if guess is None and self.copy(seq) is None:
-            return Chain(
-                seq.anchor, int32(1)
-            )  # and the last cycle stays unread, so that the device never idles
+            # The last cycle stays unread, so that the device never idles.
+            return Chain(seq.anchor, int32(1))
 
         seq.reply.collect()
         self.review(seq)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ...model.segment import Passes, Trace
-from ...model.state import int32
+from ...model.state import Notes, int32
 from ..sampler import Chain
 from ..sequence import Sequence
 
@@ -19,8 +19,15 @@ class Drafter:
         yield from ()
         return Chain(seq.anchor, int32(1))
 
-    def absorb_chunk(self, trace: Trace, start: int) -> None:
-        """Told of each prompt chunk."""
+    def attach(self, seq: Sequence) -> None:
+        """Told where the sequence starts: at `seq.prefilled`, with any `seq.notes` that were taken there."""
+
+    def notes(self, length: int) -> Notes:
+        """What `attach` would need at `length`, which the drafter has just reached."""
+        return {}
+
+    def absorb_chunk(self, taps: mx.array, start: int, horizon: int) -> None:
+        """Told of the prompt's rows. It will neither draft nor take notes before the position `horizon`."""
 
     def absorb_step(self, seq: Sequence, trace: Trace) -> object:
         """Told of each verify, before its commit. Returns any arrays that it keeps, for evaluation."""

@@ -6,7 +6,7 @@ import numpy as np
 from ...kernels.operands import MAX_STEP_ROWS, Chance
 from ...model.dflash import DFlash, DraftState, Head, Window
 from ...model.segment import Passes, Segment, Trace
-from ...model.state import int32
+from ...model.state import Notes, copy_rows, int32
 from ..sequence import Sequence
 from .base import BlockDrafter, Guess
 
@@ -48,12 +48,30 @@ class Selector:
 
 
 class DFlashDrafter(BlockDrafter):
-    def __init__(self, selector: Selector, prompt_length: int, width: int) -> None:
+    def __init__(self, selector: Selector, width: int) -> None:
         super().__init__(width)
         self.selector = selector
         self.network = selector.network
-        self.first = self.oldest_seen_from(prompt_length)  # the host's copy of window.first
+        self.first = 0  # the host's copy of window.first
         self.window = self.network.new_window(self.first)
+
+    def attach(self, seq: Sequence) -> None:
+        """Without notes, as after a request that did not draft, it sees only what comes from here on."""
+        rows = seq.notes.get("dflash")
+        self.first = seq.prefilled - (0 if rows is None else rows.shape[3])
+        self.window = self.network.new_window(self.first)
+        if rows is not None:
+            self.window = self.window._replace(
+                cache=mx.slice_update(self.window.cache, rows, int32(0), axes=(3,))
+            )
+
+    def notes(self, length: int) -> Notes:
+        start = max(self.oldest_seen_from(length) - self.first, 0)
+        return (
+            {"dflash": copy_rows(self.window.cache, start, length - self.first)}
+            if length > self.first
+            else {}
+        )
 
     def oldest_seen_from(self, position: int) -> int:
         return max(position - self.network.config.window + 1, 0)
@@ -69,12 +87,13 @@ class DFlashDrafter(BlockDrafter):
             trace.logits, trace.hidden, head.tokens, seq.anchor, position, seq.counts, seq.steering.chance
         )
 
-    def absorb_chunk(self, trace: Trace, start: int) -> None:
+    def absorb_chunk(self, taps: mx.array, start: int, horizon: int) -> None:
         """Only the window's rows matter. On a GPU nothing runs until the first draft, after the first token."""
-        assert trace.taps is not None
+        if horizon + MAX_STEP_ROWS - self.first > self.window.cache.shape[3]:
+            self.slide(self.oldest_seen_from(horizon))
         skipped = max(self.first - start, 0)
-        if skipped < trace.taps.shape[0]:
-            self.window = self.network.absorb(self.window, trace.taps[skipped:], int32(start + skipped))
+        if skipped < taps.shape[0]:
+            self.window = self.network.absorb(self.window, taps[skipped:], int32(start + skipped))
 
     def absorb_step(self, seq: Sequence, trace: Trace) -> object:
         assert trace.taps is not None
