@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 
 from clover_serve.kernels.operands import HeadWeights
+from clover_serve.kernels.packed import pack
 from tests.kernels.case import DTYPES, Case, normal
 
 
@@ -43,6 +44,7 @@ SHAPES = {
     "preview": Shape(16, 2, 256, 64, gated=True, causal=False),
     "causal-window": Shape(8, 2, 32, 32, gated=False, window=16),
     "wide-window": Shape(8, 2, 32, 32, gated=False, causal=False, window=2048),
+    "middling": Shape(4, 1, 128, 32, gated=True),
     "odd-heads": Shape(3, 1, 64, 8, gated=True),
 }
 
@@ -99,6 +101,28 @@ def case(build, name: str, rows: int, place: int, dtype: str) -> Case:
     return Case(f"{name}-{rows}-rows-at-{place}-{dtype}", build.__name__, arguments)
 
 
+def pack_heads(shape: Shape, rows: int, place: int, dtype: mx.Dtype) -> tuple:
+    """Channels differ in size. Where there are rows to spare, one is zeros and one has a single sign."""
+    fresh = normal(1, 1, 2, shape.kv_heads, rows, shape.dim) * mx.exp(normal(2, shape.dim))
+    if rows > 2:
+        fresh[..., 1, :], fresh[..., 2, :] = 0, mx.abs(fresh[..., 2, :]) + 1
+    return normal(3, shape.heads, rows, shape.dim).astype(dtype), fresh.astype(dtype)
+
+
+def packed_case(build, name: str, rows: int, place: int, dtype: str, bits: int) -> Case:
+    plain = case(build, name, rows, place, dtype)
+
+    def arguments() -> tuple:
+        if build is pack_heads:
+            return *plain.build(), bits
+        return tuple(
+            pack(arg.astype(mx.float32), bits) if getattr(arg, "ndim", 0) == 5 else arg
+            for arg in plain.build()
+        )
+
+    return Case(f"{plain.id}-{bits}-bits", plain.operation, arguments, served_by=("metal", "cpu"))
+
+
 CASES = [
     *(case(split_heads, name, 5, 37, dtype) for name in SMALL for dtype in DTYPES),
     *(case(split_heads, "target", rows, 1000 * rows, "bf16") for rows in (1, 7, 8, 32, 67)),
@@ -127,4 +151,17 @@ CASES = [
     case(attend_chunk, "small-target", 1, 0, "f32"),
     case(attend_chunk, "causal-window", 9, 0, "f32"),
     case(attend_chunk, "target", 40, 24, "bf16"),
+    *(packed_case(pack_heads, "target", rows, 0, "bf16", bits) for rows in (1, 33) for bits in (8, 4)),
+    packed_case(pack_heads, "odd-heads", 3, 0, "f32", 4),
+    packed_case(pack_heads, "middling", 3, 0, "f16", 8),
+    *(packed_case(attend, "small-target", 3, length, "f32", 4) for length in (0, 63, 64, 700)),
+    packed_case(attend, "middling", 2, 70, "f16", 8),
+    packed_case(attend, "target", 2, 70, "f32", 8),
+    *(
+        packed_case(attend, "target", rows, 70, "bf16", bits)
+        for rows, bits in ((1, 4), (4, 8), (5, 4), (8, 8))
+    ),
+    packed_case(attend, "preview", 13, 40, "bf16", 4),
+    packed_case(attend_chunk, "small-target", 37, 5, "f32", 4),
+    *(packed_case(attend_chunk, "target", 9, 60, "bf16", bits) for bits in (8, 4)),
 ]

@@ -14,6 +14,7 @@ from . import reference
 from .backend import Operation, on_gpu
 from .dispatch import Kernels
 from .operands import Recurrent
+from .packed import GROUP, as_matrix, packed_bits
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,9 @@ TOLERANCE = {4: 2e-4, 2: 2e-2}
 
 OUTLIER = 2.0
 """No single error may exceed this many tolerances of the largest expected value."""
+
+FLIPPED_SHARE = 0.1
+"""The most packed codes that may round the other way. Ties cause a few; rounding down would cause half."""
 
 SAMPLED_COLUMNS = 512
 """MLX's CPU products take seconds on a whole matrix, so there a product is checked on this many outputs."""
@@ -36,6 +40,8 @@ def disagreement(actual: Any, expected: Any, dtype: mx.Dtype) -> str | None:
         return next((f"result {index}: {why}" for index, why in enumerate(found) if why), None)
     if actual.shape != expected.shape:
         return f"shape {actual.shape}, expected {expected.shape}"
+    if packed_bits(expected) and packed_bits(actual):
+        return packed_disagreement(actual, expected)
     if not mx.issubdtype(expected.dtype, mx.floating):
         same = actual.dtype == expected.dtype and mx.array_equal(actual, expected)
         return None if same else "integers differ"
@@ -50,6 +56,21 @@ def disagreement(actual: Any, expected: Any, dtype: mx.Dtype) -> str | None:
         return f"an error of {size:.3g} in values of norm {scale:.3g}"
     if (size := float(mx.abs(error).max())) > OUTLIER * tolerance * (scale := float(mx.abs(expected).max())):
         return f"an error of {size:.3g} in values up to {scale:.3g}"
+    return None
+
+
+def packed_disagreement(actual: mx.array, expected: mx.array) -> str | None:
+    """A last bit can move a code by a step, or a grid to the next bfloat16, which rounds its group afresh."""
+    ours, theirs = as_matrix(actual), as_matrix(expected)
+    (_, scales, biases), (_, steps, their_biases) = ours.arrays, theirs.arrays
+    if not mx.allclose(scales, steps, rtol=2**-5):
+        return "the scales of packed rows differ"
+    error = mx.abs(ours.dense(mx.float32) - theirs.dense(mx.float32)).reshape(*steps.shape, GROUP)
+    if not (error.max(axis=-1) <= 1.01 * mx.maximum(scales, steps)).all():
+        return "packed numbers differ by more than a step"
+    same_grid = (scales == steps) & (biases == their_biases)
+    if (share := float(((error > 0) & same_grid[..., None]).mean())) > FLIPPED_SHARE:
+        return f"{share:.0%} of the packed codes differ"
     return None
 
 

@@ -35,6 +35,7 @@ class Kernels:
         self.delta_preview = self._bind(reference.delta_preview)
         self.split_heads = self._bind(reference.split_heads)
         self.split_context = self._bind(reference.split_context)
+        self.pack_heads = self._bind(reference.pack_heads)
         self.attend = self._bind(reference.attend)
         self.attend_chunk = self._bind(reference.attend_chunk)
         self.route = self._bind(reference.route)

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from ..kernels import Kernels
 from ..kernels.operands import HeadWeights, Matrix, Projection
+from ..kernels.packed import packed_bits, packed_width
 from .state import Part
 
 
@@ -17,10 +18,16 @@ class Attention:
     out_proj: Matrix
 
     def empty_cache(self, capacity: int, dtype: mx.Dtype, bits: int | None) -> mx.array:
-        return mx.zeros((1, 2, self.heads.kv_heads, capacity, self.heads.key_norm.shape[0]), dtype)
+        """Rows lie on axis 3, and each stands alone. Raises CloverError if they cannot be packed to `bits`."""
+        dim = self.heads.key_norm.shape[0]
+        width, dtype = (packed_width(dim, bits), mx.uint32) if bits else (dim, dtype)
+        return mx.zeros((1, 2, self.heads.kv_heads, capacity, width), dtype)
 
     def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
         queries, fresh = kernels.split_heads(projected, part.length, self.heads)
+        if bits := packed_bits(part.caches[self.slot]):
+            # Fresh rows are read rounded too, or a token would look different to the drafts that share its pass.
+            queries, fresh = kernels.pack_heads(queries, fresh, bits)
         if part.kind != "block":
             # MLX updates in place only a buffer that nothing else holds: so write first, and keep no other name.
             part.caches[self.slot] = mx.slice_update(part.caches[self.slot], fresh, part.length, axes=(3,))

@@ -28,6 +28,7 @@ KERNELS: tuple[Operation, ...] = (
     recurrence.delta_preview,
     attention.split_heads,
     attention.split_context,
+    attention.pack_heads,
     attention.attend,
     attention.attend_chunk,
     choosing.route,

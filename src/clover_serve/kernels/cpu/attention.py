@@ -5,6 +5,7 @@ from ctypes import CDLL, byref
 import mlx.core as mx
 
 from ..operands import HeadWeights
+from ..packed import packed_bits, packed_width
 from .arrays import address, checked, finish, float_type, require, zeros
 from .records import MAX_HEAD_DIM, HeadRecord, head_record
 
@@ -40,6 +41,18 @@ def split_context(
     return fresh
 
 
+def pack_heads(library: CDLL, queries: mx.array, fresh: mx.array, bits: int) -> tuple[mx.array, mx.array]:
+    kind, dtype = float_type(queries, 3), queries.dtype
+    require(float_type(fresh, 5) == kind and bits in (4, 8))
+    (heads, rows, dim), kv_heads = queries.shape, fresh.shape[2]
+    require(dim <= MAX_HEAD_DIM)
+    inputs = (address(queries), checked(fresh, dtype, 1, 2, kv_heads, rows, dim))
+    spread = zeros(queries.shape, dtype)
+    words = zeros((1, 2, kv_heads, rows, packed_width(dim, bits)), mx.uint32)
+    library.pack_heads(address(spread), address(words), *inputs, kind, heads, kv_heads, rows, dim, bits)
+    return spread, words
+
+
 def attend(
     library: CDLL,
     queries: mx.array,
@@ -52,21 +65,22 @@ def attend(
     window: int | None,
 ) -> mx.array:
     """Without `fresh`, the cache holds the rows already."""
-    kind, dtype = float_type(queries, 3), queries.dtype
-    require(float_type(cache, 5) == kind and (window is None or 0 < window < NO_WINDOW))
+    kind, dtype, bits = float_type(queries, 3), queries.dtype, packed_bits(cache)
+    require((bits or float_type(cache, 5) == kind) and (window is None or 0 < window < NO_WINDOW))
     (heads, rows, dim), (layers, _, kv_heads, capacity, _) = queries.shape, cache.shape
     start = int(length)
     require(0 <= start <= capacity - (rows if fresh is None else 0) and 0 <= layer < layers)
     require(heads % kv_heads == 0 and dim <= MAX_HEAD_DIM)
     gate_width = 0 if gates is None else gates.size // rows
     require(gates is None or gate_width >= 2 * heads * dim)
+    width = packed_width(dim, bits) if bits else dim
     inputs = (
         address(queries),
-        None if fresh is None else checked(fresh, dtype, 1, 2, kv_heads, rows, dim),
-        checked(cache, dtype, layers, 2, kv_heads, capacity, dim),
+        None if fresh is None else checked(fresh, cache.dtype, 1, 2, kv_heads, rows, width),
+        checked(cache, cache.dtype, layers, 2, kv_heads, capacity, width),
         None if gates is None else checked(gates, dtype, rows, gate_width),
     )
-    sizes = (gate_width, kind, heads, rows, dim, kv_heads, capacity)
+    sizes = (gate_width, kind, bits, heads, rows, dim, kv_heads, capacity)
     out = zeros((rows, heads * dim), dtype)
     finish(library.attend(address(out), *inputs, *sizes, layer, start, causal, window or NO_WINDOW))
     return out

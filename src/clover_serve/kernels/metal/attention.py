@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from ..operands import MAX_STEP_ROWS, HeadWeights
+from ..packed import packed_bits, packed_width
 from .launch import LANES, Launcher, ceil_div, float_bits
 
 THREADS = 256
@@ -85,6 +86,27 @@ def split_context(
     )[0]
 
 
+def pack_heads(
+    launch: Launcher, queries: mx.array, fresh: mx.array, bits: int
+) -> tuple[mx.array, mx.array] | None:
+    (heads, rows, dim), kv_heads = queries.shape, fresh.shape[2]
+    if dim not in HEAD_DIMS:
+        return None
+    spread, words = launch(
+        "pack_heads",
+        headers=["packed"],
+        inputs={"queries": queries, "fresh": fresh},
+        outputs={
+            "spread": (queries.shape, queries.dtype),
+            "words": ((1, 2, kv_heads, rows, packed_width(dim, bits)), mx.uint32),
+        },
+        template={"T": queries.dtype, "DIM": dim, "BITS": bits, "HEADS": heads, "KV_HEADS": kv_heads},
+        groups=(ceil_div(heads + 2 * kv_heads, HEADS_PER_GROUP), rows, 1),
+        threads=LANES * HEADS_PER_GROUP,
+    )
+    return spread, words
+
+
 def attend(
     launch: Launcher,
     queries: mx.array,
@@ -99,22 +121,25 @@ def attend(
     """The grid cannot depend on `length`, so a short cache leaves some splits with nothing to read."""
     heads, rows, dim = queries.shape
     kv_heads, capacity = cache.shape[2:4]
-    if rows > MAX_STEP_ROWS or dim not in HEAD_DIMS or not capacity or cache.dtype != queries.dtype:
+    bits = packed_bits(cache)
+    readable = bits or cache.dtype == queries.dtype
+    if rows > MAX_STEP_ROWS or dim not in HEAD_DIMS or not capacity or not readable:
         return None
     group = heads // kv_heads
-    query_groups, tiles = query_tiling(rows, group, queries.dtype)
+    query_groups, tiles = query_tiling(rows, group, queries.dtype, bool(bits))
     splits = max(1, min(BUSY_GROUPS // (kv_heads * query_groups), MAX_SPLITS, capacity // BLOCK_KEYS))
     slots = (kv_heads, splits, query_groups * tiles * 8)
     template: dict[str, int | mx.Dtype] = {
         "T": queries.dtype,
         "DIM": dim,
+        "BITS": bits,
         "GROUP": group,
         "WINDOW": window or 0,
     }
 
     sums, tallies = launch(
         "attend_split",
-        headers=["attend"],
+        headers=["attend", "packed"],
         inputs={"queries": queries, "cache": cache, "cache_length": length, "layer": mx.array([layer])},
         outputs={"sums": ((*slots, dim), mx.float32), "tallies": ((*slots, 2), mx.float32)},
         template={**template, "TILES": tiles},
@@ -123,7 +148,7 @@ def attend(
     )
     return launch(
         "attend_merge",
-        headers=["attend"],
+        headers=["attend", "packed"],
         inputs={
             "queries": queries,
             "fresh": fresh,
@@ -139,13 +164,13 @@ def attend(
     )[0]
 
 
-def query_tiling(rows: int, group: int, dtype: mx.Dtype) -> tuple[int, int]:
+def query_tiling(rows: int, group: int, dtype: mx.Dtype, packed: bool) -> tuple[int, int]:
     """How many threadgroups share a KV head's queries, and how many tiles of 8 queries each takes.
 
     Products outweigh reads from a few rows on, so tiles are spread to leave few of them empty. Above 8 rows
     there is one size, which keeps the kernel's variants few.
     """
-    most = 8 // dtype.size  # what fits in threadgroup memory
+    most = 8 // dtype.size - packed  # what fits in threadgroup memory, of which unpacking takes some
     tiles = ceil_div(rows * group, 8)
     groups = ceil_div(tiles, most)
     return groups, ceil_div(tiles, groups) if rows <= 8 else most
@@ -157,6 +182,8 @@ def attend_chunk(
     heads, rows, dim = queries.shape
     if dim not in HEAD_DIMS:
         return None
+    if packed_bits(cache):
+        cache = unpack_rows(launch, cache, start + rows, dim, queries.dtype)
     keys, values = (cache[:, side, :, : start + rows] for side in (0, 1))
     out = mx.fast.scaled_dot_product_attention(queries[None], keys, values, scale=dim**-0.5, mask="causal")
     return launch(
@@ -169,4 +196,18 @@ def attend_chunk(
     )[0]
 
 
-OPERATIONS = (split_heads, split_context, attend, attend_chunk)
+def unpack_rows(launch: Launcher, cache: mx.array, used: int, dim: int, dtype: mx.Dtype) -> mx.array:
+    """Stock attention takes floats. A chunk's products far outweigh making them, and they last for one layer."""
+    kv_heads = cache.shape[2]
+    return launch(
+        "unpack_rows",
+        headers=["packed"],
+        inputs={"cache": cache, "used": mx.array([used])},
+        outputs={"floats": ((1, 2, kv_heads, used, dim), dtype)},
+        template={"T": dtype, "DIM": dim, "BITS": packed_bits(cache)},
+        groups=(ceil_div(used * dim, 8 * THREADS), 2 * kv_heads, 1),
+        threads=THREADS,
+    )[0]
+
+
+OPERATIONS = (split_heads, split_context, pack_heads, attend, attend_chunk)

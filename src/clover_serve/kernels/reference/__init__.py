@@ -4,7 +4,7 @@ Activations are [rows, features] in one float type. Norms, gates, softmaxes and 
 float32. Counts and positions are int32 arrays of shape [1], as they may not have been computed yet.
 """
 
-from .attention import attend, attend_chunk, split_context, split_heads
+from .attention import attend, attend_chunk, pack_heads, split_context, split_heads
 from .dense import add_norm, embed, gated_linear, linear
 from .drafting import conv_in, conv_out_norm, select_chain
 from .moe import experts, route
@@ -25,6 +25,7 @@ __all__ = [
     "experts",
     "gated_linear",
     "linear",
+    "pack_heads",
     "penalize",
     "route",
     "select_chain",

@@ -1,12 +1,14 @@
 """Softmax attention for one segment.
 
 Keys and values travel together as [layers, 2, KV heads, rows, head dim]. A cache has the same layout with
-a multiple of 256 rows; those past its length hold stale, finite values.
+a multiple of 256 rows; those past its length hold stale, finite values. After `pack_heads`, the last axis
+is a packed row instead, in the cache and in the fresh rows alike.
 """
 
 import mlx.core as mx
 
 from ..operands import HeadWeights
+from ..packed import as_matrix, pack, packed_bits, unpacked
 from .dense import rms_norm
 
 
@@ -41,6 +43,17 @@ def rotate(x: mx.array, position: mx.array, periods: mx.array) -> mx.array:
     return turned.reshape(x.shape)
 
 
+def pack_heads(queries: mx.array, fresh: mx.array, bits: int) -> tuple[mx.array, mx.array]:
+    """The results of `split_heads`, for a cache of packed rows.
+
+    A few large channels in a key would coarsen the grid for the others, so a Hadamard transform first spreads
+    them over the head. It is orthogonal, and the queries get it too, so the scores stay as they were.
+    """
+    spread, keys = (mx.hadamard_transform(x.astype(mx.float32)) for x in (queries, fresh[:, 0]))
+    rows = mx.stack([keys, fresh[:, 1].astype(mx.float32)], axis=1)
+    return spread.astype(queries.dtype), pack(rows, bits)
+
+
 def attend(
     queries: mx.array,
     fresh: mx.array,
@@ -67,21 +80,33 @@ def attend(
         visible = visible & (mx.abs(distance) < window)
 
     # The query heads of one KV head are the rows of one product, so the cache is read once.
-    grouped = queries.reshape(kv_heads, -1, dim)
+    grouped, fresh = queries.reshape(kv_heads, -1, dim), unpacked(fresh, queries.dtype)
     scores = mx.concatenate(
-        [grouped @ keys.swapaxes(1, 2) for keys in (cache[layer, 0], fresh[0, 0])], axis=-1
+        [times_cache(grouped, cache, layer, keys=True), grouped @ fresh[0, 0].swapaxes(1, 2)], axis=-1
     )
     scores = scores.reshape(heads, rows, -1).astype(mx.float32) * dim**-0.5
     share = mx.softmax(mx.where(visible, scores, -mx.inf), axis=-1).astype(queries.dtype)
     share = share.reshape(kv_heads, -1, capacity + rows)
-    out = share[..., :capacity] @ cache[layer, 1] + share[..., capacity:] @ fresh[0, 1]
+    out = times_cache(share[..., :capacity], cache, layer, keys=False) + share[..., capacity:] @ fresh[0, 1]
     return join_heads(out.reshape(heads, rows, dim), gates)
+
+
+def times_cache(x: mx.array, cache: mx.array, layer: int, keys: bool) -> mx.array:
+    """x times a layer's transposed keys, or times its values. Packed rows are multiplied as codes."""
+    side = 0 if keys else 1
+    if not packed_bits(cache):
+        return x @ (cache[layer, side].swapaxes(1, 2) if keys else cache[layer, side])
+    matrix = as_matrix(cache[layer : layer + 1, side : side + 1])
+    codes, scales, biases = (array.squeeze((0, 1)) for array in matrix.arrays)
+    product = mx.quantized_matmul(x, codes, scales, biases, keys, matrix.group_size, matrix.bits)
+    return product.astype(x.dtype)
 
 
 def attend_chunk(queries: mx.array, cache: mx.array, start: int, gates: mx.array | None) -> mx.array:
     """Causal attention for any number of rows, which the one-layer cache already holds from `start` on."""
     _, rows, dim = queries.shape
-    keys, values = cache[:, 0, :, : start + rows], cache[:, 1, :, : start + rows]
+    used = unpacked(cache[:, :, :, : start + rows], queries.dtype)
+    keys, values = used[:, 0], used[:, 1]
     out = mx.fast.scaled_dot_product_attention(queries[None], keys, values, scale=dim**-0.5, mask="causal")
     return join_heads(out.squeeze(0), gates)
 

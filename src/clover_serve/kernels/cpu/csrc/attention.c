@@ -2,6 +2,7 @@
 //
 // Keys are visited in blocks that start at fixed positions, wherever the cache ends and the fresh rows begin,
 // and a hidden key adds exactly 0. So a row gets the same result alone as among drafts.
+#include "packed.h"
 #include "pool.h"
 #include "tile.h"
 
@@ -66,8 +67,9 @@ EXPORT int split_heads(
 typedef struct {
     void *out;
     const void *queries, *gates;
-    const uint8_t *cache, *fresh;  // [2, KV heads, capacity or rows, dim]
+    const uint8_t *cache, *fresh;  // [2, KV heads, capacity or rows, row_bytes]
     int type, heads, rows, dim, kv_heads, capacity, gate_width;
+    int bits;    // of packed keys and values, else 0
     int cached;  // keys before this position are in the cache, and the others are fresh
     int start;   // the position of row 0
     int causal, window;
@@ -102,14 +104,24 @@ static void join_item(const void *job, int item, int next) {
     join_head(a, item / a->heads, item % a->heads, a->partials + item * PARTIAL(a) * a->spans);
 }
 
+INLINE long row_bytes(const Attention *a) {
+    return a->bits ? 4 * packed_words(a->dim, a->bits) : a->dim * size_of(a->type);
+}
+
+// Packed rows become floats on their way to `staging`. Returns the place after them.
+static uint8_t *stage(const Attention *a, uint8_t *staging, const uint8_t *rows, long count) {
+    if (!a->bits) return (uint8_t *)memcpy(staging, rows, count * row_bytes(a)) + count * row_bytes(a);
+    unpack_rows((float *)staging, (const uint32_t *)rows, count, a->dim, a->bits);
+    return staging + count * a->dim * sizeof(float);
+}
+
 // `count` keys or values from position `first` on. `plane` is a KV head, plus `kv_heads` for its values.
 static const uint8_t *gather(const Attention *a, long plane, int first, int count, uint8_t *staging) {
-    long bytes = a->dim * size_of(a->type), old = MAX(0, MIN(count, a->cached - first));
+    long bytes = row_bytes(a), old = MAX(0, MIN(count, a->cached - first));
     const uint8_t *cache = a->cache + (plane * a->capacity + MIN(first, a->cached)) * bytes;
-    if (old == count) return cache;
-    memcpy(staging, cache, old * bytes);
-    const uint8_t *fresh = a->fresh + (plane * a->rows + first + old - a->cached) * bytes;
-    memcpy(staging + old * bytes, fresh, (count - old) * bytes);
+    if (old == count && !a->bits) return cache;
+    uint8_t *rest = stage(a, staging, cache, old);
+    if (old < count) stage(a, rest, a->fresh + (plane * a->rows + first + old - a->cached) * bytes, count - old);
     return staging;
 }
 
@@ -142,7 +154,8 @@ static float weigh(
 // n / repeats, so a batch holds neighbouring rows.
 static void attend_item(const void *job, int item, int next) {
     const Attention *a = job;
-    int span = item % a->spans, kv = item / a->spans % a->kv_heads, type = a->type, dim = a->dim;
+    int span = item % a->spans, kv = item / a->spans % a->kv_heads, dim = a->dim;
+    int type = a->bits ? FLOAT32 : a->type;  // of the keys and values that `gather` gives
     int batch = a->batches - 1 - item / a->spans / a->kv_heads;  // the longest work goes first
     int repeats = a->heads / a->kv_heads, start = batch * MAX_INPUTS, tiles = CEIL_DIV(dim, TILE);
     int count = MIN(MAX_INPUTS, a->rows * repeats - start);
@@ -151,11 +164,11 @@ static void attend_item(const void *job, int item, int next) {
     Pair sums[tiles][count], scores[count], values[KEY_BLOCK];
     float highest[count], total[count];
     const void *query_rows[count], *weight_rows[count];
-    uint8_t staging[KEY_BLOCK * dim * size_of(type)];
+    _Alignas(CACHE_LINE) uint8_t staging[KEY_BLOCK * dim * size_of(type)];
     memset(sums, 0, sizeof sums), memset(weights, 0, sizeof weights);
     for (int i = 0; i < count; i++) {
         long head = kv * repeats + (start + i) % repeats;
-        load_row(queries[i], a->queries, type, (head * a->rows + (start + i) / repeats) * dim, dim);
+        load_row(queries[i], a->queries, a->type, (head * a->rows + (start + i) / repeats) * dim, dim);
         query_rows[i] = queries[i], weight_rows[i] = weights[i], highest[i] = -INFINITY, total[i] = 0;
     }
 
@@ -164,7 +177,7 @@ static void attend_item(const void *job, int item, int next) {
     for (; first < end; first += KEY_BLOCK) {
         int keys = MIN(KEY_BLOCK, end - first);
         // The matrix runs on through the cache, so that the next block is prefetched.
-        int known = MAX(keys, MIN(end, a->cached) - first);
+        int known = a->bits ? keys : MAX(keys, MIN(end, a->cached) - first);
         Matrix matrix = {gather(a, kv, first, keys, staging), .experts = 1, known, dim, .type = type};
         for (int key = 0; key < keys; key += TILE) {
             Tile after = adjacent_panels(MIN(key + TILE, known), known);
@@ -207,11 +220,12 @@ static void attend_item(const void *job, int item, int next) {
 // not cut into spans.
 EXPORT int attend(
     void *out, const void *queries, const uint8_t *fresh, const uint8_t *cache, const void *gates,
-    int gate_width, int type, int heads, int rows, int dim, int kv_heads, int capacity, int layer, int start,
-    int causal, int window
+    int gate_width, int type, int bits, int heads, int rows, int dim, int kv_heads, int capacity, int layer,
+    int start, int causal, int window
 ) {
-    cache += size_of(type) * layer * 2 * kv_heads * capacity * dim;
     Attention a = {out, queries, gates, cache, fresh, type, heads, rows, dim, kv_heads, capacity, gate_width};
+    a.bits = bits;
+    a.cache += row_bytes(&a) * layer * 2 * kv_heads * capacity;
     a.cached = fresh ? start : start + rows, a.start = start, a.causal = causal, a.window = window;
     a.span = fresh ? KEY_SPAN : start + rows, a.spans = CEIL_DIV(start + rows, a.span);
     a.batches = CEIL_DIV(rows * (heads / kv_heads), MAX_INPUTS);

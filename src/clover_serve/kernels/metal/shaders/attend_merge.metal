@@ -19,8 +19,9 @@ const int slot = kv_head * splits * pitch + head % GROUP * rows + row;
 const int first_row = WINDOW > 0 ? metal::max(row - WINDOW + 1, 0) : 0;
 const int end_row = CAUSAL ? row + 1 : (WINDOW > 0 ? metal::min(row + WINDOW, rows) : rows);
 const device T* query = queries + (head * rows + row) * DIM;
-const device T* keys = fresh + kv_head * rows * DIM;
-const device T* values = keys + heads / GROUP * rows * DIM;
+const int width = row_width<DIM, BITS>();
+const auto keys = fresh + kv_head * rows * width;
+const auto values = keys + heads / GROUP * rows * width;
 
 for (int s = column; s < 2 * LANES; s += DIM) {
   levels[s] = HIDDEN_SCORE;
@@ -33,7 +34,7 @@ for (int s = column; s < 2 * LANES; s += DIM) {
 for (int r = first_row + column / LANES; r < end_row; r += DIM / LANES) {
   float product = 0.0f;
   UNROLL for (int j = 0; j < DIM; j += LANES) {
-    product += static_cast<float>(query[j + lane]) * static_cast<float>(keys[r * DIM + j + lane]);
+    product += static_cast<float>(query[j + lane]) * row_number<DIM, BITS, T>(keys + r * width, j + lane);
   }
   product = simd_sum(product);
   if (lane == 0) {
@@ -61,7 +62,7 @@ for (int first = first_row; first < end_row; first += 4) {
   UNROLL for (int i = 0; i < 4; i++) {
     const int r = metal::min(first + i, end_row - 1);
     const float weight = first + i < end_row ? metal::fast::exp2(own_scores[r] - best) : 0.0f;
-    total += weight * static_cast<float>(values[r * DIM + column]);
+    total += weight * row_number<DIM, BITS, T>(values + r * width, column);
   }
 }
 total /= whole;

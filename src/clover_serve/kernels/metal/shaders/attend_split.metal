@@ -6,7 +6,7 @@
 // sums [KV heads, splits, queries, DIM], tallies [KV heads, splits, queries, level | weight]
 constexpr int QUERIES = TILES * 8;
 constexpr int PIECES = DIM < 64 ? 1 : DIM / 64;  // a simdgroup's share of the output's width, in eights
-constexpr int IN_FLIGHT = DIM < 64 ? DIM / 8 : 8;  // pieces of K that are loaded together
+constexpr int IN_FLIGHT = DIM < 64 || BITS > 0 ? 4 : 8;  // pieces of K that are loaded together
 constexpr int SCORE_PITCH = QUERIES + 4;  // both pitches are padded against bank conflicts
 constexpr int WEIGHT_PITCH = BLOCK_KEYS + 8;
 // A level lags the best score by up to this much, so that the sums seldom need rescaling.
@@ -16,6 +16,7 @@ threadgroup T staged[TILES * DIM * 8];  // [tile, DIM, query]
 threadgroup float scores[BLOCK_KEYS * SCORE_PITCH];  // [key, query]
 threadgroup T weights[QUERIES * WEIGHT_PITCH];  // [query, key]
 threadgroup float shrink[TILES * 64];  // a diagonal matrix per tile: a lane cannot know which row it holds
+threadgroup T benches[BITS > 0 ? 8 * BENCH_SIZE : 1];
 
 const int cached = cache_length[0];
 const KeyBlocks blocks = visible_blocks(cached, WINDOW);
@@ -33,9 +34,11 @@ const int kv_head = threadgroup_position_in_grid.z;
 const int kv_heads = threadgroups_per_grid.z;
 const int rows = queries_shape[1];
 const int first_query = threadgroup_position_in_grid.x * QUERIES;
-const size_t head_size = size_t(cache_shape[3]) * DIM;
-const device T* keys = cache + size_t(layer[0] * 2 * kv_heads + kv_head) * head_size;
-const device T* values = keys + size_t(kv_heads) * head_size;
+const int width = row_width<DIM, BITS>();
+const size_t head_size = size_t(cache_shape[3]) * width;
+const auto keys = cache + size_t(layer[0] * 2 * kv_heads + kv_head) * head_size;
+const auto values = keys + size_t(kv_heads) * head_size;
+threadgroup T* bench = benches + (BITS > 0 ? simd * BENCH_SIZE : 0);
 
 // The last query stands in for any that are missing from the last tiles. Nothing reads their results.
 const device T* listed = queries + kv_head * GROUP * rows * DIM;
@@ -72,9 +75,7 @@ for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
   }
   for (int d = 0; d < DIM; d += IN_FLIGHT * 8) {
     simdgroup_matrix<T, 8, 8> k[IN_FLIGHT];
-    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-      simdgroup_load(k[i], keys + (block + simd * 8) * DIM + d + i * 8, DIM);
-    }
+    load_pieces<DIM, BITS, IN_FLIGHT>(k, keys + (block + simd * 8) * width, d, bench, lane);
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       UNROLL for (int t = 0; t < TILES; t++) {
         simdgroup_matrix<T, 8, 8> q;
@@ -131,9 +132,7 @@ for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
     }
     UNROLL for (int key = 0; key < BLOCK_KEYS; key += 8) {
       simdgroup_matrix<T, 8, 8> v[PIECES];
-      UNROLL for (int p = 0; p < PIECES; p++) {
-        simdgroup_load(v[p], values + (block + key) * DIM + first_column + p * 8, DIM);
-      }
+      load_pieces<DIM, BITS, PIECES>(v, values + (block + key) * width, first_column, bench, lane);
       UNROLL for (int t = 0; t < TILES; t++) {
         simdgroup_matrix<T, 8, 8> w;
         simdgroup_load(w, weights + t * 8 * WEIGHT_PITCH + key, WEIGHT_PITCH);
