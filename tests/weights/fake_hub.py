@@ -24,6 +24,8 @@ class FakeHub:
     stall: bool = False  # and then the connection hangs, instead of dropping
     honours_ranges: bool = True
     damages_weights: bool = False
+    damages_file: str | None = None
+    hiccups: int = 0  # this many requests get a 503
     requests: list[str] = field(default_factory=list)
     downloads: list[tuple[str, int]] = field(default_factory=list)  # file name, first byte
 
@@ -60,6 +62,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append(path)
+        if hub.hiccups:
+            hub.hiccups -= 1
+            return self.reply(503, {})
         listing = re.fullmatch(r"/api/models/(?P<repo>.+)/revision/(?P<revision>.+)", path)
         file = re.fullmatch(r"/(?P<cdn>cdn/)?(?P<repo>.+)/resolve/(?P<revision>\w+)/(?P<name>.+)", path)
         match = listing or file
@@ -75,8 +80,9 @@ class Handler(BaseHTTPRequestHandler):
             }
             return self.reply(200, {}, json.dumps(info).encode())
         if repo.refusal:
-            return self.reply(repo.refusal[0], {"X-Error-Code": repo.refusal[1]})
-        data, large = repo.files[file["name"]], file["name"].endswith(".safetensors")
+            status, cause = repo.refusal
+            return self.reply(status, {"X-Error-Code": cause, "X-Error-Message": cause})
+        data, large = repo.files[file["name"]], file["name"].endswith((".safetensors", ".gguf"))
         if large and not file["cdn"]:  # as on the Hub, large files come from another address
             headers = {
                 "Location": f"http://127.0.0.1:{self.server.server_port}/cdn{path}",
@@ -85,12 +91,14 @@ class Handler(BaseHTTPRequestHandler):
                 "X-Repo-Commit": repo.commit,
             }
             return self.reply(302, headers)
-        digest = (hashlib.sha256 if large else hashlib.sha1)(data).hexdigest()
+        digest = (
+            hashlib.sha256(data) if large else hashlib.sha1(b"blob %d\0" % len(data) + data)
+        ).hexdigest()
         headers = {"ETag": f'"{digest}"', "X-Repo-Commit": repo.commit}
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.honours_ranges else 0
         if self.command == "GET":
             hub.downloads.append((file["name"], start))
-        if large and hub.damages_weights:
+        if (large and hub.damages_weights) or file["name"] == hub.damages_file:
             data = data[::-1]
         return self.reply(
             206 if start else 200, headers, data[start:], hub.bytes_per_reply if large else None

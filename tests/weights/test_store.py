@@ -1,16 +1,22 @@
 """huggingface_hub reads its settings at import, so whatever could reach a Hub runs in its own process."""
 
 import json
+import logging
+import platform
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 from huggingface_hub import scan_cache_dir
 
 from clover_serve.errors import CloverError
-from clover_serve.weights.store import NAMED_MODELS, Resolved, resolve
+from clover_serve.weights import tuned
+from clover_serve.weights.names import NAMED_MODELS
+from clover_serve.weights.store import Resolved, check_memory, resolve
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
 from tests.serving import serve
 from tests.weights.fake_hub import FakeHub, Repo
@@ -171,15 +177,22 @@ def test_a_refusal_names_its_cause(hub, start, refusal, words):
         ({"model": "someone/typo"}, "Check the name"),
         ({"model": "some--one/x"}, "not a valid repository name"),
         ({"model": f"{PACK}@v9"}, "revision"),
-        ({"model": "someone/gguf"}, "not supported yet"),
+        ({"model": "someone/gguf:Q8_0"}, "no GGUF file for Q8_0"),
         ({"drafter": "someone/typo"}, "Check the name"),
         ({"setup": "store.machine.total_memory = lambda: 10**9"}, "of memory"),
-        ({"setup": "store.shutil.disk_usage = lambda _: type('', (), dict(free=9))"}, "of disk space"),
+        (
+            {"setup": "import shutil; shutil.disk_usage = lambda _: type('', (), dict(free=9))"},
+            "of disk space",
+        ),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_download(hub, start, options, words):
     hub.repos["someone/gguf"] = Repo("b" * 40, {"model.gguf": b"GGUF"})
-    assert words in finish(start(**options))["error"]
+    error = finish(start(**options))["error"]
+    assert words in error
+    assert ("--model demo" in error) == (
+        options.get("model", "clover") == "clover" and "drafter" not in options
+    )
     assert not hub.downloads
 
 
@@ -190,7 +203,9 @@ def test_a_disk_that_fills_up_midway_is_named(start):
 
 def test_an_unreachable_hub_is_named(hub, start):
     hub.stop()
-    assert "Cannot reach http://127.0.0.1" in finish(start())["error"]
+    error = finish(start())["error"]
+    assert "Cannot reach http://127.0.0.1" in error
+    assert "--model demo" in error
 
 
 def test_without_its_default_drafter_the_model_still_starts(hub, start):
@@ -211,10 +226,10 @@ def test_folders_are_used_where_they_are(monkeypatch):
     [
         ("clovr", "Give `clover`"),
         ("", "Give `clover`"),
-        ("./absent", "no model or folder"),
-        ("~nobody-at-all/x", "no model or folder"),
-        pytest.param("x" * 5000, "no model or folder", id="too long"),
-        ("model.GGUF", "not supported yet"),
+        ("./absent", "no model, folder or file"),
+        ("~nobody-at-all/x", "no model, folder or file"),
+        pytest.param("x" * 5000, "no model, folder or file", id="too long"),
+        ("folder/model.gguf", "no model, folder or file"),
         (str(CLOVER_MINI), "config.json"),
         (__file__, "config.json"),
     ],
@@ -222,3 +237,34 @@ def test_folders_are_used_where_they_are(monkeypatch):
 def test_a_mistyped_model_says_what_to_give(model, words):
     with pytest.raises(CloverError, match=words):
         resolve(model, None)
+
+
+@pytest.fixture
+def demo(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "home"))
+    folders = DRAFTERS_MINI / "target", DRAFTERS_MINI / "dflash2"
+    monkeypatch.setitem(NAMED_MODELS, "demo", tuple(map(str, folders)))
+    return folders
+
+
+def test_the_demo_is_a_model_with_its_drafter(demo):
+    assert resolve("demo", None) == Resolved("demo", *demo)
+    assert resolve("demo", "none").drafter is None
+
+
+def test_a_tuned_drafter_replaces_only_the_names_own(demo, tmp_path, caplog):
+    folder = tuned.tuned_folder(*demo)
+    tuned.install(shutil.copytree(demo[1], tmp_path / "built"), folder, {})
+    with caplog.at_level(logging.INFO, "clover_serve"):
+        assert resolve("demo", None).drafter == folder
+    assert f"Using the tuned drafter in {folder}" in caplog.text
+    assert resolve("demo", str(demo[1])).drafter == demo[1]
+
+
+def test_on_a_mac_a_model_must_fit_in_the_gpus_share(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 16 * 2**30})
+    assert "can give it 17.2 GB" in check_memory("small", 14 * 10**9)
+    with pytest.raises(CloverError, match=r"needs at least 20\.5 GB"):
+        check_memory("clover", 19_510_000_000)

@@ -1,7 +1,42 @@
-"""Not yet a verb."""
+"""`clover-serve convert`: a bf16 checkpoint to a quantized MLX pack."""
+
+import argparse
 
 from clover_serve.cli.options import Subparsers
+from clover_serve.weights.convert.recipe import RECIPES
+
+WIDTHS = (3, 4, 5, 6, 8)
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    pass
+    summary = "quantize a bf16 checkpoint into an MLX pack"
+    parser = subparsers.add_parser(
+        "convert", help=summary, description=summary, epilog="If it is stopped, the same command carries on."
+    )
+    parser.add_argument("source", metavar="SRC", help="a folder, or a repository as OWNER/REPO[@REVISION]")
+    parser.add_argument("out", metavar="OUT", help="the new folder")
+    parser.add_argument(
+        "--recipe",
+        choices=RECIPES,
+        default="published",
+        help="published: 4 bits (the default); 24gb: 3-bit experts, for a Mac with 24 GB",
+    )
+    for flag, matrices in (
+        ("--bits", "every matrix but the routers, which keep 8"),
+        ("--expert-bits", "the routed experts"),
+        ("--head-bits", "the output head"),
+    ):
+        parser.add_argument(flag, type=int, choices=WIDTHS, help=f"the width of {matrices}")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from clover_serve.weights.convert.job import convert
+    from clover_serve.weights.disk import amount
+
+    recipe = RECIPES[args.recipe].changed(args.bits, args.expert_bits, args.head_bits)
+    shares = convert(args.source, args.out, recipe)
+    print(f"{'KIND':14}{'BITS':>5}{'SIZE':>11}{'RMS ERROR':>11}")
+    for share in shares:
+        print(f"{share.kind:14}{share.bits:5}{amount(share.nbytes):>11}{share.error:11.2%}")
+    print(f"Wrote {args.out}.")

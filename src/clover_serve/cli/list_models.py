@@ -1,7 +1,24 @@
-"""Not yet a verb."""
+"""`clover-serve list`: what the store holds."""
+
+import argparse
 
 from clover_serve.cli.options import Subparsers
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    pass
+    summary = "show the named models, and every download, import and tuned drafter"
+    subparsers.add_parser("list", help=summary, description=summary).set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from clover_serve.weights.disk import amount
+    from clover_serve.weights.inventory import entries
+
+    rows = [("SIZE", "STATE", "KIND", "NAME")]
+    rows += [
+        (amount(entry.size) if entry.size else "-", entry.state, entry.kind, entry.name)
+        for entry in entries()
+    ]
+    width = max(len(state) for _, state, _, _ in rows)
+    for size, state, kind, name in rows:
+        print(f"{size:>8}  {state:{width}}  {kind:13}  {name}")

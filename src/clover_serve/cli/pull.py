@@ -1,7 +1,27 @@
-"""Not yet a verb."""
+"""`clover-serve pull`: download a model ahead of serving it, or check one that is here."""
+
+import argparse
+from functools import partial
 
 from clover_serve.cli.options import Subparsers
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    pass
+    summary = "download a model and its drafter, and verify their checksums"
+    parser = subparsers.add_parser("pull", help=summary, description=summary)
+    parser.add_argument(
+        "model", metavar="MODEL", help="a name from `list`, or anything else that --model takes"
+    )
+    parser.add_argument(
+        "--drafter", metavar="REPO|none", help="the draft model (default: the named model's own)"
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only say what would be fetched and whether it fits"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from clover_serve.weights.store import pull
+
+    pull(args.model, args.drafter, partial(print, flush=True), args.dry_run)

@@ -1,7 +1,19 @@
-"""Not yet a verb."""
+"""`clover-serve rm`: remove what the store holds."""
+
+import argparse
 
 from clover_serve.cli.options import Subparsers
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    pass
+    summary = "remove downloads, imports or tuned drafters; never your own files"
+    parser = subparsers.add_parser("rm", help=summary, description=summary)
+    parser.add_argument("names", nargs="+", metavar="NAME", help="as `list` shows it")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from clover_serve.weights.inventory import remove
+
+    for name in args.names:
+        remove(name, print)

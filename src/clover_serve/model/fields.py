@@ -2,12 +2,40 @@
 
 import json
 import math
+import stat
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import CloverError
+
+LARGEST_FILE = 2**25  # the index of a checkpoint that stores each expert apart takes half of this
+
+
+def read_small(path: Path) -> bytes:
+    """A file of settings. A pipe or a device could block or never end, so it is not opened."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            cause = "it is not a plain file"
+        elif status.st_size > LARGEST_FILE:
+            cause = f"at {status.st_size:,} bytes it is too large for settings"
+        else:
+            return path.read_bytes()
+    except OSError as error:
+        cause = str(error.strerror)
+    raise CloverError(f"Cannot read {path}: {cause}. Check the folder, or download it again.")
+
+
+def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Someone who adds a key above the old one would otherwise see no effect."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if value != values[key]:
+                raise ValueError(f"{json.dumps(key)[:80]} is given twice, with different values")
+    return values
 
 
 @dataclass(frozen=True)
@@ -20,11 +48,7 @@ class Fields:
     @classmethod
     def read(cls, path: Path) -> "Fields":
         try:
-            values = json.loads(path.read_bytes())
-        except OSError as error:
-            raise CloverError(
-                f"Cannot read {path}: {error.strerror}. Check the folder, or download it again."
-            ) from None
+            values = json.loads(read_small(path), object_pairs_hook=_without_contradictions)
         except (ValueError, RecursionError) as error:
             raise CloverError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
         if not isinstance(values, dict):

@@ -19,3 +19,19 @@ def free_space(path: Path) -> tuple[Path, int]:
 def sha256(path: Path) -> str:
     with path.open("rb") as data:
         return hashlib.file_digest(data, "sha256").hexdigest()
+
+
+def file_size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
+def as_path(typed: str) -> Path:
+    """Absolute, with links kept: a link's name is the one that the user chose."""
+    return Path(os.path.abspath(os.path.expanduser(typed)))  # noqa: PTH100, PTH111
+
+
+def same_disk(first: Path, second: Path) -> bool:
+    return len({free_space(path.absolute())[0].stat().st_dev for path in (first, second)}) == 1

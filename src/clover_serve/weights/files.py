@@ -6,10 +6,16 @@ import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
 from ..errors import CloverError
-from ..model.fields import Fields
+from ..model.fields import LARGEST_FILE, Fields
 
 INDEX = "model.safetensors.index.json"
 AGAIN = "Download or convert the model again."
+FOREIGN = {
+    b"version https://git-lfs": "cut short or damaged: it is a Git LFS pointer. Run `git lfs pull` in its folder.",
+    b"GGUF": "GGUF, not safetensors. End its name in .gguf, and give the file itself.",
+    b"PK\x03\x04": "a zip file, as PyTorch writes. Use the model's safetensors release.",
+    **dict.fromkeys((b"<!", b"<html"), f"a web page, not weights. {AGAIN}"),
+}
 
 
 def open_tensors(folder: Path) -> dict[str, mx.array]:
@@ -37,14 +43,35 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def open_file(path: Path) -> dict[str, mx.array]:
-    if not path.is_file():
-        raise CloverError(f"{path} is missing. {AGAIN}")
+    checked_header(path)
     try:
-        # MLX would notice a cut file only on reading that far; this checks the header against the size.
-        with safe_open(path, framework="numpy"):
-            pass
         tensors = mx.load(str(path), format="safetensors")
-    except (SafetensorError, OSError, RuntimeError, ValueError) as error:
-        raise CloverError(f"{path} is cut short or damaged ({error}). {AGAIN}") from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise CloverError(
+            f"{path} holds tensors that MLX cannot read ({error}). Use another model."
+        ) from None
     assert isinstance(tensors, dict)
     return tensors
+
+
+def checked_header(path: Path) -> bytes:
+    """The file's JSON header, once it is known to account for every byte after it."""
+    try:
+        if not path.is_file():
+            raise CloverError(f"{path} is missing. {AGAIN}")
+        with path.open("rb") as file:
+            start = file.read(64)
+            for sign, kind in FOREIGN.items():
+                if start.lstrip().startswith(sign) and start[8:9] != b"{":
+                    raise CloverError(f"{path} is {kind}")
+            if (length := int.from_bytes(start[:8], "little")) > LARGEST_FILE:
+                raise ValueError(f"its header claims {length:,} bytes")
+            file.seek(8)
+            header = file.read(length)
+        # MLX would notice a cut file only on reading that far; this checks the header against the size.
+        with safe_open(path, framework="numpy"):
+            return header
+    except OSError as error:
+        raise CloverError(f"Cannot read {path}: {error.strerror or error}. Check the folder.") from None
+    except (SafetensorError, ValueError) as error:
+        raise CloverError(f"{path} is cut short or damaged ({str(error)[:200]}). {AGAIN}") from None

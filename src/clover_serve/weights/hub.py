@@ -4,19 +4,19 @@ huggingface_hub supplies the listing, the credentials and the connection. The tr
 library discards a partial file when its process ends, and a shard is 5 GB.
 """
 
-import errno
 import fcntl
-import hashlib
 import logging
 import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import httpx2
 from huggingface_hub import (
@@ -31,20 +31,25 @@ from huggingface_hub import (
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from clover_serve.errors import CloverError
+from ..errors import CloverError
+from .disk import amount, file_size, sha256
+from .hub_errors import explained, is_passing
+from .names import is_weights
 
 log = logging.getLogger(__name__)
 
-# Top-level data only: a model's code is never fetched.
-DATA_FILE = re.compile(r"[\w.-]+\.(json|jinja|safetensors)|merges\.txt")
+Result = TypeVar("Result")
+
 PARALLEL_FILES = 4
 RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds; the count starts again whenever bytes arrive
+LOOK_UP_RETRIES = 2  # few, so that a machine with no network hears of it at once
 
 
 @dataclass(frozen=True)
 class RemoteFile:
     """One file of a repository, and its two places in the cache."""
 
+    name: str
     url: str
     size: int
     blob: Path  # holds the bytes; for a large file, its name is their SHA-256
@@ -52,13 +57,13 @@ class RemoteFile:
 
     @property
     def partial(self) -> Path:
-        return self.blob.with_name(f"{self.blob.name}.clover.incomplete")
+        return partial_file(self.blob)
 
     @property
     def bytes_on_disk(self) -> int:
-        if self.size in (_size(self.link), _size(self.blob)):
+        if self.size in (file_size(self.link), file_size(self.blob)):
             return self.size
-        return min(_size(self.partial) or 0, self.size)
+        return min(file_size(self.partial) or 0, self.size)
 
 
 @dataclass(frozen=True)
@@ -78,39 +83,56 @@ class Snapshot:
         return self.size - sum(file.bytes_on_disk for file in self.files)
 
 
-def look_up(repo: str, revision: str) -> Snapshot:
-    """Ask the Hub what a download would fetch. Writes nothing."""
-    with _explained(repo):
-        info = HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        names = [sibling.rfilename for sibling in info.siblings or ()]
-        if "config.json" not in names or not any(name.endswith(".safetensors") for name in names):
-            gguf = any(name.endswith(".gguf") for name in names)
-            cause = "holds GGUF files, which are not supported yet" if gguf else "holds no safetensors model"
-            raise CloverError(f"{repo} {cause}. Choose an MLX pack, or use `--model clover`.")
+def partial_file(blob: Path) -> Path:
+    return blob.with_name(f"{blob.name}.clover.incomplete")
+
+
+def look_up(repo: str, revision: str, choose: Callable[[list[str]], list[str]]) -> Snapshot:
+    """Ask the Hub what a download of the chosen files would fetch. Writes nothing."""
+    with explained(repo):
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        info = _retried(lambda: HfApi().model_info(repo, revision=revision, timeout=timeout))
+        names = choose([sibling.rfilename for sibling in info.siblings or ()])
         storage = Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
         folder = storage / "snapshots" / _plain_name(info.sha)
 
         def describe(name: str) -> RemoteFile:
             url = hf_hub_url(repo, name, revision=info.sha)
-            metadata = get_hf_file_metadata(url)
+            metadata = _retried(lambda: get_hf_file_metadata(url))
             if metadata.size is None:
                 raise ValueError(f"no size for {name}")
-            return RemoteFile(
-                url, metadata.size, storage / "blobs" / _plain_name(metadata.etag), folder / name
-            )
+            if metadata.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+                raise CloverError(
+                    f"{name} is {amount(metadata.size)}, more than the Hub sends over plain HTTP. "
+                    f"Fetch it with `hf download {repo} {name}`, and give its path."
+                )
+            blob = storage / "blobs" / _plain_name(metadata.etag)
+            return RemoteFile(name, url, metadata.size, blob, folder / name)
 
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            return Snapshot(repo, folder, tuple(pool.map(describe, filter(DATA_FILE.fullmatch, names))))
+            return Snapshot(repo, folder, tuple(pool.map(describe, names)))
+
+
+def _retried(ask: Callable[[], Result]) -> Result:
+    """The library asks for a listing or a size only once."""
+    for pause in RETRY_PAUSES[:LOOK_UP_RETRIES]:
+        try:
+            return ask()
+        except (httpx2.RequestError, errors.HfHubHTTPError) as error:
+            if not is_passing(error):
+                raise
+            time.sleep(pause)
+    return ask()
 
 
 def download(snapshot: Snapshot) -> None:
     """Make the snapshot whole, carrying on from whatever an earlier process left."""
-    wanted = [file for file in snapshot.files if _size(file.link) != file.size]
+    wanted = [file for file in snapshot.files if file_size(file.link) != file.size]
     if not wanted:
         return
     blobs = {file.blob: file for file in wanted}  # equal files share a blob
     stop = threading.Event()
-    with _explained(snapshot.repo), _exclusive(snapshot):
+    with explained(snapshot.repo), exclusive(snapshot.folder):
         with _progress_bar(snapshot) as advance, ThreadPoolExecutor(PARALLEL_FILES) as pool:
             try:
                 for job in as_completed(
@@ -119,15 +141,15 @@ def download(snapshot: Snapshot) -> None:
                     job.result()
             finally:
                 stop.set()  # after a failure or Ctrl-C, the other files keep what they have
-        snapshot.folder.mkdir(parents=True, exist_ok=True)
         for file in wanted:
-            if _size(file.link) != file.size:
+            if file_size(file.link) != file.size:
+                file.link.parent.mkdir(parents=True, exist_ok=True)
                 file.link.unlink(missing_ok=True)
-                file.link.symlink_to(os.path.relpath(file.blob, snapshot.folder))
+                file.link.symlink_to(os.path.relpath(file.blob, file.link.parent))
 
 
 def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Event) -> None:
-    if _size(file.blob) == file.size:
+    if file_size(file.blob) == file.size:
         return
     file.partial.parent.mkdir(parents=True, exist_ok=True)
     file.partial.touch()
@@ -138,7 +160,7 @@ def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Eve
         except (httpx2.RequestError, errors.HfHubHTTPError) as error:
             if file.bytes_on_disk > before:
                 pauses = iter(RETRY_PAUSES)
-            if not _is_passing(error) or (pause := next(pauses, None)) is None:
+            if not is_passing(error) or (pause := next(pauses, None)) is None:
                 raise
             stop.wait(pause)
     if stop.is_set():
@@ -171,26 +193,11 @@ def _append_the_rest(file: RemoteFile, advance: Callable[[int], None], stop: thr
 
 
 def _is_intact(file: RemoteFile) -> bool:
-    if _size(file.partial) != file.size:
+    if file_size(file.partial) != file.size:
         return False
     if not re.fullmatch(r"[0-9a-f]{64}", file.blob.name):
         return True
-    with file.partial.open("rb") as data:
-        return hashlib.file_digest(data, "sha256").hexdigest() == file.blob.name
-
-
-def _is_passing(error: Exception) -> bool:
-    """Whether trying again could help."""
-    if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code in (408, 429) or error.response.is_server_error
-    return True
-
-
-def _size(path: Path) -> int | None:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return None
+    return sha256(file.partial) == file.blob.name
 
 
 def _plain_name(name: str | None) -> str:
@@ -201,16 +208,16 @@ def _plain_name(name: str | None) -> str:
 
 
 @contextmanager
-def _exclusive(snapshot: Snapshot) -> Iterator[None]:
-    """One process at a time appends to a repository's partial files. The lock ends with its process."""
-    storage = snapshot.folder.parent.parent
+def exclusive(snapshot: Path) -> Iterator[None]:
+    """One process at a time changes a repository's files. The lock ends with its process."""
+    storage = snapshot.parent.parent
     path = storage.parent / ".locks" / storage.name / "clover-serve.lock"
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            log.warning("Another process is downloading %s; waiting for it.", snapshot.repo)
+            log.warning("Another process is downloading to %s; waiting for it.", storage)
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -224,6 +231,7 @@ def _progress_bar(snapshot: Snapshot) -> Iterator[Callable[[int], None]]:
         initial=snapshot.size - snapshot.bytes_missing,
         unit="B",
         unit_scale=True,
+        delay=0 if any(is_weights(file.name) for file in snapshot.files) else 3,
         mininterval=0.2 if sys.stderr.isatty() else 10,
     ) as bar:
 
@@ -232,52 +240,3 @@ def _progress_bar(snapshot: Snapshot) -> Iterator[Callable[[int], None]]:
                 bar.update(count)
 
         yield advance
-
-
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, httpx2.HTTPError) as error:
-        raise CloverError(_explain(error, repo)) from error
-
-
-def _explain(error: Exception, repo: str) -> str:
-    hub, cache = constants.ENDPOINT, constants.HF_HUB_CACHE
-    again = "run the same command again; a download carries on where it stopped."
-    log_in = "set HF_TOKEN to a token that may read it."
-    detail = str(error).strip().partition("\n")[0] or type(error).__name__
-    match error:
-        case errors.HFValidationError():
-            return f"{repo} is not a valid repository name. Write it as OWNER/NAME, or give a folder."
-        case errors.GatedRepoError():
-            return f"{repo} is gated. Accept its terms at {hub}/{repo}, then {log_in}"
-        case errors.RevisionNotFoundError():
-            return (
-                f"{repo} does not have the revision asked for. Give `{repo}` as the name to use its latest."
-            )
-        case errors.RepositoryNotFoundError():
-            return (
-                f"{repo} is not a folder here or a repository on {hub}. Check the name; if private, {log_in}"
-            )
-        case errors.HfHubHTTPError() if _is_passing(error):
-            return f"{hub} cannot serve {repo} now (HTTP {error.response.status_code}). Wait, then {again}"
-        case errors.HfHubHTTPError():
-            status = error.response.status_code
-            return (
-                f"{hub} refused {repo} (HTTP {status}). Check HF_TOKEN and any proxy, or give a local folder."
-            )
-        case errors.OfflineModeIsEnabled():
-            return (
-                f"{repo} is not fully downloaded and HF_HUB_OFFLINE is set. Unset it, or give a local folder."
-            )
-        case httpx2.HTTPError():
-            return f"Cannot reach {hub} to download {repo} ({detail}). Check the connection, then {again}"
-        case ValueError() | errors.FileMetadataError():
-            return f"{hub} gave an unreadable answer for {repo} ({detail}). Check HF_ENDPOINT and any proxy."
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return f"The disk that holds {cache} filled up. Free some space, then {again}"
-        case _:
-            return (
-                f"Cannot store {repo} in {cache} ({detail}). Set HF_HUB_CACHE to a folder that you can write."
-            )

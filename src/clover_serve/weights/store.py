@@ -1,34 +1,29 @@
-"""From what the user typed after `--model` and `--drafter` to folders on disk.
+"""From what the user typed after `--model` and `--drafter` to folders on disk."""
 
-A finished download leaves a receipt under `CLOVER_HOME` that lists its files and their sizes. While the files
-match it, a start needs no network; without it, a snapshot is never taken for whole.
-"""
-
-import json
 import logging
 import os
-import re
-import shutil
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
-from clover_serve import machine
-from clover_serve.errors import CloverError
-from clover_serve.home import clover_home
-from clover_serve.weights import hub
+from .. import machine
+from ..errors import CloverError
+from ..home import clover_home
+from . import checksums
+from .disk import amount, as_path, same_disk
+from .download import Download, check_disk, discard_damaged
+from .names import NAMED_MODELS, Reference, Role, is_gguf
+from .receipts import Receipt
+from .tuned import tuned_drafter
 
 log = logging.getLogger(__name__)
 
-# name: (model, its drafter)
-NAMED_MODELS = {
-    "clover": (
-        "kapitsaprime/Clover-35B-A3B-Preview-MLX-4bit@5eb76824edaad168c420621feb9c6cb6648e47bf",
-        "incoai/Qwen3.6-35B-A3B-DFlash2@51ef7b6923ad6c14cb1bb41c37a9041446496ab6",
-    ),
-}
-REPOSITORY = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(@(?P<revision>\S+))?")
 WORKING_MEMORY = 10**9  # the least that a server needs beside its weights
+
+Located = Path | Receipt | Download
+"""The user's own folder or GGUF, a download that is whole, or one that is still to do."""
 
 
 @dataclass(frozen=True)
@@ -40,112 +35,162 @@ class Resolved:
     drafter: Path | None
 
 
-@dataclass(frozen=True)
-class _Download:
-    source: str
-    snapshot: hub.Snapshot
-
-
 def resolve(model: str, drafter: str | None) -> Resolved:
-    """Find or download a model and its drafter.
+    """Find, download or import a model and its drafter.
 
-    `model` is a name from NAMED_MODELS, a folder, or `OWNER/REPO[@REVISION]`. `drafter` is a folder, a
-    repository, "none", or None for the name's own. Whatever can be refused is refused before any download.
+    `model` is a name from NAMED_MODELS, a folder, a GGUF file or `OWNER/REPO[:QUANT][@REVISION]`. `drafter` is
+    any of those but a name; or "none"; or None for the name's own. Whatever can be refused is refused before
+    any download.
     """
-    source, default_drafter = NAMED_MODELS.get(model, (model, None))
-    target = _locate(source, "model")
-    chosen = None if drafter in (None, "none") else _locate(str(drafter), "drafter")
-    if isinstance(target, _Download):
-        _check_memory(target.snapshot)
-    _check_disk(target, chosen)
-
-    model_folder = _obtain(target)
+    source, own_drafter = NAMED_MODELS.get(model, (model, None))
+    chosen = None if drafter in (None, "none") else locate(str(drafter), "drafter")
+    with _offering_the_demo(model):
+        target = locate(source, "model")
+        if isinstance(target, Download):
+            check_memory(target.snapshot.repo, target.snapshot.size)
+        _check_disk(target, chosen)
+        model_folder = _obtain(target)
     drafter_folder = _obtain(chosen) if chosen else None
-    if drafter is None and default_drafter:
-        try:
-            drafter_folder = _obtain(_locate(default_drafter, "drafter"))
-        except CloverError as error:
-            log.warning("Going on without the drafter, so replies will be slower. %s", error)
-    is_folder = model not in NAMED_MODELS and model_folder == _as_path(model)
-    return Resolved(model_folder.name if is_folder else model, model_folder, drafter_folder)
+    if drafter is None and own_drafter:
+        drafter_folder = _own_drafter(own_drafter, model_folder)
+    if model not in NAMED_MODELS and isinstance(target, Path):
+        model = target.stem if target.is_file() else target.name
+    return Resolved(model, model_folder, drafter_folder)
 
 
-def _locate(source: str, role: str) -> Path | _Download:
-    """The folder, if it is here and whole; otherwise what there is to fetch."""
-    if source.lower().endswith(".gguf"):
-        raise CloverError(f"{source}: GGUF files are not supported yet. Give an MLX pack as the {role}.")
-    path = _as_path(source)
+def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: bool = False) -> None:
+    """Say what `resolve` would download and whether it fits; then fetch it, and check what was here before."""
+    source, own_drafter = NAMED_MODELS.get(model, (model, None))
+    sources: dict[Role, str] = {"model": source}
+    if (drafter := own_drafter if drafter is None else drafter) not in (None, "none"):
+        sources["drafter"] = str(drafter)
+    with _offering_the_demo(model):
+        found = {role: locate(text, role) for role, text in sources.items()}
+        for role, located in found.items():
+            say(f"{role.capitalize()}: {_describe(located)}")
+        if isinstance(target := found["model"], Download):
+            say(check_memory(target.snapshot.repo, target.snapshot.size))
+        if room := _check_disk(*found.values()):
+            say(room)
+        if dry_run:
+            return
+        for role, located in found.items():
+            _obtain(located if _verify(located, say) else locate(sources[role], role))
+    say(f"{model} is ready.")
+
+
+def locate(source: str, role: Role) -> Located:
+    path = as_path(source)
     if source and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        if not os.path.isfile(path / "config.json"):  # noqa: PTH113
-            raise CloverError(f"{source} is not a folder with a config.json. Give the {role}'s own folder.")
+        if not os.path.isfile(path if is_gguf(source) and not path.is_dir() else path / "config.json"):  # noqa: PTH113
+            raise CloverError(
+                f"{source} is not a folder with a config.json, nor a .gguf file. Give the {role}'s own folder or file."
+            )
         return path
-    if not (match := REPOSITORY.fullmatch(source)):
+    reference = Reference.parse(source)
+    if reference is None or (source.endswith(".gguf") and not reference.quant):
         names = ", ".join(f"`{name}`" for name in (NAMED_MODELS if role == "model" else ["none"]))
         raise CloverError(
-            f"There is no {role} or folder called '{source}'. "
-            f"Give {names}, a folder, or a Hugging Face repository as OWNER/NAME."
+            f"There is no {role}, folder or file called '{source}'. "
+            f"Give {names}, a folder, a .gguf file, or a Hugging Face repository as OWNER/NAME[:QUANT]."
         )
-    return _downloaded(source) or _Download(source, hub.look_up(match["repo"], match["revision"] or "main"))
+    receipt = Receipt.read(source)
+    return receipt if receipt and receipt.whole else Download.look_up(source, reference, role)
 
 
-def _as_path(source: str) -> Path:
-    """Absolute, with links kept: a link's name is the one that the user chose."""
-    return Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111
-
-
-def _obtain(located: Path | _Download) -> Path:
-    if isinstance(located, Path):
-        return located
-    _check_disk(located)
-    hub.download(located.snapshot)
-    _write_receipt(located)
-    return located.snapshot.folder
-
-
-def _check_memory(snapshot: hub.Snapshot) -> None:
-    needed, total = snapshot.size + WORKING_MEMORY, machine.total_memory()
-    if needed > total:
+def check_memory(name: str, size: int) -> str:
+    """Refuses weights that could not be served here, or says that they can."""
+    needed, limit = size + WORKING_MEMORY, _memory_limit()
+    facts = f"needs at least {amount(needed)} of memory, and this machine can give it {amount(limit)}"
+    if needed > limit:
         raise CloverError(
-            f"{snapshot.repo} needs at least {_amount(needed)} of memory and this machine has "
-            f"{_amount(total)}, so it was not downloaded. Choose a smaller pack."
+            f"{name} {facts}, so it was not downloaded. Choose a smaller pack, or make one with `clover-serve convert`."
         )
+    return f"It {facts}."
 
 
-def _check_disk(*located: Path | _Download | None) -> None:
-    snapshots = [item.snapshot for item in located if isinstance(item, _Download)]
-    if not (needed := sum(snapshot.bytes_missing for snapshot in snapshots)):
-        return
-    disk = next(folder for folder in snapshots[0].folder.parents if os.access(folder, os.F_OK))
-    if (free := shutil.disk_usage(disk).free) < needed:
-        raise CloverError(
-            f"Downloading {snapshots[0].repo} needs {_amount(needed)} of disk space and {disk} has "
-            f"{_amount(free)} free. Free some, or set HF_HUB_CACHE to a folder on a larger disk."
-        )
+def _memory_limit() -> int:
+    """A Mac lends its GPU only a part of its memory."""
+    if platform.system() == "Darwin":
+        import mlx.core as mx
+
+        if mx.metal.is_available() and (share := mx.device_info().get("max_recommended_working_set_size")):
+            return int(share)
+    return machine.total_memory()
 
 
-def _amount(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
-def _receipt(source: str) -> Path:
-    return clover_home() / "downloads" / f"{quote(source, safe='@')}.json"
-
-
-def _write_receipt(download: _Download) -> None:
-    path, snapshot = _receipt(download.source), download.snapshot
-    sizes = {file.link.name: file.size for file in snapshot.files}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"folder": os.fspath(snapshot.folder), "sizes": sizes}))
-    except OSError as error:
-        log.warning("The next start will need the network (%s). Set CLOVER_HOME to a writable folder.", error)
-
-
-def _downloaded(source: str) -> Path | None:
-    try:
-        receipt = json.loads(_receipt(source).read_text())
-        folder = Path(receipt["folder"])
-        whole = all((folder / name).stat().st_size == size for name, size in receipt["sizes"].items())
-    except (OSError, ValueError, LookupError, TypeError):
+def _check_disk(*located: Located | None) -> str | None:
+    if not (downloads := [item for item in located if isinstance(item, Download)]):
         return None
-    return folder if whole else None
+    # An import is about as large as its GGUF. On another disk, it is left to the importer's own check.
+    imports = sum(file.size for item in downloads for file in item.snapshot.files if is_gguf(file.name))
+    return check_disk(
+        downloads, imports if same_disk(downloads[0].snapshot.folder, clover_home() / "imports") else 0
+    )
+
+
+def _obtain(located: Located) -> Path:
+    if isinstance(located, Download):
+        _check_disk(located)
+        located = located.finish()
+    path = located.entry if isinstance(located, Receipt) else located
+    return _imported(path) if path.is_file() else path
+
+
+def _imported(gguf: Path) -> Path:
+    raise CloverError(f"{gguf}: GGUF files are not supported yet. Give an MLX pack.")
+
+
+def _own_drafter(source: str, model: Path) -> Path | None:
+    try:
+        drafter = _obtain(locate(source, "drafter"))
+    except CloverError as error:
+        log.warning("Going on without the drafter, so replies will be slower. %s", error)
+        return None
+    if tuned := tuned_drafter(model, drafter):
+        log.info("Using the tuned drafter in %s. For the published one, give --drafter %s.", tuned, source)
+    return tuned or drafter
+
+
+def _describe(located: Located) -> str:
+    if isinstance(located, Path):
+        return f"{located}, on this machine"
+    if isinstance(located, Receipt):
+        return f"{located.source}, {amount(located.size)}, already downloaded"
+    snapshot = located.snapshot
+    files = f"{len(snapshot.files)} file{'s' * (len(snapshot.files) > 1)}, {amount(snapshot.size)}"
+    return f"{snapshot.repo} at {snapshot.folder.name[:12]}, {files}, {amount(snapshot.bytes_missing)} to download"
+
+
+def _verify(located: Located, say: Callable[[str], None]) -> bool:
+    """Read what is on disk. False if files of a download were damaged, and are now gone."""
+    receipt = Receipt.read(located.source) if isinstance(located, Download) else located
+    if isinstance(receipt, Receipt):
+        say(f"Checking {receipt.source}.")
+        present = [name for name in receipt.sizes if (receipt.folder / name).is_file()]
+        for name in (wrong := discard_damaged(receipt, present)):
+            say(f"{name} is not as published, and will be fetched again.")
+        return not wrong
+    if isinstance(located, Path) and located.is_dir():
+        from .files import checked_header, weight_files  # loads MLX
+
+        for path in weight_files(located):
+            checked_header(path)
+        names = checksums.listed(located).keys() & {path.name for path in located.iterdir() if path.is_file()}
+        say(f"Checking {len(names)} files against their listed checksums.")
+        if wrong := checksums.damaged(located, sorted(names), {}):
+            raise CloverError(
+                f"In {located}, the checksum of {', '.join(wrong)} is not as listed. "
+                "Unless you edited it, download or convert the model again."
+            )
+    return True
+
+
+@contextmanager
+def _offering_the_demo(model: str) -> Iterator[None]:
+    try:
+        yield
+    except CloverError as error:
+        if model == "demo" or model not in NAMED_MODELS:
+            raise
+        raise CloverError(f"{error} To try the server with no download, use `--model demo`.") from error

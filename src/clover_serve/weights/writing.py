@@ -87,7 +87,7 @@ def write_pack(
     `record` must identify the source and the recipe, since work is resumed only under an equal one. It goes
     into conversion.json, with what `findings` returns once all pieces are done and with each file's checksum.
     """
-    out = Path(os.path.abspath(out))  # noqa: PTH100 (links are kept)
+    out = out.absolute()
     shards = _shards(pieces)
     plan = json.dumps(
         [FORMAT, record, [(name, shard.header.decode("latin-1")) for name, shard in shards.items()]]

@@ -1,0 +1,39 @@
+"""How many bits each kind of matrix gets."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["experts", "shared expert", "attention", "deltanet", "mlp", "router", "embedding", "head"]
+
+GROUP_SIZE = 64
+ROUTER_BITS = 8  # a small error here picks another expert
+
+
+@dataclass(frozen=True)
+class Recipe:
+    bits: int = 4
+    expert_bits: int = 4
+    head_bits: int = 4
+    expert_group_size: int = GROUP_SIZE
+
+    def format_of(self, kind: Kind) -> tuple[int, int]:
+        """Bits and group size."""
+        if kind == "experts":
+            return self.expert_bits, self.expert_group_size
+        return {"router": ROUTER_BITS, "head": self.head_bits}.get(kind, self.bits), GROUP_SIZE
+
+    def changed(self, bits: int | None, expert_bits: int | None, head_bits: int | None) -> "Recipe":
+        """A width of its own wins over `bits`, which wins over the recipe."""
+        return Recipe(
+            bits or self.bits,
+            expert_bits or bits or self.expert_bits,
+            head_bits or bits or self.head_bits,
+            self.expert_group_size,
+        )
+
+
+RECIPES = {
+    "published": Recipe(),
+    # A 24 GB Mac lends its GPU 17.2 GB. In groups of 64, 3-bit experts would leave no room for the drafter.
+    "24gb": Recipe(expert_bits=3, expert_group_size=128),
+}
