@@ -52,6 +52,11 @@ def total_memory() -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limits()])
 
 
+def free_memory() -> int:
+    """Bytes that this process could still take without swapping."""
+    return min(psutil.virtual_memory().available, total_memory() - memory_use().current)
+
+
 def memory_use() -> MemoryUse:
     """The physical footprint on macOS, because resident size misses Metal buffers; resident size on Linux."""
     if platform.system() == "Darwin":

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -9,7 +10,8 @@ import pytest
 from clover_serve.core import EngineOptions, Failed, Request
 from clover_serve.decoding.reply import Reply
 from clover_serve.engine import Engine, device
-from clover_serve.errors import CloverError, UnavailableError
+from clover_serve.engine.scheduler import Scheduler
+from clover_serve.errors import BusyError, CloverError, UnavailableError
 from clover_serve.model.target import Target
 from tests.stack import CLOVER, DFLASH2, QWEN, clover_prompt, qwen_sequence
 
@@ -59,7 +61,7 @@ def assert_same_together(engine, requests, monkeypatch):
     streams = [submit(engine, request)[1] for request in requests]
     gate.set()
     assert [outcome(events) for events in streams] == alone
-    assert max(sizes) == min(len(requests), 8)
+    assert max(sizes) == len(requests)
 
 
 def test_requests_in_any_mix_of_modes_share_passes_and_keep_their_replies(engine, monkeypatch):
@@ -139,3 +141,31 @@ def test_a_model_too_big_for_the_machine_is_refused_before_it_is_read(monkeypatc
     monkeypatch.setattr("clover_serve.weights.tensors.Tensors.read", None)
     with pytest.raises(CloverError, match=r"needs .* of memory.*smaller pack"), running():
         pass
+
+
+def test_a_full_queue_refuses_at_once_and_takes_requests_again_later(engine, monkeypatch):
+    run, entered, gate = Target.run, threading.Event(), threading.Event()
+    monkeypatch.setattr(Target, "run", lambda *args: (entered.set(), gate.wait(), run(*args))[-1])
+    jobs = [submit(engine, ENDLESS)[0]]
+    entered.wait()
+    try:
+        with pytest.raises(BusyError) as refusal:
+            while True:
+                jobs.append(submit(engine, ENDLESS)[0])
+    finally:
+        for job in jobs:
+            job.cancel()
+        gate.set()
+    assert (len(jobs), refusal.value.retry_after) == (257, 5)
+    while engine.stats.queued:
+        time.sleep(0.01)
+    assert len(outcome(submit(engine, Request((1,), max_tokens=3, ignore_eos=True))[1])) == 3
+
+
+def test_if_the_engine_dies_health_fails_and_waiting_requests_hear_of_it(monkeypatch):
+    with running() as engine:
+        _, events = submit(engine, ENDLESS)
+        events.get(timeout=300)
+        monkeypatch.setattr(Scheduler, "_make_room", None)
+        assert isinstance(outcome(events), Failed)
+        assert not engine.healthy

@@ -76,7 +76,7 @@ class Doctor:
 def what_fits(kernels: Kernels, limit: int) -> str:
     checkpoint = synthetic_checkpoint(kernels, shallow=False)
     try:
-        plan = plan_memory(checkpoint.target.config, checkpoint.nbytes, 2, limit, None, on_gpu())
+        plan = plan_memory(checkpoint, limit, None, on_gpu())
     except CloverError as error:
         return f"does not fit. {error}"
     return f"fits with its drafter ({plan.weights / GB:.1f} GB), at a context of {plan.context} tokens"

@@ -2,12 +2,15 @@
 
 import argparse
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias, get_args
 
 from clover_serve.core import BackendName, EngineOptions, Mode, Precision
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+DISK_CACHE_GB = 20
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +50,20 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument(
         "--kv-bits", type=int, choices=(8, 4), help="round keys and values to this width, to save memory"
     )
+    flags.add_argument(
+        "--memory-limit",
+        type=gigabytes,
+        metavar="GB",
+        help="for weights, requests and caches together (default: all that the machine can give)",
+    )
+    flags.add_argument(
+        "--disk-cache",
+        type=gigabytes,
+        nargs="?",
+        const=DISK_CACHE_GB * 10**9,
+        metavar="GB",
+        help=f"keep conversations on disk, so that a restart resumes them ({DISK_CACHE_GB} GB if no size is given)",
+    )
     flags.add_argument("--no-wired-memory", action="store_true", help="let macOS page the weights out")
 
 
@@ -75,6 +92,8 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         history_decay=args.history_decay,
         wire_memory=not args.no_wired_memory,
         kv_bits=args.kv_bits,
+        memory_limit=args.memory_limit,
+        disk_cache=args.disk_cache,
         disabled_kernels=tuple(args.disable_kernel),
     )
 
@@ -83,6 +102,14 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def gigabytes(text: str) -> int:
+    """In bytes."""
+    with suppress(ValueError, OverflowError):
+        if (size := int(float(text.upper().removesuffix("B").removesuffix("G")) * 10**9)) > 0:
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of gigabytes above 0")
 
 
 def _mode(text: str) -> str:

@@ -41,6 +41,8 @@ class Order:
 
     settings: Settings
     decoder: Callable[[Sequence], Passes[None]]
+    marks: tuple[int, ...]
+    sketches: bool
 
 
 class Modes:
@@ -87,9 +89,8 @@ class Modes:
         one_of("block_size", request.block_size, BLOCK_SIZES)
         within("threshold", request.threshold, None, 0, 1)
         within("draft_width", request.draft_width, None, 1, BLOCK_SIZES[-1])
-        return Order(
-            settings, self._diffusion(request) if mode == "diffusion" else self._causal(request, mode)
-        )
+        decoder = self._diffusion(request) if mode == "diffusion" else self._causal(request, mode)
+        return Order(settings, decoder, request.marks, request.sketches)
 
     def sequence(self, settings: Settings, reply: Reply | None = None) -> Sequence:
         guide = Guide(settings, self.grammars)

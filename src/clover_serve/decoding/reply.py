@@ -125,6 +125,11 @@ class Reply:
         self._updated = time.perf_counter()
         return added
 
+    def mark_started(self) -> None:
+        """The wait in the queue is not prompt time."""
+        if not self.tokens:
+            self._started = time.perf_counter()
+
     def mark_prefilled(self) -> None:
         self._prefilled = self._updated = time.perf_counter()
 

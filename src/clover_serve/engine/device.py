@@ -32,7 +32,7 @@ def device_name() -> str:
 def memory_limit() -> int:
     """What the weights, sequences and scratch may take together."""
     if not on_gpu():
-        return machine.total_memory() - machine.memory_use().current + mx.get_active_memory()
+        return machine.free_memory() + mx.get_active_memory()
     info = mx.device_info()
     return int(info.get("max_recommended_working_set_size") or info["total_memory"])
 

@@ -4,13 +4,15 @@ import gc
 import logging
 import threading
 from concurrent.futures import Future
-from queue import SimpleQueue
+from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
 
 import mlx.core as mx
 
 from ..core import EngineInfo, EngineOptions, EngineStats, Request
 from ..decoding.modes import Modes
-from ..errors import CloverError, UnavailableError
+from ..errors import BusyError, CloverError, UnavailableError
 from ..weights.checkpoint import Checkpoint
 from . import startup
 from .device import device_name
@@ -18,6 +20,10 @@ from .job import Job, Listener
 from .scheduler import Scheduler
 
 log = logging.getLogger(__name__)
+
+MOST_QUEUED = 256
+RETRY_SECONDS = 5
+DISK_POLL_SECONDS = 0.005
 
 
 class Engine:
@@ -49,7 +55,8 @@ class Engine:
 
     @property
     def stats(self) -> EngineStats:
-        return self._stats
+        stats = self._stats
+        return replace(stats, queued=stats.queued + self._inbox.qsize())
 
     def submit(self, request: Request, listener: Listener) -> Job:
         """Raises RequestError or UnavailableError. The listener runs on the engine's thread, and must be quick."""
@@ -59,6 +66,8 @@ class Engine:
                     "The engine has stopped." if self._info.done() else "The model is loading."
                 )
             job = Job(self._modes.order(request, self.options.decode), listener)
+            if self.stats.queued >= MOST_QUEUED:
+                raise BusyError(f"The server is busy: {MOST_QUEUED} requests are waiting.", RETRY_SECONDS)
             self._inbox.put(job)
         return job
 
@@ -83,23 +92,27 @@ class Engine:
             return
         try:
             self._serve(scheduler)
-        except Exception:
+        except BaseException:
             log.exception("The engine stopped.")
+            for running in scheduler.running:
+                running.failed = True
         with self._door:
             self._modes = None
         while not self._inbox.empty():
             if job := self._inbox.get():
                 scheduler.queued.append(job)
-        for job in [*scheduler.running, *scheduler.queued]:
-            job.fail("The engine has stopped.")
-            job.release()
+        scheduler.stop("The engine has stopped.")
+        if disk := scheduler.warmth.disk:
+            disk.close()
         scheduler.modes.target.kernels.forget_traces()
 
     def _load(self) -> Scheduler:
         kernels = startup.start_kernels(self.options)
         modes, plan = startup.load(Checkpoint.open(self.options, kernels), self.options)
         startup.warm_up(modes)
+        scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options))
         gc.collect()
+        self._stats = scheduler.stats
         self._modes, target = modes, modes.target
         dtype = str(target.dtype).rpartition(".")[2]
         self._info.set_result(
@@ -112,15 +125,22 @@ class Engine:
                 device_name(),
             )
         )
-        return Scheduler(modes, plan)
+        return scheduler
 
     def _serve(self, scheduler: Scheduler) -> None:
+        disk = scheduler.warmth.disk
         while True:
-            while not self._inbox.empty() or not (scheduler.running or scheduler.queued):
-                if (job := self._inbox.get()) is None:
-                    return
-                scheduler.queued.append(job)
+            idle = not (scheduler.running or scheduler.queued)
+            patience = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None
+            with suppress(Empty):
+                while job := self._inbox.get(timeout=patience):
+                    scheduler.queued.append(job)
+                    self._stats, patience = replace(self._stats, queued=len(scheduler.queued)), 0
+                return
             scheduler.step()
+            self._stats = scheduler.stats
+            if disk:
+                disk.work()
 
 
 def explained(error: BaseException) -> BaseException:

@@ -4,10 +4,15 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..core import Event, Failed, Tokens
-from ..decoding.modes import Modes, Order
+import mlx.core as mx
+
+from ..core import Event, Failed, Sketch, Tokens
+from ..decoding.modes import Order
 from ..decoding.reply import Reply
+from ..decoding.sequence import Sequence
 from ..model.segment import Passes, Segment, Trace
+from ..model.state import cache_capacity
+from .memory import Footprint
 
 log = logging.getLogger(__name__)
 
@@ -19,42 +24,68 @@ class Job:
 
     def __init__(self, order: Order, listener: Listener) -> None:
         self.order = order
-        self.over = False
+        self.reply = Reply(order.settings)  # all that a pause keeps
+        self.over = self.failed = False
         self.waiting_for: Segment | None = None
+        self.served = 0  # the number of the last pass that it had rows in
+        self.wanted: list[int] = []  # the lengths of the restore points that it used, or asked for
         self._listener = listener
-        self._running: tuple[Passes[None], Reply] | None = None
-        self._sent = 0
+        self._running: tuple[Passes[None], Sequence] | None = None
+        self._sent = self._evaluated = 0  # tokens, and restore points
 
     def cancel(self) -> None:
         """Work stops after the pass in progress. An event that is already on its way may still arrive."""
         self.over = True
 
-    def start(self, modes: Modes) -> None:
-        seq = modes.sequence(self.order.settings)
-        decoder = self.order.decoder(seq)
-        self._running = decoder, seq.reply
-        self.waiting_for = next(decoder)
+    @property
+    def seq(self) -> Sequence:
+        assert self._running is not None
+        return self._running[1]
+
+    def nbytes(self, footprint: Footprint) -> int:
+        """What it holds once its next pass has run, with the restore points that it has yet to leave."""
+        seq, segment = self.seq, self.waiting_for
+        rows = seq.state.capacity
+        if segment and (needed := segment.start + segment.tokens.size) > rows:
+            rows = cache_capacity(needed, rows, seq.state.context)
+        points = sum(point.nbytes for point in seq.points) + len(seq.marks) * footprint.point
+        return footprint.fixed + rows * footprint.token + points
+
+    def start(self, seq: Sequence) -> None:
+        self._running = self.order.decoder(seq), seq
+        self._evaluated = 0
+        self.waiting_for = next(self._running[0])
 
     def resume(self, trace: Trace) -> None:
         """Run the decoder to its next segment, and pass on any tokens that it has read."""
         assert self._running is not None
-        decoder, reply = self._running
+        decoder, seq = self._running
         self.waiting_for = None
         with suppress(StopIteration):
             self.waiting_for = decoder.send(trace)
-        if len(reply.tokens) > self._sent:
-            logprobs = None if reply.settings.logprobs is None else tuple(reply.logprobs[self._sent :])
-            event = Tokens(
-                tuple(reply.tokens[self._sent :]),
-                logprobs,
-                reply.timings,
-                reply.finish,
-                tuple(reply.were_drafts[self._sent :]),
-            )
+        self.report()
+        if len(seq.points) > self._evaluated:  # after the first token, which need not wait for them
+            mx.async_eval([point.arrays for point in seq.points])
+            self._evaluated = len(seq.points)
+
+    def report(self) -> None:
+        reply, sent = self.reply, self._sent
+        if reply.sketch and self.order.sketches:
+            self._tell(Sketch(reply.sketch), last=False)
+        reply.sketch = None
+        if len(reply.tokens) > sent:
             self._sent = len(reply.tokens)
+            logprobs = None if reply.settings.logprobs is None else tuple(reply.logprobs[sent:])
+            drafted = tuple(reply.were_drafts[sent:])
+            event = Tokens(tuple(reply.tokens[sent:]), logprobs, reply.timings, reply.finish, drafted)
             self._tell(event, last=reply.finish is not None)
 
     def fail(self, message: str) -> None:
+        """Its state is not to be trusted."""
+        self.failed = True
+        self.dismiss(message)
+
+    def dismiss(self, message: str) -> None:
         self._tell(Failed(message), last=True)
 
     def release(self) -> None:

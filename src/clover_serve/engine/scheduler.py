@@ -1,78 +1,157 @@
-"""Decides which requests run, and which of their segments share the next pass."""
+"""Decides which requests run, and keeps them and the prefix cache within one budget of memory."""
 
 import logging
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import mlx.core as mx
+
+from ..core import EngineStats
 from ..decoding.modes import Modes
-from ..model.segment import Segment
+from ..errors import CloverError
+from ..model.state import cache_capacity
+from .batching import next_batch, prompt_limit
+from .disk import DiskCache
 from .job import Job
 from .memory import MemoryPlan
+from .warmth import Warmth
 
 log = logging.getLogger(__name__)
 
-MOST_RUNNING = 8
+MOST_RUNNING = 128
+HEADROOM = 64
+"""A request is admitted if it has room for this many tokens beyond its history."""
 
 
 class Scheduler:
-    def __init__(self, modes: Modes, plan: MemoryPlan) -> None:
+    def __init__(self, modes: Modes, plan: MemoryPlan, disk: DiskCache | None = None) -> None:
         self.modes = modes
         self.plan = plan
+        self.warmth = Warmth(plan, disk)
         self.queued: deque[Job] = deque()
-        self.running: list[Job] = []
+        self.running: list[Job] = []  # the oldest first
+        self._passes = self._pauses = self._decoding_rows = 0
 
     def step(self) -> None:
         """One pass of one network."""
-        self._admit()
-        if batch := self._next_batch():
-            jobs, segments = list(batch), list(batch.values())
-            with failing(jobs):
-                traces = segments[0].network.run(segments)
-                del batch, segments  # a segment may hold a cache that its decoder is about to update in place
-                for job, trace in zip(jobs, traces, strict=True):
-                    with failing([job]):
-                        job.resume(trace)
         self._retire()
+        self._admit()
+        self._make_room()
+        self._run()
+        self._retire()
+
+    def stop(self, message: str) -> None:
+        for job in [*self.running, *self.queued]:
+            job.dismiss(message)
+        self.queued.clear()
+        self._retire()
+
+    @property
+    def stats(self) -> EngineStats:
+        cached, budget = self.warmth.cache.nbytes, self.plan.sequences
+        return EngineStats(
+            len(self.running), len(self.queued), self._pauses, budget - self._free(), cached, budget
+        )
+
+    def _run(self) -> None:
+        if not (batch := next_batch(self.running, self.modes.target, self.plan)):
+            return
+        jobs, segments = list(batch), list(batch.values())
+        self._passes += 1
+        if segments[0].network is self.modes.target:
+            decoding = [segment.tokens.size for segment in segments if segment.logit_rows is not None]
+            self._decoding_rows = sum(decoding)
+            self.modes.share(max(len(decoding), 1))
+        chunking = prompt_limit(self._decoding_rows, self.plan)
+        with failing(jobs):
+            traces = segments[0].network.run(segments)
+            del batch, segments  # a segment may hold a cache that its decoder is about to update in place
+            if len(jobs) > 1:
+                mx.synchronize()  # the first to resume starts this pass, and the last pass still holds the caches
+            for job, trace in zip(jobs, traces, strict=True):
+                job.served, job.seq.chunking = self._passes, chunking
+                with failing([job]):
+                    job.resume(trace)
 
     def _admit(self) -> None:
-        """First come, first served, while the longest that the running requests could grow still fits."""
-        self.queued = deque(job for job in self.queued if not job.over)
-        self._retire()
-        while self.queued and len(self.running) < MOST_RUNNING:
-            if (
-                self.running
-                and sum(map(self._most_bytes, [*self.running, self.queued[0]])) > self.plan.sequences
-            ):
-                return
-            job = self.queued.popleft()
-            self.running.append(job)
-            with failing([job]):
-                job.start(self.modes)
-
-    def _most_bytes(self, job: Job) -> int:
-        return self.plan.sequence_bytes(len(job.order.settings.prompt) + job.order.settings.max_tokens)
-
-    def _next_batch(self) -> dict[Job, Segment]:
-        """Drafters go first, so that everyone meets at the target. There, one chunk's worth of prompts joins in."""
-        waiting = {job: job.waiting_for for job in self.running if job.waiting_for is not None}
-        networks = [segment.network for segment in waiting.values()]
-        network = next((each for each in networks if each is not self.modes.target), self.modes.target)
-        batch, chunk_rows = {}, 0
-        for job, segment in waiting.items():
-            if segment.network is not network:
+        """First come, first served. Only a request that waits to share another's prefill is overtaken."""
+        waiting, self.queued = deque(job for job in self.queued if not job.over), deque()
+        while waiting and len(self.running) < MOST_RUNNING:
+            job = waiting[0]
+            if (room := self._free() - self._starting_bytes(job)) < 0 and self._drop_points(-room):
                 continue
-            if segment.kind == "chunk":
-                if chunk_rows and chunk_rows + segment.tokens.size > self.plan.chunking.rows:
-                    continue
-                chunk_rows += segment.tokens.size
-            batch[job] = segment
-        return batch
+            if room < 0 and self.running:
+                break
+            waiting.popleft()
+            if self.warmth.worth_waiting(job, self.running):
+                self.queued.append(job)
+                continue
+            with failing([job]):
+                self._start(job, room)
+        self.queued += waiting
+
+    def _start(self, job: Job, room: int) -> None:
+        job.reply.mark_started()
+        seq = self.modes.sequence(job.order.settings, job.reply)
+        seq.chunking = prompt_limit(self._decoding_rows if self.running else 0, self.plan)
+        self.warmth.warm(job, seq, self.running, room)
+        job.start(seq)
+        self.running.append(job)
+
+    def _starting_bytes(self, job: Job) -> int:
+        rows = cache_capacity(
+            job.reply.history.size + HEADROOM, self.modes.target.smallest_cache, self.plan.context
+        )
+        return self.plan.footprint.fixed + rows * self.plan.footprint.token
+
+    def _free(self) -> int:
+        """What the running requests leave for the cache."""
+        return self.plan.sequences - sum(job.nbytes(self.plan.footprint) for job in self.running)
+
+    def _make_room(self) -> None:
+        """For the next pass: evict, then drop running requests' points, then pause the youngest."""
+        while not self.warmth.cache.shrink(min(free := self._free(), self.plan.most_cached)):
+            if self._drop_points(-free, even_if_too_few=True):
+                continue
+            if len(self.running) == 1:
+                return  # the plan has room for one alone
+            self._pause(self.running[-1])
+
+    def _drop_points(self, nbytes: int, even_if_too_few: bool = False) -> bool:
+        """Give up the shallowest restore point that a running request holds. Returns whether that was done."""
+        holders = [job.seq for job in self.running if job.seq.points]
+        if not holders or (
+            not even_if_too_few and sum(p.nbytes for seq in holders for p in seq.points) < nbytes
+        ):
+            return False
+        min(holders, key=lambda seq: seq.points[0].length).points.pop(0)
+        return True
+
+    def _pause(self, job: Job) -> None:
+        """Its state goes to the cache, where it may last. If not, its reply so far is prefilled again."""
+        log.info("Memory is short, so a request is paused at %d tokens.", job.reply.history.size)
+        self._pauses += 1
+        self._leave(job)
+        job.report()
+        self.queued.appendleft(job)
 
     def _retire(self) -> None:
-        for job in [job for job in self.running if job.over]:
-            self.running.remove(job)
-            job.release()
+        if over := [job for job in self.running if job.over]:
+            for job in over:
+                self._leave(job)
+            self.warmth.cache.shrink(min(self._free(), self.plan.most_cached))
+
+    def _leave(self, job: Job) -> None:
+        self.running.remove(job)
+        if not job.failed:
+            try:
+                self.warmth.keep(job)
+            except Exception as error:
+                log.exception("A request's state could not be kept, so the prefix cache is emptied.")
+                self.warmth.cache.clear()
+                job.fail(f"The engine failed: {error}")
+        job.release()
 
 
 @contextmanager
@@ -81,6 +160,7 @@ def failing(jobs: list[Job]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.exception("A request failed inside the engine.")
+        if not (expected := isinstance(error, CloverError)):
+            log.exception("A request failed inside the engine.")
         for job in jobs:
-            job.fail(f"The engine failed: {error}")
+            job.fail(str(error) if expected else f"The engine failed: {error}")

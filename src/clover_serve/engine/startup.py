@@ -1,6 +1,7 @@
 """From options to a model that is loaded, checked and warm."""
 
 import logging
+import sys
 
 import mlx.core as mx
 
@@ -9,6 +10,7 @@ from ..decoding.modes import WHY_NOT, Modes
 from ..decoding.rehearsal import Rehearsal
 from ..decoding.settings import Defaults
 from ..errors import CloverError
+from ..home import clover_home
 from ..kernels import Kernels, reference
 from ..kernels.backend import on_gpu
 from ..kernels.check import Call, checking
@@ -16,7 +18,9 @@ from ..kernels.choose import choose_backend
 from ..weights.checkpoint import Checkpoint
 from . import device
 from .contest import hold_contests
+from .disk import DiskCache, identity
 from .memory import GB, MemoryPlan, plan_memory
+from .shelf import Shelf
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +40,17 @@ def start_kernels(options: EngineOptions) -> Kernels:
 def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryPlan]:
     target = checkpoint.target
     defaults = Defaults.read(checkpoint.generation, target.config)
-    limit = device.memory_limit()
-    plan = plan_memory(target.config, checkpoint.nbytes, target.dtype.size, limit, options.context, on_gpu())
+    limit = min(device.memory_limit(), options.memory_limit or sys.maxsize)
+    plan = plan_memory(checkpoint, limit, options.context, on_gpu())
     modes = Modes(target, checkpoint.drafter, defaults, plan.context, plan.chunking, checkpoint.tokenizer)
     if options.decode not in modes.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
     log.info(
-        "Weights take %.1f of %.1f GB. The context is %d tokens%s.",
-        plan.weights / GB,
+        "Of %.1f GB, weights take %.1f, scratch %.1f, and requests and their cache %.1f. The context is %d tokens%s.",
         limit / GB,
+        plan.weights / GB,
+        plan.scratch / GB,
+        plan.sequences / GB,
         plan.context,
         ", as no more fit" if options.context is None and plan.context < target.config.context else "",
     )
@@ -53,6 +59,15 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryP
     mx.set_cache_limit(plan.scratch // (1 if on_gpu() else 8))
     checkpoint.read()
     return modes, plan
+
+
+def open_disk_cache(modes: Modes, options: EngineOptions) -> DiskCache | None:
+    if options.disk_cache is None:
+        return None
+    shelf, target = Shelf(clover_home() / "conversations", options.disk_cache), modes.target
+    log.info("Conversations are kept in %s, up to %.1f GB.", shelf.folder, shelf.cap / GB)
+    numerics = str(target.dtype), target.kv_bits, target.kernels.backend.name, options.history_decay
+    return DiskCache(shelf, identity((options.model, options.drafter), *numerics))
 
 
 def check_kernels(modes: Modes) -> list[Call]:

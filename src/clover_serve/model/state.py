@@ -29,7 +29,7 @@ def whole_tiles(rows: int) -> int:
 
 def cache_capacity(rows: int, smallest: int, context: int) -> int:
     """Caches double, as each size needs its own traces. The largest has room for passes past the context's end."""
-    capacity = smallest
+    capacity = max(smallest, 1)
     while capacity < rows:
         capacity *= 2
     return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_STEP_ROWS, rows))
@@ -91,6 +91,10 @@ class State:
             more = cache_capacity(rows, capacity, self.context) - capacity
             self.caches[slot] = mx.pad(cache, [(0, 0), (0, 0), (0, 0), (0, more), (0, 0)])
             mx.eval(self.caches[slot])  # so that only one layer at a time is held twice
+
+    @property
+    def capacity(self) -> int:
+        return int(self.caches[0].shape[3]) if self.caches else whole_tiles(self.context)
 
     @property
     def arrays(self) -> list[object]:

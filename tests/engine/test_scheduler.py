@@ -1,0 +1,180 @@
+"""Sharing passes and memory."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from clover_serve.core import Sketch
+from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.model.target import Target
+from tests.engine.rig import Rig, ask, solo, text
+from tests.stack import cheap_rows
+
+MODES = {
+    "clover": [
+        {"decode": "causal"},
+        {"decode": "auto"},
+        {"decode": "spec", "accept": "threshold"},
+        {"decode": "diffusion", "block_size": 4, "threshold": 0.3},
+    ],
+    "qwen": [{"decode": "causal"}, {"decode": "auto"}, {"decode": "dflash", "draft_width": 4}],
+}
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    seen, run = [], Target.run
+
+    def watched(self, segments):
+        seen.append([(segment.kind, segment.tokens.size) for segment in segments])
+        return run(self, segments)
+
+    monkeypatch.setattr(Target, "run", watched)
+    return seen
+
+
+def test_a_long_prompt_takes_what_decoding_leaves_of_each_pass(passes):
+    rig = Rig()
+    stream = rig.send(ask(text(5), 30, decode="causal"))
+    rig.step(2)
+    del passes[:]
+    long = rig.send(ask(text(900, 1)))
+    while not long.events:
+        rig.step()
+    assert len(passes) == 10
+    assert all(("step", 1) in rows and sum(size for _, size in rows) <= 96 for rows in passes)
+    assert len(stream.tokens) == 12
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    rig = Rig()
+    long = rig.send(ask(text(900)))
+    rig.step()
+    short = rig.send(ask(text(60, 1)))
+    rig.step()
+    assert short.events and not long.events
+
+
+def test_128_run_at_once_and_the_rest_follow_in_order(passes):
+    rig = Rig()
+    calls = [rig.send(ask((index, 1), 2, decode="causal")) for index in range(131)]
+    rig.step()
+    assert len(passes[0]) == 128
+    assert list(rig.scheduler.queued) == [call.job for call in calls[128:]]
+    rig.drain()
+    assert [call.tokens for call in calls[::26]] == [solo("clover", call.request) for call in calls[::26]]
+
+
+def test_in_company_a_draft_must_be_likelier_to_get_a_row():
+    policy, prices = WidthPolicy(cheap_rows(), 8), []
+    for streams in (1, 4, 32):
+        policy.share(streams)
+        prices.append(policy.rate * np.diff(policy.costs.verify[-1]).mean())
+    assert 0 < prices[0] < prices[1] < prices[2] <= 1
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("model", MODES)
+def test_under_pressure_a_request_is_paused_and_its_reply_is_unchanged(model, pipelined):
+    for mode in MODES[model][1:]:
+        rig = Rig(model, pipelined=pipelined)
+        plan = rig.plan
+        room = 2 * (plan.footprint.fixed + 256 * plan.footprint.token) + 200 * plan.footprint.token
+        object.__setattr__(plan, "sequences", room)
+        rig.run(*(ask(text(185, seed), 76, **mode) for seed in (1, 2)))
+        assert rig.scheduler.stats.pauses > 0
+
+
+def test_keys_and_values_are_not_copied_from_step_to_step():
+    rig, addresses = Rig(), set()
+    calls = [rig.send(ask(text(9, seed), 30, decode="causal")) for seed in (1, 2)]
+    rig.step(2)
+    for _ in range(20):
+        rig.step()
+        mx.synchronize()
+        addresses.add(tuple(np.asarray(call.job.seq.state.caches[0]).ctypes.data for call in calls))
+    assert len(addresses) == 1
+
+
+def test_diffusion_sketches_its_block_only_if_asked():
+    rig, mode = Rig(), {"decode": "diffusion", "block_size": 4, "threshold": 1}
+    assert not [event for event in rig.run(ask(text(9), 4, **mode)).events if isinstance(event, Sketch)]
+    call = rig.run(ask(text(9), 4, sketches=True, **mode))
+    assert [sketch.ids.count(None) for sketch in call.events[:-1]] == [3, 2, 1, 0]
+    assert list(call.events[-2].ids) == call.tokens
+
+
+class Traffic(RuleBasedStateMachine):
+    """Arrivals, follow-ups, cancellations, evictions, pauses and restarts, in any order."""
+
+    @initialize(
+        model=st.sampled_from(list(MODES)), sequences=st.sampled_from([1, 1.6, 4]), pipelined=st.booleans()
+    )
+    def start(self, model, sequences, pipelined):
+        self.folder = Path(tempfile.mkdtemp())
+        self.boot = lambda: Rig(model, sequences, self.folder, pipelined=pipelined)
+        self.rig, self.calls, self.histories = self.boot(), [], [text(length) for length in (0, 70, 240)]
+
+    @rule(data=st.data(), extra=st.integers(1, 20), tokens=st.integers(1, 20), steps=st.integers(0, 4))
+    def arrive(self, data, extra, tokens, steps):
+        known = self.histories + [(*call.request.prompt, *call.tokens) for call in self.calls]
+        base = data.draw(st.sampled_from(known))
+        mode = data.draw(st.sampled_from(MODES[self.rig.name]))
+        self.calls.append(self.rig.send(ask(base + text(extra, extra), tokens, marks=(len(base),), **mode)))
+        self.rig.step(steps)
+
+    @rule(steps=st.integers(1, 12))
+    def work(self, steps):
+        self.rig.step(steps)
+
+    @precondition(lambda self: self.calls)
+    @rule(data=st.data())
+    def cancel(self, data):
+        data.draw(st.sampled_from(self.calls)).job.cancel()
+
+    @rule(share=st.sampled_from([0, 0.5]))
+    def evict(self, share):
+        self.rig.cache.shrink(int(share * self.rig.cache.nbytes))
+
+    @precondition(lambda self: self.rig.scheduler.running)
+    @rule(data=st.data())
+    def pause(self, data):
+        self.rig.scheduler._pause(data.draw(st.sampled_from(self.rig.scheduler.running)))
+
+    @rule()
+    def restart(self):
+        for call in self.calls:
+            call.job.cancel()
+        self.rig.close()
+        self.rig = self.boot()
+
+    @invariant()
+    def the_budget_holds_for_the_next_pass(self):
+        self.rig.scheduler._make_room()
+        stats = self.rig.scheduler.stats
+        assert stats.live_bytes + stats.cached_bytes <= stats.budget_bytes
+
+    def teardown(self):
+        if not hasattr(self, "rig"):
+            return
+        uncancelled = [call for call in self.calls if not call.job.over]
+        self.rig.drain()
+        for call in self.calls:
+            assert call.tokens == solo(self.rig.name, call.request)[: len(call.tokens)]
+        assert all(len(call.tokens) == call.request.max_tokens for call in uncancelled)
+        assert self.rig.scheduler.stats.live_bytes == 0
+        self.rig.close()
+        self.rig.cache.shrink(0)
+        assert (self.rig.cache.nbytes, list(self.rig.cache.nodes())) == (0, [])
+        shutil.rmtree(self.folder)
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=25, stateful_step_count=30)
