@@ -27,7 +27,11 @@ def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypat
     assert f"{machine.total_memory() / 1e9:.1f} GB" in report
     assert "fits with its drafter (20.1 GB), at a context of 131072 tokens" in report
     rows = {line.split()[0]: line for line in report.splitlines() if line}
-    assert all("ok, " in rows[name] for name in reference.__all__ if name not in ("linear", "select_chain"))
+    assert all(
+        "ok, " in rows[name]
+        for name in reference.__all__
+        if name not in ("linear", "select_chain", "pack_heads")
+    )
 
 
 def test_doctor_fails_on_a_wrong_kernel_and_says_when_clover_does_not_fit(capsys, monkeypatch):

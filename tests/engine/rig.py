@@ -72,7 +72,7 @@ class Rig:
 
     def send(self, request):
         call = Call(self.modes, request)
-        self.scheduler.queued.append(call.job)
+        self.scheduler.add(call.job)
         return call
 
     def step(self, count=1):
@@ -80,8 +80,7 @@ class Rig:
             self.scheduler.step()
             if self.disk:
                 self.disk.work()
-            stats = self.scheduler.stats
-            assert stats.cached_bytes == sum(node.nbytes for node in self.cache.nodes())
+            assert self.cache.nbytes == sum(node.nbytes for node in self.cache.nodes())
 
     def drain(self):
         while self.scheduler.running or self.scheduler.queued:

@@ -78,7 +78,7 @@ def test_conversations_store_their_common_prefix_once():
 
 def test_choices_of_one_prompt_share_its_prefill():
     rig = Rig()
-    rig.run(*(ask(SYSTEM, seed=seed) for seed in range(4)))
+    rig.run(*(ask(SYSTEM, seed=seed, temperature=30) for seed in range(4)))
     assert [call.timings.prompt_n for call in rig.calls] == [300, 1, 1, 1]
     assert len({tuple(call.tokens) for call in rig.calls}) > 1
 

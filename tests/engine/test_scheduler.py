@@ -158,6 +158,7 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def the_budget_holds_for_the_next_pass(self):
         self.rig.scheduler._make_room()
+        self.rig.scheduler._publish()
         stats = self.rig.scheduler.stats
         assert stats.live_bytes + stats.cached_bytes <= stats.budget_bytes
 

@@ -59,6 +59,8 @@ class Doctor:
             calls = [call for call in passed if call.name == name]
             if name in kernels.set_aside:
                 yield f"{name:15} {kernels.set_aside[name]}"
+            elif name == "pack_heads":
+                yield f"{name:15} checked when serving with --kv-bits"
             elif not calls:
                 yield f"{name:15} stock MLX is used"
             else:

@@ -85,7 +85,7 @@ def contest(rehearsal: Rehearsal, name: str, timer: Callable[[Mode], float]) -> 
 def machine_key(rehearsal: Rehearsal) -> str:
     target = rehearsal.modes.target
     shapes = signature((target.layers[0].mlp, target.config.attention, target.config.delta))
-    digest = hashlib.sha256(repr((shapes, str(target.dtype))).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr((shapes, str(target.dtype), target.kv_bits)).encode()).hexdigest()[:12]
     return f"{device_name()}, MLX {version('mlx')}, clover-serve {__version__}, shapes {digest}"
 
 

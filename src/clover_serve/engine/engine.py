@@ -32,7 +32,7 @@ class Engine:
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         self._info: Future[EngineInfo] = Future()
-        self._stats = EngineStats()
+        self._scheduler: Scheduler | None = None
         self._modes: Modes | None = None  # set while requests are taken
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
         self._door = threading.Lock()  # no job enters the inbox after it has been emptied for the last time
@@ -55,7 +55,7 @@ class Engine:
 
     @property
     def stats(self) -> EngineStats:
-        stats = self._stats
+        stats = self._scheduler.stats if self._scheduler else EngineStats()
         return replace(stats, queued=stats.queued + self._inbox.qsize())
 
     def submit(self, request: Request, listener: Listener) -> Job:
@@ -100,7 +100,8 @@ class Engine:
             self._modes = None
         while not self._inbox.empty():
             if job := self._inbox.get():
-                scheduler.queued.append(job)
+                scheduler.add(job)
+        self._scheduler = None
         scheduler.stop("The engine has stopped.")
         if disk := scheduler.warmth.disk:
             disk.close()
@@ -112,7 +113,7 @@ class Engine:
         startup.warm_up(modes)
         scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options))
         gc.collect()
-        self._stats = scheduler.stats
+        self._scheduler = scheduler
         self._modes, target = modes, modes.target
         dtype = str(target.dtype).rpartition(".")[2]
         self._info.set_result(
@@ -134,11 +135,10 @@ class Engine:
             patience = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None
             with suppress(Empty):
                 while job := self._inbox.get(timeout=patience):
-                    scheduler.queued.append(job)
-                    self._stats, patience = replace(self._stats, queued=len(scheduler.queued)), 0
+                    scheduler.add(job)
+                    patience = 0
                 return
             scheduler.step()
-            self._stats = scheduler.stats
             if disk:
                 disk.work()
 

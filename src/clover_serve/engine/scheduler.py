@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -31,6 +32,7 @@ class Scheduler:
         self.warmth = Warmth(plan, disk)
         self.queued: deque[Job] = deque()
         self.running: list[Job] = []  # the oldest first
+        self.stats = EngineStats(budget_bytes=plan.sequences)  # for other threads to read
         self._passes = self._pauses = self._decoding_rows = 0
 
     def step(self) -> None:
@@ -38,8 +40,13 @@ class Scheduler:
         self._retire()
         self._admit()
         self._make_room()
+        self._publish()
         self._run()
         self._retire()
+
+    def add(self, job: Job) -> None:
+        self.queued.append(job)
+        self.stats = replace(self.stats, queued=len(self.queued))
 
     def stop(self, message: str) -> None:
         for job in [*self.running, *self.queued]:
@@ -47,12 +54,10 @@ class Scheduler:
         self.queued.clear()
         self._retire()
 
-    @property
-    def stats(self) -> EngineStats:
+    def _publish(self) -> None:
         cached, budget = self.warmth.cache.nbytes, self.plan.sequences
-        return EngineStats(
-            len(self.running), len(self.queued), self._pauses, budget - self._free(), cached, budget
-        )
+        live = budget - self._free()
+        self.stats = EngineStats(len(self.running), len(self.queued), self._pauses, live, cached, budget)
 
     def _run(self) -> None:
         if not (batch := next_batch(self.running, self.modes.target, self.plan)):
@@ -141,6 +146,7 @@ class Scheduler:
             for job in over:
                 self._leave(job)
             self.warmth.cache.shrink(min(self._free(), self.plan.most_cached))
+            self._publish()
 
     def _leave(self, job: Job) -> None:
         self.running.remove(job)
