@@ -27,9 +27,26 @@ def normal(seed: int, *shape: int, dtype: mx.Dtype = mx.float32, scale: float = 
     return mx.array(values * np.float32(scale)).astype(dtype)
 
 
-def matrix(seed: int, *shape: int, dtype: mx.Dtype, bits: int = 4, group_size: int = 64) -> Matrix:
-    """Random weights whose products keep their input's scale. Dense if `bits` is 0."""
+def fp4_matrix(seed: int, *shape: int, group_size: int) -> Matrix:
+    """Scales are as large as in real NVFP4, where row scales bring them down. A few are tiny or negative."""
     *outer, width = shape
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(2**32, size=(*outer, width // 8), dtype=np.uint32)
+    size = (*outer, width // group_size)
+    if group_size == 16:
+        scales = np.where(rng.random(size) < 0.8, rng.integers(104, 127, size), rng.integers(0, 255, size))
+        scales[scales == 127] = 0  # not a number
+    else:
+        scales = rng.integers(132, 137, size)
+    row_scales = mx.array(rng.uniform(0.3, 1.7, (*outer, 1)) * width**-0.5 / 600)
+    return Matrix(mx.array(codes), mx.array(scales.astype(np.uint8)), None, 4, group_size, row_scales)
+
+
+def matrix(seed: int, *shape: int, dtype: mx.Dtype, bits: int = 4, group_size: int = 64) -> Matrix:
+    """Random weights whose products keep their input's scale. Dense if `bits` is 0; FP4 if `dtype` is uint8."""
+    *outer, width = shape
+    if dtype == mx.uint8:
+        return fp4_matrix(seed, *shape, group_size=group_size)
     if not bits:
         return Matrix(normal(seed, *shape, dtype=dtype, scale=width**-0.5))
     rng = np.random.default_rng(seed)

@@ -5,7 +5,7 @@ from functools import partial
 import mlx.core as mx
 
 from tests.kernels import cases_attention, cases_dense, cases_moe, cases_recurrence
-from tests.kernels.case import DTYPES, Case, matrix, normal
+from tests.kernels.case import DTYPES, Case, fp4_matrix, matrix, normal
 
 BF16, F16, F32 = mx.bfloat16, mx.float16, mx.float32
 ODD_MEMORY = (2, 20, 6, 37)  # key heads, key dim, value heads, value dim
@@ -30,6 +30,15 @@ def largest_sums(bits: int) -> tuple:
     return mx.ones_like(x) * signs, weights.with_arrays([codes, *weights.arrays[1:]])
 
 
+def fp4_product(dtype: mx.Dtype, rows: int, group_size: int, word: int | None = None) -> tuple:
+    """11 blocks, because 8 are read at a time. With `word` for all codes, the sums are at their limit."""
+    x, weights = normal(2, rows, 352, dtype=dtype), fp4_matrix(1, 53, 352, group_size=group_size)
+    if word is None:
+        return x, weights
+    codes = mx.full(weights.weight.shape, word, dtype=mx.uint32)
+    return mx.sign(x[:, :1]) * mx.ones_like(x), weights.with_arrays([codes, *weights.arrays[1:]])
+
+
 def strided_product() -> tuple:
     x, weights = product(BF16, 6, 70, 128, 4, 64)
     return x[::-2], weights.take(slice(1, None, 2))
@@ -46,6 +55,16 @@ CASES = [
     *(case(f"{name}-dense", "linear", product, dtype, 13, 35, 131, 0) for name, dtype in DTYPES.items()),
     *(case(f"{rows}-rows", "linear", product, F16, rows, 33, 64, 4, 32) for rows in (*range(1, 13), 97, 200)),
     *(case(f"largest-{bits}bit", "linear", largest_sums, bits) for bits in (4, 5, 8)),
+    *(
+        case(f"{name}-fp4-g{group}", "linear", fp4_product, dtype, 11, group)
+        for name, dtype in DTYPES.items()
+        for group in (16, 32)
+    ),
+    *(
+        case(f"largest-fp4-{word:x}", "linear", fp4_product, BF16, 6, 16, word)
+        for word in (0x77777777, 2**32 - 1)
+    ),
+    case("nvfp4", "embed", cases_dense.embed, "bf16-nvfp4", 3, 96),
     case("one-weight", "linear", product, F32, 1, 1, 1, 0),
     case("strided", "linear", strided_product),
     case("odd", "gated_linear", product, BF16, 5, 2 * 21, 192, 4, 64),

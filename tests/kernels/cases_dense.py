@@ -20,6 +20,9 @@ FORMATS = {
     "bf16-5bit-g128": (BF16, F16, 5, 128),
     "f32-6bit": (F32, BF16, 6, 64),
     "f16-8bit": (F16, F32, 8, 64),
+    "bf16-nvfp4": (BF16, mx.uint8, 4, 16),
+    "f32-nvfp4": (F32, mx.uint8, 4, 16),
+    "f32-mxfp4": (F32, mx.uint8, 4, 32),
     "bf16-dense": (BF16, BF16, 0, 0),
     "f16-dense": (F16, F16, 0, 0),
     "f32-dense": (F32, F32, 0, 0),
@@ -80,7 +83,7 @@ CASES = [
     *(Case(f"{name}-3", "gated_linear", partial(product, name, 3, 64, 256)) for name in FORMATS),
     *(
         Case(f"{name}-{rows}", "gated_linear", partial(product, name, rows, 96, 128))
-        for name in ("bf16-4bit", "f16-dense", "f32-3bit-g32")
+        for name in ("bf16-4bit", "f16-dense", "f32-3bit-g32", "bf16-nvfp4")
         for rows in (2, 9)
     ),
     Case("narrow-5", "gated_linear", partial(product, "bf16-4bit", 5, 96, 192)),

@@ -37,9 +37,9 @@ def experts(name, rows, hidden=128, inner=64, count=12, top_k=4, live=None, top_
     return normal(3, rows, hidden, dtype=FORMATS[name][0]), ids, weights, gate_up, down
 
 
-def true_experts(rows):
+def true_experts(rows, name="bf16-4bit"):
     """Nine slots on a bank of three. Most weights are 0, which keeps many rows cheap."""
-    x, _, _, gate_up, down = experts("bf16-4bit", rows, 2048, 512, count=2, top_k=1)
+    x, _, _, gate_up, down = experts(name, rows, 2048, 512, count=2, top_k=1)
     rng = np.random.default_rng(rows)
     weights = rng.uniform(0.2, 1, (rows, 9)) * (rng.uniform(size=(rows, 9)) < 1 / rows)
     weights[-1, -1] = 0.5
@@ -79,6 +79,12 @@ CASES = [
     Case("dead-rows", "experts", partial(experts, "bf16-4bit", 8, live=3, top_p=0.5)),
     Case("few-slots-per-expert", "experts", partial(experts, "bf16-4bit", 40, count=64)),
     Case("sorted-unused-experts", "experts", partial(experts, "f32-6bit", 70, live=66, top_p=0.5)),
+    *(
+        Case(f"{name}-{rows}", "experts", partial(experts, name, rows), served_by=("metal", "cpu"))
+        for name in ("bf16-nvfp4", "f32-nvfp4", "f32-mxfp4")
+        for rows in (1, 33)
+    ),
+    Case("true-nvfp4", "experts", partial(true_experts, 2, "bf16-nvfp4"), oracle=experts_in_numpy),
     Case("sorted-dense", "experts", partial(experts, "f32-dense", 40)),
     Case("true-bank", "experts", partial(experts, "bf16-4bit", 120, 64, 64, count=256, top_k=8)),
     *(

@@ -14,13 +14,26 @@ TAPE_ROWS = 8
 
 @dataclass(frozen=True)
 class Matrix:
-    """[out, in], or [experts, out, in]. Dense, or MLX affine: a value is scale * code + bias."""
+    """[out, in], or [experts, out, in], in one of three forms.
+
+    - Dense.
+    - MLX affine: a value is scale * code + bias.
+    - FP4: a value is row scale * scale * code. Codes are 4-bit floats, and scales 8-bit ones. That is NVFP4
+      in groups of 16, and MXFP4 in groups of 32. NVFP4's second scale belongs to a whole matrix; kept for
+      each row, it survives the joining and picking of rows.
+    """
 
     weight: mx.array  # floats, or codes packed into uint32 from the low bits up
-    scales: mx.array | None = None  # [..., out, in / group_size], in any float type
+    scales: mx.array | None = None  # [..., out, in / group_size], in any float type; uint8 for FP4
     biases: mx.array | None = None
     bits: int = 0
     group_size: int = 0
+    row_scales: mx.array | None = None  # [..., out, 1] float32; FP4 always has them, and nothing else does
+
+    @property
+    def mode(self) -> str:
+        """MLX's name for the form of a quantized matrix."""
+        return "affine" if self.row_scales is None else "nvfp4" if self.group_size == 16 else "mxfp4"
 
     @property
     def out_features(self) -> int:
@@ -32,20 +45,26 @@ class Matrix:
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [array for array in (self.weight, self.scales, self.biases) if array is not None]
+        return [
+            array for array in (self.weight, self.scales, self.biases, self.row_scales) if array is not None
+        ]
 
     def with_arrays(self, arrays: list[mx.array]) -> "Matrix":
         """A matrix of the same format, made of other arrays."""
-        return (
-            Matrix(arrays[0], arrays[1], arrays[2], self.bits, self.group_size)
-            if self.bits
-            else Matrix(arrays[0])
-        )
+        if not self.bits:
+            return Matrix(arrays[0])
+        weight, scales, last = arrays
+        if self.row_scales is None:
+            return Matrix(weight, scales, last, self.bits, self.group_size)
+        return Matrix(weight, scales, None, self.bits, self.group_size, last)
 
     def take(self, rows: slice | mx.array) -> "Matrix":
         return self.with_arrays([array[rows] for array in self.arrays])
 
     def dense(self, dtype: mx.Dtype) -> mx.array:
+        if self.scales is not None and self.row_scales is not None:
+            values = mx.dequantize(self.weight, self.scales, mode=self.mode, dtype=mx.float32)
+            return (values * self.row_scales).astype(dtype)
         if self.scales is None or self.biases is None:
             return self.weight.astype(dtype)
         scales, biases = self.scales.astype(mx.float32), self.biases.astype(mx.float32)

@@ -31,7 +31,7 @@ def layout(pointers: str, integers: str, floats: str = "") -> list[tuple[str, ty
 
 
 class MatrixRecord(Record):
-    _fields_ = layout("weight scales biases", "experts outputs inputs bits group type")
+    _fields_ = layout("weight scales biases row_scales", "experts outputs inputs bits group type")
 
 
 class DeltaRecord(Record):
@@ -73,16 +73,21 @@ def matrix_record(matrix: Matrix) -> Record:
     experts, width = weight.shape[0] if weight.ndim == 3 else 1, matrix.in_features
     require(experts <= MAX_WIDTH)
     sizes = (experts, matrix.out_features, width, bits, group)
+    if matrix.scales is not None and matrix.row_scales is not None:
+        require(bits == 4 and group in (16, 32) and width % 32 == 0)
+        codes = pinned(weight, mx.uint32, *rows, width // 8)
+        scales = pinned(matrix.scales, mx.uint8, *rows, width // group)
+        return MatrixRecord([codes, scales, None, pinned(matrix.row_scales, mx.float32, *rows, 1)], *sizes)
     if matrix.scales is None or matrix.biases is None:
         require(not bits)
         dense = pinned(weight, weight.dtype, *weight.shape)
-        return MatrixRecord([dense, None, None], *sizes, float_type(weight, weight.ndim))
+        return MatrixRecord([dense, None, None, None], *sizes, float_type(weight, weight.ndim))
     require(bits in (2, 3, 4, 5, 6, 8) and group in (32, 64, 128) and width % group == 0)
     codes = pinned(weight, mx.uint32, *rows, width * bits // 32)
     scales, biases = (
         pinned(array, matrix.scales.dtype, *rows, width // group) for array in matrix.arrays[1:]
     )
-    return MatrixRecord([codes, scales, biases], *sizes, float_type(matrix.scales, weight.ndim))
+    return MatrixRecord([codes, scales, biases, None], *sizes, float_type(matrix.scales, weight.ndim))
 
 
 @once_per_operand

@@ -11,6 +11,8 @@ from .launch import LANES, Launcher, ceil_div, float_bits
 PIECE = 32
 """Kernels read a matrix in runs of this many weights; see `matrix.h`."""
 
+MATRIX_HEADERS = ("matrix", "fp4")
+
 FUSED_ROWS = (1, 2, 4, 8)
 """The row counts that `gated_linear.metal` is compiled for."""
 
@@ -32,7 +34,7 @@ def embed(launch: Launcher, ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx
         template=matrix_format(table),
         groups=(ceil_div(width, PIECE * LANES), ids.size, 1),
         threads=LANES,
-        headers=["matrix"],
+        headers=MATRIX_HEADERS,
     )[0]
 
 
@@ -78,7 +80,7 @@ def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | N
         },
         groups=(width // FUSED_OUTPUTS, 1, 1),
         threads=FUSED_THREADS,
-        headers=["matrix"],
+        headers=MATRIX_HEADERS,
     )[0]
 
 
@@ -111,20 +113,20 @@ def readable(matrix: Matrix) -> bool:
     """Whether `matrix.h` can read it: in whole pieces, from device memory, with 32-bit indices."""
     return (
         matrix.in_features % PIECE == 0
-        and matrix.group_size % PIECE == 0
+        and (matrix.group_size % PIECE == 0 or matrix.mode == "nvfp4")
         and all(8 <= array.size < 2**32 for array in matrix.arrays)
     )
 
 
 def matrix_inputs(matrix: Matrix) -> dict[str, mx.array]:
-    """A dense matrix stands in for its own scales and biases, which are then not read."""
+    """A dense matrix stands in for its own scales and biases, unread. FP4's row scales go as the biases."""
     weight, scales, biases = matrix.arrays if matrix.bits else 3 * matrix.arrays
     return {"weight": weight, "scales": scales, "biases": biases}
 
 
 def matrix_format(matrix: Matrix) -> dict[str, int | mx.Dtype]:
     return {
-        "W": matrix.weight.dtype,
+        "W": matrix.weight.dtype if matrix.row_scales is None else mx.uint8,
         "BITS": matrix.bits,
         "GROUP": matrix.group_size,
         "K": matrix.in_features,

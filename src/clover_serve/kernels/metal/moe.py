@@ -3,8 +3,8 @@
 import mlx.core as mx
 
 from ..operands import MAX_STEP_ROWS, Matrix
-from ..reference.moe import expert_linear
-from .dense import by_quads, matrix_format, matrix_inputs, readable, swiglu
+from ..reference.moe import expert_linear, unscaled_expert_linear
+from .dense import MATRIX_HEADERS, by_quads, matrix_format, matrix_inputs, readable, swiglu
 from .launch import LANES, Launcher, ceil_div, float_bits
 
 MAX_EXPERTS = 512  # their scores must fit in a simdgroup's registers
@@ -77,7 +77,7 @@ def direct_experts(
         },
         groups=(ids.size, inner // (2 * UP_SIMDGROUPS), 1),
         threads=UP_SIMDGROUPS * LANES,
-        headers=["matrix"],
+        headers=MATRIX_HEADERS,
     )
     return launch(
         "expert_down",
@@ -86,7 +86,7 @@ def direct_experts(
         template={**matrix_format(down), "WIDTH": width, "SLOTS": slots, "SIMDGROUPS": DOWN_SIMDGROUPS},
         groups=(rows, width // (4 * DOWN_SIMDGROUPS), 1),
         threads=DOWN_SIMDGROUPS * LANES,
-        headers=["matrix"],
+        headers=MATRIX_HEADERS,
     )[0]
 
 
@@ -105,10 +105,18 @@ def sorted_experts(
     )
     shape = (ids.size, 1, x.shape[1])
     spread = by_quads(launch, "expert_spread", {"x": x, "places": places}, shape, x.dtype, rows, SLOTS=slots)
-    hidden = swiglu(launch, expert_linear(spread, gate_up, ordered, in_order=True))
-    results = expert_linear(hidden, down, ordered, in_order=True)
-    inputs = {"results": results, "places": places, "shares": weights}
-    return by_quads(launch, "expert_collect", inputs, (rows, down.out_features), x.dtype, rows, SLOTS=slots)
+    # FP4's row scales are left to the kernel that follows each product, which spares a pass over its results.
+    if gate_up.row_scales is None:
+        hidden = swiglu(launch, expert_linear(spread, gate_up, ordered, in_order=True))
+    else:
+        product = unscaled_expert_linear(spread, gate_up, ordered, in_order=True)
+        inputs = {"gate_up": product, "ordered": ordered, "row_scales": gate_up.row_scales}
+        hidden = by_quads(launch, "scaled_swiglu", inputs, (ids.size, 1, down.in_features), x.dtype, ids.size)
+    results = unscaled_expert_linear(hidden, down, ordered, in_order=True)
+    collect, inputs = "expert_collect", {"results": results, "places": places, "shares": weights}
+    if down.row_scales is not None:
+        collect, inputs = "scaled_collect", inputs | {"ordered": ordered, "row_scales": down.row_scales}
+    return by_quads(launch, collect, inputs, (rows, down.out_features), x.dtype, rows, SLOTS=slots)
 
 
 OPERATIONS = (route, experts)

@@ -29,16 +29,22 @@ def linear(x: mx.array, matrix: Matrix) -> mx.array:
     """x times the matrix's transpose, in x's type."""
     if matrix.scales is None:
         return (x @ matrix.weight.T).astype(x.dtype)
-    wide = x.astype(accumulator_type(x))
+    wide = x.astype(accumulator_type(x, matrix))
     product = mx.quantized_matmul(
-        wide, matrix.weight, matrix.scales, matrix.biases, group_size=matrix.group_size, bits=matrix.bits
+        wide, matrix.weight, matrix.scales, matrix.biases, True, matrix.group_size, matrix.bits, matrix.mode
     )
+    if matrix.row_scales is not None:
+        product = product * matrix.row_scales.T
     return product.astype(x.dtype)
 
 
-def accumulator_type(x: mx.array) -> mx.Dtype:
-    """MLX's CPU products add up in their input's type, which is too coarse at 16 bits."""
-    return x.dtype if on_gpu() else mx.float32
+def accumulator_type(x: mx.array, matrix: Matrix) -> mx.Dtype:
+    """MLX's CPU products add up in their input's type, which is too coarse at 16 bits.
+
+    And before its row scales, an FP4 product can be too large for float16.
+    """
+    overflows = matrix.row_scales is not None and x.dtype == mx.float16
+    return x.dtype if on_gpu() and not overflows else mx.float32
 
 
 def gated_linear(x: mx.array, gate_up: Matrix) -> mx.array:

@@ -62,18 +62,25 @@ def experts(x: mx.array, ids: mx.array, weights: mx.array, gate_up: Matrix, down
 
 
 def expert_linear(x: mx.array, bank: Matrix, ids: mx.array, in_order: bool = False) -> mx.array:
-    wide, ids = x.astype(accumulator_type(x)), ids.astype(mx.uint32)
-    if bank.scales is None:
-        product = mx.gather_mm(wide, bank.weight.swapaxes(1, 2), rhs_indices=ids, sorted_indices=in_order)
-    else:
-        product = mx.gather_qmm(
-            wide,
-            bank.weight,
-            bank.scales,
-            bank.biases,
-            rhs_indices=ids,
-            group_size=bank.group_size,
-            bits=bank.bits,
-            sorted_indices=in_order,
-        )
+    product = unscaled_expert_linear(x, bank, ids, in_order)
+    if bank.row_scales is not None:
+        product = product * bank.row_scales[ids].swapaxes(-1, -2)
     return product.astype(x.dtype)
+
+
+def unscaled_expert_linear(x: mx.array, bank: Matrix, ids: mx.array, in_order: bool) -> mx.array:
+    """MLX's own product: in the accumulator's type, and without an FP4 bank's row scales."""
+    wide, ids = x.astype(accumulator_type(x, bank)), ids.astype(mx.uint32)
+    if bank.scales is None:
+        return mx.gather_mm(wide, bank.weight.swapaxes(1, 2), rhs_indices=ids, sorted_indices=in_order)
+    return mx.gather_qmm(
+        wide,
+        bank.weight,
+        bank.scales,
+        bank.biases,
+        rhs_indices=ids,
+        group_size=bank.group_size,
+        bits=bank.bits,
+        mode=bank.mode,
+        sorted_indices=in_order,
+    )

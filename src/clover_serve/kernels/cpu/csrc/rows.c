@@ -45,7 +45,9 @@ EXPORT int embed(void *out, int type, const int *ids, int rows, const Matrix *ta
     vfloat row[CEIL_DIV(width, LANES)];
     for (int i = 0; i < rows; i++) {
         if (ids[i] < 0 || ids[i] >= table->out) return DECLINED;
-        if (table->bits)
+        if (table->row_scales)
+            dequantize_fp4_row((float *)row, table, ids[i]);
+        else if (table->bits)
             dequantize_row((float *)row, table, ids[i]);
         else
             load_row(row, table->weight, table->type, ids[i] * width, width);

@@ -261,15 +261,29 @@ INLINE quad low_bytes(vword words) {
 #endif
 }
 
+// Replaces each byte, which is below 16, by its entry in the table.
+INLINE vword look_up(const uint8_t table[16], vword bytes) {
+#if LANES == 16
+    return (vword)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (native)bytes);
+#elif LANES == 8
+    return (vword)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (native)bytes);
+#else
+    uint8_t *each = (uint8_t *)&bytes;
+    UNROLL for (int i = 0; i < 16; i++) each[i] = table[each[i]];
+    return bytes;
+#endif
+}
+
 // ---- Integer dot products
 //
 // `dots_add` multiplies each lane's 4 unsigned bytes by the 4 signed bytes of `x`. After at most 8 of them,
-// `dots_scaled` gives each lane's total times `scale`. `small` promises codes below 16, whose sums fit in 16
-// bits. `offset` is -ROUNDER * scale, and must be exact.
+// `dots_scaled` gives each lane's total times `scale`. `small` promises that the sums fit in 16 bits, as with
+// codes below 16. `offset` is -ROUNDER * scale, and must be exact.
 
 #ifdef __AVX512VNNI__
 // Sums that start at ROUNDER's bits are floats already, which saves converting them.
 INLINE vint dots_start(void) { return (vint){0} + ROUNDER_BITS; }
+INLINE vint small_dots_from(int16_t start) { return dots_start() + start; }
 
 INLINE vint dots_add(vint sums, vword codes, vint x, bool small) {
     // With the intrinsic, GCC copies the sums to another register and back at each step.
@@ -282,6 +296,7 @@ INLINE vfloat dots_scaled(vint sums, float scale, float offset, bool small) {
 }
 #else
 INLINE vint dots_start(void) { return (vint){0}; }
+INLINE vint small_dots_from(int16_t start) { return (vint){0} + (uint16_t)start; }
 
 INLINE vint add_pairs(vshort halves) {
 #ifdef X86

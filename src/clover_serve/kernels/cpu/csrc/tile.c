@@ -1,24 +1,11 @@
-#include "tile.h"
-
+#include "panel.h"
 #include "pool.h"
 
-#define BLOCK 32         // activations that share one scale
 #define SPAN_GROUPS 8    // groups whose scales are unpacked together
 #define MAX_GROUP 128    // weights that share one scale
 #define FLOAT_DEPTH 128  // columns unpacked to floats at a time
 
-// Inputs whose sums stay in registers.
-#define MOST_HELD 6
-#define HELD (LANES == 16 ? MOST_HELD : 4)
-
 // ---- Inputs
-
-// BLOCK activations, rounded to scale * code.
-typedef struct {
-    int32_t codes[BLOCK / 4];  // signed bytes, in the order of `unpack_block`
-    float scale, offset;       // as `dots_scaled` wants them
-    float group_sum;           // of the rounded values so far in this group of weights; it meets the bias
-} Block;
 
 // Reorders two runs of 8 bytes, each to 0 2 4 6 1 3 5 7.
 INLINE void put_evens_first(int32_t words[4]) {
@@ -60,6 +47,7 @@ static void round_row(Block *blocks, const void *x, int type, long start, const 
     if (matrix->bits == 4)
         for (long block = 0; block < count; block++)
             UNROLL for (int i = 0; i < BLOCK / 4; i += 4) put_evens_first(&blocks[block].codes[i]);
+    if (matrix->row_scales) start_fp4_sums(blocks, count);
 }
 
 typedef struct {
@@ -97,37 +85,6 @@ Inputs prepare_inputs(const void *x, int type, int rows, const Matrix *matrix) {
 
 // ---- Reading weights
 
-// A panel's rows in one of the matrix's arrays.
-typedef struct {
-    const uint8_t *data;
-    long stride;
-    int rows;
-    bool at_edge;  // a whole read could pass the end of the array
-} Panel;
-
-INLINE Panel panel_of(const Matrix *matrix, const uint8_t *array, long stride, Tile tile, int side) {
-    long rows_after = (long)matrix->experts * matrix->out - tile.first[side] - LANES;
-    bool at_edge = rows_after * stride < (long)(2 * sizeof(quad));
-    return (Panel){array + tile.first[side] * stride, stride, tile.rows[side], at_edge};
-}
-
-NOINLINE void copy_edge(quad rows[LANES], Panel panel, long offset) {
-    memset(rows, 0, LANES * sizeof(quad));
-    for (int row = 0; row < panel.rows && offset < panel.stride; row++)
-        memcpy(&rows[row], panel.data + row * panel.stride + offset, MIN(panel.stride - offset, 16));
-}
-
-// The 4 words at byte `offset` of each row. What lies past the end of a row, or of the panel, means nothing.
-INLINE void read_words(vword words[4], const Panel *panel, long offset) {
-    if (LIKELY(!panel->at_edge)) {
-        load_columns(words, panel->data + offset, panel->stride);
-    } else {
-        quad rows[LANES];
-        copy_edge(rows, *panel, offset);
-        load_columns(words, (const uint8_t *)rows, sizeof(quad));
-    }
-}
-
 // Columns of floats, written to one side of `to`. `count` is rounded up to a multiple of 8 at most.
 static void unpack_floats(Pair *to, int side, Panel panel, int type, int first, int count) {
     vword words[4];
@@ -143,9 +100,6 @@ static void unpack_floats(Pair *to, int side, Panel panel, int type, int first, 
         }
     }
 }
-
-// A block's codes, one to a byte, 4 columns to a lane.
-typedef vword Codes[BLOCK / 4][2];
 
 // The columns come out in order, except that at 4 bits each 8 have their even ones first.
 INLINE void unpack_block(Codes codes, int side, const Panel *panel, long block, int bits) {
@@ -166,26 +120,6 @@ INLINE void unpack_block(Codes codes, int side, const Panel *panel, long block, 
             codes[part][side] = spread;
         }
     }
-}
-
-// Memory is fetched a few lines at each step of the arithmetic, so that neither waits for the other.
-typedef struct {
-    const uint8_t *panels[2];
-    long done, bytes, step;
-} Prefetch;
-
-INLINE Prefetch plan_prefetch(const uint8_t *array, long stride, Tile next, int steps) {
-    long bytes = next.rows[0] * stride, step = CEIL_DIV(LANES * stride, steps * CACHE_LINE) * CACHE_LINE;
-    return (Prefetch){{array + next.first[0] * stride, array + next.first[1] * stride}, 0, bytes, step};
-}
-
-INLINE void prefetch_step(Prefetch *p) {
-    long done = p->done;
-    for (long end = MIN(done + p->step, p->bytes); done < end; done += CACHE_LINE) {
-        prefetch(p->panels[0], done);
-        prefetch(p->panels[1], done);
-    }
-    p->done = done;
 }
 
 INLINE void unpack_blocks_of(
@@ -214,22 +148,6 @@ NOINLINE void unpack_blocks(
 }
 
 // ---- Arithmetic
-
-// How many of `left` inputs to hold next. Two even passes beat a full one and a thin one.
-INLINE int next_held(int left) { return left <= HELD ? left : left < 2 * HELD ? (left + 1) / 2 : HELD; }
-
-// Calls `function` with `held` as a constant, so that its loops over inputs unroll into registers.
-#define WITH_CONSTANT(held, function, ...)                           \
-    switch (held) {                                                  \
-        case 1: function(1, __VA_ARGS__); break;                     \
-        case 2: function(2, __VA_ARGS__); break;                     \
-        case 3: function(3, __VA_ARGS__); break;                     \
-        case 4: function(4, __VA_ARGS__); break;                     \
-        case 5: if (HELD >= 5) function(5, __VA_ARGS__); break;      \
-        case 6: if (HELD >= 6) function(6, __VA_ARGS__); break;      \
-    }
-
-#define EACH_SUM UNROLL for (int i = 0; i < held; i++) UNROLL for (int side = 0; side < 2; side++)
 
 INLINE void add_floats(
     int held, const Pair *columns, int depth, const void *const *inputs, int offset, Pair *sums
@@ -308,7 +226,7 @@ static void accumulate_dequantized(Chunk chunk, int bits, const void *const *inp
     for (int block = 0; block < chunk.blocks; block++) {
         int group = block >> chunk.group_shift;
         for (int place = 0; place < BLOCK; place++) {
-            int column = bits == 4 ? place / 8 * 8 + place % 4 * 2 + place / 4 % 2 : place;
+            int column = bits == 4 ? four_bit_column(place) : place;
             for (int side = 0; side < 2; side++) {
                 vint codes = (vint)(chunk.codes[block][place / 4][side] >> 8 * (place % 4) & 0xFF);
                 vfloat values = __builtin_convertvector(codes, vfloat);
@@ -344,6 +262,10 @@ void multiply_tile(
     memset(sums, 0, count * sizeof(Pair));
     if (!m->bits) {
         multiply_dense(m, tile, next, inputs, count, sums);
+        return;
+    }
+    if (m->row_scales) {
+        multiply_fp4(m, tile, next, inputs, count, rounded, sums);
         return;
     }
     int group_shift = __builtin_ctz(m->group / BLOCK), blocks = m->in / BLOCK, groups = blocks >> group_shift;

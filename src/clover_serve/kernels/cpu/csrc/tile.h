@@ -16,6 +16,7 @@
 // Mirrored in records.py.
 typedef struct {
     const uint8_t *weight, *scales, *biases;
+    const float *row_scales;  // only FP4 weights have them
     int experts, out, in;
     int bits, group;  // 0 for dense weights
     int type;         // of the scales and biases, or of dense weights
@@ -38,6 +39,8 @@ typedef struct {
 
 // Only 16-bit activations that meet quantized weights are rounded.
 Inputs prepare_inputs(const void *x, int type, int rows, const Matrix *matrix);
+
+void dequantize_fp4_row(float *row, const Matrix *matrix, long index);
 
 // The two panels that follow row `first`, cut off at row `end`.
 INLINE Tile adjacent_panels(long first, long end) {

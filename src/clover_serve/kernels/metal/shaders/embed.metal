@@ -7,7 +7,7 @@ if (index >= uint(K / PIECE)) {
 // No id, however wrong, reads outside the table.
 const uint id = metal::min(uint(ids[row]), uint(weight_shape[0] - 1));
 Piece<W, BITS> piece;
-fetch_piece<GROUP>(piece, weight, scales, biases, id * (K / PIECE) + index);
+fetch_piece<GROUP, K>(piece, weight, scales, biases, id * (K / PIECE) + index);
 UNROLL for (int octet = 0; octet < 4; octet++) {
   const Octet values = piece_weights<float, BITS>(piece, octet);
   store4(out + row * K + index * PIECE + 8 * octet, values.low);

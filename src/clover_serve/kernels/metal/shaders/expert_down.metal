@@ -11,7 +11,7 @@ for (uint piece = thread_index_in_simdgroup; piece < SLOTS * PIECES; piece += LA
   const float share = shares[slot];
   if (share != 0.0f) {
     const uint4 indices = uint4(index, index + PIECES, index + 2 * PIECES, index + 3 * PIECES);
-    sums += share * piece_products<BITS, GROUP>(
+    sums += share * piece_products<BITS, GROUP, K>(
         weight, scales, biases, indices, hidden + row * SLOTS * K + piece * PIECE);
   }
 }

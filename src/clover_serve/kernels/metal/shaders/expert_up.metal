@@ -9,7 +9,7 @@ const uint4 starts = uint4(gate, gate + 1, gate + WIDTH, gate + WIDTH + 1) * PIE
 float4 sums = float4(0.0f);
 if (shares[slot] != 0.0f) {
   for (uint piece = thread_index_in_simdgroup; piece < PIECES; piece += LANES) {
-    sums += piece_products<BITS, GROUP>(
+    sums += piece_products<BITS, GROUP, K>(
         weight, scales, biases, starts + piece, x + (slot / SLOTS) * K + piece * PIECE);
   }
   sums = simd_sum(sums);

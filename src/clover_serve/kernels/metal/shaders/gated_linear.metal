@@ -14,7 +14,7 @@ for (uint piece = member; piece < uint(K / PIECE); piece += TEAM) {
   Piece<W, BITS> pieces[4];
   UNROLL for (int i = 0; i < 4; i++) {
     const uint source = column + i % 2 + (i / 2) * WIDTH;
-    fetch_piece<GROUP>(pieces[i], weight, scales, biases, source * (K / PIECE) + piece);
+    fetch_piece<GROUP, K>(pieces[i], weight, scales, biases, source * (K / PIECE) + piece);
   }
   UNROLL for (int octet = 0; octet < 4; octet++) {
     Octet unpacked[4];

@@ -1,5 +1,6 @@
 // Reads a matrix, dense (BITS is 0) or affine, in pieces of 32 neighbouring weights. At any width a piece is a
 // whole number of words and has one scale. Pieces are numbered through the rows, and through a bank's experts.
+// K, the length of a row, is for the overloads in `fp4.h`.
 
 #define PIECE 32
 
@@ -56,7 +57,7 @@ struct Piece<W, 0> {
   float base;
 };
 
-template <int GROUP, int BITS, typename S>
+template <int GROUP, int K, int BITS, typename S>
 METAL_FUNC void fetch_piece(
     thread Piece<uint, BITS>& piece,
     const device uint* weight,
@@ -79,7 +80,7 @@ METAL_FUNC void fetch_piece(
   piece.base = static_cast<float>(biases[index / (GROUP / PIECE)]);
 }
 
-template <int GROUP, typename W>
+template <int GROUP, int K, typename W>
 METAL_FUNC void fetch_piece(
     thread Piece<W, 0>& piece, const device W* weight, const device W*, const device W*, uint index) {
   piece.values = weight + size_t(index) * PIECE;
@@ -149,13 +150,13 @@ METAL_FUNC Octet piece_weights(const thread Piece<W, BITS>& piece, int octet) {
 }
 
 // The products of 32 activations with four pieces. All four are asked for before any is used.
-template <int BITS, int GROUP, typename W, typename S, typename T>
+template <int BITS, int GROUP, int K, typename W, typename S, typename T>
 METAL_FUNC float4 piece_products(
     const device W* weight, const device S* scales, const device S* biases, uint4 indices, const device T* x) {
   Piece<W, BITS> pieces[4];
   float sums[4];
   UNROLL for (int i = 0; i < 4; i++) {
-    fetch_piece<GROUP>(pieces[i], weight, scales, biases, indices[i]);
+    fetch_piece<GROUP, K>(pieces[i], weight, scales, biases, indices[i]);
     sums[i] = 0.0f;
   }
   float4 totals = float4(0.0f);
