@@ -1,7 +1,65 @@
-"""Not yet a verb."""
+"""`clover-serve import`: turn a GGUF file into a pack."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clover_serve.cli.options import Subparsers
 
+if TYPE_CHECKING:
+    from clover_serve.weights.gguf import Choice
+
+ANSWERS: "dict[str, Choice]" = {
+    "": "default",
+    "default": "default",
+    "4": 4,
+    "5": 5,
+    "6": 6,
+    "8": 8,
+    "exact": "exact",
+}
+
 
 def add_parser(subparsers: Subparsers) -> None:
-    pass
+    summary = "turn a GGUF file of a model or a drafter into an MLX pack"
+    parser = subparsers.add_parser("import", help=summary, description=summary)
+    parser.add_argument("file", type=Path, metavar="FILE.gguf", help="the file, or any part of a split one")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="a new folder (default: where `--model FILE.gguf` finds it)"
+    )
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--bits",
+        type=int,
+        choices=(4, 5, 6, 8),
+        dest="choice",
+        help="the width for types that must be quantized again (default: the next wider than their own)",
+    )
+    choice.add_argument(
+        "--exact", action="store_const", const="exact", dest="choice", help="lose nothing, whatever the size"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from clover_serve.weights.gguf import Import
+
+    job = Import.open(args.file.expanduser())
+    print(job.menu(), file=sys.stderr)
+    asking = job.awkward_types and sys.stdin.isatty() and sys.stderr.isatty()
+    print(job.write(args.choice or (ask() if asking else "default"), args.out and args.out.expanduser()))
+
+
+def ask() -> "Choice":
+    while True:
+        print(
+            "Choose 4, 5, 6, 8 or exact, or press Enter for the default: ",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )
+        if not (line := sys.stdin.readline()):
+            raise KeyboardInterrupt
+        if (answer := line.strip().lower().removeprefix("--").removeprefix("bits ")) in ANSWERS:
+            return ANSWERS[answer]

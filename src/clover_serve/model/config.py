@@ -86,11 +86,9 @@ class PreviewConfig:
 
     @classmethod
     def read(cls, fields: Fields) -> "PreviewConfig":
-        mask_id = fields.integer("mask_token_id", least=0)
-        fields.require(mask_id < fields.integer("vocab_size"), "mask_token_id", "below vocab_size")
         top_p = fields.number("moe_block_coreset_top_p", 0.9, least=1e-6, most=1)
         return cls(
-            mask_id=mask_id,
+            mask_id=read_mask_id(fields),
             block_size=int(fields.one_of("block_size", *reversed(BLOCK_SIZES))),
             threshold=fields.section("denoising_config").number("threshold", 0.95, most=1),
             coreset_top_p=top_p if fields.flag("moe_block_coreset_enabled", True) else None,
@@ -109,7 +107,8 @@ class TargetConfig:
     delta: DeltaShape
     mlp_width: int  # of one expert, if there are experts
     moe: MoeShape | None
-    preview: PreviewConfig | None
+    preview: PreviewConfig | None  # Clover has one, unless its weights came from a causal-only file
+    mask_id: int | None  # Clover's, which is never generated even then
     stop_ids: tuple[int, ...]
 
     @classmethod
@@ -119,7 +118,7 @@ class TargetConfig:
         fields = top.section("text_config").over(top)
         fields.one_of("attn_output_gate", True)
         moe = None if kind == "qwen3_5" else MoeShape.read(fields)
-        vocabulary = fields.integer("vocab_size")
+        vocabulary, clover = fields.integer("vocab_size"), kind == "clover_moe"
         return cls(
             hidden=fields.integer("hidden_size"),
             vocabulary=vocabulary,
@@ -131,9 +130,16 @@ class TargetConfig:
             delta=DeltaShape.read(fields),
             mlp_width=fields.integer("moe_intermediate_size" if moe else "intermediate_size"),
             moe=moe,
-            preview=PreviewConfig.read(fields) if kind == "clover_moe" else None,
+            preview=PreviewConfig.read(fields) if clover and not fields.flag("causal_only", False) else None,
+            mask_id=read_mask_id(fields) if clover else None,
             stop_ids=fields.integers("eos_token_id", below=vocabulary),
         )
+
+
+def read_mask_id(fields: Fields) -> int:
+    mask_id = fields.integer("mask_token_id", least=0)
+    fields.require(mask_id < fields.integer("vocab_size"), "mask_token_id", "below vocab_size")
+    return mask_id
 
 
 def read_layer_count(fields: Fields) -> int:

@@ -27,7 +27,7 @@ def join(*matrices: Matrix) -> Projection:
 def join_gate_up(gate: Matrix, up: Matrix) -> Matrix:
     """These two must be one matrix, so if their formats differ both move to one that holds either."""
     if format_of(gate) != format_of(up):
-        if gate.bits and up.bits:
+        if gate.biases is not None and up.biases is not None:
             group_size = min(gate.group_size, up.group_size)
             gate, up = widen(gate, group_size), widen(up, group_size)
         else:
@@ -45,8 +45,14 @@ def widen(matrix: Matrix, group_size: int) -> Matrix:
     return Matrix(codes.view(mx.uint32), scales, biases, 8, group_size)
 
 
+def stack_experts(experts: Sequence[Matrix]) -> Matrix:
+    """They must have one format."""
+    parts = zip(*(expert.arrays for expert in experts), strict=True)
+    return experts[0].with_arrays([mx.stack(list(arrays)) for arrays in parts])
+
+
 def append_expert(bank: Matrix, expert: Matrix) -> Matrix:
-    return concatenate([bank, expert.with_arrays([array[None] for array in expert.arrays])], axis=0)
+    return concatenate([bank, stack_experts([expert])], axis=0)
 
 
 def fits_bank(bank: Matrix, expert: Matrix) -> bool:

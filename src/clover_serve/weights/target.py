@@ -1,4 +1,4 @@
-"""Builds the target from a Hub checkpoint or an MLX pack."""
+"""Builds the target from a Hub checkpoint, an MLX pack or a ModelOpt export."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,8 @@ from ..model.attention import Attention
 from ..model.config import MoeShape, TargetConfig
 from ..model.layers import DeltaNet, Layer, Mlp, Moe
 from ..model.target import Target
-from .matrices import append_expert, fits_bank, join, join_gate_up, pad_rows
+from .matrices import append_expert, fits_bank, format_of, join, join_gate_up, pad_rows, stack_experts
+from .modelopt import from_modelopt
 from .tensors import Tensors
 
 PREFIX = re.compile(r"^(model\.|language_model\.)+")
@@ -25,17 +26,19 @@ RIGHT_TAPS = 3
 def target_tensors(folder: Path, stored: dict[str, mx.array], precision: Precision) -> Tensors:
     """The stored arrays under names without their layout's prefix. `auto` computes in the stored type."""
     arrays = {PREFIX.sub("", name): array for name, array in stored.items()}
-    if precision == "auto":
-        sample = arrays.get("embed_tokens.scales", arrays.get("embed_tokens.weight"))
-        dtype = (
-            sample.dtype if sample is not None and sample.dtype in (mx.float16, mx.float32) else mx.bfloat16
-        )
-    else:
-        dtype = getattr(mx, precision)
-    tensors = Tensors(folder, {name: a for name, a in arrays.items() if not name.startswith(UNUSED)}, dtype)
+    used = from_modelopt({name: array for name, array in arrays.items() if not name.startswith(UNUSED)})
+    tensors = Tensors(folder, used, stored_type(used) if precision == "auto" else getattr(mx, precision))
     if len(arrays) < len(stored):
         raise tensors.fault("a tensor is stored under two prefixes")
     return tensors
+
+
+def stored_type(arrays: dict[str, mx.array]) -> mx.Dtype:
+    """That of the affine scales, or without any, of the embedding."""
+    types = [array.dtype for name, array in arrays.items() if name.endswith(".biases")]
+    if not types and "embed_tokens.weight" in arrays:
+        types = [arrays["embed_tokens.weight"].dtype]
+    return next((dtype for dtype in (mx.float32, mx.float16) if dtype in types), mx.bfloat16)
 
 
 def build_target(config: TargetConfig, tensors: Tensors, kernels: Kernels, history_decay: bool) -> Target:
@@ -159,6 +162,13 @@ class LayerBuilder:
 
     def bank(self, name: str, experts: int) -> Mlp:
         tensors, width, hidden = self.tensors, self.config.mlp_width, self.config.hidden
+        if f"{name}.experts.0.down_proj.weight" in tensors.arrays:
+            each = [build_mlp(tensors, f"{name}.experts.{index}", width, hidden) for index in range(experts)]
+            if len({(format_of(mlp.gate_up), format_of(mlp.down)) for mlp in each}) > 1:
+                raise tensors.fault(f"the experts of {name} are not all in one format")
+            return Mlp(
+                stack_experts([mlp.gate_up for mlp in each]), stack_experts([mlp.down for mlp in each])
+            )
         if not any(f"{name}.experts.{part}" in tensors.arrays for part in ("gate_up_proj", "down_proj")):
             return build_mlp(tensors, f"{name}.switch_mlp", width, hidden, experts)
         gate_up = tensors.take(f"{name}.experts.gate_up_proj", (experts, 2 * width, hidden))

@@ -14,6 +14,10 @@ from .files import AGAIN
 
 AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 AFFINE_GROUPS = (32, 64, 128)
+FP4_GROUPS = (16, 32)
+
+SECOND_SCALES = {"weight_scale_2": 1, "global_scale": 6 * 448}
+"""The names of NVFP4's second scale, ModelOpt's and mlx-lm's, and what each stores for a multiplier of 1."""
 
 Built = TypeVar("Built")
 
@@ -55,7 +59,7 @@ class Tensors:
         if f"{module}.scales" not in self.arrays:
             return Matrix(self.narrowed(self.take(f"{module}.weight", shape)))
         if self.arrays[f"{module}.scales"].dtype == mx.uint8:
-            raise CloverError(f"{self.folder} is quantized to NVFP4 or MXFP4. Use a bf16 or MLX affine pack.")
+            return self.fp4_matrix(module, *shape)
         *outer, width = shape
         weight = self._pop(f"{module}.weight")
         widths = {(*outer, width * bits // 32): bits for bits in AFFINE_BITS}
@@ -69,6 +73,26 @@ class Tensors:
         return Matrix(
             weight, self.narrowed(scales), self.narrowed(biases), widths[weight.shape], groups[scales.shape]
         )
+
+    def fp4_matrix(self, module: str, *shape: int) -> Matrix:
+        *outer, rows, width = shape
+        weight, scales = self._pop(f"{module}.weight"), self._pop(f"{module}.scales")
+        groups = {(*outer, rows, width // size): size for size in FP4_GROUPS if width % 32 == 0}
+        if (
+            weight.dtype != mx.uint32
+            or weight.shape != (*outer, rows, width // 8)
+            or scales.shape not in groups
+        ):
+            raise self.fault(f"the tensors of {module} do not pack {list(shape)} as NVFP4 or MXFP4")
+        second = mx.array(1.0)
+        for name, unit in SECOND_SCALES.items():
+            if f"{module}.{name}" in self.arrays:
+                second = self.take(f"{module}.{name}", tuple(outer), (), (1,)).astype(mx.float32) / unit
+                break
+        row_scales = mx.contiguous(
+            mx.broadcast_to(second[..., None, None] if outer else second, (*outer, rows, 1))
+        )
+        return Matrix(weight, scales, None, 4, groups[scales.shape], row_scales)
 
     def narrowed(self, array: mx.array) -> mx.array:
         """In a 16-bit compute type. For float32 it stays as stored, as products widen it exactly."""
