@@ -53,7 +53,8 @@ def assert_same_logits(folder, wanted):
 @pytest.mark.parametrize(
     "quantization",
     [{}, {"class_predicate": mixed}]
-    + [{"bits": b, "group_size": g} for b, g in [(2, 32), (3, 64), (4, 32), (5, 64), (6, 64), (8, 64)]],
+    + [{"bits": b, "group_size": g} for b, g in [(2, 32), (3, 64), (4, 32), (5, 64), (6, 64), (8, 64)]]
+    + [{"mode": "nvfp4"}, {"mode": "mxfp4"}],
     ids=lambda each: "-".join(
         f"{key}" if callable(value) else f"{key}{value}" for key, value in each.items()
     ),

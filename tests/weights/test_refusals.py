@@ -75,7 +75,7 @@ def test_a_damaged_folder_is_refused(tmp_path, damage, cause):
         ("linear_attn.A_log", mx.zeros(4, mx.int32), "not floats"),
         ("mlp.gate.weight", mx.zeros((12, 28), mx.uint32), "does not pack [12, 128]"),
         ("mlp.gate.scales", mx.zeros((12, 3)), "scales has shape [12, 3]"),
-        ("mlp.gate.scales", mx.zeros((12, 8), mx.uint8), "NVFP4"),
+        ("mlp.gate.scales", mx.zeros((12, 8), mx.uint8), "do not pack [12, 128] as NVFP4"),
     ],
 )
 def test_a_faulty_tensor_is_refused(tmp_path, name, value, cause):

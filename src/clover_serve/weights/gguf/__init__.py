@@ -6,6 +6,6 @@ codes, and `importing` puts these together.
 """
 
 from .forms import Choice
-from .importing import Import, import_once, imports_folder
+from .importing import Import, import_once
 
-__all__ = ["Choice", "Import", "import_once", "imports_folder"]
+__all__ = ["Choice", "Import", "import_once"]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..quantize import Floats
 
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]  # uint8, which NumPy's types lose in bit operations
 
 IQ4_CODES = (np.array(quants.IQ4_NL.kvalues) + 128).astype(np.uint8)
 """IQ4's 16 levels are uneven, so MLX can hold them only as 8-bit codes."""

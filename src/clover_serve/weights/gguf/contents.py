@@ -11,7 +11,7 @@ from ...model.fields import Fields
 from ..target import LayerBuilder, build_target, target_tensors
 from ..tensors import Tensors
 from .header import GgufFile, damaged, unsupported
-from .names import TargetNames, dflash_parts, vision_parts
+from .names import MTP, TargetNames, dflash_parts, vision_parts
 from .parts import Part
 from .settings import Json, dflash_config, generation_config, target_config, vision_config
 from .vocabulary import Vocabulary
@@ -66,7 +66,7 @@ def target_contents(file: GgufFile, architecture: str) -> Contents:
     shapes = TargetConfig.read(Fields(config, str(file.path)))
     names = TargetNames(file, shapes)
     parts = list(names.parts())
-    head = [part for part in parts if part.name.startswith("mtp.")]
+    head = [part for part in parts if part.name.startswith(MTP)]
     if head:
         check_head(file, shapes, head)
     if head and not any(".model.layers." in part.name for part in parts):
@@ -87,7 +87,7 @@ def check_trunk(file: GgufFile, config: TargetConfig, parts: list[Part]) -> None
 def check_head(file: GgufFile, config: TargetConfig, parts: list[Part]) -> None:
     """An MTP head is a full-attention layer of the trunk's kind, with three norms and a matrix."""
     tensors = Tensors(
-        file.path, {part.name.removeprefix("mtp."): mx.zeros(part.shape) for part in parts}, mx.float32
+        file.path, {part.name.removeprefix(MTP): mx.zeros(part.shape) for part in parts}, mx.float32
     )
     LayerBuilder(replace(config, full_attention=(True,)), tensors, history_decay=False).layer(0)
     tensors.matrix("fc", config.hidden, 2 * config.hidden)

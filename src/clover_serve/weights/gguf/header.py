@@ -108,7 +108,8 @@ class GgufFile:
             raise CloverError(
                 f"{path} is one of {count} parts. Name them NAME-00001-of-{count:05}.gguf and so on."
             )
-        first, tensors, size, digest = file, {}, 0, hashlib.sha256()
+        tensors: dict[str, Stored] = {}
+        first, size, digest = file, 0, hashlib.sha256()
         for index in range(count):
             sibling = path.with_name(f"{name['stem']}-{index + 1:05}-of-{count:05}{name['suffix']}")
             part = file if sibling == path else open_part(sibling)
@@ -156,7 +157,7 @@ class _Header:
             form = "is big-endian" if version and version % 2**16 == 0 else f"is GGUF version {version}"
             raise unsupported(self.path, form)
         tensor_count, key_count = self.count("tensors", MAX_TENSORS), self.count("keys", MAX_TENSORS)
-        values = dict((self.text(), self.value(self.number("I"))) for _ in range(key_count))  # noqa: C402
+        values = {self.text(): self.value(self.number("I")) for _ in range(key_count)}
         entries = [self.tensor() for _ in range(tensor_count)]
         if len(values) < key_count or len({name for name, *_ in entries}) < tensor_count:
             raise damaged(self.path, "its header lists a name twice")

@@ -77,11 +77,13 @@ class Import:
             raise CloverError(f"Nothing in {self.file.path} needs quantizing again. Leave out --bits.")
         for note in self.contents.notes:
             log.warning("%s", note)
-        if out is None and (out := home_folder(self.file, choice)).exists():
-            check_whole(out)
-            with suppress(OSError):
-                (out / RECORD).touch()  # now the latest choice
-            return out
+        if out is None:
+            out = home_folder(self.file, choice)
+            if out.exists():
+                check_whole(out)
+                with suppress(OSError):
+                    (out / RECORD).touch()  # now the latest choice
+                return out
         plan = self.plan(choice)
         record = {
             "import_format": FORMAT,

@@ -15,7 +15,7 @@ from ...model.config import TargetConfig
 from .header import GgufFile, Stored, damaged, unsupported
 from .parts import HeadOrder, Part, RowRun, all_values
 
-TRUNK = "language_model.model."
+TRUNK, MTP = "language_model.model.", "language_model.mtp."
 BLOCK = re.compile(r"(?:v\.)?blk\.(0|[1-9][0-9]{0,3})\.(.+)")
 PREVIEW_MARK = ".ssm_conv1d.weight_right"
 
@@ -65,10 +65,10 @@ TARGET_LAYER = weights(
 }
 MTP_TOP = weights(
     {
-        "nextn.eh_proj": "mtp.fc",
-        "nextn.enorm": "mtp.pre_fc_norm_embedding",
-        "nextn.hnorm": "mtp.pre_fc_norm_hidden",
-        "nextn.shared_head_norm": "mtp.norm",
+        "nextn.eh_proj": f"{MTP}fc",
+        "nextn.enorm": f"{MTP}pre_fc_norm_embedding",
+        "nextn.hnorm": f"{MTP}pre_fc_norm_hidden",
+        "nextn.shared_head_norm": f"{MTP}norm",
     }
 )
 
@@ -159,7 +159,7 @@ class TargetNames:
             elif index == layers and block[2] in MTP_TOP:
                 yield self.restored(replace(part, name=MTP_TOP[block[2]]))
             else:
-                prefix = f"{TRUNK}layers.{index}" if index < layers else f"mtp.layers.{index - layers}"
+                prefix = f"{TRUNK}layers.{index}" if index < layers else f"{MTP}layers.{index - layers}"
                 full = index >= layers or self.config.full_attention[index]
                 for each in self.unfused(replace(part, name=block[2]), full):
                     if each.name not in TARGET_LAYER:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, dequantize
@@ -96,7 +97,7 @@ class Part:
         layout, block_bytes = LAYOUTS[self.stored.type], GGML_QUANT_SIZES[self.stored.type][1]
         with np.errstate(all="ignore"):
             unpacked = layout.unpack(self.stored.read(self.rows(rows)).reshape(-1, block_bytes))
-        arrays = [array.reshape(len(rows), -1) for array in unpacked if array is not None]
+        arrays: list[NDArray[Any]] = [array.reshape(len(rows), -1) for array in unpacked if array is not None]
         if self.columns:
             columns = self.columns(np.arange(self.width))
             groups = columns[:: layout.group_size] // layout.group_size
