@@ -66,7 +66,7 @@ def mixed_export():
 
     for name, array in open_tensors(QWEN).items():
         module = name.removesuffix(".weight")
-        if name.endswith("experts.gate_up_proj") or name.endswith("experts.down_proj"):
+        if ".experts." in name:
             bank, _, fused = name.rpartition(".")
             parts, (experts, rows, width) = fused.split("_")[:-1], array.shape
             each = [

@@ -37,7 +37,8 @@ def nibbles(data: Bytes, run: int) -> Bytes:
 
 def five_bit_codes(data: Bytes) -> Bytes:
     """32 top bits, then the nibbles."""
-    return nibbles(data[:, 4:], 16) | np.unpackbits(data[:, :4], axis=1, bitorder="little") << 4
+    codes: Bytes = nibbles(data[:, 4:], 16) | np.unpackbits(data[:, :4], axis=1, bitorder="little") << 4
+    return codes
 
 
 def centred(codes: Bytes, scales: Floats, zero: int) -> Codes:
