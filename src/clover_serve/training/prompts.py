@@ -1,0 +1,58 @@
+"""From conversations to the prompts to train on, and those that are kept out to judge the result."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..chat.template import ChatTemplate
+from ..chat.tokenizer import Tokenizer
+from ..errors import CloverError, RequestError
+from .data import Entry
+from .teacher import Example
+
+log = logging.getLogger(__name__)
+
+FEW_PROMPTS = 50
+LEAST_HELD_OUT, MOST_HELD_OUT = 4, 48
+
+
+class Split(NamedTuple):
+    training: list[Example]
+    held_out: list[Example]
+
+
+def encode(model: Path, entries: Sequence[Entry], context: int) -> list[Example]:
+    """As the server would render them. One that leaves no room for a reply is left out, with a warning."""
+    tokenizer = Tokenizer.load(model)
+    if (template := ChatTemplate.load(model, tokenizer)) is None:
+        raise CloverError(
+            f"{model} has no chat template. Copy chat_template.jinja from the model's repository."
+        )
+    examples = []
+    for conversation, place in entries:
+        try:
+            tokens = template.encode(conversation).tokens
+        except RequestError as error:
+            raise CloverError(f"{place}: {str(error).rstrip('.')}. Mend the line, or remove it.") from None
+        if len(tokens) + 2 <= context:
+            examples.append(Example(tokens, thinking_off=tokenizer.closed_thinking(tokens)))
+        else:
+            log.warning("Leaving out %s: its %d tokens fill the context of %d.", place, len(tokens), context)
+    return examples
+
+
+def split(examples: Sequence[Example]) -> Split:
+    """Repeats count once, or one could be on both sides. The order of the data makes no difference."""
+    ordered = sorted(
+        set(examples), key=lambda example: hashlib.sha256(repr(example.prompt).encode()).digest()
+    )
+    if (count := len(ordered)) < 2:
+        raise CloverError(
+            f"Tuning needs at least 2 different prompts, and the data has {count}. Give a few hundred, or no --data."
+        )
+    if count < FEW_PROMPTS:
+        log.warning("%d prompts teach little, and measure roughly. A few hundred do better.", count)
+    held_out = min(max(count // 8, LEAST_HELD_OUT), count // 2, MOST_HELD_OUT)
+    return Split(ordered[held_out:], ordered[:held_out])

@@ -1,0 +1,89 @@
+"""`tune-drafter` from end to end: measure, collect, train, measure again, and install what is better."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..core import EngineOptions
+from ..errors import CloverError
+from ..model.config import DrafterConfig, TargetConfig
+from ..model.fields import Fields
+from ..weights.files import weight_files
+from ..weights.tuned import fingerprint, install, tuned_drafter, tuned_folder
+from .data import Entry
+from .fit import Recipe, Trainer
+from .prompts import Split, encode, split
+from .samples import Sample, sample_bytes
+from .student import read_dense
+from .teacher import Teacher, collect, sample_path
+from .workspace import amount, bytes_in, reserve, workspace
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    before: float  # tokens per cycle
+    after: float
+    prompts: int  # that they were measured on
+    installed: Path | None
+
+
+def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_tokens: int) -> Outcome:
+    """Training starts from the pair's installed drafter if there is one, as that is the one to beat."""
+    if options.drafter is None:
+        raise CloverError("This model has no drafter to tune. Give a DFlash2 drafter with --drafter.")
+    target = TargetConfig.read(Fields.read(options.model / "config.json"))
+    config = DrafterConfig.read(Fields.read(options.drafter / "config.json"), target)
+    read_dense(options.drafter)  # a quantized one is refused now, not after the replies
+    start = tuned_drafter(options.model, options.drafter) or options.drafter
+    destination, options = tuned_folder(options.model, options.drafter), replace(options, drafter=start)
+    prompts = split(encode(options.model, entries, target.context))
+    log.info("Tuning %s on %d prompts, with %d more kept out.", start, *map(len, prompts))
+
+    identity = (fingerprint(options.model), fingerprint(start), options.dtype, max_tokens, prompts)
+    with workspace(*identity) as work:
+        lengths = [len(example.prompt) for example in prompts.training]
+        taps = sum(
+            sample_bytes(config, target.hidden, n, min(max_tokens, target.context - n)) for n in lengths
+        )
+        # The result, and the training state twice over while it is replaced.
+        reserve(work, taps + 3 * sum(path.stat().st_size for path in weight_files(start)))
+
+        before, samples = study(options, prompts, max_tokens, work)
+        Trainer(options, samples, recipe, work).train(built := work / "drafter")
+        with Teacher(replace(options, drafter=built), max_tokens) as teacher:
+            after = teacher.tokens_per_cycle(prompts.held_out, "Measuring after")
+
+        if after > before:
+            install(built, destination, {"before": before, "after": after})
+            shutil.rmtree(work)
+        else:
+            shutil.rmtree(built)
+            log.info("The replies (%s) stay in %s for another try.", amount(bytes_in(work)), work)
+    return Outcome(before, after, len(prompts.held_out), destination if after > before else None)
+
+
+def study(options: EngineOptions, prompts: Split, max_tokens: int, work: Path) -> tuple[float, list[Sample]]:
+    """All that training needs of the target, which is loaded only if some of that is missing."""
+    before = recall(work / "before.json")
+    found = [Sample.read(sample_path(work, index)) for index in range(len(prompts.training))]
+    samples = [sample for sample in found if sample]
+    if samples:
+        log.info("Resuming, with %d of %d replies collected.", len(samples), len(found))
+    if before is None or len(samples) < len(found):
+        with Teacher(options, max_tokens) as teacher:
+            if before is None:
+                before = teacher.tokens_per_cycle(prompts.held_out, "Measuring before")
+                (work / "before.json").write_text(f"{before}\n")
+            samples = collect(teacher, prompts.training, work)
+    return before, samples
+
+
+def recall(path: Path) -> float | None:
+    try:
+        return float(path.read_bytes())
+    except (OSError, ValueError):
+        return None
