@@ -25,21 +25,20 @@ class Split(NamedTuple):
 
 def encode(model: Path, entries: Sequence[Entry], context: int) -> list[Example]:
     """As the server would render them. One that leaves no room for a reply is left out, with a warning."""
-    tokenizer = Tokenizer.load(model)
-    if (template := ChatTemplate.load(model, tokenizer)) is None:
+    if (template := ChatTemplate.load(model, Tokenizer.load(model))) is None:
         raise CloverError(
             f"{model} has no chat template. Copy chat_template.jinja from the model's repository."
         )
     examples = []
     for conversation, place in entries:
         try:
-            tokens = template.encode(conversation).tokens
+            prompt = template.encode(conversation)
         except RequestError as error:
             raise CloverError(f"{place}: {str(error).rstrip('.')}. Mend the line, or remove it.") from None
-        if len(tokens) + 2 <= context:
-            examples.append(Example(tokens, thinking_off=tokenizer.closed_thinking(tokens)))
+        if (size := len(prompt.tokens)) + 2 <= context:
+            examples.append(Example(prompt.tokens, thinking_off=not prompt.thinking))
         else:
-            log.warning("Leaving out %s: its %d tokens fill the context of %d.", place, len(tokens), context)
+            log.warning("Leaving out %s: its %d tokens fill the context of %d.", place, size, context)
     return examples
 
 

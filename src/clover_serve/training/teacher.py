@@ -28,7 +28,9 @@ class Teacher:
     """A context manager, which gives the target's memory back at its end."""
 
     def __init__(self, options: EngineOptions, max_tokens: int) -> None:
-        checkpoint = Checkpoint.open(options, startup.start_kernels(options))
+        kernels = startup.start_kernels(options)
+        release_memory()
+        checkpoint = Checkpoint.open(options, kernels)
         assert checkpoint.drafter is not None
         self.config = checkpoint.drafter.config
         self.max_tokens = max_tokens
@@ -41,8 +43,7 @@ class Teacher:
     def __exit__(self, *error: object) -> None:
         self.modes.target.kernels.forget_traces()
         del self.modes
-        gc.collect()
-        mx.clear_cache()
+        release_memory()
 
     def answer(self, example: Example, width: int | None = None) -> Reply:
         """With the model's own sampling and controls. With a `width`, every cycle verifies that many rows."""
@@ -82,6 +83,12 @@ class Teacher:
             start = end
         kept = np.array(tokens[first:], dtype=np.int32)
         return Sample.write(path, kept, len(example.prompt) - first, mx.concatenate(taps))
+
+
+def release_memory() -> None:
+    """The target and the training never fit in memory together."""
+    gc.collect()
+    mx.clear_cache()
 
 
 def sample_path(folder: Path, index: int) -> Path:
