@@ -1,5 +1,6 @@
 """The real HTTP server and tokenizer, in front of an engine that says what it is told to."""
 
+import json
 import threading
 from contextlib import contextmanager
 
@@ -17,6 +18,33 @@ TOKENIZER = Tokenizer.load(CLOVER_MINI / "hf")
 STOP = 505
 NO_TOKEN = 600
 HELLO = [{"role": "user", "content": "Hello"}]
+BASH_SCHEMA = {"properties": {"c": {"type": "string"}, "t": {"type": "number"}}}
+BASH = {"type": "function", "function": {"name": "bash", "parameters": BASH_SCHEMA}}
+CALL = (
+    "<tool_call>\n<function=bash>\n<parameter=c>\nls é\n</parameter>\n"
+    "<parameter=t>\n30\n</parameter>\n</function>\n</tool_call>"
+)
+
+
+def chat(server, messages=HELLO, **options):
+    return server.client.chat.completions.create(model="anything", messages=messages, **options)
+
+
+def prompt_text(server):
+    return TOKENIZER.decode(server.engine.jobs[-1].request.prompt)
+
+
+def sent_events(response):
+    """The objects of a stream. An `event:` line must name its object's type."""
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *frames, nothing = response.text.split("\n\n")
+    assert nothing == ""
+    events = []
+    for frame in frames:
+        *name, data = frame.split("\n")
+        events.append(data if data == "data: [DONE]" else json.loads(data.removeprefix("data: ")))
+        assert name == ([f"event: {events[-1]['type']}"] if "type" in events[-1] else [])
+    return events
 
 
 class Job:
@@ -37,6 +65,7 @@ class ScriptedEngine:
         self.healthy = True
         self.stats = EngineStats()
         self.refusal = None
+        self.cached = 0
         self.jobs = []
         self.say("Hm.\n</think>\n\nHi.")
 
@@ -50,11 +79,13 @@ class ScriptedEngine:
             raise self.refusal
         job = Job(request, listener)
         self.jobs.append(job)
-        threading.Thread(target=self._play, args=(job, self.tokens, self.finish, self.width)).start()
+        threading.Thread(
+            target=self._play, args=(job, self.tokens, self.finish, self.width, self.cached)
+        ).start()
         return job
 
     @staticmethod
-    def _play(job, tokens, finish, width):
+    def _play(job, tokens, finish, width, cached):
         for cycle, start in enumerate(range(0, len(tokens), width), 1):
             ids = tuple(tokens[start : start + width])
             count = start + len(ids)
@@ -63,7 +94,7 @@ class ScriptedEngine:
                 logprobs = tuple(
                     Logprobs(-0.5, ((id_, -0.5), (NO_TOKEN, -float("inf")))[:wanted]) for id_ in ids
                 )
-            timings = Timings(len(job.request.prompt), 1.0, count, 2.0, cycle, 7, 5)
+            timings = Timings(len(job.request.prompt) - cached, 1.0, count, 2.0, cycle, 7, 5, cached)
             job.listener(Tokens(ids, logprobs, timings, finish if count == len(tokens) else None))
 
 

@@ -8,12 +8,8 @@ import openai
 import pytest
 
 from clover_serve.core import Failed
-from tests.api.scripted import HELLO, TOKENIZER
+from tests.api.scripted import HELLO, TOKENIZER, chat
 from tests.serving import wait_for
-
-
-def chat(server, **options):
-    return server.client.chat.completions.create(model="m", messages=HELLO, **options)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -4,33 +4,13 @@ from dataclasses import replace
 import pytest
 
 from clover_serve.core import Request
-from tests.api.scripted import HELLO, NO_TOKEN, TOKENIZER
+from tests.api.scripted import BASH, CALL, HELLO, NO_TOKEN, TOKENIZER, chat, prompt_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says this of /v1/completions
-
-BASH = {
-    "type": "function",
-    "function": {
-        "name": "bash",
-        "parameters": {"properties": {"c": {"type": "string"}, "t": {"type": "number"}}},
-    },
-}
-CALL = (
-    "<tool_call>\n<function=bash>\n<parameter=c>\nls é\n</parameter>\n"
-    "<parameter=t>\n30\n</parameter>\n</function>\n</tool_call>"
-)
-
-
-def chat(server, messages=HELLO, **options):
-    return server.client.chat.completions.create(model="anything", messages=messages, **options)
 
 
 def complete(server, prompt="Hello", **options):
     return server.client.completions.create(model="anything", prompt=prompt, **options)
-
-
-def prompt_text(server):
-    return b"".join(map(TOKENIZER.spelling, server.engine.jobs[-1].request.prompt)).decode()
 
 
 def test_a_chat_reply_has_reasoning_content_usage_and_timings(server):
@@ -45,6 +25,7 @@ def test_a_chat_reply_has_reasoning_content_usage_and_timings(server):
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": len(TOKENIZER.encode("Hm.\n</think>"))},
     }
     assert reply.timings == {
         "prompt_n": prompt,
@@ -54,6 +35,7 @@ def test_a_chat_reply_has_reasoning_content_usage_and_timings(server):
         "cycles": -(-generated // 3),
         "draft_n": 7,
         "draft_n_accepted": 5,
+        "cache_n": 0,
     }
 
 
@@ -151,14 +133,14 @@ def test_every_setting_reaches_the_engine(server):
     expected = Request((), max_tokens=9, repetition_penalty=1.1, **settings)
     for route in (chat, complete):
         route(server, extra_body=settings | aliases)
-        assert replace(server.engine.jobs[-1].request, prompt=()) == expected
+        assert replace(server.engine.jobs[-1].request, prompt=(), marks=()) == expected
 
 
 def test_null_means_absent_and_unknown_fields_are_ignored(server):
     names = "n stop stream stream_options tools tool_choice logprobs accept max_completion_tokens logit_bias"
     body = dict.fromkeys(names.split()) | {"messages": HELLO, "max_tokens": 5, "new_field": {"a": 1}}
     assert server.http.post("/v1/chat/completions", json=body).status_code == 200
-    assert replace(server.engine.jobs[0].request, prompt=()) == Request((), max_tokens=5)
+    assert replace(server.engine.jobs[0].request, prompt=(), marks=()) == Request((), max_tokens=5)
 
 
 def test_chat_logprobs_give_each_tokens_bytes(server):

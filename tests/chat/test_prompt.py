@@ -111,6 +111,35 @@ def test_appending_a_message_never_changes_earlier_tokens(model, role):
     assert after.startswith(f"{before}user\nD")
 
 
+@pytest.mark.parametrize("thinking", [True, False])
+def test_marks_fall_after_the_system_turn_and_before_the_last_question_and_thought(model, thinking):
+    kit, template = model
+    call = Message("assistant", "", "hm", (ToolCall("bash", {}),))
+    history = (
+        Message("system", "A"),
+        Message("user", "B"),
+        call,
+        Message("user", "C"),
+        call,
+        Message("tool", "D"),
+    )
+    prompt = template.encode(Conversation(history, (Tool("bash"),), {"enable_thinking": thinking}))
+    system, question, thought = (kit.tokenizer.decode(prompt.tokens[mark:]) for mark in prompt.marks)
+    assert system.startswith("<|im_start|>user\nB")
+    assert question.startswith("<|im_start|>user\nC")
+    assert thought == ("<think>\n" if thinking else "<think>\n\n</think>\n\n")
+
+
+def test_results_are_put_in_the_order_of_their_calls():
+    calls = Message("assistant", tool_calls=(ToolCall("f", {}, "a"), ToolCall("f", {}, "b")))
+    results = [Message("tool", id_, call_id=id_) for id_ in ("stray", "b", "a")]
+    assert [turn.content for turn in renderable([Message("user"), calls, *results])[2:]] == [
+        "a",
+        "b",
+        "stray",
+    ]
+
+
 def test_thinking_is_on_unless_switched_off(model):
     kit, template = model
     on = template.encode(HELLO)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Reasoning
 from clover_serve.chat.reply import ChatReply, PlainReply
-from clover_serve.chat.values import declared_types, to_json
+from clover_serve.chat.values import parameter_types, to_json
 
 OUTPUTS = json.loads((Path(__file__).parent / "outputs.json").read_text(encoding="utf-8"))
 TOOLS = {key: [Tool(**tool["function"]) for tool in tools] for key, tools in OUTPUTS["tools"].items()}
@@ -23,6 +23,10 @@ def read(reply, pieces, cut=False):
             deltas += reply.add(piece)
     if not reply.ending:
         deltas += reply.finish(cut=cut)
+    return collected(reply, deltas)
+
+
+def collected(reply, deltas):
     calls = []
     for delta in deltas:
         if isinstance(delta, CallStart):
@@ -122,6 +126,16 @@ def test_a_turn_that_ends_inside_a_value_is_reported_as_cut():
     assert unfinished == ['{"content": "def main(']
 
 
+def test_only_the_control_token_ends_the_reasoning():
+    reply = ChatReply(thinking=True, tools=TOOLS["coding"])
+    quotation = f"It says </think> and {write_call('a')}\n</think>"
+    deltas = [delta for character in quotation for delta in reply.add(character, spelled=True)]
+    result, _ = collected(
+        reply, deltas + reply.add("</think>") + reply.add("Done.") + reply.finish(cut=False)
+    )
+    assert (result["reasoning"], result["content"], result["tool_calls"]) == (quotation, "Done.", [])
+
+
 def test_a_limit_of_one_call_ends_the_reply_after_it():
     result, unfinished = answer(write_call("a") + "\n" + write_call("b"), max_calls=1)
     assert (result["finish_reason"], len(result["tool_calls"]), unfinished) == ("tool_calls", 1, [])
@@ -161,7 +175,7 @@ def test_a_completion_ends_before_the_first_stop_string_to_be_completed(text, st
     ids=lambda value: str(value)[:20],
 )
 def test_a_value_takes_its_declared_type_or_stays_text(text, schema, expected):
-    assert to_json(text, declared_types({"properties": {"x": schema}}, "x")) == expected
+    assert to_json(text, parameter_types({"properties": {"x": schema}}, "x")) == expected
 
 
 schemas = st.recursive(
@@ -176,4 +190,4 @@ schemas = st.recursive(
 
 @given(schemas, st.text("[]{}'\":,1.eNa-", max_size=8))
 def test_any_schema_and_text_give_valid_json(schema, text):
-    json.loads(to_json(text, declared_types({"properties": {"x": schema}}, "x")), parse_constant=pytest.fail)
+    json.loads(to_json(text, parameter_types({"properties": {"x": schema}}, "x")), parse_constant=pytest.fail)

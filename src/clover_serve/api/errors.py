@@ -1,4 +1,4 @@
-"""Failures as HTTP replies, in OpenAI's shape."""
+"""Failures as HTTP replies, each in the shape of its protocol."""
 
 import logging
 
@@ -10,19 +10,44 @@ from starlette.requests import ClientDisconnect
 from clover_serve.api.exchange import json_response
 from clover_serve.api.generation import GenerationError
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.errors import RequestError, UnavailableError
+from clover_serve.errors import BusyError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
-def error_json(status: int, message: str, param: str | None = None, code: str | None = None) -> JsonObject:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
+
+def is_anthropic(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
+
+
+def openai_error(status: int, message: str, param: str | None = None, code: str | None = None) -> JsonObject:
+    kind = _OPENAI_TYPES.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(path: str, status: int, message: str, code: str | None = None) -> fastapi.Response:
+def anthropic_error(status: int, message: str) -> JsonObject:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(
+    path: str, status: int, message: str, code: str | None = None, *, param: str | None = None
+) -> fastapi.Response:
     """A refusal in the shape of the protocol that `path` belongs to."""
-    return json_response(error_json(status, message, None, code), status)
+    error = (
+        anthropic_error(status, message) if is_anthropic(path) else openai_error(status, message, param, code)
+    )
+    return json_response(error, status)
 
 
 def add_error_handlers(app: fastapi.FastAPI) -> None:
@@ -30,6 +55,7 @@ def add_error_handlers(app: fastapi.FastAPI) -> None:
         RequestError,
         ValidationError,
         UnavailableError,
+        BusyError,
         GenerationError,
         HTTPException,
         ClientDisconnect,
@@ -40,7 +66,7 @@ def add_error_handlers(app: fastapi.FastAPI) -> None:
 
 
 async def _respond(http: fastapi.Request, error: Exception) -> fastapi.Response:
-    status, message = 400, str(error)
+    path, status, message = http.scope["path"], 400, str(error)
     param = code = None
     headers: dict[str, str] = {}
     match error:
@@ -55,19 +81,23 @@ async def _respond(http: fastapi.Request, error: Exception) -> fastapi.Response:
             code = "invalid_api_key" if status == 401 else None
         case UnavailableError():
             status = 503
+        case BusyError():
+            status, code, headers = 429, "rate_limit_exceeded", {"retry-after": str(error.retry_after)}
         case GenerationError():
-            return json_response(error_json(500, message), 500)  # the generation has logged its own line
+            return error_response(path, 500, message)  # the generation has logged its own line
         case _:
             status, message = 500, "The server failed; its log has the details."
     # The message stays out of the log, since it may quote the request.
-    log.info(
-        "%s refused: %s", ascii(http.scope["path"][:200])[1:-1], f"{status} {code or param or ''}".strip()
-    )
-    return json_response(error_json(status, message, param, code), status, **headers)
+    log.info("%s refused: %s", ascii(path[:200])[1:-1], f"{status} {code or param or ''}".strip())
+    response = error_response(path, status, message, code, param=param)
+    response.headers.update(headers)
+    return response
 
 
 def _first_fault(error: ValidationError) -> tuple[str, str]:
     fault = error.errors(include_url=False, include_input=False)[0]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"]).lstrip(".")
+    # The keys of logit_bias are the client's own text, and `param` goes into the log.
+    place = fault["loc"][:1] if fault["loc"][:1] == ("logit_bias",) else fault["loc"]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
     reason = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
     return param, f"{param}: {reason.removeprefix('Value error, ')}."

@@ -2,22 +2,22 @@
 
 import asyncio
 import json
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
 
 import fastapi
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from clover_serve.api.generation import Generation, GenerationError, Step
-from clover_serve.api.service import Order, Served, Service
+from clover_serve.api.order import Order, prepare
+from clover_serve.api.service import Served, Service
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.limits import MAX_BODY_BYTES, load_json
 from clover_serve.chat.reply import Reply
 from clover_serve.core import Request
 from clover_serve.errors import RequestError
-
-MAX_BODY_BYTES = 32 * 2**20
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -44,12 +44,16 @@ class Translation(ABC):
         """The reply to a request that is not streamed."""
 
     @abstractmethod
-    def opening(self) -> str:
+    def opening(self, generation: Generation) -> str:
         """The server-sent events that start a stream."""
 
     @abstractmethod
     def events(self, step: Step, generation: Generation) -> str:
-        """At least one event, even for an empty step. Those of the last step close the stream."""
+        """The events of a step, if it has any. Those of the last step close the stream."""
+
+    @abstractmethod
+    def keep_alive(self, generation: Generation) -> str:
+        """An event that adds nothing. A comment would not do, since some agents time out in spite of those."""
 
     @abstractmethod
     def failure(self, message: str) -> str:
@@ -65,12 +69,21 @@ async def answer(http: fastapi.Request, service: Service, protocol: type[Transla
     served = service.ready()
     raw = await _read_body(http)
 
-    def prepare() -> tuple[Translation, Request, Reply]:
+    def translate() -> tuple[Translation, list[tuple[Request, Reply]]]:
         translation = protocol(_parse(raw), served)
-        return translation, *served.prepare(translation.order)
+        return translation, prepare(translation.order, served)
 
-    translation, request, reply = await run_in_threadpool(prepare)
-    return _Answer(translation, Generation(served, request, reply), service)
+    translation, work = await run_in_threadpool(translate)
+    return _Answer(translation, Generation(served, work), service)
+
+
+async def compute(
+    http: fastapi.Request, service: Service, function: Callable[[JsonObject, Served], JsonObject]
+) -> fastapi.Response:
+    """Answer a request that needs the tokenizer, and not the engine."""
+    served = service.ready()
+    raw = await _read_body(http)
+    return await run_in_threadpool(lambda: json_response(function(_parse(raw), served)))
 
 
 class _Answer(fastapi.Response):
@@ -89,9 +102,14 @@ class _Answer(fastapi.Response):
             if self._translation.stream:
                 await self._stream(send)
                 return
-            steps = [step async for step in generation.steps()]
-            if steps and steps[-1].ending:
-                await json_response(self._translation.whole(steps, generation))(scope, receive, send)
+            steps: list[Step] = []
+            while generation.unfinished and not generation.abandoned:
+                steps += await generation.next_steps()
+            if not generation.unfinished:
+                whole = await run_in_threadpool(
+                    lambda: json_response(self._translation.whole(steps, generation))
+                )
+                await whole(scope, receive, send)
         finally:
             watcher.cancel()
             record = generation.close(scope["path"])
@@ -108,35 +126,38 @@ class _Answer(fastapi.Response):
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(self._translation.opening())
+        translation, generation = self._translation, self._generation
+        text, due = translation.opening(generation), 0.0
         try:
-            async for step in self._generation.steps(self._service.keep_alive_seconds):
-                await write(self._translation.events(step, self._generation))
+            while generation.unfinished and not generation.abandoned:
+                if text or time.monotonic() >= due:
+                    await write(text or translation.keep_alive(generation))
+                    due = time.monotonic() + self._service.keep_alive_seconds
+                steps = await generation.next_steps(due - time.monotonic())
+                text = "".join(translation.events(step, generation) for step in steps)
         except GenerationError as error:
-            await write(self._translation.failure(str(error)))
-        await write("", more=False)
+            text = translation.failure(str(error))
+        await write(text, more=False)
 
 
-async def _read_body(http: fastapi.Request) -> bytearray:
+async def _read_body(http: fastapi.Request) -> bytes:
+    too_large = fastapi.HTTPException(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB; send less.")
+    declared = http.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+        raise too_large
     body = bytearray()
     async for part in http.stream():
         body += part
         if len(body) > MAX_BODY_BYTES:
-            raise fastapi.HTTPException(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB; send less.")
-    return body
+            raise too_large
+    return bytes(body)
 
 
-def _parse(raw: bytearray) -> JsonObject:
+def _parse(raw: bytes) -> JsonObject:
     try:
-        body: Any = json.loads(raw, parse_constant=_refuse_constant)
-    except RecursionError as error:
-        raise RequestError("The body is nested too deeply; flatten it.") from error
+        body = load_json(raw)
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from error
+        raise RequestError(f"The body {error}.") from error
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")
     return body
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")

@@ -1,34 +1,122 @@
-"""The routes of the protocols."""
+"""The routes of the protocols, and what the OpenAPI document says of each."""
+
+from collections.abc import Awaitable, Callable
+from functools import cache, partial
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
 
-from clover_serve.api.exchange import answer, json_response
-from clover_serve.api.openai.chat import ChatCompletion
-from clover_serve.api.openai.completions import Completion
+from clover_serve.api import replies
+from clover_serve.api.anthropic.body import CountBody, MessagesBody
+from clover_serve.api.anthropic.messages import Messages, count_tokens
+from clover_serve.api.errors import is_anthropic
+from clover_serve.api.exchange import Translation, answer, compute, json_response
+from clover_serve.api.openai.chat import ChatBody, ChatCompletion
+from clover_serve.api.openai.completions import Completion, CompletionBody
+from clover_serve.api.openai.items import ResponsesBody
+from clover_serve.api.openai.responses import Responses
 from clover_serve.api.service import Served, Service
+from clover_serve.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.limits import MAX_BODY_BYTES
+
+Shape = type[BaseModel]
+
+_GENERATING: list[tuple[str, str, Shape, Shape, type[Translation]]] = [
+    ("/v1/chat/completions", "OpenAI Chat Completions", ChatBody, replies.ChatCompletion, ChatCompletion),
+    ("/v1/completions", "OpenAI Completions", CompletionBody, replies.Completion, Completion),
+    ("/v1/responses", "OpenAI Responses", ResponsesBody, replies.Response, Responses),
+    ("/v1/messages", "Anthropic Messages", MessagesBody, replies.Message, Messages),
+]
+_COMPUTING: list[tuple[str, str, Shape, Shape, Callable[[JsonObject, Served], JsonObject]]] = [
+    ("/v1/messages/count_tokens", "Count a Messages prompt", CountBody, replies.TokenCount, count_tokens),
+    ("/tokenize", "Text or messages to tokens", TokenizeBody, replies.Tokenized, tokenize),
+    ("/detokenize", "Tokens to text", DetokenizeBody, replies.Detokenized, detokenize),
+]
+_REFUSALS = {
+    400: "The request cannot be served as it stands.",
+    401: "The API key is missing or wrong.",
+    403: "The Host or Origin is not allowed.",
+    413: f"The body is over {MAX_BODY_BYTES // 2**20} MiB.",
+    429: "The queue is full. Retry-After says when to try again.",
+    500: "The engine failed the request.",
+    503: "The model is loading, or the engine has stopped.",
+}
+_STREAM = {"text/event-stream": {"schema": {"description": "The protocol's events, if `stream` is true."}}}
 
 
 def protocol_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/v1/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        return await answer(http, service, ChatCompletion)
+    def post(
+        path: str,
+        summary: str,
+        body: Shape,
+        reply: JsonObject,
+        handle: Callable[[Request], Awaitable[Response]],
+    ) -> None:
+        # FastAPI is not given the body to parse, since that has to happen within our limits.
+        async def endpoint(http: Request) -> Response:
+            return await handle(http)
 
-    @router.post("/v1/completions")
-    async def completions(http: Request) -> Response:
-        return await answer(http, service, Completion)
+        described = {"required": True, "content": {"application/json": {"schema": _request_schema(body)}}}
+        router.post(
+            path,
+            summary=summary,
+            operation_id=path.removeprefix("/v1").strip("/").replace("/", "_"),
+            responses={200: reply, **_refusals(path, *_REFUSALS)},
+            openapi_extra={"requestBody": described},
+        )(endpoint)
 
-    @router.get("/v1/models")
+    for path, summary, body, reply, protocol in _GENERATING:
+        handle = partial(answer, service=service, protocol=protocol)
+        post(path, summary, body, {"model": reply, "content": _STREAM}, handle)
+    for path, summary, body, reply, function in _COMPUTING:
+        post(path, summary, body, {"model": reply}, partial(compute, service=service, function=function))
+
+    refusals = _refusals("/v1/models", 401, 403, 503)
+
+    @router.get(
+        "/v1/models", summary="List the one model", responses={200: {"model": replies.Models}, **refusals}
+    )
     async def models() -> Response:
         return json_response({"object": "list", "data": [_model_json(service.ready())]})
 
-    @router.get("/v1/models/{name:path}")
+    @router.get(
+        "/v1/models/{name:path}",
+        summary="Describe the model, under any name",
+        responses={200: {"model": replies.Model}, **refusals},
+        openapi_extra={
+            "parameters": [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
+        },
+    )
     async def model() -> Response:
         return json_response(_model_json(service.ready()))
 
     return router
+
+
+def _refusals(path: str, *statuses: int) -> dict[int | str, JsonObject]:
+    shape = replies.AnthropicError if is_anthropic(path) else replies.OpenAIError
+    return {status: {"description": _REFUSALS[status], "model": shape} for status in statuses}
+
+
+@cache
+def _request_schema(body: Shape) -> JsonObject:
+    """The body's schema with its definitions written out, because a route cannot add to the document's own."""
+    schema = body.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inlined(value: Any) -> Any:
+        if isinstance(value, list):
+            return [inlined(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        target = definitions[value["$ref"].rpartition("/")[2]] if "$ref" in value else {}
+        return {key: inlined(item) for key, item in (target | value).items() if key != "$ref"}
+
+    return {**inlined(schema), "description": "Unknown fields are ignored, and null means absent."}
 
 
 def _model_json(served: Served) -> JsonObject:

@@ -1,14 +1,14 @@
-"""What is being served, and the one request that every protocol is translated into."""
+"""What is being served."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from clover_serve.api.record import Record
 from clover_serve.chat.conversation import Conversation
-from clover_serve.chat.reply import ChatReply, PlainReply, Reply
-from clover_serve.chat.template import ChatTemplate
+from clover_serve.chat.recall import ToolRecall
+from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineInfo, EngineStats, Event, Request
 from clover_serve.errors import RequestError, UnavailableError
@@ -36,44 +36,27 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Order:
-    """A request in no protocol's terms."""
-
-    prompt: Conversation | str | Sequence[int]  # text and tokens are continued as they are
-    settings: Request  # its prompt is empty until `Served.prepare` has the tokens
-    stop: Sequence[str] = ()
-    max_calls: int | None = None  # 0: the tools stay in the prompt, but nothing is read as a call
-
-
-@dataclass(frozen=True)
 class Served:
     name: str
     engine: Engine
     tokenizer: Tokenizer
     template: ChatTemplate | None
     created: int = field(default_factory=lambda: int(time.time()))
+    recall: ToolRecall = field(default_factory=ToolRecall)
 
-    def prepare(self, order: Order) -> tuple[Request, Reply]:
-        """The engine's request, and the reader for its reply. Too slow for the event loop."""
-        reply: Reply
-        if isinstance(order.prompt, Conversation):
-            if self.template is None:
-                raise RequestError(
-                    f"{self.name} has no chat template; use /v1/completions.", param="messages"
-                )
-            prompt = self.template.encode(order.prompt)
-            tokens, thinking_off = prompt.tokens, not prompt.thinking
-            reply = ChatReply(
-                thinking=prompt.thinking,
-                tools=() if order.max_calls == 0 else order.prompt.tools,
-                stop=order.stop,
-                max_calls=order.max_calls,
-            )
-        else:
-            tokens = tuple(self.tokenizer.encode(p) if isinstance(p := order.prompt, str) else p)
-            thinking_off = self.tokenizer.closed_thinking(tokens)
-            reply = PlainReply(order.stop)
-        return replace(order.settings, prompt=tokens, thinking_off=thinking_off), reply
+    def render(self, conversation: Conversation) -> Prompt:
+        if self.template is None:
+            raise RequestError(f"{self.name} has no chat template; use /v1/completions.", param="messages")
+        return self.template.encode(conversation, self.engine.info.context)
+
+    def encode(self, text: str) -> list[int]:
+        self.tokenizer.refuse_if_vast(text, self.engine.info.context)
+        return self.tokenizer.encode(text)
+
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        size = self.engine.info.vocab_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise RequestError(f"The ids in {param} must be from 0 to {size - 1}.", param=param)
 
 
 @dataclass

@@ -15,40 +15,47 @@ what follows a closing tag tells whether it closes anything.
 import json
 from collections.abc import Callable, Sequence
 
+from clover_serve.chat.choice import tools_by_name
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Delta
 from clover_serve.chat.scanner import Scanner, Waiting
 from clover_serve.chat.tokenizer import END_TOOL_CALL, TOOL_CALL
-from clover_serve.chat.values import declared_types, to_json
+from clover_serve.chat.values import parameter_types, to_json
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+# Under a grammar, a value ends at the first of these and nowhere else.
+VALUE_ENDS = (f"{END_PARAMETER}\n{PARAMETER}", f"{END_PARAMETER}\n{END_FUNCTION}")
 
 
 class CallReader:
-    def __init__(self, scanner: Scanner, tools: Sequence[Tool], emit: Callable[[Delta], None]) -> None:
+    def __init__(
+        self, scanner: Scanner, tools: Sequence[Tool], emit: Callable[[Delta], None], *, constrained: bool
+    ) -> None:
         self._scanner = scanner
-        self._schemas = {tool.name: tool.parameters or {} for tool in tools}
+        self._tools = tools_by_name(tools)
+        self._constrained = constrained
         self._emit = emit
         self.inside = False  # a call has started and not ended
 
     def opening(self) -> Waiting[tuple[str, int] | None]:
         """The function's name and the offset after it, if a call opens here."""
         scanner = self._scanner
-        if not self._schemas:
+        if not self._tools or (self._constrained and not (yield from scanner.after_control(TOOL_CALL, 0))):
             return None
         if at := (yield from scanner.after(TOOL_CALL, 0)):
             return (yield from scanner.named_tag(FUNCTION, (yield from scanner.after_space(at))))
         # The model sometimes omits the wrapper. A declared function that starts a line is still a call.
         tag = (yield from scanner.named_tag(FUNCTION, 0)) if scanner.at_line_start else None
-        return tag if tag and tag[0] in self._schemas else None
+        return tag if tag and tag[0] in self._tools else None
 
     def read(self, name: str, start: int) -> Waiting[None]:
         """Take the call that `opening` found. If the text ends inside it, its JSON stays unfinished."""
         scanner = self._scanner
         scanner.take(start)
         self.inside = True
-        self._emit(CallStart(name))
+        tool = self._tools.get(name) or Tool(name)
+        self._emit(CallStart(tool.name))
         self._emit(Arguments("{"))
         separator = ""
         closed = False  # by a tag, of any kind: the turn may end there without losing part of a value
@@ -58,8 +65,8 @@ class CallReader:
                 scanner.take(end)
                 self._emit(Arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: "))
                 separator = ", "
-                value = _Value(declared_types(self._schemas.get(name, {}), key), self._emit)
-                closed = yield from self._read_value(value)
+                value = _Value(parameter_types(tool.parameters or {}, key), self._emit)
+                closed = yield from (self._read_exact if self._constrained else self._read_value)(value)
             elif end := (yield from scanner.after(END_FUNCTION, 0)) or (
                 yield from scanner.after(END_TOOL_CALL, 0)
             ):
@@ -76,6 +83,18 @@ class CallReader:
     def take_wrapper_end(self) -> Waiting[None]:
         scanner = self._scanner
         scanner.take((yield from scanner.after(END_TOOL_CALL, (yield from scanner.after_space(0)))))
+
+    def _read_exact(self, value: "_Value") -> Waiting[bool]:
+        """Take a value exactly as the grammar delimits it, since a guess could undo what it guarantees."""
+        scanner = self._scanner
+        scanner.take((yield from scanner.after("\n", 0)))
+        while (yield from scanner.take_until_tag(value.add)):
+            for ending in VALUE_ENDS:
+                if (yield from scanner.after(ending, 0)):
+                    value.close()
+                    return True
+            value.add(scanner.take(1))
+        return False
 
     def _read_value(self, value: "_Value") -> Waiting[bool]:
         """Take a value up to its closing tag. False if the text ends first."""

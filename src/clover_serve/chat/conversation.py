@@ -1,11 +1,11 @@
 """A conversation in no protocol's terms, and the repairs that let any history render."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any, Literal
 
+from clover_serve.chat.limits import load_json
 from clover_serve.chat.tokenizer import END_THINK, THINK
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -17,12 +17,19 @@ class Tool:
     name: str
     description: str | None = None
     parameters: JsonObject | None = None  # a JSON Schema
+    strict: bool = False  # its calls must fit the schema, even when the model chooses whether to call
+    namespace: str | None = None  # if set, `name` is the qualified one
+
+    @property
+    def bare_name(self) -> str:
+        return self.name.removeprefix(qualified(self.namespace, ""))
 
 
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: JsonObject
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Message:
     content: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # of the call that a tool's message answers
 
 
 @dataclass(frozen=True)
@@ -38,13 +46,19 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
+    prefill: str = ""  # the start of the answer, which the model continues without reasoning
 
 
-def read_arguments(text: str) -> JsonObject:
-    """The arguments of a call in the history. One that was cut or garbled has none."""
+def qualified(namespace: str | None, name: str) -> str:
+    """The model knows no namespaces, so it is shown one name that holds both."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def read_arguments(sent: Any) -> JsonObject:
+    """The arguments of a call in the history, as JSON text or parsed. One that was cut or garbled has none."""
     try:
-        arguments = json.loads(text, strict=False)
-    except (ValueError, RecursionError):
+        arguments = load_json(sent.encode(errors="replace"), strict=False) if isinstance(sent, str) else sent
+    except ValueError:
         return {}
     return arguments if isinstance(arguments, dict) else {}
 
@@ -56,14 +70,26 @@ def renderable(messages: Sequence[Message]) -> list[Message]:
     as user turns, because moving one would change tokens that were already computed.
     """
     leading = list(takewhile(lambda message: message.role == "system", messages))
-    turns = [_as_turn(message) for message in messages[len(leading) :]]
+    turns = _in_call_order([_as_turn(message) for message in messages[len(leading) :]])
     while turns and turns[-1] == Message("assistant"):
         turns.pop()
-    # A tool result needs a turn before it, or the templates leave out its header.
-    if not any(turn.role == "user" for turn in turns) or turns[0].role == "tool":
+    # A history that opens in a tool loop keeps this turn when a user joins it later.
+    if not any(turn.role == "user" for turn in turns) or turns[0].role == "tool" or turns[0].tool_calls:
         turns.insert(0, Message("user"))
     system = "\n\n".join(message.content for message in leading if message.content)
     return [Message("system", system), *turns] if leading else turns
+
+
+def _in_call_order(turns: list[Message]) -> list[Message]:
+    """The prompt holds no ids, so only a result's place says which call it answers."""
+    ordered: list[Message] = []
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            places = {call.id: place for place, call in enumerate(ordered[-1].tool_calls)}
+            run.sort(key=lambda result: places.get(result.call_id, len(ordered[-1].tool_calls)))
+        ordered += run
+    return ordered
 
 
 def _as_turn(message: Message) -> Message:

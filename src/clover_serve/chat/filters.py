@@ -9,7 +9,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def add(self, text: str) -> str:
         if not self._stops:
@@ -18,8 +18,9 @@ class StopStrings:
             return ""
         text = self._held + text
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.matched, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.matched, self._held = text[start:end], ""
+            return text[:start]
         safe = min(_unfinished_from(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

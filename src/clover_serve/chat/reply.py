@@ -17,9 +17,13 @@ class Reply(Protocol):
     """Reads one reply. Once `ending` is set, it takes no more text."""
 
     ending: Ending | None
+    stops: StopStrings
 
-    def add(self, text: str) -> list[Delta]:
-        """What the new text settles. It may end the reply, as a stop string does."""
+    def add(self, text: str, *, spelled: bool = False) -> list[Delta]:
+        """What the new text settles. It may end the reply, as a stop string does.
+
+        `spelled`: the text is known to come from ordinary tokens, and not from a control token.
+        """
 
     def finish(self, *, cut: bool) -> list[Delta]:
         """All that was held back. `cut`: the token limit ended the reply, and not the model."""
@@ -29,18 +33,18 @@ class PlainReply:
     """A raw completion: everything up to a stop string is content."""
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
-        self._stops = StopStrings(stop)
+        self.stops = StopStrings(stop)
         self.ending: Ending | None = None
 
-    def add(self, text: str) -> list[Delta]:
-        text = self._stops.add(text)
-        if self._stops.matched:
+    def add(self, text: str, *, spelled: bool = False) -> list[Delta]:
+        text = self.stops.add(text)
+        if self.stops.matched:
             self.ending = "stop"
         return [Content(text)] if text else []
 
     def finish(self, *, cut: bool) -> list[Delta]:
         self.ending = "length" if cut else "stop"
-        text = self._stops.flush()
+        text = self.stops.flush()
         return [Content(text)] if text else []
 
 
@@ -54,22 +58,25 @@ class ChatReply:
         tools: Sequence[Tool] = (),
         stop: Sequence[str] = (),
         max_calls: int | None = None,
+        constrained: bool = False,  # a grammar shapes the reply, so there is nothing to repair
+        prefilled: bool = False,  # the answer began in the prompt, so its first space counts
     ) -> None:
         self.ending: Ending | None = None
         self._tools = tools
         self._max_calls = max_calls
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
-        self._calls = CallReader(self._scanner, tools, self._deltas.append)
+        self._calls = CallReader(self._scanner, tools, self._deltas.append, constrained=constrained)
+        self._constrained = constrained
         self._call_count = 0
-        self._stops = StopStrings(stop)
-        self._has_content = False
+        self.stops = StopStrings(stop)
+        self._has_content = prefilled
         self._reasoning_space, self._content_space = TrailingSpace(), TrailingSpace()
         self._on_cut: Callable[[str], None] | None = None  # where undecided text goes if nothing follows it
         self._parser = self._read(thinking)
 
-    def add(self, text: str) -> list[Delta]:
-        self._scanner.text += text
+    def add(self, text: str, *, spelled: bool = False) -> list[Delta]:
+        self._scanner.feed(text, spelled=spelled)
         next(self._parser, None)
         return self._drain()
 
@@ -80,7 +87,7 @@ class ChatReply:
             next(self._parser, None)
         elif self._on_cut:
             self._on_cut(self._scanner.text)
-        self._write_content(self._stops.flush())
+        self._write_content(self.stops.flush())
         # A call that the model left unfinished must not be run, and `length` is what tells a client so.
         self._end("length" if cut or self._calls.inside else None)
         return self._drain()
@@ -95,18 +102,19 @@ class ChatReply:
         yield from scanner.take_space()
         self._on_cut = self._add_reasoning
         while (yield from scanner.take_until_tag(self._add_reasoning)):
-            if end := (yield from scanner.after(END_THINK, 0)):
+            if end := (yield from scanner.after_control(END_THINK, 0)):
                 scanner.take(end)
                 scanner.at_line_start = True
                 return
-            if (yield from self._calls.opening()) and (yield from self._calls_end_the_turn()):
+            opens_call = not self._constrained and (yield from self._calls.opening())
+            if opens_call and (yield from self._calls_end_the_turn()):
                 return
             self._add_reasoning(scanner.take(1))
 
     def _calls_end_the_turn(self) -> Waiting[bool]:
         """A call inside reasoning is real if only whole calls are left. Otherwise it is a rehearsal."""
         scanner = self._scanner
-        end = yield from scanner.find(END_THINK)
+        end = yield from scanner.find_control(END_THINK)
         if not (yield from scanner.ends_at(end + len(END_THINK))):
             return False
         trial = ChatReply(thinking=False, tools=self._tools)
@@ -123,7 +131,7 @@ class ChatReply:
             if not (opening := (yield from self._calls.opening())):
                 self._add_content(scanner.take(1))
                 continue
-            self._write_content(self._stops.flush())
+            self._write_content(self.stops.flush())
             self._on_cut = None
             yield from self._calls.read(*opening)
             self._call_count += 1
@@ -142,8 +150,8 @@ class ChatReply:
         if not self._has_content:
             text = text.lstrip()
             self._has_content = bool(text)
-        self._write_content(self._stops.add(text))
-        if self._stops.matched:
+        self._write_content(self.stops.add(text))
+        if self.stops.matched:
             self._end()
 
     def _add_cut_content(self, text: str) -> None:

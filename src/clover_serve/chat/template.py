@@ -2,15 +2,14 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clover_serve.chat.conversation import Conversation, JsonObject, Message, Tool, renderable
-from clover_serve.chat.tokenizer import THINK, Tokenizer
+from clover_serve.chat.tokenizer import THINK, TURN, Tokenizer
 from clover_serve.errors import CloverError, RequestError
-
-MAX_NESTING = 100
 
 # With earlier reasoning dropped, each user message would rewrite the turns before it.
 _DEFAULT_VARIABLES = {"preserve_thinking": True}
@@ -31,6 +30,7 @@ _RESERVED = {
 class Prompt:
     tokens: tuple[int, ...]
     thinking: bool  # the prompt has opened the reasoning, so the reply starts inside it
+    marks: tuple[int, ...] = ()  # lengths of the prefixes that later prompts are likely to share
 
 
 class ChatTemplate:
@@ -60,7 +60,7 @@ class ChatTemplate:
             ) from error
         return template
 
-    def encode(self, conversation: Conversation) -> Prompt:
+    def encode(self, conversation: Conversation, context: int | None = None) -> Prompt:
         """The prompt for the assistant's next turn. Only the template's own text yields control tokens."""
         if reserved := _RESERVED.intersection(conversation.variables):
             raise RequestError(
@@ -69,26 +69,43 @@ class ChatTemplate:
         messages = self._quote([_message_json(message) for message in renderable(conversation.messages)])
         tools = self._quote([_tool_json(tool) for tool in conversation.tools])
         variables = self._quote({**_DEFAULT_VARIABLES, **conversation.variables})
+        if conversation.prefill:
+            variables["enable_thinking"] = False
         try:
             (text,), _ = self._render_jinja(
                 [messages], tools or None, chat_template=self._source, add_generation_prompt=True, **variables
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused the request: {error}", param="messages") from error
-        return Prompt(tuple(self._tokenizer.encode_quoted(text)), thinking=text.rstrip().endswith(THINK))
+        thinking = text.rstrip().endswith(THINK)
+        text += self._tokenizer.quote(conversation.prefill)
+        if context:
+            self._tokenizer.refuse_if_vast(text, context)
+        tokens = tuple(self._tokenizer.encode_quoted(text))
+        return Prompt(tokens, thinking, self._marks(tokens))
 
-    def _quote(self, value: Any, depth: int = 0) -> Any:
+    def _marks(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """The end of the system turn, the start of the last user message, and the last turn's `<think>`.
+
+        Each lies just before a control token, where no later text can change how the prefix is tokenized.
+        """
+        turn, think = self._tokenizer.control_id(TURN), self._tokenizer.control_id(THINK)
+        heads = {
+            at: self._tokenizer.decode(tokens[at + 1 : at + 8]) for at, t in enumerate(tokens) if t == turn
+        }
+        spoken = [at for at, head in heads.items() if not head.startswith("system\n")]
+        asked = [at for at in spoken if re.match("user\n(?!<tool_response>)", heads[at])]
+        thoughts = [at for at in range(max(heads, default=0), len(tokens)) if tokens[at] == think]
+        return tuple(sorted({*spoken[:1], *asked[-1:], *thoughts[-1:]} - {0}))
+
+    def _quote(self, value: Any) -> Any:
         """A copy of a JSON value with every string quoted, keys included."""
         if isinstance(value, str):
             return self._tokenizer.quote(value)
-        if depth > MAX_NESTING:
-            raise RequestError(
-                f"A tool, call or variable is nested more than {MAX_NESTING} deep; flatten it."
-            )
         if isinstance(value, list):
-            return [self._quote(item, depth + 1) for item in value]
+            return [self._quote(item) for item in value]
         if isinstance(value, dict):
-            return {self._quote(key): self._quote(item, depth + 1) for key, item in value.items()}
+            return {self._quote(key): self._quote(item) for key, item in value.items()}
         return value
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import tokenizers
 
-from clover_serve.errors import CloverError
+from clover_serve.errors import CloverError, RequestError
 
 THINK, END_THINK = "<think>", "</think>"
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
+TURN = "<|im_start|>"
 
+_SLICE = 2**18  # characters
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -39,6 +41,7 @@ class Tokenizer:
 
         added = full.get_added_tokens_decoder()
         self._control_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        self._added = frozenset(added)
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._controls = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         # Lone surrogates are not text, so no quoted string can hold one of these by itself.
@@ -65,6 +68,26 @@ class Tokenizer:
         full.no_padding()
         return cls(full)
 
+    def control_id(self, control: str) -> int | None:
+        return self._control_ids.get(control)
+
+    def is_control(self, token: int) -> bool:
+        return token in self._added
+
+    def refuse_if_vast(self, text: str, context: int) -> None:
+        """Encoding takes a hundred times a text's memory, so one far beyond the context is only sampled."""
+        if len(text) <= 4 * _SLICE:
+            return
+        count = 0
+        for end in range(_SLICE, len(text), _SLICE):
+            count += len(self.encode(self._unquote(text[end - _SLICE : end])))
+            if count > 2 * context:
+                raise RequestError(
+                    f"prompt is too long: {count * len(text) // end} tokens > {context} maximum",
+                    param="prompt",
+                    code="context_length_exceeded",
+                )
+
     def encode(self, text: str) -> list[int]:
         """Encode a raw prompt, in which the spelling of a control token is that token."""
         return _encode(self._full, [_well_formed(text)])[0]
@@ -89,6 +112,10 @@ class Tokenizer:
         for initial, stand_in in self._stand_ins.items():
             text = text.replace(stand_in, initial)
         return text
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text that would encode to these tokens, control tokens included."""
+        return b"".join(map(self.spelling, tokens)).decode(errors="replace")
 
     def spelling(self, token: int) -> bytes:
         """The token's bytes, which may be part of a character. An id with no token has none."""

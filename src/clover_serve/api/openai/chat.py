@@ -2,21 +2,23 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 from pydantic import Field
 
-from clover_serve.api.generation import Step
+from clover_serve.api.fields import refuse_unsupported
+from clover_serve.api.generation import Generation, Step
 from clover_serve.api.openai.envelope import Envelope, finite
-from clover_serve.api.openai.fields import UNSUPPORTED, CommonBody, refuse_unsupported
-from clover_serve.api.openai.messages import SentMessage, SentTool
-from clover_serve.api.service import Order, Served
-from clover_serve.chat.conversation import Conversation, JsonObject
+from clover_serve.api.openai.fields import UNSUPPORTED, CommonBody, ToolUse
+from clover_serve.api.openai.messages import History
+from clover_serve.api.order import Order
+from clover_serve.api.service import Served
+from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning
 from clover_serve.core import MAX_LOGPROBS
 from clover_serve.errors import RequestError
 
 _UNSUPPORTED = UNSUPPORTED | {
-    "tool_choice": ("auto", "none"),
     "functions": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
@@ -25,29 +27,24 @@ _UNSUPPORTED = UNSUPPORTED | {
 }
 
 
-class ChatBody(CommonBody):
-    messages: list[SentMessage] = Field(min_length=1)
-    tools: list[SentTool] = Field(default_factory=list)
-    tool_choice: str = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+class ChatBody(CommonBody, ToolUse, History):
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    return_progress: bool = Field(
+        default=False, description="Add timings, drafts and diffusion's blocks to a stream."
+    )
 
     def as_order(self) -> Order:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        variables = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
-        variables |= {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
-        conversation = Conversation(
-            tuple(message.as_message() for message in self.messages),
-            tuple(tool for sent in self.tools if (tool := sent.as_tool())),
-            variables,
+        order = self.order(
+            self.as_conversation(),
+            logprobs=self.top_logprobs if self.logprobs else None,
+            sketches=self.stream and self.return_progress,
         )
-        settings = self.engine_request(logprobs=self.top_logprobs if self.logprobs else None)
-        max_calls = 0 if self.tool_choice == "none" else None if self.parallel_tool_calls else 1
-        return Order(conversation, settings, self.stop, max_calls)
+        return replace(
+            order, tool_choice=self.as_choice(), thinking_budget=self.budget(self.reasoning_effort)
+        )
 
 
 class ChatCompletion(Envelope):
@@ -60,21 +57,36 @@ class ChatCompletion(Envelope):
         fields = ChatBody.model_validate(body)
         self.order = fields.as_order()
         self._prepare_reply(fields, served)
-        self._calls_started = self._calls_ended = 0
+        self._calls_started, self._calls_ended = [0] * fields.n, [0] * fields.n
 
-    def opening(self) -> str:
-        return self._chunk([self._choice(Step()) | {"delta": {"role": "assistant"}}])
+    def opening(self, generation: Generation) -> str:
+        starts = [self._choice(Step(index=choice.index)) for choice in generation.choices]
+        return "".join(self._chunk([start | {"delta": {"role": "assistant"}}]) for start in starts)
+
+    def _extras(self, step: Step, generation: Generation) -> JsonObject:
+        if step.sketch:
+            spell = self._tokenizer.reply_bytes
+            block = [None if id_ is None else spell(id_).decode(errors="replace") for id_ in step.sketch.ids]
+            return {"progress": {"block": block}}
+        if self.order.settings.sketches:
+            return {"progress": {"timings": asdict(generation.timings), "drafted": step.drafted}}
+        return {}
+
+    def _totals(self, generation: Generation) -> JsonObject:
+        totals = super()._totals(generation)
+        totals["usage"]["completion_tokens_details"] = {"reasoning_tokens": generation.reasoning_tokens}
+        return totals
 
     def _payload(self, step: Step) -> JsonObject:
-        fields = self._fields(step.deltas)
+        fields = self._fields(step.deltas, step.index)
         if self.stream:
             return {"delta": fields}
         # A call that was cut is left out. A stream has already sent its start, as unfinished JSON.
-        if calls := fields.pop("tool_calls", [])[: self._calls_ended]:
+        if calls := fields.pop("tool_calls", [])[: self._calls_ended[step.index]]:
             fields["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
         return {"message": {"role": "assistant", "content": None, "reasoning_content": None, **fields}}
 
-    def _fields(self, deltas: Sequence[Delta]) -> JsonObject:
+    def _fields(self, deltas: Sequence[Delta], choice: int) -> JsonObject:
         reasoning: list[str] = []
         content: list[str] = []
         names: dict[int, str] = {}  # of the calls that start here, by index
@@ -86,13 +98,13 @@ class ChatCompletion(Envelope):
                 case Content():
                     content.append(delta.text)
                 case CallStart():
-                    names[self._calls_started] = delta.name
-                    arguments[self._calls_started] = []
-                    self._calls_started += 1
+                    names[self._calls_started[choice]] = delta.name
+                    arguments[self._calls_started[choice]] = []
+                    self._calls_started[choice] += 1
                 case Arguments():
-                    arguments.setdefault(self._calls_started - 1, []).append(delta.text)
+                    arguments.setdefault(self._calls_started[choice] - 1, []).append(delta.text)
                 case CallEnd():
-                    self._calls_ended += 1
+                    self._calls_ended[choice] += 1
         calls = [_call_json(index, names.get(index), "".join(pieces)) for index, pieces in arguments.items()]
         fields = {"reasoning_content": "".join(reasoning), "content": "".join(content), "tool_calls": calls}
         return {name: value for name, value in fields.items() if value}

@@ -1,13 +1,14 @@
 """POST /v1/completions."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
+from clover_serve.api.fields import refuse_unsupported, unsupported
 from clover_serve.api.generation import Step
 from clover_serve.api.openai.envelope import Envelope, finite
-from clover_serve.api.openai.fields import UNSUPPORTED, CommonBody, refuse_unsupported, unsupported
-from clover_serve.api.service import Order, Served
+from clover_serve.api.openai.fields import UNSUPPORTED, CommonBody
+from clover_serve.api.service import Served
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Content
 from clover_serve.chat.tokenizer import Detokenizer
@@ -16,8 +17,10 @@ from clover_serve.errors import RequestError
 
 
 class CompletionBody(CommonBody):
-    prompt: Any
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt: Annotated[
+        Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "integer"}}]})
+    ]
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
 
 class Completion(Envelope):
@@ -27,12 +30,10 @@ class Completion(Envelope):
     def __init__(self, body: JsonObject, served: Served) -> None:
         refuse_unsupported(body, UNSUPPORTED)
         fields = CompletionBody.model_validate(body)
-        self.order = Order(
-            _prompt(fields.prompt), fields.engine_request(logprobs=fields.logprobs), fields.stop
-        )
+        self.order = fields.order(_prompt(fields.prompt), logprobs=fields.logprobs)
         self._prepare_reply(fields, served)
-        self._text = Detokenizer(served.tokenizer)
-        self._offset = 0  # of the next token, in characters of the reply
+        self._texts = [Detokenizer(served.tokenizer) for _ in range(fields.n)]
+        self._offsets = [0] * fields.n  # of each reply's next token, in characters
 
     def _payload(self, step: Step) -> JsonObject:
         return {"text": "".join(delta.text for delta in step.deltas if isinstance(delta, Content))}
@@ -40,8 +41,8 @@ class Completion(Envelope):
     def _logprobs(self, step: Step) -> JsonObject:
         offsets = []
         for token in step.tokens:
-            offsets.append(self._offset)
-            self._offset += len(self._text.add(token))
+            offsets.append(self._offsets[step.index])
+            self._offsets[step.index] += len(self._texts[step.index].add(token))
         return {
             "tokens": [self._label(token) for token in step.tokens],
             "token_logprobs": [finite(entry.chosen) for entry in step.logprobs],

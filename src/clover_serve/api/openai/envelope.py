@@ -1,4 +1,4 @@
-"""What the two routes' replies share: the object around a choice, usage, and the framing of a stream."""
+"""What the replies of Chat Completions and Completions share: choices, usage and a stream's framing."""
 
 import secrets
 import time
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import ClassVar
 
-from clover_serve.api.errors import error_json
+from clover_serve.api.errors import openai_error
 from clover_serve.api.exchange import Translation, to_json
 from clover_serve.api.generation import Generation, Step
 from clover_serve.api.openai.fields import CommonBody
@@ -42,34 +42,55 @@ class Envelope(Translation):
     def _logprobs(self, step: Step) -> JsonObject: ...
 
     def whole(self, steps: Sequence[Step], generation: Generation) -> JsonObject:
-        joined = Step(
-            [delta for step in steps for delta in step.deltas],
-            [token for step in steps for token in step.tokens],
-            [logprobs for step in steps for logprobs in step.logprobs],
-            steps[-1].ending,
-        )
-        return {**self._head, "choices": [self._choice(joined)], **_totals(generation)}
+        choices = []
+        for choice in generation.choices:
+            own = [step for step in steps if step.index == choice.index]
+            joined = Step(
+                [delta for step in own for delta in step.deltas],
+                [token for step in own for token in step.tokens],
+                [logprobs for step in own for logprobs in step.logprobs],
+                choice.reply.ending,
+                choice.index,
+            )
+            choices.append(self._choice(joined))
+        return {**self._head, "choices": choices, **self._totals(generation)}
 
-    def opening(self) -> str:
-        return self._chunk([self._choice(Step())])
+    def opening(self, generation: Generation) -> str:
+        return self.keep_alive(generation)
+
+    def keep_alive(self, generation: Generation) -> str:
+        return self._chunk([self._choice(Step(index=generation.unfinished[0].index))])
 
     def events(self, step: Step, generation: Generation) -> str:
-        choices = [self._choice(step)]
-        if not step.ending:
-            return self._chunk(choices)
-        totals = _totals(generation)
-        last = self._chunk(choices, timings=totals["timings"])
+        choices, extras = [self._choice(step)], self._extras(step, generation)
+        if generation.unfinished:
+            return self._chunk(choices, **extras)
+        totals = self._totals(generation)
+        last = self._chunk(choices, timings=totals["timings"], **extras)
         return last + (self._chunk([], **totals) if self._body.stream_options.include_usage else "") + _DONE
 
     def failure(self, message: str) -> str:
-        return f"data: {to_json(error_json(500, message))}\n\n{_DONE}"
+        return f"data: {to_json(openai_error(500, message))}\n\n{_DONE}"
+
+    def _extras(self, step: Step, generation: Generation) -> JsonObject:
+        """The route's own fields in the chunk of a step."""
+        return {}
+
+    def _totals(self, generation: Generation) -> JsonObject:
+        usage = {
+            "prompt_tokens": generation.prompt_tokens,
+            "completion_tokens": generation.reply_tokens,
+            "total_tokens": generation.prompt_tokens + generation.reply_tokens,
+            "prompt_tokens_details": {"cached_tokens": generation.timings.cache_n},
+        }
+        return {"usage": usage, "timings": asdict(generation.timings)}
 
     def _chunk(self, choices: list[JsonObject], **more: JsonObject) -> str:
         return f"data: {to_json({**self._head, 'choices': choices, **more})}\n\n"
 
     def _choice(self, step: Step) -> JsonObject:
         choice = {
-            "index": 0,
+            "index": step.index,
             **self._payload(step),
             "logprobs": self._logprobs(step) if step.logprobs else None,
             "finish_reason": step.ending,
@@ -91,13 +112,3 @@ class Envelope(Translation):
 
 def finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
-
-
-def _totals(generation: Generation) -> JsonObject:
-    usage = {
-        "prompt_tokens": generation.prompt_tokens,
-        "completion_tokens": generation.reply_tokens,
-        "total_tokens": generation.prompt_tokens + generation.reply_tokens,
-        "prompt_tokens_details": {"cached_tokens": 0},  # the engine computes every prompt in full
-    }
-    return {"usage": usage, "timings": asdict(generation.timings)}

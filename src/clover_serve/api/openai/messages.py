@@ -1,14 +1,15 @@
 """Chat Completions' messages and tools, as they are sent and as the conversation holds them."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import Field
 
-from clover_serve.api.openai.fields import Fields
-from clover_serve.chat.conversation import JsonObject, Message, Role, Tool, ToolCall, read_arguments
+from clover_serve.api.fields import Fields, Many, Parts, Schema, Thinking, text_of
+from clover_serve.chat.conversation import Conversation, Message, Role, Tool, ToolCall, read_arguments
+from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.errors import RequestError
 
-_ROLES: dict[str, Role] = {
+ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
     "user": "user",
@@ -18,67 +19,68 @@ _ROLES: dict[str, Role] = {
 }
 
 
-class Part(Fields):
-    type: str = "text"
-    text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
-
-    def as_text(self) -> str:
-        if self.text is None and self.type != "text":
-            # Images, and kinds that clients add later. Agents resend history, so a refusal would be for good.
-            return f"[{self.type} omitted]"
-        return self.text or ""
-
-
-def _as_parts(content: Any) -> Any:
-    if isinstance(content, str):
-        return [{"text": content}]
-    if isinstance(content, list):
-        return [{"text": part} if isinstance(part, str) else part for part in content]
-    return content
-
-
 class CalledFunction(Fields):
     name: str = ""
     arguments: Any = None
 
-    def as_call(self) -> ToolCall:
-        arguments = read_arguments(self.arguments) if isinstance(self.arguments, str) else self.arguments
-        return ToolCall(self.name, arguments if isinstance(arguments, dict) else {})
-
 
 class SentCall(Fields):
+    id: str = ""
     function: CalledFunction | None = None
 
 
 class SentMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] = Field(default_factory=list)
-    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[SentCall] = Field(default_factory=list)
+    content: Parts = Field(default=[])
+    reasoning_content: str = ""
+    reasoning: str = Field(default="", description="Another name for reasoning_content.")
+    tool_calls: Many[SentCall] = Field(default=[])
+    tool_call_id: str = ""
 
     def as_message(self) -> Message:
-        return Message(
-            _ROLES[self.role],
-            "".join(part.as_text() for part in self.content),
-            self.reasoning,
-            tuple(call.function.as_call() for call in self.tool_calls if call.function),
+        calls = tuple(
+            ToolCall(call.function.name, read_arguments(call.function.arguments), call.id)
+            for call in self.tool_calls
+            if call.function
         )
+        reasoning = self.reasoning_content or self.reasoning
+        # The templates join this protocol's parts with nothing between them.
+        return Message(ROLES[self.role], text_of(self.content, ""), reasoning, calls, self.tool_call_id)
 
 
 class DeclaredFunction(Fields):
     name: str
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: Schema | None = None
+    strict: bool = False
 
 
 class SentTool(Fields):
+    """A tool of any `type` but `function` is skipped."""
+
+    known_types = ("function",)
+
     type: str = "function"
     function: DeclaredFunction | None = None
 
-    def as_tool(self) -> Tool | None:
-        """None for a hosted tool, such as web search, which only its provider could run."""
-        if self.type != "function":
-            return None
-        if self.function is None:
+    def as_tool(self) -> Tool:
+        if (function := self.function) is None:
             raise RequestError("A function tool needs a `function` object with its name.", param="tools")
-        return Tool(self.function.name, self.function.description, self.function.parameters)
+        return Tool(function.name, function.description, function.parameters, function.strict)
+
+
+class History(Thinking):
+    """The fields that make the prompt."""
+
+    messages: Many[SentMessage] = Field(min_length=1)
+    tools: Many[SentTool] = Field(default=[], max_length=MAX_TOOLS)
+    reasoning_effort: str | None = Field(
+        default=None, description="`none` switches thinking off; low levels limit it."
+    )
+
+    def as_conversation(self) -> Conversation:
+        return Conversation(
+            tuple(message.as_message() for message in self.messages),
+            tuple(tool.as_tool() for tool in self.tools if tool.type == "function"),
+            self.variables(self.reasoning_effort),
+        )

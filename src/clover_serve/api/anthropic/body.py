@@ -1,0 +1,148 @@
+"""A Messages request, as it is sent and as an order."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from clover_serve.api.fields import (
+    Body,
+    Fields,
+    Many,
+    OutputFormat,
+    Part,
+    Parts,
+    Schema,
+    Stops,
+    Thinking,
+    or_text,
+    text_of,
+)
+from clover_serve.api.order import Order
+from clover_serve.chat.choice import ToolChoice
+from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
+from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.errors import RequestError
+
+# Claude Code's first system block holds a fingerprint that changes, which would make every prompt a new one.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+
+
+class SentBlock(Part):
+    known_types = ("text", "thinking", "tool_use", "tool_result")
+
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: Parts = Field(default=[])
+    is_error: bool = False
+
+    def as_result(self) -> Message:
+        text = text_of(self.content)
+        return Message("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id)
+
+
+class SentTurn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Many[SentBlock], or_text(list[SentBlock], "text")] = Field(default=[])
+
+    def as_messages(self) -> Iterator[Message]:
+        spoken: list[Part] = [block for block in self.content if block.type not in _NOT_SPOKEN]
+        if self.role == "assistant":
+            uses = [block for block in self.content if block.type == "tool_use"]
+            calls = tuple(ToolCall(use.name, read_arguments(use.input), use.id) for use in uses)
+            yield Message("assistant", text_of(spoken, ""), "".join(b.thinking for b in self.content), calls)
+            return
+        results = [block.as_result() for block in self.content if block.type == "tool_result"]
+        yield from results
+        if spoken or not results:
+            yield Message(self.role, text_of(spoken))
+
+
+class DeclaredTool(Fields):
+    """A tool of any `type` but `custom` is one that only its provider could run, and is skipped."""
+
+    known_types = ("custom",)
+
+    type: str = "custom"
+    name: str = ""
+    description: str | None = None
+    input_schema: Schema | None = None
+    strict: bool = False
+
+    def as_tool(self) -> Tool:
+        if not self.name:
+            raise RequestError("A tool needs a name.", param="tools")
+        return Tool(self.name, self.description, self.input_schema, self.strict)
+
+
+class ToolUse(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def as_choice(self) -> ToolChoice:
+        parallel = not self.disable_parallel_tool_use
+        if self.type == "tool":
+            return ToolChoice("required", (self.name,), parallel=False)
+        return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
+
+
+class ThinkingConfig(Fields):
+    type: str = Field(default="enabled", description="Any type but `disabled` switches thinking on.")
+    budget_tokens: int | None = Field(default=None, ge=0)
+
+
+class OutputConfig(Fields):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(Thinking):
+    """The fields that make the prompt."""
+
+    messages: Many[SentTurn] = Field(min_length=1)
+    system: Parts = Field(default=[])
+    tools: Many[DeclaredTool] = Field(default=[], max_length=MAX_TOOLS)
+    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
+
+    def as_conversation(self) -> Conversation:
+        system = [_BILLING_HEADER.sub("", part.as_text()) for part in self.system]
+        messages = [Message("system", text) for text in system if text]
+        messages += [message for turn in self.messages for message in turn.as_messages()]
+        last = messages[-1]
+        is_prefill = last == Message("assistant", last.content)
+        return Conversation(
+            tuple(messages[:-1] if is_prefill else messages),
+            tuple(tool.as_tool() for tool in self.tools if tool.type == "custom"),
+            self.variables("none" if self.thinking.type == "disabled" else None),
+            prefill=last.content if is_prefill else "",
+        )
+
+
+class MessagesBody(CountBody, Body):
+    max_tokens: int
+    stop_sequences: Stops = Field(default=[])
+    tool_choice: ToolUse = ToolUse()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat = Field(
+        default=OutputFormat(), description="An older name for output_config.format."
+    )
+
+    def as_order(self) -> Order:
+        budget = self.thinking.budget_tokens
+        if budget is None or self.thinking_budget is not None:
+            budget = self.budget(self.output_config.effort)
+        return Order(
+            self.as_conversation(),
+            self.engine_request(self.max_tokens),
+            self.stop_sequences,
+            self.tool_choice.as_choice(),
+            schema=(self.output_config.format or self.output_format).as_schema("output_config.format"),
+            schema_param="output_config.format",
+            thinking_budget=budget,
+        )

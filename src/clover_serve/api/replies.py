@@ -1,0 +1,199 @@
+"""The shapes of the replies, for the OpenAPI document. The tests hold the real replies to them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from clover_serve.chat.reply import Ending
+from clover_serve.core import Timings
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(BaseModel):
+    error: Fault
+
+
+class AnthropicFault(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicError(BaseModel):
+    type: Literal["error"]
+    error: AnthropicFault
+
+
+class CachedTokens(BaseModel):
+    cached_tokens: int
+
+
+class ReasoningTokens(BaseModel):
+    reasoning_tokens: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens | None = None
+
+
+class Generated(BaseModel):
+    id: str
+    model: str
+    timings: Timings
+
+
+class Choice(BaseModel):
+    index: int
+    finish_reason: Ending
+    logprobs: dict[str, Any] | None
+    token_ids: list[int] | None = None
+
+
+class CompletionChoice(Choice):
+    text: str
+
+
+class Completion(Generated):
+    object: Literal["text_completion"]
+    created: int
+    choices: list[CompletionChoice]
+    usage: Usage
+
+
+class Function(BaseModel):
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
+class ChatMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    reasoning_content: str | None
+    tool_calls: list[ToolCall] | None = None
+
+
+class ChatChoice(Choice):
+    message: ChatMessage
+
+
+class ChatCompletion(Generated):
+    object: Literal["chat.completion"]
+    created: int
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class OutputPart(BaseModel):
+    type: Literal["output_text", "reasoning_text"]
+    text: str
+
+
+class TextItem(BaseModel):
+    type: Literal["message", "reasoning"]
+    id: str
+    status: Literal["completed", "incomplete"]
+    content: list[OutputPart]
+
+
+class CallItem(BaseModel):
+    type: Literal["function_call", "custom_tool_call"]
+    id: str
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str | None = None
+    input: str | None = None
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: CachedTokens
+    output_tokens_details: ReasoningTokens
+
+
+class Response(Generated):
+    object: Literal["response"]
+    created_at: int
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[str, str] | None
+    output: list[TextItem | CallItem]
+    usage: ResponseUsage
+
+
+class TextBlock(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(BaseModel):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str
+
+
+class ToolUseBlock(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
+
+
+class MessageUsage(TokenCount):
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+
+
+class Message(Generated):
+    type: Literal["message"]
+    role: Literal["assistant"]
+    content: list[ThinkingBlock | TextBlock | ToolUseBlock]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class Tokenized(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class Detokenized(BaseModel):
+    prompt: str
+    content: str
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    context_length: int
+    max_model_len: int
+
+
+class Models(BaseModel):
+    object: Literal["list"]
+    data: list[Model]

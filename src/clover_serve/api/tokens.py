@@ -1,0 +1,39 @@
+"""POST /tokenize and /detokenize, under the field names of both vLLM and llama.cpp."""
+
+from pydantic import Field
+
+from clover_serve.api.fields import Fields, Many
+from clover_serve.api.openai.messages import History, SentMessage
+from clover_serve.api.service import Served
+from clover_serve.chat.conversation import JsonObject
+from clover_serve.errors import RequestError
+
+
+class TokenizeBody(History):
+    """Give one of prompt, content and messages."""
+
+    prompt: str | None = Field(
+        default=None, description="Raw text, in which control strings are control tokens."
+    )
+    content: str | None = Field(default=None, description="Another name for prompt.")
+    messages: Many[SentMessage] = Field(default=[], description="Rendered as /v1/chat/completions would.")
+
+
+class DetokenizeBody(Fields):
+    tokens: Many[int]
+
+
+def tokenize(body: JsonObject, served: Served) -> JsonObject:
+    fields = TokenizeBody.model_validate(body)
+    texts = [text for text in (fields.prompt, fields.content) if text is not None]
+    if len(texts) + bool(fields.messages) != 1:
+        raise RequestError("Give exactly one of prompt, content and messages.", param="prompt")
+    tokens = served.encode(texts[0]) if texts else served.render(fields.as_conversation()).tokens
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": served.engine.info.context}
+
+
+def detokenize(body: JsonObject, served: Served) -> JsonObject:
+    tokens = DetokenizeBody.model_validate(body).tokens
+    served.check_ids(tokens, "tokens")
+    text = served.tokenizer.decode(tokens)
+    return {"prompt": text, "content": text}

@@ -1,0 +1,50 @@
+"""Remembers each conversation's tools, for the request that asks for its summary.
+
+Codex sends that request with the whole history and no tools. Tools come first in the prompt, so without them
+the conversation's longest prompt would miss the cache from its first token.
+"""
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from clover_serve.chat.conversation import Conversation, Tool
+
+MAX_CONVERSATIONS = 32
+
+
+@dataclass(frozen=True)
+class _Seen:
+    tools: tuple[Tool, ...]
+    length: int  # of the history, in messages
+    fingerprint: int
+
+
+class ToolRecall:
+    def __init__(self) -> None:
+        self._seen: OrderedDict[int, _Seen] = OrderedDict()  # the least recent first
+        self._lock = threading.Lock()
+
+    def note(self, key: str, conversation: Conversation) -> None:
+        length = len(conversation.messages)
+        seen = _Seen(conversation.tools, length, _fingerprint(conversation, length))
+        with self._lock:
+            self._seen[hash(key)] = seen
+            self._seen.move_to_end(hash(key))
+            if len(self._seen) > MAX_CONVERSATIONS:
+                self._seen.popitem(last=False)
+
+    def tools(self, key: str, conversation: Conversation) -> tuple[Tool, ...]:
+        """The tools last noted under `key`, if this conversation continues that one."""
+        with self._lock:
+            seen = self._seen.get(hash(key))
+        continues = seen and len(conversation.messages) > seen.length
+        return (
+            seen.tools
+            if seen and continues and _fingerprint(conversation, seen.length) == seen.fingerprint
+            else ()
+        )
+
+
+def _fingerprint(conversation: Conversation, length: int) -> int:
+    return hash(repr(conversation.messages[:length]))
