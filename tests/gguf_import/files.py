@@ -87,12 +87,17 @@ def random_blocks(kind, shape, seed=0):
     return blocks.reshape(*shape[:-1], -1), kind
 
 
-def write_gguf(path, metadata, tensors, **options):
-    """A tensor is float32, or (bytes, type). Returns the path of the first part."""
+def start_writer(path, metadata, **options):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    return writer
+
+
+def write_gguf(path, metadata, tensors, **options):
+    """A tensor is float32, or (bytes, type). Returns the path of the first part."""
+    writer = start_writer(path, metadata, **options)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)

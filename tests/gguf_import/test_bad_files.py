@@ -102,7 +102,9 @@ def test_a_foreign_or_self_contradicting_file_is_refused(tmp_path, keys, tensors
 
 
 def test_a_cut_file_a_missing_part_and_a_needless_width_are_refused(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", *drafter_file(DFLASH2), split_max_tensors=20)
+    metadata, tensors = drafter_file(DFLASH2)
+    tensors |= {name: random_blocks(Type.Q4_0, t.shape) for name, t in tensors.items() if t.ndim == 2}
+    path = write_gguf(tmp_path / "m.gguf", metadata, tensors, split_max_tensors=20)
     second = tmp_path / "m-00002-of-00002.gguf"
     assert "Leave out --bits" in refusal(second, choice=4)
     second.write_bytes(second.read_bytes()[:-40])

@@ -213,6 +213,13 @@ def test_the_stated_size_and_error_are_the_packs(tmp_path, choice, bits):
     assert [matrix.bits for matrix in layer.mixer.in_proj] == ([5, 8] if choice == 8 else [5])
 
 
+def test_a_width_shrinks_matrices_in_floats_but_not_nvfp4_or_routers(tmp_path):
+    metadata, tensors, _ = wide_file(lambda _, name: Type.NVFP4 if "ffn" in name else Type.BF16)
+    target = open_checkpoint(imported(tmp_path, metadata, tensors, choice=6), dtype="auto").target
+    moe = target.layers[0].mlp
+    assert (target.head.bits, moe.down.mode, moe.router[0].bits) == (6, "nvfp4", 0)
+
+
 @pytest.fixture
 def lossy(tmp_path, monkeypatch):
     """A small file with one tensor that MLX cannot hold, and an empty home."""
@@ -223,7 +230,7 @@ def lossy(tmp_path, monkeypatch):
 
 
 def width_of(pack):
-    return json.loads((pack / "config.json").read_text())["quantization"]["bits"]
+    return json.loads((pack / "config.json").read_text())["quantization"]["fc"]["bits"]
 
 
 def test_a_file_is_imported_once_and_again_only_if_it_changes(lossy):

@@ -34,7 +34,7 @@ def add_parser(subparsers: Subparsers) -> None:
         type=int,
         choices=(4, 5, 6, 8),
         dest="choice",
-        help="the width for types that must be quantized again (default: the next wider than their own)",
+        help="the width for types that MLX cannot hold, and for matrices left in floats; `import` shows the cost",
     )
     choice.add_argument(
         "--exact", action="store_const", const="exact", dest="choice", help="lose nothing, whatever the size"

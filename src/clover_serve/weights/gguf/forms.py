@@ -17,11 +17,15 @@ from .header import damaged
 from .parts import Indices, Part
 
 Choice = Literal["default", "exact", 4, 5, 6, 8]
-"""What becomes of the types that MLX cannot hold at their size. A number is the bits to quantize them to."""
+"""What becomes of the types that MLX cannot hold at their size.
+
+A number is the bits to quantize them to, and asks for the same of matrices that the file left in floats.
+"""
 
 WIDTHS: tuple[Literal[4, 5, 6, 8], ...] = (4, 5, 6, 8)
 FLOAT_TYPES: dict[Type, FloatType] = {Type.F32: "F32", Type.F16: "F16", Type.BF16: "BF16"}
 UNEVEN = (Type.IQ4_NL, Type.IQ4_XS)
+ROUTERS = ("mlp.gate", "mlp.shared_expert_gate")  # small, and an error there changes which experts run
 JOINED = (
     ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"),
     ("q_proj", "k_proj", "v_proj"),
@@ -45,7 +49,8 @@ def form_of(part: Part, choice: Choice) -> Form:
     kind, floats = part.stored.type, float_type(choice)
     if part.undo or part.next_frame:
         return Form("F32")
-    if kind in FLOAT_TYPES:
+    shrinkable = part.matrix and part.width % 32 == 0 and not part.module.endswith(ROUTERS)
+    if kind in FLOAT_TYPES and not (shrinkable and isinstance(choice, int)):
         return Form(floats if part.second_scale else FLOAT_TYPES[kind])
     if part.matrix and (layout := LAYOUTS.get(kind)):
         whole_groups = part.columns is None or part.columns.size % layout.group_size == 0

@@ -59,22 +59,27 @@ class Import:
         """Those that must be quantized again, or else grow."""
         return sorted({part.stored.type.name for part, form in self.plan("default") if form.again})
 
+    @cached_property
+    def choices(self) -> tuple[Choice, ...]:
+        """Those that apply to this file."""
+        return CHOICES if any(form.again for _, form in self.plan(4)) else ("default", "exact")
+
     def menu(self) -> str:
-        """Each choice that matters for this file, with its size and its error."""
+        """Each choice, with its size and its error."""
         lines = [f"{self.file.path.name} takes {amount(self.file.size)}."]
         if self.awkward_types:
             lines[0] += (
                 f" MLX cannot hold {' or '.join(self.awkward_types)} at that size without quantizing again."
             )
         lines.append(f"  {'choice':8}  {'size':>8}  added error (RMS, on a sample)")
-        for choice in CHOICES if self.awkward_types else ("default", "exact"):
+        for choice in self.choices:
             lines.append(f"  {flag(choice):8}  {self.outcome(choice)}")
         return "\n".join(lines)
 
     def write(self, choice: Choice, out: Path | None = None) -> Path:
         """Without `out`, the pack goes where `import_once` will find it, unless it is there already."""
-        if isinstance(choice, int) and not self.awkward_types:
-            raise CloverError(f"Nothing in {self.file.path} needs quantizing again. Leave out --bits.")
+        if choice not in self.choices:
+            raise CloverError(f"Nothing in {self.file.path} would be quantized again. Leave out --bits.")
         for note in self.contents.notes:
             log.warning("%s", note)
         if out is None:
