@@ -12,10 +12,12 @@ from tests.kernels import cases_moe
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="the counter models Metal on machines without it")
-@pytest.mark.parametrize(("rows", "launches"), [(5, 2), (200, 6)])
-def test_nvfp4_experts_take_as_many_launches_as_affine_ones(rows, launches):
+@pytest.mark.parametrize(("rows", "last"), [(5, "expert_down"), (200, "scaled_collect")])
+def test_nvfp4_experts_take_as_many_launches_as_affine_ones(rows, last):
+    counts = []
     for name in ("bf16-4bit", "bf16-nvfp4"):
         arguments = hollow(cases_moe.experts(name, rows))
         with seeming_metal():
-            counted = count_launches(partial(metal.backend().operations["experts"], *arguments))
-        assert counted.total() == launches, counted
+            counts.append(count_launches(partial(metal.backend().operations["experts"], *arguments)))
+    affine, nvfp4 = counts
+    assert (nvfp4.total(), nvfp4[last]) == (affine.total(), 1)

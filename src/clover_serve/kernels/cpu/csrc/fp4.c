@@ -1,5 +1,6 @@
-// `multiply_tile` for NVFP4 and MXFP4. Twice a code's value is a whole number from -12 to 12, so the integer dot
-// products serve here too: codes are unpacked as that number plus LIFT, and each sum starts as far below zero.
+// `multiply_tile` for NVFP4 and MXFP4. Twice a code's value is a whole number from -12 to 12, so the
+// integer dot products serve here too: a code is unpacked as that number plus LIFT, and each sum starts at
+// minus LIFT times its activations.
 #include "panel.h"
 
 #define LIFT 12

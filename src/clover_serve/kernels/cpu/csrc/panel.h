@@ -1,4 +1,4 @@
-// What the products of tile.c and fp4.c are made of: rounded inputs, panels of weights, and sums in registers.
+// What tile.c and fp4.c are made of: rounded inputs, panels of weights, and sums in registers.
 #pragma once
 
 #include "tile.h"

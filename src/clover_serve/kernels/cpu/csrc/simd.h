@@ -264,9 +264,11 @@ INLINE quad low_bytes(vword words) {
 // Replaces each byte, which is below 16, by its entry in the table.
 INLINE vword look_up(const uint8_t table[16], vword bytes) {
 #if LANES == 16
-    return (vword)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (native)bytes);
+    native entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (vword)_mm512_shuffle_epi8(entries, (native)bytes);
 #elif LANES == 8
-    return (vword)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (native)bytes);
+    native entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (vword)_mm256_shuffle_epi8(entries, (native)bytes);
 #else
     uint8_t *each = (uint8_t *)&bytes;
     UNROLL for (int i = 0; i < 16; i++) each[i] = table[each[i]];
