@@ -27,11 +27,15 @@ from .settings import Defaults, Settings, within
 ADAPTIVE_ROWS = 8
 """The widest verify that is chosen unasked. More rows touch more experts, and have not paid on this model."""
 
+NO_PREVIEW = (
+    "it needs Clover's preview weights, which this model lacks. Qwen3.6 has none, and llama.cpp's converter drops "
+    "them from Clover; use a Preview GGUF or the MLX pack"
+)
 WHY_NOT: dict[Mode, str] = {
     "dflash": "it needs a DFlash2 drafter; start the server with --drafter",
     "mtp": "MTP heads are not supported",
-    "spec": "it needs Clover's preview weights, which this model lacks",
-    "diffusion": "it needs Clover's preview weights, which this model lacks",
+    "spec": NO_PREVIEW,
+    "diffusion": NO_PREVIEW,
 }
 
 
@@ -60,7 +64,7 @@ class Modes:
         self.context = context
         self.chunking = chunking
         self.preview = target.config.preview
-        controls = Controls(target.kernels, defaults, self.preview.mask_id if self.preview else None)
+        controls = Controls(target.kernels, defaults, target.config.mask_id)
         self.sampler = Sampler(target.kernels, controls)
         self.grammars = Grammars(tokenizer, target.config.vocabulary, defaults.stop_ids)
         self.selector = Selector(dflash) if dflash else None
