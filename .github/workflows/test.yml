@@ -20,6 +20,9 @@ jobs:
     steps:
       - uses: actions/checkout@v7
       - uses: astral-sh/setup-uv@v8.2.0
+      - uses: actions/setup-node@v6
+        with:
+          node-version: 26 # for Pi. The runner comes with Chrome
       - run: .ci/run
 
   # Apple's own compiler builds every kernel here. The GPU is virtual, so its timings mean nothing.

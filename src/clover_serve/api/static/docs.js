@@ -55,7 +55,8 @@ function fold(summary, contents) {
 }
 
 function fields({ properties, required = [] }) {
-  const rows = Object.entries(properties).map(([name, schema]) => {
+  const rows = [...new Set([...required, ...Object.keys(properties)])].map((name) => {
+    const schema = properties[name] ?? {};
     const facts = Object.assign({}, ...alternatives(schema), resolve(schema));
     const limits = Object.entries(LIMITS)
       .filter(([keyword]) => facts[keyword] != null)
