@@ -159,7 +159,7 @@ def test_another_program_on_the_port_is_not_given_the_key(capfd):
 
 
 def test_a_server_is_started_for_the_agent_and_outlives_ctrl_c(tmp_path):
-    flags = ("--model", CLOVER_MINI / "hf", "--context", 512, "--port", free_port())
+    flags = ("--model", CLOVER_MINI / "hf", "--kernels", "reference", "--context", 512, "--port", free_port())
     with launch("launch", "claude", *flags, "--", "--call") as command:
         wait_for(lambda: command.stdout.endswith("\n") or command.process.poll() is not None, 600)
         assert json.loads(command.stdout)["env"]["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "512"

@@ -63,7 +63,9 @@ def test_no_header_breaks_the_guard(server, header, value):
 
 def test_listed_names_and_origins_are_let_in_but_still_need_the_key():
     flags = ("--allow-host", "Mac.example", "--allow-origin", "https://Site.example:443/", "--api-key", "k")
-    with serve("--model", CLOVER_MINI / "hf", "--decode", "causal", *flags) as server:
+    with serve(
+        "--model", CLOVER_MINI / "hf", "--kernels", "reference", "--decode", "causal", *flags
+    ) as server:
         wish = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
         preflight = server.http.options(CHAT, headers={"origin": SITE, **wish})
         assert preflight.headers["access-control-allow-headers"] == "authorization"
