@@ -6,6 +6,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
+from clover_serve.home import clover_home
 from clover_serve.model.config import DrafterConfig, TargetConfig
 from clover_serve.model.fields import Fields
 from clover_serve.training.scratch import random_weights
@@ -65,6 +66,12 @@ def drafter(tmp_path_factory, model, drafter_config):
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "home"))
-    return tmp_path / "home"
+def home():
+    """The session's, as a new one would compile the cpu kernels again. It is left with nothing of tuning."""
+    yield clover_home()
+    forget_tuning()
+
+
+def forget_tuning():
+    for name in ("tuned", "tuning"):
+        shutil.rmtree(clover_home() / name, ignore_errors=True)

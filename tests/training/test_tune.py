@@ -19,13 +19,14 @@ from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example, Teacher
 from clover_serve.weights.tuned import tuned_drafter
 from tests.stack import generate, load_modes
-from tests.training.conftest import RING
+from tests.training.conftest import RING, forget_tuning
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    """Small passes, and no timing of cycles at each of the many loads."""
+    """Small passes, and no rehearsal at each of the many loads."""
     monkeypatch.setattr(batches, "BLOCKS_PER_PASS", 16)
+    monkeypatch.setattr(startup, "check_kernels", lambda modes: [])
     monkeypatch.setattr(Rehearsal, "seconds", lambda *args: 1.0)
     handler = signal.getsignal(signal.SIGTERM)
     yield
@@ -37,7 +38,7 @@ def tune(tmp_path, home, model, drafter):
     data = tmp_path / "prompts.txt"
     data.write_text("".join(f"Question {number}\n" for number in [*range(10), 0, 1, 2]))
     words = ["tune-drafter", "--model", model, "--drafter", drafter, "--data", data, "--max-tokens", 12]
-    words += ["--kernels", "reference", "--rank", 4, "--epochs", 4, "--learning-rate", 0.1]
+    words += ["--rank", 4, "--epochs", 4, "--learning-rate", 0.1]
     return lambda *more: main([str(word) for word in (*words, *more)])
 
 
@@ -60,7 +61,7 @@ def spy(monkeypatch, owner, name, stop_at=None):
 
 
 def served(model, drafter):
-    modes = load_modes(model, "reference", drafter=drafter, dtype="auto")
+    modes = load_modes(model, drafter=drafter, dtype="auto")
     return generate(modes, [7, RING[2]], max_tokens=21, decode="dflash", draft_width=4)
 
 
@@ -81,7 +82,7 @@ def test_a_better_drafter_is_installed_and_an_interrupted_run_ends_the_same(
     assert after.cycles < before.cycles / 2
 
     unbroken, total = contents(installed), len(steps)
-    shutil.rmtree(home)
+    forget_tuning()
     trained, steps = spy(monkeypatch, Teacher, "record", 3), spy(monkeypatch, Trainer, "step", 5)
     assert [tune(), tune()] == [130, 130]
     assert tuned_drafter(model, drafter) is None
@@ -143,8 +144,7 @@ def test_what_can_be_refused_is_refused_before_the_target_loads(
     with (home / "tuning" / "lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "Another tune-drafter is running" in refusal()
-    shutil.rmtree(home)
-    home.touch()
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "bad.jsonl"))
     assert "set CLOVER_HOME" in refusal()
 
 
