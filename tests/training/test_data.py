@@ -10,7 +10,7 @@ from clover_serve.chat.conversation import Message
 from clover_serve.errors import CloverError
 from clover_serve.training.builtin import builtin_entries
 from clover_serve.training.data import read_entries
-from clover_serve.training.prompts import encode, split
+from clover_serve.training.prompts import check_room, encode, split
 from clover_serve.training.teacher import Example
 from tests.stack import CLOVER
 
@@ -152,7 +152,9 @@ def test_no_prompt_is_on_both_sides_whatever_the_order(tokens, random):
 def test_the_built_in_prompts_all_render_and_one_that_is_too_long_is_left_out(caplog):
     entries = builtin_entries()
     examples = encode(CLOVER, entries, 4096)
-    assert len(set(examples)) == len(entries) > 150
+    assert len(examples) == len(entries) > 150
     assert {example.thinking_off for example in examples} == {False, True}
-    assert encode(CLOVER, [entries[0], entries[-1]], 200) == examples[:1]
+    assert list(encode(CLOVER, [entries[0], entries[-1]], 200).values()) == ["built-in prompt 1"]
     assert f"Leaving out built-in prompt {len(entries)}" in caplog.text
+    with pytest.raises(CloverError, match=r"built-in prompt .* memory holds 200"):
+        check_room(examples, 200)

@@ -43,7 +43,7 @@ def add_parser(subparsers: Subparsers) -> None:
         "--learning-rate",
         type=_positive,
         metavar="RATE",
-        help="relative to each tensor's size (default: by the drafter's width; 0.0028 for Clover)",
+        help="relative to each tensor's size (default: 4 / the hidden size, so 0.002 for Clover)",
     )
     parser.set_defaults(run=run)
 

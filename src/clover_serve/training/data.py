@@ -23,7 +23,7 @@ MARKS = {
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*["{\[])""")
-BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]|(?:#|//).*)*")
+BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```).*)*")
 SEPARATOR = re.compile(r"-{3,}\s*")
 DECODER = json.JSONDecoder(strict=False)  # people type tabs inside strings
 

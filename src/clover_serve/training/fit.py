@@ -153,7 +153,7 @@ class Trainer:
 
 def default_rate(hidden: int) -> float:
     """A wider layer adds up more changes in each output."""
-    return 0.125 / math.sqrt(hidden)
+    return 4 / hidden
 
 
 def schedule(step: int, steps: int) -> float:

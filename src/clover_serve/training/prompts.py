@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,26 +23,35 @@ class Split(NamedTuple):
     held_out: list[Example]
 
 
-def encode(model: Path, entries: Sequence[Entry], context: int) -> list[Example]:
-    """As the server would render them. One that leaves no room for a reply is left out, with a warning."""
+def encode(model: Path, entries: Sequence[Entry], context: int) -> dict[Example, str]:
+    """As the server would render them, each once, with its place. One that fills the context is left out."""
     if (template := ChatTemplate.load(model, Tokenizer.load(model))) is None:
         raise CloverError(
             f"{model} has no chat template. Copy chat_template.jinja from the model's repository."
         )
-    examples = []
+    examples = {}
     for conversation, place in entries:
         try:
             prompt = template.encode(conversation)
         except RequestError as error:
             raise CloverError(f"{place}: {str(error).rstrip('.')}. Mend the line, or remove it.") from None
         if (size := len(prompt.tokens)) + 2 <= context:
-            examples.append(Example(prompt.tokens, thinking_off=not prompt.thinking))
+            examples[Example(prompt.tokens, thinking_off=not prompt.thinking)] = place
         else:
             log.warning("Leaving out %s: its %d tokens fill the context of %d.", place, size, context)
     return examples
 
 
-def split(examples: Sequence[Example]) -> Split:
+def check_room(places: dict[Example, str], context: int) -> None:
+    """Memory may allow less than the model's own context, which is known only once it is loaded."""
+    for example, place in places.items():
+        if len(example.prompt) >= context:
+            raise CloverError(
+                f"{place}: it has {len(example.prompt)} tokens, and memory holds {context}. Shorten or remove it."
+            )
+
+
+def split(examples: Iterable[Example]) -> Split:
     """Repeats count once, or one could be on both sides. The order of the data makes no difference."""
     ordered = sorted(
         set(examples), key=lambda example: hashlib.sha256(repr(example.prompt).encode()).digest()

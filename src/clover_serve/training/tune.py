@@ -10,15 +10,16 @@ from ..core import EngineOptions
 from ..errors import CloverError
 from ..model.config import DrafterConfig, TargetConfig
 from ..model.fields import Fields
+from ..weights.disk import amount
 from ..weights.files import weight_files
 from ..weights.tuned import fingerprint, install, tuned_drafter, tuned_folder
 from .data import Entry
 from .fit import Recipe, Trainer
-from .prompts import Split, encode, split
+from .prompts import check_room, encode, split
 from .samples import Sample, sample_bytes
 from .student import read_dense
-from .teacher import Teacher, collect, sample_path
-from .workspace import amount, bytes_in, reserve, workspace
+from .teacher import Example, Teacher, collect, sample_path
+from .workspace import bytes_in, reserve, workspace
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_t
     read_dense(options.drafter)  # a quantized one is refused now, not after the replies
     start = tuned_drafter(options.model, options.drafter) or options.drafter
     destination, options = tuned_folder(options.model, options.drafter), replace(options, drafter=start)
-    prompts = split(encode(options.model, entries, target.context))
+    places = encode(options.model, entries, target.context)
+    prompts = split(places)
     log.info("Tuning %s on %d prompts, with %d more kept out.", start, *map(len, prompts))
 
     identity = (fingerprint(options.model), fingerprint(start), options.dtype, max_tokens, prompts)
@@ -52,7 +54,7 @@ def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_t
         # The result, and the training state twice over while it is replaced.
         reserve(work, taps + 3 * sum(path.stat().st_size for path in weight_files(start)))
 
-        before, samples = study(options, prompts, max_tokens, work)
+        before, samples = study(options, places, max_tokens, work)
         Trainer(options, samples, recipe, work).train(built := work / "drafter")
         with Teacher(replace(options, drafter=built), max_tokens) as teacher:
             after = teacher.tokens_per_cycle(prompts.held_out, "Measuring after")
@@ -66,15 +68,18 @@ def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_t
     return Outcome(before, after, len(prompts.held_out), destination if after > before else None)
 
 
-def study(options: EngineOptions, prompts: Split, max_tokens: int, work: Path) -> tuple[float, list[Sample]]:
+def study(
+    options: EngineOptions, places: dict[Example, str], max_tokens: int, work: Path
+) -> tuple[float, list[Sample]]:
     """All that training needs of the target, which is loaded only if some of that is missing."""
-    before = recall(work / "before.json")
+    prompts, before = split(places), recall(work / "before.json")
     found = [Sample.read(sample_path(work, index)) for index in range(len(prompts.training))]
     samples = [sample for sample in found if sample]
     if samples:
         log.info("Resuming, with %d of %d replies collected.", len(samples), len(found))
     if before is None or len(samples) < len(found):
         with Teacher(options, max_tokens) as teacher:
+            check_room(places, teacher.modes.context)
             if before is None:
                 before = teacher.tokens_per_cycle(prompts.held_out, "Measuring before")
                 (work / "before.json").write_text(f"{before}\n")

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tqdm import tqdm
-
 from ..errors import CloverError
 from ..home import clover_home
+from ..weights.disk import amount
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,3 @@ def reserve(folder: Path, needed: int) -> None:
 
 def bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
-def amount(size: int) -> str:
-    return tqdm.format_sizeof(size, "B")
