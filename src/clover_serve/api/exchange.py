@@ -141,15 +141,15 @@ class _Answer(fastapi.Response):
 
 
 async def _read_body(http: fastapi.Request) -> bytes:
-    too_large = fastapi.HTTPException(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB; send less.")
+    too_large = f"The body is over {MAX_BODY_BYTES // 2**20} MiB; send less."
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-        raise too_large
+        raise fastapi.HTTPException(413, too_large)
     body = bytearray()
     async for part in http.stream():
         body += part
         if len(body) > MAX_BODY_BYTES:
-            raise too_large
+            raise fastapi.HTTPException(413, too_large)
     return bytes(body)
 
 

@@ -17,6 +17,7 @@ MAX_SCHEMA_DEPTH = 300  # through references. llguidance recurses, and a stack o
 MAX_PROPERTIES = 1000  # of one object. llguidance's time and memory grow with the square
 MAX_PARAMETERS = 64  # a rule's state has one bit for each
 
+_CROWDED = f"holds more than {MAX_VALUES:,} values; send fewer"
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
@@ -24,13 +25,12 @@ _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 def load_json(raw: bytes, *, strict: bool = True) -> Any:
     """Parse UTF-8 JSON that is within the limits. A ValueError's message completes "The text ..."."""
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    crowded = ValueError(f"holds more than {MAX_VALUES:,} values; send fewer")
     if unescaped.count(b'"') > 4 * MAX_VALUES:
-        raise crowded
+        raise ValueError(_CROWDED)
     structure = b"".join(unescaped.split(b'"')[::2])
     brackets = structure.translate(None, _NOT_BRACKETS)
     if structure.count(b",") + len(brackets) // 2 > MAX_VALUES:
-        raise crowded
+        raise ValueError(_CROWDED)
     if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_NESTING:
         raise ValueError(f"is nested more than {MAX_NESTING} deep; flatten it")
     try:
