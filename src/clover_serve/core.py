@@ -29,6 +29,7 @@ class EngineOptions:
     kv_bits: int | None = None  # 8 or 4. None: keys and values keep the compute type
     memory_limit: int | None = None  # bytes. None: all that the machine can give
     disk_cache: int | None = None  # the most bytes of conversations to keep on disk. None: keep none
+    expert_cache: int | None = None  # bytes of experts to hold. None: all, if they fit
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         metavar="GB",
         help=f"keep conversations on disk, so that a restart resumes them ({DISK_CACHE_GB} GB if no size is given)",
     )
+    flags.add_argument(
+        "--expert-cache",
+        type=gigabytes,
+        metavar="GB",
+        help="hold only this much of the experts, and read the rest from disk (default: only if they do not fit)",
+    )
     flags.add_argument("--no-wired-memory", action="store_true", help="let macOS page the weights out")
 
 
@@ -94,6 +100,7 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         kv_bits=args.kv_bits,
         memory_limit=args.memory_limit,
         disk_cache=args.disk_cache,
+        expert_cache=args.expert_cache,
         disabled_kernels=tuple(args.disable_kernel),
     )
 
