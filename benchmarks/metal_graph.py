@@ -26,7 +26,7 @@ from clover_serve.core import Mode, Request
 from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.costs import Costs
 from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter, choose_chain
-from clover_serve.decoding.drafters.base import Drafter, Guess
+from clover_serve.decoding.drafters.base import Drafter, Guess, Rows
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.policy import WidthPolicy
 from clover_serve.decoding.rehearsal import Rehearsal
@@ -35,7 +35,7 @@ from clover_serve.decoding.sequence import Chunking, Sequence
 from clover_serve.decoding.settings import Defaults
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
-from clover_serve.model.segment import Trace, run_alone
+from clover_serve.model.segment import run_alone
 from clover_serve.model.state import int32
 from clover_serve.weights.synthetic import synthetic_checkpoint
 
@@ -101,7 +101,7 @@ def drafter_launches() -> Launches:
 
     def draft(taps: mx.array) -> Any:
         drafter = copy.copy(original)
-        drafter.absorb_step(base, Trace(taps, taps, taps))
+        drafter.absorb_step(base, Rows(taps, taps, taps), int32(1))
         return run_alone(drafter.guess(base))
 
     return count_launches(draft, mx.zeros((5, 8 * 2048), mx.bfloat16))

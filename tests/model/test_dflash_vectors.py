@@ -6,6 +6,7 @@ import pytest
 from clover_serve.core import Request
 from clover_serve.decoding.causal import first_token
 from clover_serve.decoding.controls import Steering
+from clover_serve.decoding.drafters.base import Rows
 from clover_serve.kernels.reference import sampling
 from clover_serve.model.dflash import DraftState
 from clover_serve.model.segment import Segment, run_alone
@@ -46,7 +47,7 @@ def test_teacher_forced_cycles_match(modes, name):
     drafter = modes.drafter("dflash", seq, 8)
     trace = run(modes.target, seq.state, "chunk", prompt, 0)
     seq.state.commit_chunk(trace, len(prompt))
-    drafter.absorb_chunk(trace.taps, 0, len(prompt))
+    drafter.absorb_chunk(Rows.of(int32(*prompt), trace), 0, len(prompt))
 
     for index, cycle in enumerate(CASES["cycles"]["dflash2"][name]):
         position, anchor, key = cycle["anchor_position"], int32(cycle["anchor_id"]), f"{name}.{index}"
@@ -67,7 +68,7 @@ def test_teacher_forced_cycles_match(modes, name):
         assert_edges(network, draft.hidden, cycle, key)
 
         trace = run(modes.target, seq.state, "step", cycle["verify_ids"], position)
-        drafter.absorb_step(seq, trace)
+        drafter.absorb_step(seq, Rows.of(int32(*cycle["verify_ids"]), trace), int32(cycle["accepted"] + 1))
         seq.state.commit_step(trace, int32(cycle["accepted"] + 1))
 
 

@@ -7,7 +7,8 @@ import mlx.core as mx
 import pytest
 
 from clover_serve.home import clover_home
-from clover_serve.model.config import DrafterConfig, TargetConfig
+from clover_serve.model.config import TargetConfig
+from clover_serve.model.dflash_config import DrafterConfig
 from clover_serve.model.fields import Fields
 from clover_serve.training.scratch import random_weights
 from clover_serve.training.student import write_drafter

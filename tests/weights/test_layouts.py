@@ -8,7 +8,8 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5, qwen3_5_moe
 
-from clover_serve.model.config import DrafterConfig, TargetConfig
+from clover_serve.model.config import TargetConfig
+from clover_serve.model.dflash_config import DrafterConfig
 from clover_serve.model.fields import Fields
 from clover_serve.weights.files import open_tensors
 from clover_serve.weights.synthetic import CLOVER as CLOVER_NUMBERS

@@ -1,8 +1,8 @@
-"""Left-to-right decoding, with or without drafts: the `causal`, `dflash`, `spec` and `auto` modes."""
+"""Left-to-right decoding, with or without drafts: every mode but `diffusion`."""
 
 from ..model.segment import Passes
 from ..model.state import int32
-from .drafters.base import Drafter
+from .drafters.base import Drafter, Rows
 from .prefill import prefill
 from .sampler import Chain, Rule
 from .sequence import Sequence
@@ -28,7 +28,7 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     # KV cache rather than write to one that the device is still reading.
     seq.reply.collect()
     if not seq.reply.finish:
-        absorbed = drafter.absorb_step(seq, trace)
+        absorbed = drafter.absorb_step(seq, Rows.of(chain.tokens, trace), verdict.size)
         seq.state.commit_step(trace, verdict.size)
         seq.advance(trace, chain, verdict, absorbed)
 

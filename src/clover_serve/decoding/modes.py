@@ -10,6 +10,7 @@ from ..model.config import BLOCK_SIZES
 from ..model.dflash import DFlash
 from ..model.segment import Passes
 from ..model.target import Target
+from ..weights.checkpoint import Checkpoint
 from .causal import decode_causal
 from .controls import Controls
 from .diffusion import decode_diffusion
@@ -79,6 +80,10 @@ class Modes:
             self.widths["spec"] = BLOCK_SIZES[1:]
         diffusion: tuple[Mode, ...] = ("diffusion",) if self.preview else ()
         self.available: tuple[Mode, ...] = ("auto", "causal", *self.widths, *diffusion)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, defaults: Defaults, context: int, chunking: Chunking) -> "Modes":
+        return cls(checkpoint.target, checkpoint.drafter, defaults, context, chunking, checkpoint.tokenizer)
 
     def order(self, request: Request, default_mode: Mode) -> Order:
         """Raises RequestError. It touches no array, so any thread may call it."""

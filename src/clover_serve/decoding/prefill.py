@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ..model.segment import Passes, Segment, Trace
 from ..model.state import RestorePoint
-from .drafters.base import Drafter
+from .drafters.base import Drafter, Rows
 from .sequence import Sequence
 
 
@@ -28,10 +28,8 @@ def prefill(
         # A mark costs no pass of its own: the chunk is cut there only for the recurrence and the drafter.
         pieces = zip(pairwise((0, *cuts, tokens.size)), (*trace.at_cuts, trace.recurrent), strict=True)
         for (first, last), recurrent in pieces:
-            if trace.taps is not None:
-                drafter.absorb_chunk(
-                    trace.taps[first:last], start + first, seq.marks[0] if seq.marks else end
-                )
+            rows = Rows.of(tokens, trace).between(first, last)
+            drafter.absorb_chunk(rows, start + first, seq.marks[0] if seq.marks else end)
             if seq.marks and seq.marks[0] == start + last:
                 length = seq.marks.pop(0)
                 seq.points.append(RestorePoint(length, recurrent, 0, drafter.notes(length)))

@@ -26,18 +26,19 @@ CACHED_CONTEXTS = 4
 class Footprint:
     """What a sequence takes, in bytes."""
 
-    token: int  # its keys and values
+    token: int  # its keys and values, with those of a drafter that sees the whole context
     point: int  # a restore point: the recurrent state and the drafter's window
     fixed: int  # while it runs: those, the recurrent state again for after a pass, and its token counts
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Footprint":
         """Measured on a state that is never evaluated, and so takes no memory."""
-        target, drafter = checkpoint.target, checkpoint.drafter
+        target, spans = checkpoint.target, checkpoint.spans
         state = target.new_state(SMALLEST_CONTEXT)
         recurrent = sum(array.nbytes for layer in state.recurrent for array in layer)
-        point = recurrent + (drafter.new_window(0).cache.nbytes if drafter else 0)
+        point = recurrent + sum(span.noted_bytes for span in spans)
         token = sum(cache.nbytes // cache.shape[3] for cache in state.caches)
+        token += sum(span.row_bytes for span in spans if span.reach is None)
         return cls(token, point, point + recurrent + 8 * target.config.vocabulary)
 
     def alone(self, context: int) -> int:

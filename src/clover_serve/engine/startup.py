@@ -42,7 +42,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryP
     defaults = Defaults.read(checkpoint.generation, target.config)
     limit = min(device.memory_limit(), options.memory_limit or sys.maxsize)
     plan = plan_memory(checkpoint, limit, options.context, on_gpu())
-    modes = Modes(target, checkpoint.drafter, defaults, plan.context, plan.chunking, checkpoint.tokenizer)
+    modes = Modes.of(checkpoint, defaults, plan.context, plan.chunking)
     if options.decode not in modes.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
     log.info(

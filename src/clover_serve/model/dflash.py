@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ..kernels import Kernels
 from ..kernels.operands import Codebooks, HeadWeights, Matrix, Projection
-from .config import DrafterConfig
+from .dflash_config import DrafterConfig
 from .layers import Mlp, project
 from .segment import Segment, Trace, join_rows, split_rows
 from .state import CACHE_ROW_MULTIPLE, int32, whole_tiles

@@ -46,6 +46,7 @@ class Trace:
     recurrent: Sequence[Recurrent] = ()  # what a commit puts in the state
     alone: bool = True  # no other segment shared the pass
     at_cuts: Sequence[Sequence[Recurrent]] = ()
+    final: mx.array | None = None  # [rows, hidden]: the target's rows after its last norm, logits or not
 
 
 Result = TypeVar("Result")

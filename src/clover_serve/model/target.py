@@ -54,14 +54,17 @@ class Target:
         hidden, taps, parts = (self.kernels.compiled(self.forward) if repeats else self.forward)(parts)
 
         rows = [part.rows for part in parts]
-        wanted = [take_rows(h, s.logit_rows) for h, s in zip(split_rows(hidden, rows), segments, strict=True)]
+        finals = split_rows(hidden, rows)
+        wanted = [take_rows(final, s.logit_rows) for final, s in zip(finals, segments, strict=True)]
         all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
         all_taps = [None] * len(rows) if taps is None else split_rows(taps, rows)
         for segment, part in zip(segments, parts, strict=True):
             segment.state.caches = part.caches
         return [
-            Trace(logits, h, tapped, part.recurrent, alone, part.at_cuts)
-            for logits, h, tapped, part in zip(all_logits, wanted, all_taps, parts, strict=True)
+            Trace(logits, h, tapped, part.recurrent, alone, part.at_cuts, final)
+            for logits, h, tapped, part, final in zip(
+                all_logits, wanted, all_taps, parts, finals, strict=True
+            )
         ]
 
     def forward(self, parts: list[Part]) -> tuple[mx.array, mx.array | None, list[Part]]:

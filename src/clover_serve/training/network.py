@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from ..kernels.reference.dense import rms_norm, silu
-from ..model.config import DrafterConfig
+from ..model.dflash_config import DrafterConfig
 from .batches import Batch
 from .student import Changes, Student
 

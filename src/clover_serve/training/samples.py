@@ -9,7 +9,7 @@ import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from ..model.config import DrafterConfig
+from ..model.dflash_config import DrafterConfig
 
 FORMAT = "1"
 TAP_BYTES = 2  # bfloat16, which NumPy holds as its bits

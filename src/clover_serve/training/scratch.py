@@ -8,7 +8,8 @@ from typing import Any
 import mlx.core as mx
 
 from ..core import EngineOptions
-from ..model.config import DrafterConfig, TargetConfig
+from ..model.config import TargetConfig
+from ..model.dflash_config import DrafterConfig
 from ..model.fields import Fields
 from .fit import Recipe, Trainer
 from .student import write_drafter

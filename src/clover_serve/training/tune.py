@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ..core import EngineOptions
 from ..errors import CloverError
-from ..model.config import DrafterConfig, TargetConfig
+from ..model.config import TargetConfig
+from ..model.dflash_config import DrafterConfig
 from ..model.fields import Fields
 from ..weights.disk import amount
 from ..weights.files import weight_files

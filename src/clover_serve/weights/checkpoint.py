@@ -5,8 +5,10 @@ from pathlib import Path
 
 from ..core import EngineOptions
 from ..kernels import Kernels
-from ..model.config import DrafterConfig, TargetConfig
+from ..model.config import TargetConfig
 from ..model.dflash import DFlash
+from ..model.dflash_config import DrafterConfig
+from ..model.drafting import Span
 from ..model.fields import Fields
 from ..model.target import Target
 from .dflash import build_dflash, drafter_tensors
@@ -46,6 +48,17 @@ class Checkpoint:
     def nbytes(self) -> int:
         """The memory that the weights take once read. Borrowed ones count once."""
         return sum({id(array): array.nbytes for array in arrays_in((self.target, self.drafter))}.values())
+
+    @property
+    def spans(self) -> list[Span]:
+        """The caches that a sequence may keep for its drafter."""
+        if not (drafter := self.drafter):
+            return []
+        return [
+            Span(
+                "dflash", len(drafter.layers), drafter.config.attention, drafter.config.window, drafter.dtype
+            )
+        ]
 
     def read(self) -> None:
         for part in list(self.unread):

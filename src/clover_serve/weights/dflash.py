@@ -5,8 +5,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from ..kernels.operands import Codebooks, HeadWeights, Matrix
-from ..model.config import DrafterConfig
 from ..model.dflash import Conv, DFlash, DraftLayer, Head
+from ..model.dflash_config import DrafterConfig
 from ..model.layers import Mlp
 from ..model.target import Target
 from .matrices import join, quantize_for_drafting

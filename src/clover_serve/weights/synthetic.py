@@ -8,7 +8,8 @@ import mlx.core as mx
 
 from ..kernels import Kernels
 from ..kernels.operands import Matrix
-from ..model.config import DrafterConfig, TargetConfig
+from ..model.config import TargetConfig
+from ..model.dflash_config import DrafterConfig
 from ..model.fields import Fields
 from .checkpoint import Checkpoint
 from .dflash import build_dflash

@@ -6,14 +6,14 @@ from functools import partial
 
 import mlx.core as mx
 
-from ...model.segment import Passes, Trace
+from ...model.segment import Passes
 from ...model.state import Notes, int32
 from ..calibration import CONFIDENCE_LIMIT
 from ..policy import Plan, WidthPolicy
 from ..reply import to_list
 from ..sampler import Chain
 from ..sequence import Sequence
-from .base import BlockDrafter, Drafter, Guess
+from .base import BlockDrafter, Drafter, Guess, Rows
 from .copying import Copy, find_copy
 
 
@@ -54,11 +54,11 @@ class AdaptiveDrafter(Drafter):
     def notes(self, length: int) -> Notes:
         return self.inner.notes(length)
 
-    def absorb_chunk(self, taps: mx.array, start: int, horizon: int) -> None:
-        self.inner.absorb_chunk(taps, start, horizon)
+    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+        self.inner.absorb_chunk(rows, start, horizon)
 
-    def absorb_step(self, seq: Sequence, trace: Trace) -> object:
-        return self.inner.absorb_step(seq, trace)
+    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+        return self.inner.absorb_step(seq, rows, kept)
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
         guess = None

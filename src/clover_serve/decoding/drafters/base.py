@@ -11,6 +11,23 @@ from ..sampler import Chain
 from ..sequence import Sequence
 
 
+class Rows(NamedTuple):
+    """Rows that the target has computed, as a drafter may read them."""
+
+    tokens: mx.array  # int32 [rows]
+    final: mx.array  # [rows, hidden]: after the last norm
+    taps: mx.array | None  # [rows, taps * hidden]
+
+    @classmethod
+    def of(cls, tokens: mx.array, trace: Trace) -> "Rows":
+        assert trace.final is not None
+        return cls(tokens, trace.final, trace.taps)
+
+    def between(self, start: int, end: int) -> "Rows":
+        taps = None if self.taps is None else self.taps[start:end]
+        return Rows(self.tokens[start:end], self.final[start:end], taps)
+
+
 class Drafter:
     """As it stands, this drafts nothing: plain decoding."""
 
@@ -26,11 +43,11 @@ class Drafter:
         """What `attach` would need at `length`, which the drafter has just reached."""
         return {}
 
-    def absorb_chunk(self, taps: mx.array, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
         """Told of the prompt's rows. It will neither draft nor take notes before the position `horizon`."""
 
-    def absorb_step(self, seq: Sequence, trace: Trace) -> object:
-        """Told of each verify, before its commit. Returns any arrays that it keeps, for evaluation."""
+    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+        """Told of each verify, before `kept` of its rows are committed. Returns its own arrays, for evaluation."""
         return None
 
 

@@ -5,10 +5,10 @@ import numpy as np
 
 from ...kernels.operands import MAX_STEP_ROWS, Chance
 from ...model.dflash import DFlash, DraftState, Head, Window
-from ...model.segment import Passes, Segment, Trace
+from ...model.segment import Passes, Segment
 from ...model.state import Notes, copy_rows, int32
 from ..sequence import Sequence
-from .base import BlockDrafter, Guess
+from .base import BlockDrafter, Guess, Rows
 
 RECENT_TOKENS = 256
 MOST_UNCOVERED = 0.02
@@ -87,19 +87,21 @@ class DFlashDrafter(BlockDrafter):
             trace.logits, trace.hidden, head.tokens, seq.anchor, position, seq.counts, seq.steering.chance
         )
 
-    def absorb_chunk(self, taps: mx.array, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
         """Only the window's rows matter. On a GPU nothing runs until the first draft, after the first token."""
+        taps = rows.taps
+        assert taps is not None
         if horizon + MAX_STEP_ROWS - self.first > self.window.cache.shape[3]:
             self.slide(self.oldest_seen_from(horizon))
         skipped = max(self.first - start, 0)
         if skipped < taps.shape[0]:
             self.window = self.network.absorb(self.window, taps[skipped:], int32(start + skipped))
 
-    def absorb_step(self, seq: Sequence, trace: Trace) -> object:
-        assert trace.taps is not None
+    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+        assert rows.taps is not None
         if seq.most_position + MAX_STEP_ROWS - self.first > self.window.cache.shape[3]:
             self.slide(self.oldest_seen_from(seq.least_position))
-        self.window = seq.kernels.compiled(self.network.absorb)(self.window, trace.taps, seq.state.length)
+        self.window = seq.kernels.compiled(self.network.absorb)(self.window, rows.taps, seq.state.length)
         return self.window
 
     def slide(self, first: int) -> None:
