@@ -16,7 +16,7 @@ from ..weights.files import weight_files
 from ..weights.tuned import fingerprint, install, tuned_drafter, tuned_folder
 from .data import Entry
 from .fit import Recipe, Trainer
-from .prompts import check_room, encode, split
+from .prompts import Split, check_room, encode, split
 from .samples import Sample, sample_bytes
 from .student import read_dense
 from .teacher import Example, Teacher, collect, sample_path
@@ -55,7 +55,7 @@ def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_t
         # The result, and the training state twice over while it is replaced.
         reserve(work, taps + 3 * sum(path.stat().st_size for path in weight_files(start)))
 
-        before, samples = study(options, places, max_tokens, work)
+        before, samples = study(options, prompts, places, max_tokens, work)
         Trainer(options, samples, recipe, work).train(built := work / "drafter")
         with Teacher(replace(options, drafter=built), max_tokens) as teacher:
             after = teacher.tokens_per_cycle(prompts.held_out, "Measuring after")
@@ -70,10 +70,10 @@ def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_t
 
 
 def study(
-    options: EngineOptions, places: dict[Example, str], max_tokens: int, work: Path
+    options: EngineOptions, prompts: Split, places: dict[Example, str], max_tokens: int, work: Path
 ) -> tuple[float, list[Sample]]:
     """All that training needs of the target, which is loaded only if some of that is missing."""
-    prompts, before = split(places), recall(work / "before.json")
+    before = recall(work / "before.json")
     found = [Sample.read(sample_path(work, index)) for index in range(len(prompts.training))]
     samples = [sample for sample in found if sample]
     if samples:
