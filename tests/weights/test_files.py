@@ -75,10 +75,25 @@ def test_settings_are_read_as_editors_save_them(tmp_path, encoding):
     assert Fields.read(tmp_path / "a").integer("top_k") == 20
 
 
-def test_a_key_with_two_values_is_refused(tmp_path):
-    (tmp_path / "a").write_text('{"temperature": 0.2, "top_k": 20, "temperature": 1.0}')
-    with pytest.raises(CloverError, match='"temperature" is given twice'):
-        Fields.read(tmp_path / "a")
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"temperature": 0.2, "top_k": 20, "temperature": 1.0}', '"temperature" is given twice'),
+        ('{\n// "top_k": 20\n}', "line 2 has a comment"),
+        ('{"top_k": 20,\n}', "comma"),
+        (" \n", "it is empty"),
+        ('{"top_k": 20.5}', "top_k is 20.5, but must be a whole number"),
+    ],
+)
+def test_a_slip_in_editing_is_named(tmp_path, text, words):
+    (tmp_path / "a").write_text(text)
+    with pytest.raises(CloverError, match=words):
+        Fields.read(tmp_path / "a").integer("top_k")
+
+
+def test_a_whole_number_may_have_a_point():
+    fields = Fields({"top_k": 20.0, "ids": [1.0, 2]}, "")
+    assert repr((fields.integer("top_k"), fields.integers("ids", 9))) == "(20, (1, 2))"
 
 
 def test_an_empty_tensor_of_huge_shape_is_not_converted(tmp_path):

@@ -259,6 +259,7 @@ def test_a_tuned_drafter_replaces_only_the_names_own(demo, tmp_path, caplog):
         assert resolve("demo", None).drafter == folder
     assert f"Using the tuned drafter in {folder}" in caplog.text
     assert resolve("demo", str(demo[1])).drafter == demo[1]
+    assert resolve(str(demo[0]), f"tuned/{folder.name}").drafter == folder
 
 
 def test_on_a_mac_a_model_must_fit_in_the_gpus_share(monkeypatch):

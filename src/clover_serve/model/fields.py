@@ -38,6 +38,25 @@ def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
+def _json_fault(error: Exception) -> str:
+    """The parser says what it expected. For the usual slips, say what it found."""
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    before, found = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not before and not found:
+        return "it is empty"
+    if found.startswith(("//", "/*", "#")):
+        return f"line {error.lineno} has a comment"
+    if before.endswith(",") and found.startswith(("}", "]")):
+        return f"a comma is left before the bracket on line {error.lineno}"
+    return f"{error}, at {json.dumps(found[:12])}" if found else str(error)
+
+
+def _whole(value: Any) -> Any:
+    """Some tools write 20 as 20.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 @dataclass(frozen=True)
 class Fields:
     """A JSON object. `null` means absent, and a value without a default is required."""
@@ -50,7 +69,9 @@ class Fields:
         try:
             values = json.loads(read_small(path), object_pairs_hook=_without_contradictions)
         except (ValueError, RecursionError) as error:
-            raise CloverError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
+            raise CloverError(
+                f"{path} is not valid JSON ({_json_fault(error)}). Mend it, or download it again."
+            ) from None
         if not isinstance(values, dict):
             raise CloverError(f"{path} does not hold a JSON object. Mend it, or download it again.")
         return cls(values, str(path))
@@ -70,15 +91,17 @@ class Fields:
         return Fields({**other.values, **given}, self.source)
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = self.get(key, default)
+        value = _whole(self.get(key, default))
         self.require(type(value) is int and least <= value < 2**31, key, f"a whole number, {least} or more")
         return int(value)
 
     def integers(self, key: str, below: int) -> tuple[int, ...]:
         """A list of indices, a single one, or none."""
         value = self.get(key, [])
-        values = value if isinstance(value, list) else [value]
-        self.require(all(type(v) is int and 0 <= v < below for v in values), key, f"from 0 to {below - 1}")
+        values = [_whole(item) for item in (value if isinstance(value, list) else [value])]
+        self.require(
+            all(type(v) is int and 0 <= v < below for v in values), key, f"numbers from 0 to {below - 1}"
+        )
         return tuple(values)
 
     def number(self, key: str, default: float | None = None, least: float = 0, most: float = 1e30) -> float:

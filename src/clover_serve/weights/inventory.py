@@ -41,7 +41,7 @@ def entries() -> Iterator[Entry]:
     drafters = {drafter for _, drafter in NAMED_MODELS.values()}
     for source, receipt in receipts.items():
         yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
-    for name, folder in _made_here().items():
+    for name, folder in made_here().items():
         tuned = folder.parent == tuned_root()
         whole = (folder / (TUNING_RECORD if tuned else "config.json")).exists()
         yield Entry(
@@ -64,7 +64,7 @@ def remove(name: str, say: Callable[[str], None]) -> None:
 def _remove(name: str, say: Callable[[str], None]) -> None:
     if name == "demo":
         raise CloverError("The demo is a part of the package, and goes when that is uninstalled.")
-    if folder := _made_here().get(name):
+    if folder := made_here().get(name):
         return _remove_folder(folder, say)
     source, drafter = NAMED_MODELS.get(name, (name, None))
     receipt, own_drafter = Receipt.read(source), Receipt.read(drafter) if drafter else None
@@ -90,7 +90,8 @@ def _users(drafter: str) -> str:
     )
 
 
-def _made_here() -> dict[str, Path]:
+def made_here() -> dict[str, Path]:
+    """Imports and tuned drafters, by the names that `entries` gives them."""
     roots = (clover_home() / "imports", tuned_root())
     folders = [
         path for root in roots for path in sorted(root.glob("*")) if path.is_dir() and not path.is_symlink()

@@ -14,6 +14,7 @@ from ..home import clover_home
 from . import checksums
 from .disk import amount, as_path, same_disk
 from .download import Download, check_disk, discard_damaged
+from .inventory import made_here
 from .names import NAMED_MODELS, Reference, Role, is_gguf
 from .receipts import Receipt
 from .tuned import tuned_drafter
@@ -87,6 +88,8 @@ def locate(source: str, role: Role) -> Located:
                 f"{source} is not a folder with a config.json, nor a .gguf file. Give the {role}'s own folder or file."
             )
         return path
+    if made := made_here().get(source):
+        return locate(str(made), role)
     reference = Reference.parse(source)
     if reference is None or (source.endswith(".gguf") and not reference.quant):
         names = ", ".join(f"`{name}`" for name in (NAMED_MODELS if role == "model" else ["none"]))
