@@ -13,7 +13,7 @@ from ..errors import CloverError
 from ..home import clover_home
 from . import hub
 from .disk import amount, as_path, file_size
-from .names import NAMED_MODELS
+from .names import NAMED_MODELS, is_gguf
 from .receipts import Receipt, all_receipts
 from .tuned import RECORD as TUNING_RECORD
 from .tuned import tuned_root
@@ -43,7 +43,7 @@ def entries() -> Iterator[Entry]:
         yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
     for name, folder in made_here().items():
         tuned = folder.parent == tuned_root()
-        whole = (folder / (TUNING_RECORD if tuned else "config.json")).exists()
+        whole = (folder / (TUNING_RECORD if tuned else "config.json")).exists() and folder.suffix != ".incomplete"
         yield Entry(
             name,
             "tuned drafter" if tuned else "import",
@@ -66,6 +66,10 @@ def _remove(name: str, say: Callable[[str], None]) -> None:
         raise CloverError("The demo is a part of the package, and goes when that is uninstalled.")
     if folder := made_here().get(name):
         return _remove_folder(folder, say)
+    if is_gguf(name) and (imports := _imports_of(as_path(name))):
+        for folder in imports:
+            _remove_folder(folder, say)
+        return say(f"Kept {name}, which is your own.")
     source, drafter = NAMED_MODELS.get(name, (name, None))
     receipt, own_drafter = Receipt.read(source), Receipt.read(drafter) if drafter else None
     if receipt and (users := _users(source)):
@@ -99,6 +103,17 @@ def made_here() -> dict[str, Path]:
     return {f"{folder.parent.name}/{folder.name}": folder for folder in folders}
 
 
+def _imports_of(gguf: Path) -> list[Path]:
+    """Whole or not, and by any choice of width."""
+    from .gguf.header import GgufFile  # loads MLX
+
+    try:
+        mark = f"-{GgufFile.open(gguf).fingerprint[:12]}-v"
+    except CloverError:
+        return []
+    return [folder for name, folder in made_here().items() if name.startswith("imports/") and mark in name]
+
+
 def _download_entry(name: str, kind: str, receipt: Receipt) -> Entry:
     blobs = receipt.blobs
     size = 0
@@ -123,10 +138,14 @@ def _remove_folder(folder: Path, say: Callable[[str], None]) -> None:
 
 
 def _remove_download(receipt: Receipt, say: Callable[[str], None]) -> None:
+    others = [other for other in all_receipts() if other.source != receipt.source]
+    if is_gguf(receipt.entry.name) and all(other.entry != receipt.entry for other in others):
+        for folder in _imports_of(receipt.entry):  # first, as they are found through the file
+            _remove_folder(folder, say)
     storage, freed, shared = receipt.folder.parent.parent, 0, False
     if storage.is_dir():
         with hub.exclusive(receipt.folder):
-            others = [other for other in all_receipts() if other.source != receipt.source]
+            others = [other for other in all_receipts() if other.source != receipt.source]  # after any wait
             shared = _another_program_uses(receipt, others)
             links = set() if shared else receipt.links.difference(*(other.links for other in others))
             freed = _delete(receipt, links, {blob for other in others for blob in other.blobs.values()})

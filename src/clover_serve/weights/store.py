@@ -137,11 +137,11 @@ def _obtain(located: Located) -> Path:
         _check_disk(located)
         located = located.finish()
     path = located.entry if isinstance(located, Receipt) else located
-    return _imported(path) if path.is_file() else path
+    if path.is_dir():
+        return path
+    from .gguf import import_once  # loads MLX
 
-
-def _imported(gguf: Path) -> Path:
-    raise CloverError(f"{gguf}: GGUF files are not supported yet. Give an MLX pack.")
+    return import_once(path)
 
 
 def _own_drafter(source: str, model: Path) -> Path | None:
