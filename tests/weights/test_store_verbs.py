@@ -10,7 +10,10 @@ import pytest
 from huggingface_hub import scan_cache_dir
 
 from clover_serve.weights.names import DFLASH2, NAMED_MODELS
+from clover_serve.weights.store import resolve
+from tests.gguf_import.files import drafter_file, target_file, write_gguf
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
+from tests.stack import open_checkpoint
 from tests.weights.fake_hub import FakeHub, Repo
 
 CLOVER, QWEN = (NAMED_MODELS[name][0] for name in ("clover", "qwen3.6-35b-a3b"))
@@ -234,3 +237,33 @@ def test_convert_reads_the_hub_but_fetches_no_weights_that_it_cannot_use(hub, cl
     assert (record["source"], record["revision"]) == ("a/b", "a" * 40)
     assert (tmp_path / "out" / "LICENSE").read_bytes() == b"terms"
     assert "ATTRIBUTIONS.md" in record["files"]
+
+
+def test_a_split_gguf_and_its_drafter_are_fetched_imported_and_removed(hub, cli, cache, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    write_gguf(folder / "m-F32.gguf", *target_file(DRAFTERS_MINI / "target"), split_max_tensors=50)
+    parts = {f"F32/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    drafter = write_gguf(folder / "m-DFlash-F32.gguf", *drafter_file(DRAFTERS_MINI / "dflash2"))
+    hub.repos["a/b"] = Repo("b" * 40, parts | {drafter.name: drafter.read_bytes(), "m-Q8_0.gguf": b"other"})
+    cli("pull", "a/b:F32")
+    assert len(parts) > 1
+    assert dict(hub.downloads).keys() == parts.keys()
+    cli("pull", "a/b:f32", "--drafter", "a/b:DFlash")
+    assert cli("list").count(" import ") == 2
+    cli("rm", "a/b:DFlash", "a/b:F32")
+    assert "imports/m-F32" in cli("list")
+    cli("rm", "a/b:f32")
+    assert not [*cache.glob("models*"), *tmp_path.glob("home/imports/*")]
+
+
+def test_gguf_files_are_imported_once_and_rm_takes_only_the_import(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "home"))
+    model = write_gguf(tmp_path / "mine.gguf", *target_file(DRAFTERS_MINI / "target"))
+    drafter = write_gguf(tmp_path / "drafter.gguf", *drafter_file(DRAFTERS_MINI / "dflash2"))
+    resolved = resolve(str(model), str(drafter))
+    assert resolved.name == "mine"
+    assert open_checkpoint(resolved.model, "reference", resolved.drafter).drafter
+    assert resolve(str(model), str(drafter)) == resolved
+    cli("rm", model)
+    assert [path.exists() for path in (model, resolved.model, resolved.drafter)] == [True, False, True]
+    assert "is your own" in cli("rm", model, status=1)

@@ -43,7 +43,9 @@ def entries() -> Iterator[Entry]:
         yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
     for name, folder in made_here().items():
         tuned = folder.parent == tuned_root()
-        whole = (folder / (TUNING_RECORD if tuned else "config.json")).exists() and folder.suffix != ".incomplete"
+        whole = (
+            folder / (TUNING_RECORD if tuned else "config.json")
+        ).exists() and folder.suffix != ".incomplete"
         yield Entry(
             name,
             "tuned drafter" if tuned else "import",
@@ -105,13 +107,17 @@ def made_here() -> dict[str, Path]:
 
 def _imports_of(gguf: Path) -> list[Path]:
     """Whole or not, and by any choice of width."""
-    from .gguf.header import GgufFile  # loads MLX
+    from .gguf.header import GgufFile  # these load MLX
+    from .gguf.importing import CHOICES, pack_suffix
 
     try:
-        mark = f"-{GgufFile.open(gguf).fingerprint[:12]}-v"
+        file = GgufFile.open(gguf)
     except CloverError:
         return []
-    return [folder for name, folder in made_here().items() if name.startswith("imports/") and mark in name]
+    endings = tuple(pack_suffix(file, choice) for choice in CHOICES)
+    return [
+        folder for name, folder in made_here().items() if name.removesuffix(".incomplete").endswith(endings)
+    ]
 
 
 def _download_entry(name: str, kind: str, receipt: Receipt) -> Entry:
