@@ -12,10 +12,8 @@ import pytest
 from mlx_lm.utils import load_model
 
 from clover_serve.cli import main
-from clover_serve.engine.memory import plan_memory
+from clover_serve.engine.memory import LEAST_SCRATCH, Footprint
 from clover_serve.errors import CloverError
-from clover_serve.model.config import TargetConfig
-from clover_serve.model.fields import Fields
 from clover_serve.weights.convert import source
 from clover_serve.weights.convert.job import convert
 from clover_serve.weights.convert.plan import make_plan
@@ -202,6 +200,7 @@ def test_the_default_recipe_gives_the_published_size():
 
 
 def test_the_24gb_recipe_leaves_room_for_the_drafter_and_a_long_context():
-    config, drafter = TargetConfig.read(Fields(true_size.model_config(40), "")), 600_000_000
-    weights, two_thirds = true_size_bytes(RECIPES["24gb"]) + drafter, 16 * 2**30
-    assert plan_memory(config, weights, 2, two_thirds, None, True).context >= 32_768
+    drafter, recurrent, window = 600_000_000, 66_000_000, 51_000_000
+    sequence = Footprint(token=20_480, point=recurrent + window, fixed=2 * recurrent + window).alone(32_768)
+    two_thirds = 16 * 2**30
+    assert true_size_bytes(RECIPES["24gb"]) + drafter + LEAST_SCRATCH + sequence <= two_thirds
