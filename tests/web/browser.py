@@ -31,7 +31,7 @@ def say(page, text):
 
 def take_picture(path, message, *flags):
     with serve(*flags) as server, chromium() as browser:
-        page = browser.new_page(viewport={"width": 860, "height": 600}, device_scale_factor=2)
+        page = browser.new_page(viewport={"width": 860, "height": 480}, device_scale_factor=2)
         page.goto(str(server.http.base_url))
         expect(page.get_by_label("Mode")).not_to_be_empty()
         say(page, message)
