@@ -12,11 +12,22 @@ promise() {
 # use_chromium: installs Debian's if there is none and this is root. Otherwise the page's tests skip.
 use_chromium() {
     if ! { command -v chromium || command -v google-chrome; } >/dev/null; then
-        [ "$(id -u)" = 0 ] && [ -f /etc/debian_version ] || return 0
-        { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; } >&2 ||
-            fail "Chromium could not be installed; see above."
+        debian_install chromium || return 0
     fi
     promise chromium
+}
+
+# use_haproxy: likewise.
+use_haproxy() {
+    PATH="$PATH:/usr/sbin"
+    command -v haproxy >/dev/null || debian_install haproxy || return 0
+    promise haproxy
+}
+
+debian_install() {
+    [ "$(id -u)" = 0 ] && [ -f /etc/debian_version ] || return
+    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$1"; } >&2 ||
+        fail "$1 could not be installed; see above."
 }
 
 # use_node: put Node 26 or later on PATH, from conda-forge if need be. Fails if there is no way to.
