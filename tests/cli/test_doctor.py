@@ -1,11 +1,13 @@
+import re
 from dataclasses import replace
 
 import pytest
 
 from clover_serve import machine
+from clover_serve.bench.doctor import what_fits
 from clover_serve.cli import main
 from clover_serve.engine import device, startup
-from clover_serve.kernels import cpu, reference
+from clover_serve.kernels import Kernels, cpu, reference
 from clover_serve.weights import synthetic
 
 
@@ -37,9 +39,14 @@ def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypat
 def test_doctor_fails_on_a_wrong_kernel_and_says_when_clover_does_not_fit(capsys, monkeypatch):
     wrong = {**cpu.backend().operations, "experts": lambda x, *_: x}
     monkeypatch.setattr(startup, "choose_backend", lambda _: replace(cpu.backend(), operations=wrong))
-    monkeypatch.setattr(device, "memory_limit", lambda: 12 * 10**9)
+    monkeypatch.setattr(device, "memory_limit", lambda: 3 * 10**9)
     assert main(["doctor", "--disable-kernel", "route"]) == 1
     report = " ".join(capsys.readouterr().out.split())
     assert "does not fit" in report
     assert "experts failed its check" in report
     assert "route switched off" in report
+
+
+def test_doctor_tells_a_16_gb_mac_that_experts_are_read_from_disk():
+    told = what_fits(Kernels(), 11_400_000_000)
+    assert re.fullmatch(r"runs with experts read from disk into a cache of \d\.\d GB.* \d{5} tokens", told)

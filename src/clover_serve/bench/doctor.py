@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
 
 from .. import __version__, machine
@@ -51,7 +52,9 @@ class Doctor:
 
     def _kernel_table(self) -> Iterator[str]:
         kernels = self.kernels
-        modes, _ = startup.load(synthetic_checkpoint(kernels, shallow=True), self.options)
+        checkpoint = synthetic_checkpoint(kernels, shallow=True)
+        # It has no files, so its experts must be resident.
+        modes, _ = startup.load(checkpoint, replace(self.options, expert_cache=checkpoint.nbytes))
         passed = startup.check_kernels(modes)
         yield "Each kernel against stock MLX, on random weights of Clover's widths. Times are of one call alone."
         yield f"{'kernel':15} {'check':18} {'tuned ms':>9} {'stock ms':>9}"
@@ -81,4 +84,6 @@ def what_fits(kernels: Kernels, limit: int) -> str:
         plan = plan_memory(checkpoint, limit, None, on_gpu())
     except CloverError as error:
         return f"does not fit. {error}"
+    if plan.experts:
+        return f"runs with {plan.experts}, at a context of {plan.context} tokens"
     return f"fits with its drafter ({plan.weights / GB:.1f} GB), at a context of {plan.context} tokens"

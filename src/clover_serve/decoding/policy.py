@@ -6,6 +6,7 @@ of being accepted exceeds the price of its row.
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,6 +60,12 @@ class WidthPolicy:
                 self._rest = 0
             self.costs.streams = streams
             self._reconsider()
+
+    def count_reads(self, reads: Callable[[], tuple[float, float]]) -> None:
+        """A rejected draft has its experts read like any other row, so drafts must be likelier to pay."""
+        self.costs.reads = reads
+        self.rate = 1 / self.costs.plain
+        self._reconsider()
 
     def rests(self) -> bool:
         """Whether this cycle goes without the drafter."""

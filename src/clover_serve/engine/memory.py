@@ -6,6 +6,8 @@ from ..decoding.sequence import Chunking
 from ..errors import CloverError
 from ..model.state import cache_capacity
 from ..weights.checkpoint import Checkpoint
+from ..weights.disk import amount
+from ..weights.on_demand import ExpertSizes
 
 GB = 10**9
 LEAST_SCRATCH, MOST_SCRATCH = GB, 6 * GB
@@ -20,6 +22,12 @@ GPU_CHUNK_ROWS, CPU_CHUNK_ROWS = 4224, 1024
 GPU_SHARED_ROWS, CPU_SHARED_ROWS = 512, 64
 CACHED_CONTEXTS = 4
 """The prefix cache stops at this many whole contexts, however large the machine: others need memory too."""
+
+AGENT_CONTEXT = 65536
+"""A coding agent needs this much, so an expert cache of our choosing gets only what it leaves."""
+
+BREATHING_ROOM = 2 * GB
+"""Kept from that cache too, for scratch and the prefix cache: every chunk of a prompt reads most experts."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,26 @@ class Footprint:
         """A sequence that fills the context, and one restore point in it."""
         return self.fixed + self.point + cache_capacity(context, context, context) * self.token
 
+    def longest(self, nbytes: int) -> int:
+        """The context that `alone` has room for, in round numbers."""
+        return (nbytes - self.alone(0)) // max(self.token, 1) // 1024 * 1024
+
+
+@dataclass(frozen=True)
+class ExpertPlan:
+    """Experts are read on demand."""
+
+    sizes: ExpertSizes
+    slots: int  # in each layer
+
+    def __str__(self) -> str:
+        size, share = amount(self.slots * self.sizes.slot), self.slots / self.sizes.experts
+        return f"experts read from disk into a cache of {size}, which holds {share:.0%} of them"
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    weights: int
+    weights: int  # with any expert cache
     scratch: int
     sequences: int  # what running requests and the prefix cache may hold together
     footprint: Footprint
@@ -56,6 +80,7 @@ class MemoryPlan:
     chunking: Chunking  # the most prompt that a pass may take
     shared_rows: int  # the rows of a pass in which someone decodes, beyond which no prompt joins it
     logit_rows: int  # the most rows with logits in one pass
+    experts: ExpertPlan | None = None  # None: all are resident
 
     @property
     def most_cached(self) -> int:
@@ -64,27 +89,46 @@ class MemoryPlan:
         )
 
 
-def plan_memory(checkpoint: Checkpoint, limit: int, context: int | None, on_gpu: bool) -> MemoryPlan:
-    """Raises CloverError if the model, or the context that was asked for, does not fit."""
+def plan_memory(
+    checkpoint: Checkpoint, limit: int, context: int | None, on_gpu: bool, expert_cache: int | None = None
+) -> MemoryPlan:
+    """Raises CloverError if the model, or the context or expert cache that was asked for, does not fit."""
     config, weights, footprint = checkpoint.target.config, checkpoint.nbytes, Footprint.of(checkpoint)
+    if context is not None and not 2 <= context <= config.context:
+        raise CloverError(f"--context must be from 2 to this model's {config.context}, not {context}.")
     least_context = min(context or SMALLEST_CONTEXT, SMALLEST_CONTEXT, config.context)
     least_scratch = min(LEAST_SCRATCH, max(weights // 16, 64 * SCRATCH_PER_ROW))
-    spare = limit - weights - least_scratch
-    if spare < footprint.alone(least_context):
-        needed = limit - spare + footprint.alone(least_context)
+    spare, least = limit - weights - least_scratch, footprint.alone(least_context)
+
+    experts, sizes = None, ExpertSizes.of(checkpoint.target)
+    if sizes and expert_cache is not None:
+        experts = asked_cache(sizes, expert_cache, spare - least)
+    elif sizes and spare < least and sizes.saved(sizes.top_k) > 0:
+        room = spare + sizes.saved(sizes.top_k)  # beside the smallest cache that is of any use
+        roomy = max(footprint.longest(room // 4), min(AGENT_CONTEXT, footprint.longest(room)), least_context)
+        context = context or min(roomy, config.context)
+        room = max(room - footprint.alone(context), 0)
+        slots = sizes.top_k + (room - min(BREATHING_ROOM, room // 3)) // sizes.slot
+        experts = ExpertPlan(sizes, slots)
+    if experts:
+        saved = experts.sizes.saved(experts.slots)
+        weights, spare = weights - saved, spare + saved
+    if spare < least:
         raise CloverError(
-            f"This model needs {needed / GB:.1f} GB of memory, and this machine can give it {limit / GB:.1f} GB. "
+            f"This model needs {(limit - spare + least) / GB:.1f} GB of memory"
+            f"{' even with its experts on disk' if experts else ''}, "
+            f"and this machine can give it {limit / GB:.1f} GB. "
             "Use a smaller pack or a machine with more memory; `--model demo` runs anywhere."
         )
 
-    fits = max((spare - footprint.alone(0)) // max(footprint.token, 1) // 1024 * 1024, least_context)
+    fits = max(footprint.longest(spare), least_context)
     if context is None:
         context = min(config.context, fits)
-    elif not 2 <= context <= config.context:
-        raise CloverError(f"--context must be from 2 to this model's {config.context}, not {context}.")
     elif context > fits:
+        cache = ", or a smaller --expert-cache" if expert_cache else ", or --expert-cache GB"
         raise CloverError(
-            f"A context of {context} tokens does not fit in memory. Use --context {fits} or less, or --kv-bits 8."
+            f"A context of {context} tokens does not fit in memory. Use --context {fits} or less, or --kv-bits 8"
+            f"{cache if sizes and (expert_cache or not experts) else ''}."
         )
 
     scratch = min(least_scratch + (spare - footprint.alone(context)) // 2, MOST_SCRATCH)
@@ -100,4 +144,19 @@ def plan_memory(checkpoint: Checkpoint, limit: int, context: int | None, on_gpu:
         chunking=Chunking(rows, area),
         shared_rows=min(rows, GPU_SHARED_ROWS if on_gpu else CPU_SHARED_ROWS),
         logit_rows=scratch // 2 // (SCRATCH_PER_LOGIT * config.vocabulary),
+        experts=experts,
     )
+
+
+def asked_cache(sizes: ExpertSizes, nbytes: int, spare: int) -> ExpertPlan | None:
+    """None if it would hold every expert. `spare` is what the resident model leaves, or if negative, lacks."""
+    slots = max(nbytes // sizes.slot, 1)
+    if slots >= sizes.experts and spare >= 0:
+        return None
+    most = (spare + sizes.saved(0)) // sizes.slot
+    if 1 <= most < slots:
+        raise CloverError(
+            f"That --expert-cache does not fit in memory. Give less than {amount(most * sizes.slot)}, "
+            "or leave it out for a size that suits this machine."
+        )
+    return ExpertPlan(sizes, slots if most >= 1 else 1)

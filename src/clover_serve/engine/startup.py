@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 
 import mlx.core as mx
 
@@ -15,7 +16,9 @@ from ..kernels import Kernels, reference
 from ..kernels.backend import on_gpu
 from ..kernels.check import Call, checking
 from ..kernels.choose import choose_backend
+from ..model.expert_cache import ExpertCache
 from ..weights.checkpoint import Checkpoint
+from ..weights.on_demand import read_on_demand
 from . import device
 from .contest import hold_contests
 from .disk import DiskCache, identity
@@ -41,7 +44,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryP
     target = checkpoint.target
     defaults = Defaults.read(checkpoint.generation, target.config)
     limit = min(device.memory_limit(), options.memory_limit or sys.maxsize)
-    plan = plan_memory(checkpoint, limit, options.context, on_gpu())
+    plan = plan_memory(checkpoint, limit, options.context, on_gpu(), options.expert_cache)
     modes = Modes.of(checkpoint, defaults, plan.context, plan.chunking)
     if options.decode not in modes.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
@@ -54,11 +57,27 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryP
         plan.context,
         ", as no more fit" if options.context is None and plan.context < target.config.context else "",
     )
+    if plan.experts:
+        announce_expert_cache(plan, options)
     if options.wire_memory:
         device.wire_memory()
     mx.set_cache_limit(plan.scratch // (1 if on_gpu() else 8))
-    checkpoint.read()
+    if plan.experts:
+        read_on_demand(checkpoint, plan.experts.slots)
+    else:
+        checkpoint.read()
     return modes, plan
+
+
+def announce_expert_cache(plan: MemoryPlan, options: EngineOptions) -> None:
+    if options.expert_cache is not None:
+        log.info("Serving with %s.", plan.experts)
+        return
+    log.warning(
+        "The model does not fit in memory, so it is served with %s. Replies are the same, but slower. "
+        "--expert-cache and --context divide the memory otherwise.",
+        plan.experts,
+    )
 
 
 def open_disk_cache(modes: Modes, options: EngineOptions) -> DiskCache | None:
@@ -98,7 +117,26 @@ def speed_up(modes: Modes, contests: bool = True) -> None:
 
 def warm_up(modes: Modes) -> None:
     log.info("Checking the %s kernels and warming up.", modes.target.kernels.backend.name)
+    if cache := ExpertCache.of(modes.target):
+        warm_up_on_demand(modes, cache)
+        return
     check_kernels(modes)
     if on_gpu():
         speed_up(modes)
     modes.policies = Rehearsal(modes).policies()
+
+
+def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
+    """The rehearsal reads nothing, so the costs that it finds lack the reads. The cache times those."""
+    if on_gpu():
+        log.info("Each layer waits for its routes and experts, so cycles are not compiled or pipelined.")
+    with cache.rehearsal():
+        check_kernels(modes)
+        modes.policies = Rehearsal(modes).policies()
+    for source, policy in modes.policies.items():
+        preview_rows = policy.rows if source == "spec" else 0  # no other drafter uses the target's experts
+        policy.count_reads(partial(cycle_reads, cache, preview_rows))
+
+
+def cycle_reads(cache: ExpertCache, preview_rows: int) -> tuple[float, float]:
+    return cache.row_seconds("step"), preview_rows * cache.row_seconds("block")

@@ -80,9 +80,14 @@ class Moe:
         routes = [self.route(kernels, *each) for each in by_part(project(kernels, x, self.router), parts)]
         ids, weights = (join_rows(arrays) for arrays in zip(*routes, strict=True))
         if self.apart is None:
-            return kernels.experts(x, ids, weights, self.gate_up, self.down)
-        routed = kernels.experts(x, ids[:, :-1], weights[:, :-1], self.gate_up, self.down)
+            return self.weighted_sum(kernels, x, ids, weights, parts)
+        routed = self.weighted_sum(kernels, x, ids[:, :-1], weights[:, :-1], parts)
         return (routed + weights[:, -1:] * self.apart(kernels, x)).astype(x.dtype)
+
+    def weighted_sum(
+        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, parts: Sequence[Part]
+    ) -> mx.array:
+        return kernels.experts(x, ids, weights, self.gate_up, self.down)
 
     def route(self, kernels: Kernels, logits: mx.array, part: Part) -> tuple[mx.array, mx.array]:
         top_p = self.coreset_top_p if part.kind == "block" else None

@@ -1,6 +1,6 @@
 """Strict access to a checkpoint: each tensor is taken once, with the shape that the config implies."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -26,7 +26,7 @@ Built = TypeVar("Built")
 class Stage:
     """Stored arrays, and the weights that are made of them."""
 
-    stored: list[mx.array]
+    stored: dict[str, mx.array]
     built: list[mx.array]
 
 
@@ -37,7 +37,7 @@ class Tensors:
         self.folder = folder
         self.arrays = arrays
         self.dtype = dtype
-        self._taken: list[mx.array] = []
+        self._taken: dict[str, mx.array] = {}
         self._stages: list[Stage] = []
 
     def take(self, name: str, *shapes: tuple[int, ...]) -> mx.array:
@@ -101,7 +101,7 @@ class Tensors:
     def stage(self, built: Built) -> Built:
         """Note that the tensors taken since the last stage went into `built`."""
         self._stages.append(Stage(self._taken, list(arrays_in(built))))
-        self._taken = []
+        self._taken = {}
         return built
 
     def finish(self) -> None:
@@ -111,14 +111,21 @@ class Tensors:
                 f"unknown tensor {min(self.arrays)!r}{more}, which config.json does not account for"
             )
 
+    def leave_unread(self, named: Callable[[str], bool], built: list[mx.array]) -> None:
+        """Have `read` pass over some stored tensors, and the weights that were built of them."""
+        unwanted = set(map(id, built))
+        for stage in self._stages:
+            stage.stored = {name: array for name, array in stage.stored.items() if not named(name)}
+            stage.built = [array for array in stage.built if id(array) not in unwanted]
+
     def read(self, label: str) -> None:
         """Read stage by stage, so that only one layer at a time is held both as stored and as built."""
-        total = sum(array.nbytes for stage in self._stages for array in stage.stored)
+        total = sum(array.nbytes for stage in self._stages for array in stage.stored.values())
         with tqdm(
             total=total, desc=label, unit="B", unit_scale=True, delay=0.5, disable=not total
         ) as progress:
             for stage in self._stages:
-                size = sum(array.nbytes for array in stage.stored)
+                size = sum(array.nbytes for array in stage.stored.values())
                 try:
                     mx.eval(stage.stored)  # apart, so that the GPU never waits for the disk and times out
                 except RuntimeError as error:
@@ -134,8 +141,8 @@ class Tensors:
     def _pop(self, name: str) -> mx.array:
         if name not in self.arrays:
             raise self.fault(f"tensor {name} is missing")
-        self._taken.append(self.arrays.pop(name))
-        return self._taken[-1]
+        self._taken[name] = self.arrays.pop(name)
+        return self._taken[name]
 
 
 def arrays_in(value: object) -> Iterator[mx.array]:
