@@ -9,6 +9,7 @@ alone, so many misses never reach the disk. `cold` keeps dropping the pack from 
 """
 
 import argparse
+import json
 import os
 import threading
 import time
@@ -53,22 +54,23 @@ def uncached(folder: Path) -> Iterator[None]:
 def decode(server: Endpoint, tokens: int, seed: int) -> tuple[float, float, float]:
     """Tokens a second, then a token's bytes from files, and those of them that came from the disk."""
     process, first = psutil.Process(server.command.process.pid), None
-    for chunk in server.client.completions.create(
-        model="clover",
-        prompt=[1000 * seed + index for index in range(4)],
-        max_tokens=tokens + 1,
-        temperature=1.0,
-        seed=seed,
-        stream=True,
-        stream_options={"include_usage": True},
-        extra_body={"decode": "causal", "ignore_eos": True, "return_token_ids": True},
-    ):
-        if first is None and chunk.choices and getattr(chunk.choices[0], "token_ids", None):
-            first = process.io_counters()
+    body: dict[str, object] = {
+        "prompt": [1000 * seed + index for index in range(4)],
+        "max_tokens": tokens + 1,
+        "seed": seed,
+    }
+    body |= {"temperature": 1.0, "decode": "causal", "ignore_eos": True, "return_token_ids": True}
+    body |= {"model": "clover", "stream": True, "stream_options": {"include_usage": True}}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                chunk = json.loads(line.removeprefix("data: "))
+                if first is None and any(choice.get("token_ids") for choice in chunk["choices"]):
+                    first = process.io_counters()
     assert first is not None
     last = process.io_counters()
     read, from_disk = last.read_chars - first.read_chars, last.read_bytes - first.read_bytes
-    return tokens / chunk.timings["predicted_ms"] * 1000, read / tokens, from_disk / tokens
+    return tokens / chunk["timings"]["predicted_ms"] * 1000, read / tokens, from_disk / tokens
 
 
 def main() -> None:

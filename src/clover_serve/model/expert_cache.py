@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
@@ -39,7 +40,7 @@ class Bank:
 
 def host_rows(array: mx.array) -> Bytes:
     """The contiguous array's own memory, as [first axis, bytes]."""
-    return np.frombuffer(memoryview(array), np.uint8).reshape(array.shape[0], -1)
+    return np.frombuffer(cast(bytearray, array), np.uint8).reshape(array.shape[0], -1)
 
 
 @dataclass

@@ -55,7 +55,7 @@ def read_on_demand(checkpoint: Checkpoint, slots: int) -> None:
         pair, entries = (moe.gate_up, moe.down), moe.down.weight.shape[0]
         held = Bank(*(empty_like(bank, slots + entries - moe.experts) for bank in pair))
         cached = CachedMoe(
-            **vars(moe) | {"gate_up": held.gate_up, "down": held.down},
+            **vars(replace(moe, gate_up=held.gate_up, down=held.down)),
             cache=cache,
             slots=Slots(moe.experts, slots),
             held=held,
