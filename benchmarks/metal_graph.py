@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import cycle as rotate
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import mlx.core as mx
@@ -27,6 +27,8 @@ from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.costs import Costs
 from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter, choose_chain
 from clover_serve.decoding.drafters.base import Drafter, Guess, Rows
+from clover_serve.decoding.drafters.dflash import DFlashDrafter
+from clover_serve.decoding.drafters.mtp import MtpDrafter
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.policy import WidthPolicy
 from clover_serve.decoding.rehearsal import Rehearsal
@@ -35,32 +37,54 @@ from clover_serve.decoding.sequence import Chunking, Sequence
 from clover_serve.decoding.settings import Defaults
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
+from clover_serve.model.dflash_config import DFlashConfig
+from clover_serve.model.fields import Fields
 from clover_serve.model.segment import run_alone
 from clover_serve.model.state import int32
-from clover_serve.weights.synthetic import synthetic_checkpoint
+from clover_serve.weights.dflash import build_dflash
+from clover_serve.weights.mtp import build_mtp
+from clover_serve.weights.synthetic import DFLASH2, SHALLOW_DFLASH2, RandomTensors, synthetic_checkpoint
 
 KAPITSA_CYCLE_MS = (7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7)
 """Kapitsa's published cycle times for 1 to 8 rows on an M5 Max. Here they only steer the width policy."""
 
 
+ORIGINAL = {"is_causal": None, "sliding_window": 4096, "block_size": 16}
+"""How the current DFlash differs from DFlash2, besides its last layer, which sees the whole context."""
+
+Family = Literal["dflash2", "dflash", "mtp"]
+FAMILIES: tuple[Family, ...] = ("dflash2", "dflash", "mtp")
+
+
 @cache
-def true_shape() -> Modes:
-    return build(metal.backend(), shallow=False)
+def true_shape(family: Family = "dflash2") -> Modes:
+    return build(metal.backend(), shallow=False, family=family)
 
 
-def build(backend: Backend, shallow: bool) -> Modes:
+def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
+    """With the other drafters the target is Qwen3.6, which is Clover without its preview."""
     kernels = Kernels(backend)
     kernels.compiling = kernels.pipelined = True
     checkpoint = synthetic_checkpoint(kernels, shallow)
-    defaults = Defaults.read(checkpoint.generation, checkpoint.target.config)
-    hollow((checkpoint.target, checkpoint.drafter))
-    return hollow(Modes(checkpoint.target, checkpoint.drafter, defaults, 131072, Chunking(4224, 10**9)))
+    target = checkpoint.target
+    if family != "dflash2":
+        target.config, target.taps, checkpoint.drafter = replace(target.config, preview=None), (), None
+    if family == "mtp":
+        checkpoint.mtp = build_mtp(RandomTensors(), target, with_one=True)
+    if family == "dflash":
+        kinds = ["sliding_attention"] * (1 if shallow else 5) + ["full_attention"]
+        numbers = (SHALLOW_DFLASH2 if shallow else DFLASH2) | ORIGINAL
+        fields = Fields(numbers | {"layer_types": kinds, "num_hidden_layers": len(kinds)}, "DFlash")
+        checkpoint.drafter = build_dflash(DFlashConfig.read(fields, target.config), RandomTensors(), target)
+    defaults = Defaults.read(checkpoint.generation, target.config)
+    hollow((target, checkpoint.drafter, checkpoint.mtp))
+    return hollow(Modes.of(checkpoint, defaults, 131072, Chunking(4224, 10**9)))
 
 
-def sequence() -> Sequence:
+def sequence(modes: Modes) -> Sequence:
     """Sampled as in the benchmark, and 1,000 tokens in."""
     request = Request(tuple(range(CONTEXT)), temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True)
-    seq = true_shape().sequence(true_shape().order(request, "auto").settings)
+    seq = modes.sequence(modes.order(request, "auto").settings)
     seq.reply.extend([1], [])
     hollow((seq.state, seq.counts))
     return seq
@@ -77,7 +101,7 @@ def fork(seq: Sequence) -> Sequence:
 @seeming_metal()
 def verify_launches(rows: int) -> Launches:
     """From the drafter's guess to the commit: the choice of width, the pass, the controls, sampling, acceptance."""
-    base, modes = sequence(), true_shape()
+    base, modes = sequence(true_shape()), true_shape()
 
     def verify(guess: Guess, terms: mx.array, chain: Chain, gain: mx.array) -> Any:
         seq = fork(base)
@@ -93,24 +117,29 @@ def verify_launches(rows: int) -> Launches:
 
 
 @seeming_metal()
-def drafter_launches() -> Launches:
-    """From a verify's taps to the next guess."""
-    base, modes = sequence(), true_shape()
-    original = modes.drafter("dflash", base, 8)
-    hollow(original.window)
+def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
+    """From a verify's rows to the next guess."""
+    modes = true_shape(family)
+    base = sequence(modes)
+    original = hollow(modes.drafter(next(iter(modes.widths)), base, width))
 
-    def draft(taps: mx.array) -> Any:
+    def draft(rows: Rows, kept: mx.array) -> Any:
         drafter = copy.copy(original)
-        drafter.absorb_step(base, Rows(taps, taps, taps), int32(1))
+        if isinstance(drafter, MtpDrafter):
+            drafter.context = copy.copy(drafter.context)
+        elif isinstance(drafter, DFlashDrafter):
+            drafter.contexts = [copy.copy(context) for context in drafter.contexts]
+        drafter.absorb_step(base, rows, kept)
         return run_alone(drafter.guess(base))
 
-    return count_launches(draft, mx.zeros((5, 8 * 2048), mx.bfloat16))
+    final, taps = (mx.zeros((5, count * 2048), mx.bfloat16) for count in (1, 8))
+    return count_launches(draft, Rows(int32(*range(5)), final, taps), int32(3))
 
 
 @seeming_metal()
 def preview_launches(rows: int) -> Launches:
     """From the anchor to sampled drafts."""
-    base = sequence()
+    base = sequence(true_shape())
     return count_launches(lambda: run_alone(true_shape().drafter("spec", base, rows).guess(fork(base))))
 
 
@@ -153,12 +182,13 @@ _EVAL = mx.eval
 
 
 @seeming_metal()
-def run_cycles(mode: Mode, cycles: int = 200) -> tuple[float, float]:
+def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tuple[float, float]:
     """The median host seconds of a cycle, and its syncs on average. Any other read would run Metal, and fail."""
-    seq, modes, device = sequence(), true_shape(), StandInDevice()
+    modes = true_shape(family)
+    seq, device = sequence(modes), StandInDevice()
     drafter = Drafter()
     if mode != "causal":
-        source: Mode = "dflash" if mode == "auto" else mode
+        source = next(iter(modes.widths)) if mode == "auto" else mode
         drafter = AdaptiveDrafter(modes.drafter(source, seq, 8), kapitsa_policy(), free=mode == "auto")
 
     def seconds() -> float:
@@ -177,7 +207,7 @@ def run_cycles(mode: Mode, cycles: int = 200) -> tuple[float, float]:
 
 
 @seeming_metal()
-def new_after_warm_up() -> tuple[int, set[object]]:
+def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
     """The traces made, and the kernel variants first met, by requests of every kind after the warm-up."""
     variants: set[object] = set()
 
@@ -192,13 +222,15 @@ def new_after_warm_up() -> tuple[int, set[object]]:
 
         return launch
 
-    modes = build(metal.backend(recording), shallow=True)  # further layers bring no new shapes
+    modes = build(metal.backend(recording), True, family)  # further layers bring no new shapes
     kernels = modes.target.kernels
-    drafted: list[dict[str, Any]] = [{"decode": "dflash", "draft_width": width} for width in range(1, 9)]
-    for width, accept in product((2, 4, 8, 16, 32), ("exact", "threshold")):
-        drafted.append({"decode": "spec", "draft_width": width, "accept": accept})
-    drafted += [{"decode": mode} for mode in modes.available]
-    drafted += [{"decode": "diffusion", "block_size": size} for size in (1, 4, 16)]
+    drafted: list[dict[str, Any]] = [{"decode": mode} for mode in modes.available]
+    for source, widths in modes.widths.items():
+        rules = ("exact", "threshold") if source == "spec" else ("exact",)
+        drafted += [
+            {"decode": source, "draft_width": w, "accept": rule} for w, rule in product(widths, rules)
+        ]
+    drafted += [{"decode": "diffusion", "block_size": size} for size in (1, 4, 16) if modes.preview]
 
     def serve() -> tuple[int, set[object]]:
         Rehearsal(modes).every_shape()
@@ -225,18 +257,22 @@ def main() -> None:
     print("Launches           ours  mlx-lm")
     for rows in range(1, 9):
         print(f"verify, {rows} rows    {verify_launches(rows).total():5}  {mlx_lm_launches(rows).total():6}")
-    print(f"drafter           {drafter_launches().total():5}")
+    for family, width in (("dflash2", 8), ("dflash", 8), ("dflash", 16), ("mtp", 2), ("mtp", 4), ("mtp", 8)):
+        print(f"{f'{family}, {width} rows':18}{drafter_launches(family, width).total():5}")
     for rows in (8, 32):
         print(f"preview, {rows:2} rows  {preview_launches(rows).total():5}")
 
-    traces, variants = new_after_warm_up()
-    print(f"\nAfter warm-up: {traces} new traces, {len(variants)} new kernel variants")
+    print()
+    for family in FAMILIES:
+        traces, variants = new_after_warm_up(family)
+        print(f"After warm-up with {family}: {traces} new traces, {len(variants)} new kernel variants")
 
     baseline = mlx_lm_graph_seconds(1, repeats=100)
     print(f"\nHost time   ms a cycle  of mlx-lm's {baseline * 1000:.2f} ms  syncs a cycle")
-    for mode in ("causal", "auto", "dflash", "spec"):
-        seconds, syncs = run_cycles(mode)
-        print(f"{mode:10}  {seconds * 1000:10.2f}  {seconds / baseline:20.2f}  {syncs:13.2f}")
+    runs: list[tuple[str, Mode, Family]] = [(mode, mode, "dflash2") for mode in true_shape().available[:-1]]
+    for label, mode, family in [*runs, ("original", "dflash", "dflash"), ("mtp", "mtp", "mtp")]:
+        seconds, syncs = run_cycles(mode, family=family)
+        print(f"{label:10}  {seconds * 1000:10.2f}  {seconds / baseline:20.2f}  {syncs:13.2f}")
 
 
 if __name__ == "__main__":

@@ -23,9 +23,11 @@ from clover_serve.weights.checkpoint import Checkpoint
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
 
 CLOVER, PACK = CLOVER_MINI / "hf", CLOVER_MINI / "pack-kapitsa"
-QWEN, DFLASH2 = DRAFTERS_MINI / "target", DRAFTERS_MINI / "dflash2"
+QWEN, DFLASH2, DFLASH = (DRAFTERS_MINI / name for name in ("target", "dflash2", "dflash"))
 BACKENDS = ["reference", "cpu"]
 TOLERANCE = 1e-3
+WIDTHS = {"dflash": 16, "mtp": 4}  # of the vectors' free runs, with the original DFlash and the MTP head
+FIRST_CYCLES = {"dflash": (0, 0, 0, 5, 3), "mtp": (1, 3, 1, 0, 3)}  # their accept counts
 
 
 @cache
@@ -45,10 +47,10 @@ def assert_close(actual, wanted):
     np.testing.assert_allclose(np.array(actual.astype(mx.float32)), np.array(wanted), rtol=0, atol=TOLERANCE)
 
 
-def open_checkpoint(model, backend="cpu", drafter=None, dtype="float32", history_decay=False):
+def open_checkpoint(model, backend="cpu", drafter=None, dtype="float32", history_decay=False, decode="auto"):
     if not isinstance(backend, Backend):
         backend = cpu.backend() if backend == "cpu" else REFERENCE
-    options = EngineOptions(model, drafter, dtype=dtype, history_decay=history_decay)
+    options = EngineOptions(model, drafter, decode, dtype=dtype, history_decay=history_decay)
     checkpoint = Checkpoint.open(options, Kernels(backend))
     checkpoint.read()
     return checkpoint
@@ -70,9 +72,7 @@ def load_modes(model, backend="cpu", controls=None, chunk=64, context=4096, **op
     checkpoint = open_checkpoint(model, backend, **options)
     generation = Fields({**checkpoint.generation.values, **(controls or {})}, "test")
     defaults = Defaults.read(generation, checkpoint.target.config)
-    modes = Modes(
-        checkpoint.target, checkpoint.drafter, defaults, context, Chunking(chunk, 10**9), checkpoint.tokenizer
-    )
+    modes = Modes.of(checkpoint, defaults, context, Chunking(chunk, 10**9))
     modes.policies = {
         source: WidthPolicy(cheap_rows(), modes.adaptive_rows(source)) for source in modes.widths
     }
@@ -85,6 +85,20 @@ def generate(modes, prompt, segments=None, **settings):
     seq = modes.sequence(order.settings)
     drive(order.decoder(seq), seq, segments)
     return seq.reply
+
+
+def assert_first_cycles(modes, kind):
+    """The drafter of that kind starts the long sequence as the vectors have it."""
+    case, counts = qwen_sequence("long"), FIRST_CYCLES[kind]
+    tokens = 1 + sum(counts) + len(counts)
+    reply = generate(
+        modes, case["prompt_ids"], decode=kind, draft_width=WIDTHS[kind], temperature=0, max_tokens=tokens
+    )
+    assert (reply.tokens, reply.cycles, reply.accepted) == (
+        case["greedy_ids"][:tokens],
+        len(counts),
+        sum(counts),
+    )
 
 
 def drive(decoder, seq, segments=None):

@@ -13,14 +13,15 @@ from clover_serve.engine.scheduler import Scheduler
 from clover_serve.engine.shelf import Shelf
 from clover_serve.model.fields import Fields
 from clover_serve.weights.checkpoint import Checkpoint
-from tests.stack import CLOVER, DFLASH2, QWEN, generate, load_modes
+from tests.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_modes
 
 CONTEXT = 1024
+MODELS = {"clover": (CLOVER, None), "qwen": (QWEN, DFLASH2), "dflash": (QWEN, DFLASH), "mtp": (QWEN, None)}
 
 
 @cache
 def small(name):
-    model, drafter = {"clover": (CLOVER, None), "qwen": (QWEN, DFLASH2)}[name]
+    model, drafter = MODELS[name]
     return load_modes(model, drafter=drafter, context=CONTEXT)
 
 
@@ -62,8 +63,8 @@ class Rig:
         """`sequences` is the budget, in sequences that fill the context."""
         self.name, self.modes = name, small(name)
         self.modes.target.kernels.pipelined = pipelined
-        drafter = self.modes.selector.network if self.modes.selector else None
-        plan = plan_memory(Checkpoint(self.modes.target, drafter, Fields({}, ""), {}), 10**11, CONTEXT, False)
+        checkpoint = Checkpoint(self.modes.target, self.modes.dflash, Fields({}, ""), {}, mtp=self.modes.mtp)
+        plan = plan_memory(checkpoint, 10**11, CONTEXT, False)
         budget = int(sequences * plan.footprint.alone(CONTEXT)) if sequences else plan.sequences
         self.plan = replace(plan, sequences=budget, chunking=Chunking(128, 10**9), shared_rows=96)
         self.disk = disk and DiskCache(Shelf(disk, cap), identity)

@@ -157,7 +157,7 @@ def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
             state.length,
             seq.counts,
         ]
-        return pending_nodes(*arrays, *inner.window), mx.get_active_memory() - state.caches[0].nbytes
+        return pending_nodes(*arrays, *inner.windows[0]), mx.get_active_memory() - state.caches[0].nbytes
 
     samples = []
     for goal in range(2000, 20001, 2000):

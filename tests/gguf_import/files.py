@@ -229,7 +229,8 @@ def drafter_file(folder):
         "feed_forward_length": config["intermediate_size"],
         "target_layers": [tap + 1 for tap in taps],
         "attention.sliding_window": config["sliding_window"],
-        "attention.causal": config["is_causal"],
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
+        "attention.causal": config.get("is_causal"),
     }
     metadata = {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": mask}
     tensors = {

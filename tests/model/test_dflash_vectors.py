@@ -41,7 +41,7 @@ def test_the_targets_taps_and_logits_match(modes, name):
 
 @sequences
 def test_teacher_forced_cycles_match(modes, name):
-    network, prompt = modes.selector.network, CASES["sequences"][name]["prompt_ids"]
+    network, prompt = modes.dflash, CASES["sequences"][name]["prompt_ids"]
     settings = modes.order(Request(tuple(prompt), temperature=0), "auto").settings
     seq, chance = modes.sequence(settings), Steering.of(settings).chance
     drafter = modes.drafter("dflash", seq, 8)
@@ -52,7 +52,7 @@ def test_teacher_forced_cycles_match(modes, name):
     for index, cycle in enumerate(CASES["cycles"]["dflash2"][name]):
         position, anchor, key = cycle["anchor_position"], int32(cycle["anchor_id"]), f"{name}.{index}"
         block = int32(cycle["anchor_id"], *[505] * (cycle["block_size"] - 1))
-        state = DraftState(drafter.window, seq.state.length, network.full_head)
+        state = DraftState(drafter.windows, seq.state.length, network.full_head)
         [draft] = network.run([Segment(network, state, "block", block, position)])
         assert_close(draft.hidden, DRAFTS[f"{key}.hidden"])
         assert_close(draft.logits, DRAFTS[f"{key}.logits"])
@@ -60,8 +60,15 @@ def test_teacher_forced_cycles_match(modes, name):
         columns, _ = network.kernels.shortlist(draft.logits, 16)
         assert mx.array_equal(mx.sort(columns), mx.sort(DRAFTS[f"{key}.candidates"]))
 
-        guess = modes.selector.select(
-            draft.logits, draft.hidden, network.full_head.tokens, anchor, state.position, seq.counts, chance
+        guess, _ = drafter.selector.select(
+            draft.logits,
+            draft.hidden,
+            [],
+            network.full_head.tokens,
+            anchor,
+            state.position,
+            seq.counts,
+            chance,
         )
         assert guess.tokens[1:].tolist() == cycle["draft_ids"]
         assert_close(guess.confidence, mx.softmax(path_scores(key, cycle["draft_ids"]), axis=-1).max(axis=-1))

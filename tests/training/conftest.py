@@ -8,7 +8,7 @@ import pytest
 
 from clover_serve.home import clover_home
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.dflash_config import DrafterConfig
+from clover_serve.model.dflash_config import DFlash2Config
 from clover_serve.model.fields import Fields
 from clover_serve.training.scratch import random_weights
 from clover_serve.training.student import write_drafter
@@ -60,7 +60,7 @@ def drafter_config():
 @pytest.fixture(scope="session")
 def drafter(tmp_path_factory, model, drafter_config):
     target = TargetConfig.read(Fields.read(model / "config.json"))
-    config = DrafterConfig.read(Fields(drafter_config, "test"), target)
+    config = DFlash2Config.read(Fields(drafter_config, "test"), target)
     folder = tmp_path_factory.mktemp("drafter")
     write_drafter(folder, drafter_config, random_weights(config, target.hidden, target.vocabulary, seed=0))
     return folder

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from clover_serve.core import EngineOptions
-from clover_serve.decoding.drafters.dflash import Selector
+from clover_serve.decoding.drafters.dflash2 import EdgeSelector
 from clover_serve.kernels.operands import Chance
 from clover_serve.model.dflash import DraftState
 from clover_serve.model.segment import Segment
@@ -53,8 +53,8 @@ def anchors_of(cycles):
 
 
 def served_block(network, sample, position):
-    window = network.absorb(network.new_window(0), sample.taps(0, position), int32(0))
-    state = DraftState(window, int32(position), network.full_head)
+    windows = network.absorb([network.spans[0].new_window(0, 0)], sample.taps(0, position), int32(0))
+    state = DraftState(windows, int32(position), network.full_head)
     block = int32(int(sample.tokens[position]), *[network.config.mask_id] * 7)
     return network.run([Segment(network, state, "block", block, position)])[0]
 
@@ -115,8 +115,8 @@ def test_a_saved_drafter_serves_the_chains_that_training_saw(samples, tmp_path, 
         assert_close(hidden[0, block], trace.hidden)
         counts = np.bincount(sample.tokens[sample.reply_start : position + 1], minlength=512).astype(np.int32)
         anchor, tokens = int32(int(sample.tokens[position])), network.full_head.tokens
-        chain = Selector(network).select(
-            trace.logits, trace.hidden, tokens, anchor, int32(position), mx.array(counts), chance
+        chain, _ = EdgeSelector(network).select(
+            trace.logits, trace.hidden, [], tokens, anchor, int32(position), mx.array(counts), chance
         )
         served.append(
             int(np.cumprod(np.array(chain.tokens) == sample.tokens[position : position + 8]).sum()) - 1

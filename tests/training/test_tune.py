@@ -18,7 +18,7 @@ from clover_serve.training.fit import Trainer
 from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example, Teacher
 from clover_serve.weights.tuned import tuned_drafter
-from tests.stack import generate, load_modes
+from tests.stack import DFLASH, generate, load_modes
 from tests.training.conftest import RING, forget_tuning
 
 
@@ -126,6 +126,7 @@ def test_what_can_be_refused_is_refused_before_the_target_loads(
         return capsys.readouterr().err.splitlines()[-1]
 
     assert "no drafter to tune" in refusal("--drafter", "none")
+    assert "is not a DFlash2 drafter" in refusal("--drafter", DFLASH)
     (tmp_path / "bad.jsonl").write_text(
         '{"prompt": "a"}\n{"prompt": "b", "chat_template_kwargs": {"tools": 1}}'
     )

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5, qwen3_5_moe
 
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.dflash_config import DrafterConfig
+from clover_serve.model.dflash_config import DFlash2Config
 from clover_serve.model.fields import Fields
 from clover_serve.weights.files import open_tensors
 from clover_serve.weights.synthetic import CLOVER as CLOVER_NUMBERS
@@ -96,7 +96,7 @@ def test_the_drafter_is_quantized_unless_float32_is_asked_for(dtype, bits):
     layer = drafter.layers[0]
     matrices = [
         drafter.fc,
-        *drafter.context_kv,
+        *drafter.context_keys[0].kv,
         *layer.qkv,
         layer.out_proj,
         layer.mlp.gate_up,
@@ -109,8 +109,8 @@ def test_the_drafter_is_quantized_unless_float32_is_asked_for(dtype, bits):
 def test_the_real_configs_give_the_shapes_that_the_checks_use(name):
     config = TargetConfig.read(Fields.read(shared(f"real/clover/{name}")))
     assert config == TargetConfig.read(Fields(CLOVER_NUMBERS, "ours"))
-    drafter = DrafterConfig.read(Fields.read(shared("real/drafters/dflash2.config.json")), config)
-    assert drafter == DrafterConfig.read(Fields(DFLASH2_NUMBERS, "ours"), config)
+    drafter = DFlash2Config.read(Fields.read(shared("real/drafters/dflash2.config.json")), config)
+    assert drafter == DFlash2Config.read(Fields(DFLASH2_NUMBERS, "ours"), config)
     qwen = TargetConfig.read(Fields.read(shared("real/qwen3.6/config.json")))
     assert (qwen.attention, qwen.delta, qwen.moe, qwen.preview) == (
         config.attention,

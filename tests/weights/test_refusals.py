@@ -88,7 +88,8 @@ def test_a_faulty_tensor_is_refused(tmp_path, name, value, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["DFlashDraftModel"]}, "architectures"),
+        ({"architectures": ["Eagle3DraftModel"]}, "architectures"),
+        ({"architectures": ["DFlashDraftModel"]}, "unknown tensor 'candidate_selector."),
         ({"num_target_layers": 40}, "4 for a drafter of this model"),
         ({"output_multiplier": 2}, "output_multiplier"),
         ({"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}, "unknown tensor 'layers.1."),

@@ -8,6 +8,8 @@ from ..core import Mode, Request
 from ..errors import RequestError
 from ..model.config import BLOCK_SIZES
 from ..model.dflash import DFlash
+from ..model.dflash2 import DFlash2
+from ..model.mtp import Mtp
 from ..model.segment import Passes
 from ..model.target import Target
 from ..weights.checkpoint import Checkpoint
@@ -16,8 +18,11 @@ from .controls import Controls
 from .diffusion import decode_diffusion
 from .drafters.adaptive import AdaptiveDrafter
 from .drafters.base import BlockDrafter, Drafter
-from .drafters.dflash import DFlashDrafter, Selector
+from .drafters.dflash import DFlashDrafter
+from .drafters.dflash2 import EdgeSelector
+from .drafters.mtp import MOST_ROWS, MtpDrafter
 from .drafters.preview import PreviewDrafter, PreviewReader
+from .drafters.selector import Selector
 from .guide import Grammars, Guide
 from .policy import WidthPolicy
 from .reply import Reply
@@ -33,8 +38,11 @@ NO_PREVIEW = (
     "them from Clover; use a Preview GGUF or the MLX pack"
 )
 WHY_NOT: dict[Mode, str] = {
-    "dflash": "it needs a DFlash2 drafter; start the server with --drafter",
-    "mtp": "MTP heads are not supported",
+    "dflash": "it needs a DFlash2 or DFlash drafter; start the server with --drafter",
+    "mtp": (
+        "no MTP head is loaded. Most MLX packs have none, so give one with --drafter; beside a DFlash drafter, "
+        "the model's own is loaded only with --decode mtp"
+    ),
     "spec": NO_PREVIEW,
     "diffusion": NO_PREVIEW,
 }
@@ -59,6 +67,7 @@ class Modes:
         context: int,
         chunking: Chunking,
         tokenizer: Path | None = None,
+        mtp: Mtp | None = None,
     ) -> None:
         self.target = target
         self.defaults = defaults
@@ -68,7 +77,8 @@ class Modes:
         controls = Controls(target.kernels, defaults, target.config.mask_id)
         self.sampler = Sampler(target.kernels, controls)
         self.grammars = Grammars(tokenizer, target.config.vocabulary, defaults.stop_ids)
-        self.selector = Selector(dflash) if dflash else None
+        self.dflash, self.mtp = dflash, mtp
+        self.selectors: dict[Mode, Selector] = {}  # for each drafter that has a network of its own
         self.reader = PreviewReader(self.sampler)
         self.policies: dict[Mode, WidthPolicy] = {}  # filled at warm-up, once the costs are known
 
@@ -76,6 +86,12 @@ class Modes:
         self.widths: dict[Mode, tuple[int, ...]] = {}
         if dflash:
             self.widths["dflash"] = tuple(range(1, dflash.config.block_size + 1))
+            self.selectors["dflash"] = (
+                EdgeSelector(dflash) if isinstance(dflash, DFlash2) else Selector(dflash)
+            )
+        if mtp:
+            self.widths["mtp"] = tuple(range(1, MOST_ROWS + 1))
+            self.selectors["mtp"] = Selector(mtp)
         if self.preview:
             self.widths["spec"] = BLOCK_SIZES[1:]
         diffusion: tuple[Mode, ...] = ("diffusion",) if self.preview else ()
@@ -83,7 +99,15 @@ class Modes:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, defaults: Defaults, context: int, chunking: Chunking) -> "Modes":
-        return cls(checkpoint.target, checkpoint.drafter, defaults, context, chunking, checkpoint.tokenizer)
+        return cls(
+            checkpoint.target,
+            checkpoint.drafter,
+            defaults,
+            context,
+            chunking,
+            checkpoint.tokenizer,
+            checkpoint.mtp,
+        )
 
     def order(self, request: Request, default_mode: Mode) -> Order:
         """Raises RequestError. It touches no array, so any thread may call it."""
@@ -114,8 +138,11 @@ class Modes:
 
     def drafter(self, source: Mode, seq: Sequence, width: int, lossy: bool = False) -> BlockDrafter:
         if source == "dflash":
-            assert self.selector is not None
-            return DFlashDrafter(self.selector, width)
+            assert self.dflash is not None
+            return DFlashDrafter(self.dflash, self.selectors[source], seq, width)
+        if source == "mtp":
+            assert self.mtp is not None
+            return MtpDrafter(self.mtp, self.selectors[source], seq, width)
         assert self.preview is not None
         return PreviewDrafter(
             self.reader.likeliest if lossy else self.reader.drawn, self.preview.mask_id, width

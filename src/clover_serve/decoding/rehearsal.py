@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..core import Mode, Request
+from ..kernels.operands import TAPE_ROWS
 from ..model.config import BLOCK_SIZES
 from ..model.segment import Passes, run_alone
 from ..model.state import int32
@@ -86,15 +87,16 @@ class Rehearsal:
         self.blocks(BLOCK_SIZES[-1:], sampled=False)
 
     def drafted_cycles(self, prompt_length: int, sampled: bool) -> None:
-        seq = self.sequence(prompt_length, sampled)
-        seq.chunking = Chunking(min(1024, seq.chunking.rows), seq.chunking.area)
-        source = next(iter(self.modes.widths), None)
-        drafter = self.modes.drafter(source, seq, self.modes.adaptive_rows(source)) if source else None
-        run_alone(first_token(seq, drafter or Drafter(), self.modes.sampler.exact))
-        for rows in range(1, ADAPTIVE_ROWS + 1):
-            self.cycles(seq, Filler(rows, max(rows - 1, 1)), 1)
-        if drafter is not None:
-            self.widths(seq, drafter, self.modes.widths["dflash"] if source == "dflash" else (drafter.width,))
+        modes = self.modes
+        for source in modes.selectors or [next(iter(modes.widths), None)]:
+            seq = self.sequence(prompt_length, sampled)
+            seq.chunking = Chunking(min(1024, seq.chunking.rows), seq.chunking.area)
+            drafter = modes.drafter(source, seq, modes.adaptive_rows(source)) if source else None
+            run_alone(first_token(seq, drafter or Drafter(), modes.sampler.exact))
+            for rows in range(1, ADAPTIVE_ROWS + 1):
+                self.cycles(seq, Filler(rows, max(rows - 1, 1)), 1)
+            if source and drafter:
+                self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
 
     def widths(self, seq: Sequence, drafter: BlockDrafter, widths: tuple[int, ...]) -> None:
         guess = run_alone(drafter.queue_guess(seq))
@@ -103,6 +105,9 @@ class Rehearsal:
             mx.eval(self.kernels.compiled(choose_chain)(guess, mx.ones((3, rows - 1)), fallback, mx.zeros(1)))
         for drafter.width in widths if self.kernels.backend.lazy else widths[-1:]:
             self.cycles(seq, drafter, 1)
+            if drafter.width > TAPE_ROWS:  # it leaves a longer tape, which is met once and then ended
+                self.cycles(seq, drafter, 1)
+                self.cycles(seq, Drafter(), 1)
 
     def blocks(self, sizes: tuple[int, ...], sampled: bool) -> None:
         if preview := self.modes.preview:

@@ -1,94 +1,90 @@
-"""DFlash2: a small transformer that drafts a whole block at once from the target's taps."""
+"""DFlash: a small transformer that drafts a whole block at once from the target's taps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from ..kernels import Kernels
-from ..kernels.operands import Codebooks, HeadWeights, Matrix, Projection
-from .dflash_config import DrafterConfig
+from ..kernels.operands import HeadWeights, Matrix, Projection
+from .dflash_config import DFlashConfig
+from .drafting import Head, Span, Window
 from .layers import Mlp, project
 from .segment import Segment, Trace, join_rows, split_rows
-from .state import CACHE_ROW_MULTIPLE, int32, whole_tiles
 
-
-@dataclass(frozen=True)
-class Conv:
-    projection: mx.array  # dense [side * tap * groups, hidden]
-    base: mx.array  # [side, tap, hidden]
+Stream = tuple[mx.array, mx.array]
+"""One block's residual stream, and the same normed for the next sublayer."""
 
 
 @dataclass(frozen=True)
 class DraftLayer:
+    span: int  # in DFlash.spans
+    slot: int  # in that span's cache
+    causal: bool
     input_norm: mx.array
-    attention_conv: Conv
     qkv: Projection
     heads: HeadWeights
     out_proj: Matrix
     post_norm: mx.array
-    mlp_conv: Conv
     mlp: Mlp
 
 
 @dataclass(frozen=True)
-class Head:
-    """Some or all rows of the target's head."""
+class ContextKeys:
+    """What makes the keys and values of all of a span's layers at once."""
 
-    matrix: Matrix
-    tokens: mx.array  # int32: the token of each row
-
-
-class Window(NamedTuple):
-    """The keys and values that the drafter has made of a sequence's latest taps."""
-
-    cache: mx.array  # [layers, 2, KV heads, capacity, head dim]
-    first: mx.array  # int32 [1]: the position of the cache's first row
+    kv: Projection  # every layer's [k | v]
+    key_norms: mx.array  # [layers, head dim]
 
 
 class DraftState(NamedTuple):
     """What a segment of the drafter follows."""
 
-    window: Window
-    position: mx.array  # int32 [1]: the anchor's. The window holds the positions before it
+    windows: list[Window]  # per span
+    position: mx.array  # int32 [1]: the anchor's. The windows hold the positions before it
     head: Head
 
 
 @dataclass(eq=False)
 class DFlash:
-    config: DrafterConfig
+    config: DFlashConfig
     kernels: Kernels
     dtype: mx.Dtype
     embedding: Matrix
     fc: Matrix
     hidden_norm: mx.array
-    context_kv: Projection  # every layer's [k | v]
-    key_norms: mx.array  # [layers, head dim]
+    spans: list[Span]  # the sliding layers and the full ones, if it has any of either
+    context_keys: list[ContextKeys]  # per span
     layers: list[DraftLayer]
     final_norm: mx.array
     full_head: Head
     trimmed_head: Head
-    hidden_projection: Matrix
-    codebooks: Codebooks
 
-    def new_window(self, first: int) -> Window:
-        shape, capacity = self.config.attention, whole_tiles(self.config.window + CACHE_ROW_MULTIPLE)
-        cache = mx.zeros((len(self.layers), 2, shape.kv_heads, capacity, shape.head_dim), self.dtype)
-        return Window(cache, int32(first))
+    def context(self, taps: mx.array) -> mx.array:
+        """What every layer makes its keys and values of. A row depends on its own taps alone."""
+        return self.kernels.add_norm(
+            self.kernels.linear(taps, self.fc), None, self.hidden_norm, self.config.eps
+        )[1]
 
-    def absorb(self, window: Window, taps: mx.array, position: mx.array) -> Window:
-        """Add the taps of the rows from `position` on. Those of rejected rows are never read, and get overwritten."""
-        kernels, eps = self.kernels, self.config.eps
-        _, context = kernels.add_norm(kernels.linear(taps, self.fc), None, self.hidden_norm, eps)
-        projected = project(kernels, context, self.context_kv)
-        fresh = kernels.split_context(projected, position, self.key_norms, self.layers[0].heads.periods, eps)
-        return Window(mx.slice_update(window.cache, fresh, position - window.first, axes=(3,)), window.first)
+    def remember(self, span: int, window: Window, context: mx.array, position: mx.array) -> Window:
+        keys, periods = self.context_keys[span], self.layers[0].heads.periods
+        projected = project(self.kernels, context, keys.kv)
+        fresh = self.kernels.split_context(projected, position, keys.key_norms, periods, self.config.eps)
+        return window.written(fresh, position)
+
+    def absorb(self, windows: list[Window], taps: mx.array, position: mx.array) -> list[Window]:
+        """Add the taps of the rows from `position` on."""
+        context = self.context(taps)
+        return [self.remember(span, window, context, position) for span, window in enumerate(windows)]
 
     def run(self, segments: Sequence[Segment]) -> list[Trace]:
         """Each segment is a block that starts with its anchor. A trace covers the rows after the anchor."""
         states: list[DraftState] = [segment.state for segment in segments]
-        blocks = [(s.tokens, state.window, state.position) for s, state in zip(segments, states, strict=True)]
+        blocks = [
+            (s.tokens, state.windows, state.position) for s, state in zip(segments, states, strict=True)
+        ]
         alone = len(segments) == 1
         hidden = (self.kernels.compiled(self.forward) if alone else self.forward)(blocks)
         return [
@@ -96,42 +92,38 @@ class DFlash:
             for h, state in zip(hidden, states, strict=True)
         ]
 
-    def forward(self, blocks: list[tuple[mx.array, Window, mx.array]]) -> list[mx.array]:
-        kernels, config = self.kernels, self.config
+    def forward(self, blocks: list[tuple[mx.array, list[Window], mx.array]]) -> list[mx.array]:
+        kernels = self.kernels
         rows = [tokens.shape[0] for tokens, _, _ in blocks]
-        places = [(window.cache, position, position - window.first) for _, window, position in blocks]
+        places = [
+            (position, [(window.cache, position - window.first) for window in windows])
+            for _, windows, position in blocks
+        ]
 
-        def attend(index: int, u: mx.array) -> mx.array:
-            layer, mixed = self.layers[index], []
+        def attend(layer: DraftLayer, u: mx.array) -> mx.array:
+            reach, mixed = self.spans[layer.span].reach, []
             projected = split_rows(project(kernels, u, layer.qkv), rows)
-            for qkv, (cache, position, length) in zip(projected, places, strict=True):
+            for qkv, (position, caches) in zip(projected, places, strict=True):
                 q, fresh = kernels.split_heads(qkv, position, layer.heads)
-                mixed.append(
-                    kernels.attend(q, fresh, cache, length, None, index, config.causal, config.window)
-                )
+                cache, length = caches[layer.span]
+                mixed.append(kernels.attend(q, fresh, cache, length, None, layer.slot, layer.causal, reach))
             return kernels.linear(join_rows(mixed), layer.out_proj)
 
-        def filter_in(
-            streams: list[tuple[mx.array, mx.array]], conv: Conv
-        ) -> tuple[mx.array, list[mx.array]]:
-            filtered = [kernels.conv_in(u, conv.projection, conv.base) for _, u in streams]
-            return join_rows([u for u, _ in filtered]), [adjust for _, adjust in filtered]
-
-        def filter_out(
-            update: mx.array, adjusts: list[mx.array], conv: Conv, norm: mx.array
-        ) -> list[tuple[mx.array, mx.array]]:
-            return [
-                kernels.conv_out_norm(x, z, adjust, conv.base, norm, config.eps)
-                for (x, _), z, adjust in zip(streams, split_rows(update, rows), adjusts, strict=True)
-            ]
-
-        # Per block: the residual stream, and the same normed for the next sublayer.
         embedded = [kernels.embed(tokens, self.embedding, self.dtype) for tokens, _, _ in blocks]
-        streams = [kernels.add_norm(x, None, self.layers[0].input_norm, config.eps) for x in embedded]
+        streams = [kernels.add_norm(x, None, self.layers[0].input_norm, self.config.eps) for x in embedded]
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
-            u, adjusts = filter_in(streams, layer.attention_conv)
-            streams = filter_out(attend(index, u), adjusts, layer.attention_conv, layer.post_norm)
-            u, adjusts = filter_in(streams, layer.mlp_conv)
-            streams = filter_out(layer.mlp(kernels, u), adjusts, layer.mlp_conv, next_norm)
+            streams = self.sublayer(2 * index, partial(attend, layer), streams, layer.post_norm)
+            streams = self.sublayer(2 * index + 1, partial(layer.mlp, kernels), streams, next_norm)
         return [normed[1:] for _, normed in streams]
+
+    def sublayer(
+        self, index: int, function: Callable[[mx.array], mx.array], streams: list[Stream], next_norm: mx.array
+    ) -> list[Stream]:
+        """Add an attention's or an MLP's output to the streams. `index` counts both kinds."""
+        inputs = [u for _, u in streams]
+        updates = split_rows(function(join_rows(inputs)), [u.shape[0] for u in inputs])
+        return [
+            self.kernels.add_norm(x, update, next_norm, self.config.eps)
+            for (x, _), update in zip(streams, updates, strict=True)
+        ]

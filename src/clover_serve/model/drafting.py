@@ -34,7 +34,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Span:
-    """Neighbouring layers that see equally far back, and so share a Window. `--kv-bits` never rounds it."""
+    """Layers that see equally far back, and so share a Window. `--kv-bits` never rounds it."""
 
     name: str  # its key in a restore point's notes
     layers: int

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from ..kernels.reference.dense import rms_norm, silu
-from ..model.dflash_config import DrafterConfig
+from ..model.dflash_config import DFlash2Config
 from .batches import Batch
 from .student import Changes, Student
 
@@ -85,7 +85,7 @@ def two_taps(z: mx.array, taps: list[mx.array]) -> mx.array:
     return (taps[0] * blocks + taps[1] * previous).reshape(z.shape)
 
 
-def visibility(config: DrafterConfig, rows: mx.array, keys: mx.array) -> mx.array:
+def visibility(config: DFlash2Config, rows: mx.array, keys: mx.array) -> mx.array:
     """[samples, 1, rows, keys], from their positions. A row sees the context before its anchor, and its block."""
     index = mx.arange(rows.shape[1])
     block, context = index // config.block_size, keys.shape[1] - rows.shape[1]

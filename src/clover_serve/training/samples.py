@@ -9,7 +9,7 @@ import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from ..model.dflash_config import DrafterConfig
+from ..model.dflash_config import DFlash2Config
 
 FORMAT = "1"
 TAP_BYTES = 2  # bfloat16, which NumPy holds as its bits
@@ -17,12 +17,12 @@ TAP_BYTES = 2  # bfloat16, which NumPy holds as its bits
 Ints = npt.NDArray[np.int32]
 
 
-def oldest_seen(config: DrafterConfig, anchor: int) -> int:
+def oldest_seen(config: DFlash2Config, anchor: int) -> int:
     """The first position in the window of a block whose anchor is at `anchor`."""
     return max(anchor - config.window + 1, 0)
 
 
-def sample_bytes(config: DrafterConfig, hidden: int, prompt: int, reply: int) -> int:
+def sample_bytes(config: DFlash2Config, hidden: int, prompt: int, reply: int) -> int:
     return (prompt - oldest_seen(config, prompt) + reply) * (len(config.taps) * hidden * TAP_BYTES + 4)
 
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ..core import EngineOptions
 from ..model.config import TargetConfig
-from ..model.dflash_config import DrafterConfig
+from ..model.dflash_config import DFlash2Config
 from ..model.fields import Fields
 from .fit import Recipe, Trainer
 from .student import write_drafter
@@ -33,7 +33,7 @@ def train_drafter(
     tokens as anchors, or up to 512 if samples are long, so `epochs` sets the time.
     """
     target = TargetConfig.read(Fields.read(model / "config.json"))
-    shape = DrafterConfig.read(Fields(config, "the drafter's config"), target)
+    shape = DFlash2Config.read(Fields(config, "the drafter's config"), target)
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         write_drafter(work / "random", config, random_weights(shape, target.hidden, target.vocabulary, seed))
@@ -43,7 +43,7 @@ def train_drafter(
         Trainer(options, samples, Recipe(epochs, None, learning_rate, seed), work).train(out)
 
 
-def random_weights(config: DrafterConfig, hidden: int, vocabulary: int, seed: int) -> dict[str, mx.array]:
+def random_weights(config: DFlash2Config, hidden: int, vocabulary: int, seed: int) -> dict[str, mx.array]:
     """In bfloat16. The convolutions start close to the identity, and the selector close to indifference."""
     keys = iter(mx.random.split(mx.random.key(seed), 4 + 9 * config.layers))
 

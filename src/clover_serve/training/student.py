@@ -16,6 +16,7 @@ from ..errors import CloverError
 from ..kernels import Kernels
 from ..kernels.backend import on_gpu
 from ..kernels.operands import Matrix
+from ..model.dflash2 import DFlash2
 from ..model.fields import Fields
 from ..weights.checkpoint import Checkpoint
 from ..weights.dflash import drafter_tensors
@@ -38,7 +39,7 @@ class Student:
     def __init__(self, options: EngineOptions, samples: Sequence[Sample]) -> None:
         assert options.drafter is not None
         checkpoint = Checkpoint.open(options, Kernels())  # never read, but for the embedding and the head
-        assert checkpoint.drafter is not None
+        assert isinstance(checkpoint.drafter, DFlash2)
         self.config = checkpoint.drafter.config
         self.config_json = dict(Fields.read(options.drafter / CONFIG).values)
         self.hidden = checkpoint.target.config.hidden

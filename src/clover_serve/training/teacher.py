@@ -12,6 +12,7 @@ from tqdm import tqdm
 from ..core import EngineOptions, Request
 from ..decoding.reply import Reply
 from ..engine import startup
+from ..model.dflash2 import DFlash2
 from ..model.segment import Segment, run_alone
 from ..model.state import int32
 from ..weights.checkpoint import Checkpoint
@@ -31,7 +32,7 @@ class Teacher:
         kernels = startup.start_kernels(options)
         release_memory()
         checkpoint = Checkpoint.open(options, kernels)
-        assert checkpoint.drafter is not None
+        assert isinstance(checkpoint.drafter, DFlash2)
         self.config = checkpoint.drafter.config
         self.max_tokens = max_tokens
         self.modes, _ = startup.load(checkpoint, options)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..core import EngineOptions
 from ..errors import CloverError
 from ..model.config import TargetConfig
-from ..model.dflash_config import DrafterConfig
+from ..model.dflash_config import DFlash2Config, is_dflash2
 from ..model.fields import Fields
 from ..weights.disk import amount
 from ..weights.files import weight_files
@@ -38,7 +38,11 @@ def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_t
     if options.drafter is None:
         raise CloverError("This model has no drafter to tune. Give a DFlash2 drafter with --drafter.")
     target = TargetConfig.read(Fields.read(options.model / "config.json"))
-    config = DrafterConfig.read(Fields.read(options.drafter / "config.json"), target)
+    if not is_dflash2(fields := Fields.read(options.drafter / "config.json")):
+        raise CloverError(
+            f"{options.drafter} is not a DFlash2 drafter, and no other kind can be tuned. Give one with --drafter."
+        )
+    config = DFlash2Config.read(fields, target)
     read_dense(options.drafter)  # a quantized one is refused now, not after the replies
     start = tuned_drafter(options.model, options.drafter) or options.drafter
     destination, options = tuned_folder(options.model, options.drafter), replace(options, drafter=start)

@@ -1,20 +1,26 @@
-"""A model and its drafter, validated and sized before any weight is read."""
+"""A model and its drafters, validated and sized before any weight is read."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core import EngineOptions
+from ..errors import CloverError
 from ..kernels import Kernels
 from ..model.config import TargetConfig
 from ..model.dflash import DFlash
-from ..model.dflash_config import DrafterConfig
+from ..model.dflash_config import read_drafter_config
 from ..model.drafting import Span
 from ..model.fields import Fields
+from ..model.mtp import Mtp
 from ..model.target import Target
 from .dflash import build_dflash, drafter_tensors
 from .files import open_tensors
+from .mtp import MODEL_TYPE, Stored, build_mtp, find_head, head_tensors, norms_hold_their_one
 from .target import build_target, target_tensors
 from .tensors import Tensors, arrays_in
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,11 +30,13 @@ class Checkpoint:
     generation: Fields  # generation_config.json, empty if there is none
     unread: dict[str, Tensors]
     tokenizer: Path | None = None
+    mtp: Mtp | None = None
 
     @classmethod
     def open(cls, options: EngineOptions, kernels: Kernels) -> "Checkpoint":
         config = TargetConfig.read(Fields.read(options.model / "config.json"))
-        tensors = target_tensors(options.model, open_tensors(options.model), options.dtype)
+        stored = open_tensors(options.model)
+        tensors = target_tensors(options.model, stored, options.dtype)
         target = build_target(config, tensors, kernels, options.history_decay)
         target.kv_bits = options.kv_bits
         checkpoint = cls(
@@ -38,27 +46,48 @@ class Checkpoint:
             {"model": tensors},
             options.model / "tokenizer.json",
         )
-        if folder := options.drafter:
-            drafter_config = DrafterConfig.read(Fields.read(folder / "config.json"), config)
-            checkpoint.unread["drafter"] = drafter_tensors(folder, open_tensors(folder), target.dtype)
-            checkpoint.drafter = build_dflash(drafter_config, checkpoint.unread["drafter"], target)
+        if options.drafter:
+            checkpoint._open_drafter(options.drafter)
+        # DFlash drafts as well as the model's own head, in one pass. Beside it, the head would only take memory.
+        if not checkpoint.mtp and (options.decode == "mtp" or not checkpoint.drafter):
+            checkpoint._open_own_head(options.model, stored, needed=options.decode == "mtp")
         return checkpoint
+
+    def _open_drafter(self, folder: Path) -> None:
+        fields = Fields.read(folder / "config.json")
+        if fields.get("model_type") == MODEL_TYPE:
+            self._open_mtp(folder, open_tensors(folder), trunk={})
+            return
+        config = read_drafter_config(fields, self.target.config)
+        self.unread["drafter"] = drafter_tensors(folder, open_tensors(folder), self.target.dtype)
+        self.drafter = build_dflash(config, self.unread["drafter"], self.target)
+
+    def _open_own_head(self, folder: Path, stored: Stored, needed: bool) -> None:
+        """A faulty head stops the start only if the user asked for it."""
+        try:
+            if head := find_head(folder, stored):
+                self._open_mtp(folder, head, stored)
+        except CloverError as error:
+            if needed:
+                raise CloverError(f"The MTP head cannot be loaded. {error}") from None
+            log.warning("Going on without the MTP head, so replies will be slower. %s", error)
+
+    def _open_mtp(self, folder: Path, head: Stored, trunk: Stored) -> None:
+        tensors = head_tensors(folder, head, self.target.dtype)
+        self.mtp = build_mtp(tensors, self.target, norms_hold_their_one(head, trunk))
+        self.unread["MTP head"] = tensors
 
     @property
     def nbytes(self) -> int:
         """The memory that the weights take once read. Borrowed ones count once."""
-        return sum({id(array): array.nbytes for array in arrays_in((self.target, self.drafter))}.values())
+        return sum(
+            {id(array): array.nbytes for array in arrays_in((self.target, self.drafter, self.mtp))}.values()
+        )
 
     @property
     def spans(self) -> list[Span]:
         """The caches that a sequence may keep for its drafter."""
-        if not (drafter := self.drafter):
-            return []
-        return [
-            Span(
-                "dflash", len(drafter.layers), drafter.config.attention, drafter.config.window, drafter.dtype
-            )
-        ]
+        return [*(self.drafter.spans if self.drafter else []), *([self.mtp.span] if self.mtp else [])]
 
     def read(self) -> None:
         for part in list(self.unread):

@@ -1,98 +1,92 @@
-"""Builds the DFlash2 drafter."""
+"""Builds a DFlash or DFlash2 drafter."""
 
 from pathlib import Path
 
 import mlx.core as mx
 
 from ..kernels.operands import Codebooks, HeadWeights, Matrix
-from ..model.dflash import Conv, DFlash, DraftLayer, Head
-from ..model.dflash_config import DrafterConfig
-from ..model.layers import Mlp
+from ..model.dflash import ContextKeys, DFlash, DraftLayer
+from ..model.dflash2 import Conv, DFlash2
+from ..model.dflash_config import DFlash2Config, DFlashConfig
+from ..model.drafting import Span
 from ..model.target import Target
-from .matrices import join, quantize_for_drafting
+from .drafting import shrink, shrink_mlp, trim_head, whole_head
+from .matrices import join
 from .target import PREFIX, build_mlp
 from .tensors import Tensors
-
-COMMON_TOKENS = 98_304
-"""Qwen's ids below this cover English and code. The head is nearly half of a drafting pass."""
-
-SPECIAL_TOKENS = 512
-"""The control tokens lie among the vocabulary's last ids. With these, the head's rows are a multiple of 8."""
 
 
 def drafter_tensors(folder: Path, stored: dict[str, mx.array], dtype: mx.Dtype) -> Tensors:
     return Tensors(folder, {PREFIX.sub("", name): array for name, array in stored.items()}, dtype)
 
 
-def build_dflash(config: DrafterConfig, tensors: Tensors, target: Target) -> DFlash:
+def build_dflash(config: DFlashConfig, tensors: Tensors, target: Target) -> DFlash:
     """The drafter, with its weights still unread. It borrows the target's embedding and head."""
-    hidden, vocabulary = target.config.hidden, target.config.vocabulary
-    built = [tensors.stage(build_layer(config, tensors, f"layers.{i}", hidden)) for i in range(config.layers)]
-    layers = [layer for layer, _ in built]
-    predecessor, successor = (
-        tensors.take(f"candidate_selector.{side}_codebook", (vocabulary, config.rank))
-        for side in ("predecessor", "successor")
-    )
-    drafter = DFlash(
+    drafter = build_common(config, tensors, target)
+    if isinstance(config, DFlash2Config):
+        drafter = add_second_version(drafter, config, tensors)
+    tensors.finish()
+    target.taps = config.taps
+    return tensors.stage(drafter)
+
+
+def build_common(config: DFlashConfig, tensors: Tensors, target: Target) -> DFlash:
+    hidden = target.config.hidden
+    built = [tensors.stage(build_layer(config, tensors, index, hidden)) for index in range(config.layers)]
+    spans, context_keys = [], []
+    for index, slides in enumerate(span_kinds(config)):
+        own = [(layer, kv) for layer, kv in built if layer.span == index]
+        name, reach = ("dflash", config.window) if slides else ("dflash_full", None)
+        spans.append(Span(name, len(own), config.attention, reach, target.dtype))
+        context_keys.append(
+            ContextKeys(
+                kv=join(*(matrix for _, kv in own for matrix in kv)),
+                key_norms=mx.stack([layer.heads.key_norm for layer, _ in own]),
+            )
+        )
+    return DFlash(
         config=config,
         kernels=target.kernels,
         dtype=target.dtype,
         embedding=target.embedding,
         fc=shrink(tensors.matrix("fc", hidden, len(config.taps) * hidden), tensors.dtype),
         hidden_norm=tensors.float32("hidden_norm.weight", hidden),
-        context_kv=join(*(matrix for _, kv in built for matrix in kv)),
-        key_norms=mx.stack([layer.heads.key_norm for layer in layers]),
-        layers=layers,
+        spans=spans,
+        context_keys=context_keys,
+        layers=[layer for layer, _ in built],
         final_norm=tensors.float32("norm.weight", hidden),
-        full_head=Head(target.head, mx.arange(vocabulary)),
+        full_head=whole_head(target.head),
         trimmed_head=trim_head(target.head),
-        hidden_projection=tensors.matrix("candidate_selector.hidden_projection", config.rank, hidden),
-        codebooks=Codebooks(predecessor, successor),
     )
-    tensors.finish()
-    target.taps = config.taps
-    return tensors.stage(drafter)
 
 
-def shrink(matrix: Matrix, dtype: mx.Dtype) -> Matrix:
-    """4 bits make a drafter much faster, and cannot change a reply. float32 asks for no rounding at all."""
-    return matrix if dtype == mx.float32 else quantize_for_drafting(matrix)
-
-
-def trim_head(head: Matrix) -> Head:
-    vocabulary = head.out_features
-    if vocabulary <= COMMON_TOKENS + SPECIAL_TOKENS:
-        return Head(head, mx.arange(vocabulary))
-    tokens = mx.concatenate([mx.arange(COMMON_TOKENS), mx.arange(vocabulary - SPECIAL_TOKENS, vocabulary)])
-    return Head(head.take(tokens), tokens)
+def span_kinds(config: DFlashConfig) -> list[bool]:
+    """For each span, whether its layers slide."""
+    return list(dict.fromkeys(config.sliding))
 
 
 def build_layer(
-    config: DrafterConfig, tensors: Tensors, name: str, hidden: int
+    config: DFlashConfig, tensors: Tensors, index: int, hidden: int
 ) -> tuple[DraftLayer, list[Matrix]]:
     """The layer, and its key and value projections on their own."""
-    shape, dtype = config.attention, tensors.dtype
+    name, slides = f"layers.{index}", config.sliding[index]
+    shape, dtype, yarn = config.attention, tensors.dtype, config.yarn
     width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     sizes = {"q": (width, hidden), "k": (kv_width, hidden), "v": (kv_width, hidden), "o": (hidden, width)}
     q, k, v, o = (
         shrink(tensors.matrix(f"{name}.self_attn.{p}_proj", *size), dtype) for p, size in sizes.items()
     )
-    mlp = build_mlp(tensors, f"{name}.mlp", config.mlp_width, hidden)
-
-    def conv(module: str) -> Conv:
-        projection = tensors.matrix(
-            f"{name}.{module}.kernel_projection", 4 * hidden // config.conv_group, hidden
-        )
-        return Conv(projection.dense(dtype), tensors.float32(f"{name}.{module}.base_kernel", 2, 2, hidden))
-
+    gain = yarn.gain if yarn else 1  # the whole head is rotated, so the norm before may apply it
     layer = DraftLayer(
+        span=span_kinds(config).index(slides),
+        slot=config.sliding[:index].count(slides),
+        causal=config.causal if slides else config.full_causal,
         input_norm=tensors.float32(f"{name}.input_layernorm.weight", hidden),
-        attention_conv=conv("attention_conv"),
         qkv=join(q, k, v),
         heads=HeadWeights(
-            query_norm=tensors.float32(f"{name}.self_attn.q_norm.weight", shape.head_dim),
-            key_norm=tensors.float32(f"{name}.self_attn.k_norm.weight", shape.head_dim),
-            periods=shape.periods(),
+            query_norm=gain * tensors.float32(f"{name}.self_attn.q_norm.weight", shape.head_dim),
+            key_norm=gain * tensors.float32(f"{name}.self_attn.k_norm.weight", shape.head_dim),
+            periods=yarn.periods(shape) if yarn else shape.periods(),
             query_heads=shape.heads,
             kv_heads=shape.kv_heads,
             gated=False,
@@ -100,7 +94,27 @@ def build_layer(
         ),
         out_proj=o,
         post_norm=tensors.float32(f"{name}.post_attention_layernorm.weight", hidden),
-        mlp_conv=conv("mlp_conv"),
-        mlp=Mlp(shrink(mlp.gate_up, dtype), shrink(mlp.down, dtype)),
+        mlp=shrink_mlp(build_mlp(tensors, f"{name}.mlp", config.mlp_width, hidden), dtype),
     )
     return layer, [k, v]
+
+
+def add_second_version(common: DFlash, config: DFlash2Config, tensors: Tensors) -> DFlash2:
+    vocabulary, hidden = common.embedding.out_features, common.embedding.in_features
+
+    def conv(name: str) -> Conv:
+        projection = tensors.matrix(f"{name}.kernel_projection", 4 * hidden // config.conv_group, hidden)
+        return Conv(projection.dense(tensors.dtype), tensors.float32(f"{name}.base_kernel", 2, 2, hidden))
+
+    predecessor, successor = (
+        tensors.take(f"candidate_selector.{side}_codebook", (vocabulary, config.rank))
+        for side in ("predecessor", "successor")
+    )
+    return DFlash2(
+        **vars(common),
+        convs=[
+            conv(f"layers.{i}.{part}_conv") for i in range(config.layers) for part in ("attention", "mlp")
+        ],
+        hidden_projection=tensors.matrix("candidate_selector.hidden_projection", config.rank, hidden),
+        codebooks=Codebooks(predecessor, successor),
+    )

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ..kernels import Kernels
 from ..kernels.operands import Matrix
 from ..model.config import TargetConfig
-from ..model.dflash_config import DrafterConfig
+from ..model.dflash_config import DFlash2Config
 from ..model.fields import Fields
 from .checkpoint import Checkpoint
 from .dflash import build_dflash
@@ -70,7 +70,7 @@ POOL = 1_000_003
 def synthetic_checkpoint(kernels: Kernels, shallow: bool) -> Checkpoint:
     """In the published pack's formats. As with any checkpoint, nothing takes memory until it is read."""
     config = TargetConfig.read(Fields(SHALLOW_CLOVER if shallow else CLOVER, "Clover"))
-    drafter_config = DrafterConfig.read(Fields(SHALLOW_DFLASH2 if shallow else DFLASH2, "DFlash2"), config)
+    drafter_config = DFlash2Config.read(Fields(SHALLOW_DFLASH2 if shallow else DFLASH2, "DFlash2"), config)
     unread: dict[str, Tensors] = {"model": RandomTensors(), "drafter": RandomTensors()}
     target = build_target(config, unread["model"], kernels, history_decay=False)
     drafter = build_dflash(drafter_config, unread["drafter"], target)

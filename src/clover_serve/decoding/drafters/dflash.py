@@ -1,110 +1,73 @@
-"""Drafts with DFlash2."""
+"""Drafts with DFlash: a block of masks behind the anchor, filled in one pass."""
 
 import mlx.core as mx
-import numpy as np
 
-from ...kernels.operands import MAX_STEP_ROWS, Chance
-from ...model.dflash import DFlash, DraftState, Head, Window
+from ...model.dflash import DFlash, DraftState
+from ...model.drafting import Window
 from ...model.segment import Passes, Segment
-from ...model.state import Notes, copy_rows, int32
+from ...model.state import Notes, int32
 from ..sequence import Sequence
 from .base import BlockDrafter, Guess, Rows
+from .context import Context
+from .selector import Selector
 
-RECENT_TOKENS = 256
-MOST_UNCOVERED = 0.02
-"""The trimmed head saves about what it loses when this share of recent tokens lies outside it."""
-
-
-class Selector:
-    """Turns the drafter's logits into a chain. One serves all sequences, so that its traces are shared."""
-
-    def __init__(self, network: DFlash) -> None:
-        self.network = network
-        self._uncovered = np.ones(network.full_head.tokens.size, dtype=np.bool_)
-        self._uncovered[np.array(network.trimmed_head.tokens)] = False
-
-    def head_for(self, seq: Sequence) -> Head:
-        recent = seq.reply.history[-RECENT_TOKENS:]
-        covered = np.count_nonzero(self._uncovered.take(recent)) <= MOST_UNCOVERED * recent.size
-        return self.network.trimmed_head if covered else self.network.full_head
-
-    def select(
-        self,
-        logits: mx.array,
-        hidden: mx.array,
-        head_tokens: mx.array,
-        anchor: mx.array,
-        position: mx.array,
-        counts: mx.array,
-        chance: Chance,
-    ) -> Guess:
-        network, kernels = self.network, self.network.kernels
-        columns, values = kernels.shortlist(logits, network.config.candidates)
-        projected = kernels.linear(hidden, network.hidden_projection)
-        chain, confidence = kernels.select_chain(
-            anchor, columns, values, head_tokens, projected, network.codebooks, counts, position + 1, chance
-        )
-        return Guess(chain, confidence)
+SHORT_BLOCK = 8
+"""A drafter with a longer block also works with this one, at half the cost, and does if no more is verified."""
 
 
 class DFlashDrafter(BlockDrafter):
-    def __init__(self, selector: Selector, width: int) -> None:
+    def __init__(self, network: DFlash, selector: Selector, seq: Sequence, width: int) -> None:
         super().__init__(width)
+        self.network = network
         self.selector = selector
-        self.network = selector.network
-        self.first = 0  # the host's copy of window.first
-        self.window = self.network.new_window(self.first)
+        self.contexts = [Context(span, seq.state) for span in network.spans]
+
+    @property
+    def windows(self) -> list[Window]:
+        return [context.window for context in self.contexts]
 
     def attach(self, seq: Sequence) -> None:
-        """Without notes, as after a request that did not draft, it sees only what comes from here on."""
-        rows = seq.notes.get("dflash")
-        self.first = seq.prefilled - (0 if rows is None else rows.shape[3])
-        self.window = self.network.new_window(self.first)
-        if rows is not None:
-            self.window = self.window._replace(
-                cache=mx.slice_update(self.window.cache, rows, int32(0), axes=(3,))
-            )
+        for context in self.contexts:
+            context.restore(seq.notes, seq.prefilled)
 
     def notes(self, length: int) -> Notes:
-        start = max(self.oldest_seen_from(length) - self.first, 0)
-        return (
-            {"dflash": copy_rows(self.window.cache, start, length - self.first)}
-            if length > self.first
-            else {}
-        )
+        return {key: rows for context in self.contexts for key, rows in context.notes(length).items()}
 
-    def oldest_seen_from(self, position: int) -> int:
-        return max(position - self.network.config.window + 1, 0)
+    def make_room(self, least: int, most: int) -> None:
+        for context in self.contexts:
+            context.make_room(least, most)
 
     def guess(self, seq: Sequence) -> Passes[Guess]:
+        self.make_room(seq.least_position, seq.most_position)
         config, head, position = self.network.config, self.selector.head_for(seq), seq.state.length
-        block = seq.behind_anchor(config.mask_id, config.block_size)
+        rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
+        block = seq.behind_anchor(config.mask_id, rows)
         trace = yield Segment(
-            self.network, DraftState(self.window, position, head), "block", block, seq.most_position
+            self.network, DraftState(self.windows, position, head), "block", block, seq.most_position
         )
-        select = seq.kernels.compiled(self.selector.select)
-        return select(
-            trace.logits, trace.hidden, head.tokens, seq.anchor, position, seq.counts, seq.steering.chance
+        guess, _ = seq.kernels.compiled(self.selector.select)(
+            trace.logits, trace.hidden, [], head.tokens, seq.anchor, position, seq.counts, seq.steering.chance
         )
+        return guess
 
     def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
-        """Only the window's rows matter. On a GPU nothing runs until the first draft, after the first token."""
-        taps = rows.taps
-        assert taps is not None
-        if horizon + MAX_STEP_ROWS - self.first > self.window.cache.shape[3]:
-            self.slide(self.oldest_seen_from(horizon))
-        skipped = max(self.first - start, 0)
-        if skipped < taps.shape[0]:
-            self.window = self.network.absorb(self.window, taps[skipped:], int32(start + skipped))
+        """Rows that will have left every window by the horizon are skipped."""
+        assert rows.taps is not None
+        self.make_room(horizon, horizon)
+        firsts, end = [max(context.first, start) for context in self.contexts], start + rows.tokens.size
+        if (earliest := min(firsts)) >= end:
+            return
+        shared = self.network.context(rows.taps[earliest - start :])
+        for span, (context, first) in enumerate(zip(self.contexts, firsts, strict=True)):
+            if first < end:
+                context.take_chunk(
+                    self.network.remember(span, context.window, shared[first - earliest :], int32(first))
+                )
 
     def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
         assert rows.taps is not None
-        if seq.most_position + MAX_STEP_ROWS - self.first > self.window.cache.shape[3]:
-            self.slide(self.oldest_seen_from(seq.least_position))
-        self.window = seq.kernels.compiled(self.network.absorb)(self.window, rows.taps, seq.state.length)
-        return self.window
-
-    def slide(self, first: int) -> None:
-        """Move the rows still in view to the front. Keys stay in time order, which a ring would not give."""
-        self.window = Window(mx.roll(self.window.cache, self.first - first, axis=3), int32(first))
-        self.first = first
+        self.make_room(seq.least_position, seq.most_position)
+        windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.taps, seq.state.length)
+        for context, window in zip(self.contexts, windows, strict=True):
+            context.window = window
+        return windows

@@ -1,0 +1,111 @@
+"""The original DFlash, in both configs, and the MTP head, against their reference implementations."""
+
+import shutil
+from functools import cache
+
+import mlx.core as mx
+import pytest
+
+from clover_serve.core import Request
+from clover_serve.decoding.drafters.base import Rows
+from clover_serve.decoding.prefill import prefill
+from clover_serve.model.dflash import DraftState
+from clover_serve.model.segment import Segment, run_alone
+from clover_serve.model.state import int32
+from tests.paths import DRAFTERS_MINI
+from tests.stack import BACKENDS, DFLASH, QWEN, assert_close, expected, generate, load_modes, record, run
+
+CASES = expected(DRAFTERS_MINI / "expected" / "cases.json")
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    legacy = shutil.copytree(DFLASH, tmp_path_factory.mktemp("legacy") / "drafter")
+    (legacy / "config.legacy.json").replace(legacy / "config.json")
+    folders = {"dflash": DFLASH, "dflash_legacy": legacy, "mtp": None}
+    return cache(lambda kind, backend="cpu": load_modes(QWEN, backend, drafter=folders[kind], chunk=19))
+
+
+def prefilled(modes, name, width):
+    prompt = CASES["sequences"][name]["prompt_ids"]
+    seq = modes.sequence(modes.order(Request(tuple(prompt), temperature=0), "auto").settings)
+    drafter = modes.drafter(next(iter(modes.widths)), seq, width)
+    run_alone(prefill(seq, drafter, len(prompt)))
+    return seq, drafter
+
+
+def block_draft(seq, drafter, cycle):
+    """The vectors have blocks of sizes that are never served."""
+    network, head = drafter.network, drafter.network.full_head
+    block = seq.behind_anchor(network.config.mask_id, cycle["block_size"])
+    state = DraftState(drafter.windows, seq.state.length, head)
+    [trace] = network.run([Segment(network, state, "block", block, cycle["anchor_position"])])
+    guess, _ = drafter.selector.select(
+        trace.logits,
+        trace.hidden,
+        [],
+        head.tokens,
+        seq.anchor,
+        state.position,
+        seq.counts,
+        seq.steering.chance,
+    )
+    return guess, [trace]
+
+
+def chained_draft(seq, drafter, cycle):
+    passes, traces = drafter.guess(seq), [None]
+    try:
+        while True:
+            traces += drafter.network.run([passes.send(traces[-1])])
+    except StopIteration as end:
+        return end.value, traces[1:]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("kind", "name"), [(k, name) for k in ("dflash", "dflash_legacy", "mtp") for name in CASES["cycles"][k]]
+)
+def test_teacher_forced_cycles_match(load, kind, name, backend):
+    modes, drafts = load(kind, backend), expected(DRAFTERS_MINI / "expected" / f"{kind}.safetensors")
+    seq, drafter = prefilled(modes, name, 4)
+    assert CASES["cycles"][kind][name]
+    for index, cycle in enumerate(CASES["cycles"][kind][name]):
+        seq.anchor = int32(cycle["anchor_id"])
+        guess, traces = (chained_draft if kind == "mtp" else block_draft)(seq, drafter, cycle)
+        assert_close(mx.concatenate([trace.hidden for trace in traces]), drafts[f"{name}.{index}.hidden"])
+        assert_close(mx.concatenate([trace.logits for trace in traces]), drafts[f"{name}.{index}.logits"])
+        assert guess.tokens[1:].tolist() == cycle["draft_ids"]
+
+        trace = run(modes.target, seq.state, "step", cycle["verify_ids"], cycle["anchor_position"])
+        kept = int32(cycle["accepted"] + 1)
+        drafter.absorb_step(seq, Rows.of(int32(*cycle["verify_ids"]), trace), kept)
+        seq.state.commit_step(trace, kept)
+
+
+def test_dflashs_context_and_first_layer_match():
+    modes = load_modes(QWEN, drafter=DFLASH)
+    drafts = expected(DRAFTERS_MINI / "expected" / "dflash.safetensors")
+    norms, cycle = record(modes.target.kernels, "add_norm"), CASES["cycles"]["dflash"]["short"][0]
+    seq, drafter = prefilled(modes, "short", 16)
+    assert_close(norms[-1][1][1], drafts["short.context"])
+    norms.clear()
+    seq.anchor = int32(cycle["anchor_id"])
+    block_draft(seq, drafter, cycle)
+    assert_close(norms[2][1][0], drafts["short.0.layer0_out"])
+
+
+@pytest.mark.parametrize(("name", "pipelined"), [("short", False), ("long", True)])
+@pytest.mark.parametrize(("kind", "width"), [("dflash", 16), ("mtp", 4)])
+def test_a_free_run_has_the_expected_drafts_and_accept_counts(load, kind, width, name, pipelined):
+    modes, case, cycles = load(kind), CASES["sequences"][name], CASES["free_run"][kind][name]
+    modes.target.kernels.pipelined, segments = pipelined, []
+    settings = {"temperature": 0, "max_tokens": 49, "decode": kind, "draft_width": width}
+    reply = generate(modes, case["prompt_ids"], segments, **settings)
+    assert reply.tokens[:48] == case["greedy_ids"]
+
+    verified = [s.tokens.tolist() for s in segments if s.kind == "step" and s.network is modes.target]
+    sequence = case["prompt_ids"] + case["greedy_ids"]
+    assert verified[: len(cycles)] == [[sequence[c["anchor_position"]], *c["draft_ids"]] for c in cycles]
+    marks = [False] + [drafted for c in cycles for drafted in [True] * c["accepted"] + [False]]
+    assert reply.were_drafts[: len(marks)] == marks
