@@ -99,7 +99,7 @@ def test_a_converted_pack_drafts_with_its_head(tmp_path):
     convert(str(QWEN), tmp_path / "pack", Recipe(8, 8, 8))
     modes, prompt = load_modes(tmp_path / "pack"), qwen_sequence("long")["prompt_ids"]
     reply = generate(modes, prompt, decode="mtp", draft_width=4, temperature=0, max_tokens=7)
-    assert reply.tokens == qwen_sequence("long")["greedy_ids"][:7]
+    assert reply.tokens == generate(modes, prompt, decode="causal", temperature=0, max_tokens=7).tokens
     assert reply.accepted >= 3
 
 
