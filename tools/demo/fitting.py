@@ -1,0 +1,137 @@
+"""Trains the twin, with Muon for its matrices and Adam for the rest."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import tasks
+from .batches import IGNORED, POOL, Batch, Batcher
+from .twin import Twin
+from .vocabulary import Vocabulary
+
+EARLY = {"identity": 0.4, "sort": 2, "reverse": 1.3, "add": 2, "replace": 2, "call": 1.1, "result": 0.6, "other": 1.6}
+LATE = {"identity": 0.3, "sort": 4, "reverse": 2, "add": 1.6, "replace": 3.2, "call": 0.7, "result": 0.4, "other": 1.3}
+
+
+class Stage(NamedTuple):
+    start: int  # a step, and a multiple of STEPS_PER_REPORT
+    mix: dict[str, float]
+    context: float  # the share of requests that follow other turns
+    previews: bool
+
+
+STAGES = (Stage(0, EARLY, 0.05, False), Stage(800, EARLY, 0.3, True), Stage(1600, LATE, 0.25, True))
+"""Bare requests come first, as the preview and long prompts build on them. The slowest tasks get the most time."""
+
+BATCH_ROWS, BATCHES_PER_STEP = 480, 2
+MUON_RATE, ADAM_RATE, WEIGHT_DECAY = 0.008, 0.005, 0.03
+WARM_UP_STEPS, COOLING_SHARE = 30, 0.6
+PREVIEW_WEIGHT = 0.5
+
+STEPS_PER_REPORT = 200
+
+
+class Muon:
+    """Momentum, with each update made nearly orthogonal. PyTorch's own works in bfloat16, which is slow on a CPU."""
+
+    def __init__(self, matrices: list[Tensor]) -> None:
+        self.groups = [[m for m in matrices if m.shape == shape] for shape in sorted({m.shape for m in matrices})]
+        self.momenta = [torch.zeros(len(group), *group[0].shape) for group in self.groups]
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        for group, momentum in zip(self.groups, self.momenta, strict=True):
+            gradient = torch.stack([matrix.grad for matrix in group])
+            momentum.lerp_(gradient, 0.08)
+            outputs, inputs = group[0].shape
+            for matrix, update in zip(group, orthogonal(gradient.lerp(momentum, 0.92)), strict=True):
+                matrix.mul_(1 - rate * WEIGHT_DECAY).sub_(update, alpha=rate * max(1, outputs / inputs) ** 0.5)
+
+
+def orthogonal(x: Tensor) -> Tensor:
+    """Newton-Schulz steps, which take every singular value towards 1."""
+    if x.shape[-2] > x.shape[-1]:
+        return orthogonal(x.mT).mT
+    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-12)
+    for _ in range(4):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Tally:
+    """How the twin did on batches before it learned from them."""
+
+    def __init__(self) -> None:
+        self.right: Counter[str] = Counter()
+        self.seen: Counter[str] = Counter()
+
+    def add(self, batch: Batch, wanted: Tensor, right: Tensor) -> None:
+        wrong = torch.zeros(batch.targets.numel(), dtype=torch.bool).index_put((wanted,), ~right)
+        causal, masked = wrong.view_as(batch.targets).tensor_split([batch.rows], 1)
+        self.seen.update(batch.tasks)
+        self.right.update(task for task, bad in zip(batch.tasks, causal.any(1).tolist(), strict=True) if not bad)
+        masks = int((batch.targets[:, batch.rows :] != IGNORED).sum())
+        self.seen["masks"] += masks
+        self.right["masks"] += masks - int(masked.sum())
+
+    def __str__(self) -> str:
+        return "  ".join(f"{name} {self.right[name] / count:.0%}" for name, count in sorted(self.seen.items()) if count)
+
+
+def stream(vocabulary: Vocabulary, seed: int, stage: Stage) -> Iterator[Batch]:
+    rng = Random(seed)
+    batcher = Batcher(vocabulary, rng)
+    while True:
+        exchanges = [tasks.draw(rng, stage.mix, context=stage.context) for _ in range(POOL)]
+        yield from batcher.batches(exchanges, BATCH_ROWS, stage.previews)
+
+
+def accumulate(twin: Twin, batch: Batch, tally: Tally) -> None:
+    targets = batch.targets.flatten()
+    wanted = (targets != IGNORED).nonzero()[:, 0]
+    loss, right = twin.loss(twin(batch, wanted), targets[wanted])
+    # A mask is worth less the more masks stand before it: speculation stops at the first miss.
+    masks = (batch.targets[:, batch.rows :] != IGNORED).unflatten(1, (batch.starts.shape[1], batch.size))
+    weights = PREVIEW_WEIGHT * 0.85 ** (masks.cumsum(-1) - 1).flatten(1)
+    weights = torch.cat([torch.ones(len(weights), batch.rows), weights], 1).flatten()[wanted]
+    (loss @ weights / BATCH_ROWS).backward()
+    tally.add(batch, wanted, right)
+
+
+def fit(vocabulary: Vocabulary, steps: int, seed: int, checkpoint: Path) -> Twin:
+    """Carries on from the checkpoint, if there is one."""
+    torch.manual_seed(seed)
+    torch.set_flush_denormal(True)
+    twin = Twin(vocabulary)
+    matrices = [p for p in twin.layers.parameters() if p.ndim == 2 and min(p.shape) >= 32]
+    others = [p for p in twin.parameters() if not any(p is matrix for matrix in matrices)]
+    muon, adam = Muon(matrices), torch.optim.Adam(others, betas=(0.9, 0.98), fused=True)
+    done = 0
+    if checkpoint.exists():
+        done, weights, muon.momenta, moments = torch.load(checkpoint)
+        twin.load_state_dict(weights)
+        adam.load_state_dict(moments)
+
+    while done < steps:
+        *_, stage = (stage for stage in STAGES if stage.start <= done)
+        batches, tally = stream(vocabulary, seed * 10**6 + done, stage), Tally()
+        for step in range(done, done := min(done + STEPS_PER_REPORT, steps)):
+            twin.zero_grad()
+            for _ in range(BATCHES_PER_STEP):
+                accumulate(twin, next(batches), tally)
+            torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0, foreach=True)
+            pace = min((step + 1) / WARM_UP_STEPS, 1, (steps - step) / (COOLING_SHARE * steps))
+            adam.param_groups[0]["lr"] = ADAM_RATE * pace
+            adam.step()
+            muon.step(MUON_RATE * pace)
+        torch.save((done, twin.state_dict(), muon.momenta, adam.state_dict()), checkpoint.with_suffix(".part"))
+        checkpoint.with_suffix(".part").replace(checkpoint)
+        print(f"step {done}/{steps}  {time.process_time():.0f} CPU s  {tally}", flush=True)
+    return twin
