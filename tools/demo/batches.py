@@ -16,11 +16,12 @@ from .vocabulary import END, MASK, START, TEMPLATE, Vocabulary
 
 IGNORED = -100
 BLOCKS = {(1, 32): 2, (1, 16): 8, (2, 8): 12, (3, 4): 2, (4, 2): 1}
+POLISHING_BLOCKS = {(1, 32): 1, (1, 16): 2, (3, 8): 20, (3, 4): 1, (4, 2): 1}
 """How often a batch has each (count, size) of blocks."""
 
 RECITED = ("identity", "other")
 RECITED_TOKENS = 7
-"""These replies never vary, so most are cut short: only their start takes a decision."""
+"""These replies never vary, so many are cut short: only their start takes a decision."""
 
 POOL = 512
 LONGEST = 144
@@ -48,8 +49,11 @@ class Batch:
 
 
 class Batcher:
-    def __init__(self, vocabulary: Vocabulary, rng: Random) -> None:
+    """While `polishing`, it favours the default block size, and recites more replies in full."""
+
+    def __init__(self, vocabulary: Vocabulary, rng: Random, polishing: bool = False) -> None:
         self.rng = rng
+        self.blocks, self.cut_share = (POLISHING_BLOCKS, 0.45) if polishing else (BLOCKS, 0.85)
         self.template = ChatTemplate(TEMPLATE.read_text(), Tokenizer(vocabulary.tokenizer))
         self.start, self.end, self.mask, self.user, self.tools, self.result = (
             vocabulary.id(token) for token in (START, END, MASK, "user", "tools", "<tool_response>")
@@ -61,7 +65,7 @@ class Batcher:
         *_, opening, _ = (index for index, token in enumerate(tokens) if token == self.start)
         tokens = tokens[: tokens.index(self.end, opening) + 1]
         prompt = opening + (5 if exchange.thinking else 7)
-        cut = exchange.task in RECITED and self.rng.random() < 0.85
+        cut = exchange.task in RECITED and self.rng.random() < self.cut_share
         return Sample(exchange.task, tokens, prompt, prompt + RECITED_TOKENS if cut else len(tokens) - 1)
 
     def batches(self, exchanges: list[tasks.Exchange], rows: int, previews: bool) -> Iterator[Batch]:
@@ -74,7 +78,7 @@ class Batcher:
                 groups[-1].append(sample)
         self.rng.shuffle(groups)
         for group in groups:
-            [shape] = self.rng.choices(list(BLOCKS), list(BLOCKS.values()))
+            [shape] = self.rng.choices(list(self.blocks), list(self.blocks.values()))
             yield self.batch(group, *(shape if previews else (0, 1)))
 
     def batch(self, samples: list[Sample], blocks: int, size: int) -> Batch:

@@ -11,28 +11,32 @@ import torch
 from torch import Tensor
 
 from . import tasks
-from .batches import IGNORED, POOL, Batch, Batcher
+from .batches import IGNORED, POOL, RECITED, Batch, Batcher
 from .twin import Twin
 from .vocabulary import Vocabulary
-
-EARLY = {"identity": 0.4, "sort": 2, "reverse": 1.3, "add": 2, "replace": 2, "call": 1.1, "result": 0.6, "other": 1.6}
-LATE = {"identity": 0.3, "sort": 4, "reverse": 2, "add": 1.6, "replace": 3.2, "call": 0.7, "result": 0.4, "other": 1.3}
 
 
 class Stage(NamedTuple):
     start: int  # a step, and a multiple of STEPS_PER_REPORT
-    mix: dict[str, float]
+    shares: tuple[float, ...]  # of each task, in the order of `tasks.TASKS`
     context: float  # the share of requests that follow other turns
-    previews: bool
+    preview: float  # the weight of the preview's loss
+    polishing: bool = False  # of diffusion, which must know the recited replies by heart
 
 
-STAGES = (Stage(0, EARLY, 0.05, False), Stage(800, EARLY, 0.3, True), Stage(1600, LATE, 0.25, True))
-"""Bare requests come first, as the preview and long prompts build on them. The slowest tasks get the most time."""
+STAGES = (
+    Stage(0, (0.4, 2, 1.3, 2, 2, 1.1, 0.6, 1.6), context=0.05, preview=0),
+    Stage(800, (0.4, 2, 1.3, 2, 2, 1.1, 0.6, 1.6), context=0.3, preview=0.5),
+    Stage(1600, (0.3, 4, 2, 1.6, 3.2, 0.7, 0.4, 1.3), context=0.25, preview=0.5),
+    Stage(2600, (0.3, 3, 2, 2.6, 4, 0.6, 0.4, 1.2), context=0.2, preview=0.15),
+    Stage(2800, (0.5, 3, 2, 2.6, 4, 0.6, 0.4, 1.2), context=0.2, preview=0.25, polishing=True),
+)
+"""Bare requests come first, as the preview and long prompts build on them. The slowest tasks get the most time.
+The preview's weight ends low, since what it can never guess only adds noise to the causal pathway's gradients."""
 
 BATCH_ROWS, BATCHES_PER_STEP = 480, 2
 MUON_RATE, ADAM_RATE, WEIGHT_DECAY = 0.008, 0.005, 0.03
 WARM_UP_STEPS, COOLING_SHARE = 30, 0.6
-PREVIEW_WEIGHT = 0.5
 
 STEPS_PER_REPORT = 200
 
@@ -87,19 +91,20 @@ class Tally:
 
 def stream(vocabulary: Vocabulary, seed: int, stage: Stage) -> Iterator[Batch]:
     rng = Random(seed)
-    batcher = Batcher(vocabulary, rng)
+    batcher, mix = Batcher(vocabulary, rng, stage.polishing), dict(zip(tasks.TASKS, stage.shares, strict=True))
     while True:
-        exchanges = [tasks.draw(rng, stage.mix, context=stage.context) for _ in range(POOL)]
-        yield from batcher.batches(exchanges, BATCH_ROWS, stage.previews)
+        exchanges = [tasks.draw(rng, mix, context=stage.context) for _ in range(POOL)]
+        yield from batcher.batches(exchanges, BATCH_ROWS, previews=stage.preview > 0)
 
 
-def accumulate(twin: Twin, batch: Batch, tally: Tally) -> None:
+def accumulate(twin: Twin, batch: Batch, stage: Stage, tally: Tally) -> None:
     targets = batch.targets.flatten()
     wanted = (targets != IGNORED).nonzero()[:, 0]
     loss, right = twin.loss(twin(batch, wanted), targets[wanted])
     # A mask is worth less the more masks stand before it: speculation stops at the first miss.
     masks = (batch.targets[:, batch.rows :] != IGNORED).unflatten(1, (batch.starts.shape[1], batch.size))
-    weights = PREVIEW_WEIGHT * 0.85 ** (masks.cumsum(-1) - 1).flatten(1)
+    worth = [1 if stage.polishing and task in RECITED else stage.preview for task in batch.tasks]
+    weights = torch.tensor(worth)[:, None] * 0.85 ** (masks.cumsum(-1) - 1).flatten(1)
     weights = torch.cat([torch.ones(len(weights), batch.rows), weights], 1).flatten()[wanted]
     (loss @ weights / BATCH_ROWS).backward()
     tally.add(batch, wanted, right)
@@ -125,7 +130,7 @@ def fit(vocabulary: Vocabulary, steps: int, seed: int, checkpoint: Path) -> Twin
         for step in range(done, done := min(done + STEPS_PER_REPORT, steps)):
             twin.zero_grad()
             for _ in range(BATCHES_PER_STEP):
-                accumulate(twin, next(batches), tally)
+                accumulate(twin, next(batches), stage, tally)
             torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0, foreach=True)
             pace = min((step + 1) / WARM_UP_STEPS, 1, (steps - step) / (COOLING_SHARE * steps))
             adam.param_groups[0]["lr"] = ADAM_RATE * pace

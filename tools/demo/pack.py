@@ -59,7 +59,7 @@ def config(vocabulary: Vocabulary) -> dict[str, Any]:
         "shared_expert_intermediate_size": shape.EXPERT_WIDTH,
         "moe_block_coreset_enabled": True,
         "moe_block_coreset_top_p": shape.CORESET_TOP_P,
-        "block_size": 16,
+        "block_size": 8,
         "denoising_config": {"algorithm": "low_confidence", "threshold": 0.95},
         "mask_token_id": vocabulary.id(MASK),
         "eos_token_id": vocabulary.id(END),
