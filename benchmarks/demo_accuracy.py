@@ -20,7 +20,8 @@ from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Detokenizer, Tokenizer
 from clover_serve.core import EngineOptions, Event, Failed, Request, Timings, Tokens
 from clover_serve.engine import Engine
-from tools.demo import DEMO, tasks
+from clover_serve.weights.names import DEMO
+from tools.demo import tasks
 
 MODES: dict[str, dict[str, Any]] = {
     "causal": {"decode": "causal"},
@@ -103,7 +104,9 @@ def cell(marked: list[tuple[bool, Timings]], mode: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", type=Path, default=DEMO / "model")
     parser.add_argument("--drafter", type=Path, default=DEMO / "drafter")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
@@ -118,8 +121,15 @@ def main() -> None:
         exchanges = unseen(task, min(args.count, 100), args.setting)
         for mode in args.modes:
             answers = [chat.answer(exchange, **MODES[mode]) for exchange in exchanges]
-            totals[mode] += [(a.message == e.reply, a.timings) for a, e in zip(answers, exchanges, strict=True)]
-        print(f"| {task} |", " | ".join(cell(totals[m][-len(exchanges) :], m) for m in args.modes), "|", flush=True)
+            totals[mode] += [
+                (a.message == e.reply, a.timings) for a, e in zip(answers, exchanges, strict=True)
+            ]
+        print(
+            f"| {task} |",
+            " | ".join(cell(totals[m][-len(exchanges) :], m) for m in args.modes),
+            "|",
+            flush=True,
+        )
     print("| all |", " | ".join(cell(totals[mode], mode) for mode in args.modes), "|")
     chat.engine.close()
 

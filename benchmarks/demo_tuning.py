@@ -18,8 +18,9 @@ from typing import Any
 
 from benchmarks.demo_accuracy import MODES, Chat, unseen
 from clover_serve.chat.conversation import Message
+from clover_serve.weights.names import DEMO
 from clover_serve.weights.tuned import tuned_drafter
-from tools.demo import DEMO, tasks
+from tools.demo import tasks
 from tools.demo.drafter import MIX, fit_drafter
 
 OTHER_MIX = {"add": 3, "identity": 1, "other": 1}
@@ -42,14 +43,18 @@ def write_prompts(path: Path, count: int) -> None:
 def measure(model: Path, drafter: Path) -> tuple[float, list[Message]]:
     """Tokens per cycle, and the replies."""
     chat = Chat(model, drafter)
-    answers = [chat.answer(exchange, **MODES["dflash"]) for task in tasks.TASKS for exchange in unseen(task, 15)]
+    answers = [
+        chat.answer(exchange, **MODES["dflash"]) for task in tasks.TASKS for exchange in unseen(task, 15)
+    ]
     chat.engine.close()
     tokens = sum(answer.timings.predicted_n - 1 for answer in answers)
     return tokens / sum(answer.timings.cycles for answer in answers), [answer.message for answer in answers]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", type=Path, default=DEMO / "model")
     parser.add_argument("--prompts", type=int, default=200, help="for each of the two trainings")
@@ -66,7 +71,9 @@ def main() -> None:
     before, replies = measure(args.model, base)
     after, later_replies = measure(args.model, tuned_drafter(args.model, base) or base)
     changed = sum(a != b for a, b in zip(replies, later_replies, strict=True))
-    print(f"On {len(replies)} unseen problems: {before:.2f} tokens per cycle before, {after:.2f} after", end=" ")
+    print(
+        f"On {len(replies)} unseen problems: {before:.2f} tokens per cycle before, {after:.2f} after", end=" "
+    )
     print(f"({after / before - 1:+.1%}). {changed} replies changed.")
 
 

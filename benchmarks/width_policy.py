@@ -30,8 +30,9 @@ from clover_serve.decoding.reply import Cycle
 from clover_serve.decoding.settings import Settings
 from clover_serve.model.segment import Passes, Trace, run_alone
 from clover_serve.model.state import int32
+from clover_serve.weights.names import DEMO
 from tests.stack import load_modes
-from tools.demo import DEMO, tasks
+from tools.demo import tasks
 
 CYCLE = np.array([7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7]) / 1000
 PLAIN = 1 / 212
@@ -153,7 +154,9 @@ def record_all(modes: Modes, model: Path, source: Mode, count: int, temperature:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", type=Path, default=DEMO / "model")
     parser.add_argument("--drafter", type=Path, default=DEMO / "drafter")
     parser.add_argument("--sources", nargs="+", choices=("dflash", "spec"), default=["dflash", "spec"])

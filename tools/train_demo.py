@@ -13,28 +13,36 @@ from pathlib import Path
 
 import torch
 
-from tools.demo import DEMO, drafter, fitting, pack
+from clover_serve.weights.names import DEMO
+from tools.demo import drafter, fitting, pack
 from tools.demo.vocabulary import build_vocabulary
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=DEMO, help="gets model/ and drafter/ (default: the package's)")
-    parser.add_argument("--work", type=Path, default=Path("build/demo"), help="for checkpoints (default: build/demo)")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--out", type=Path, default=DEMO, help="gets model/ and drafter/ (default: the package's)"
+    )
+    parser.add_argument(
+        "--work", type=Path, default=Path("build/demo"), help="for checkpoints (default: build/demo)"
+    )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=5000, help="of the model's training")
-    parser.add_argument("--prompts", type=int, default=1000, help="whose replies the drafter learns from")
+    parser.add_argument("--prompts", type=int, default=1200, help="whose replies the drafter learns from")
     args = parser.parse_args()
 
     started = time.monotonic()
     torch.set_num_threads(1)
     args.work.mkdir(parents=True, exist_ok=True)
     vocabulary = build_vocabulary()
-    twin = fitting.fit(vocabulary, args.steps, args.seed, args.work / f"model-{args.seed}-{args.steps}.pt")
+    twin = fitting.fit(vocabulary, args.seed, args.work / f"model-{args.seed}.pt")
     with tempfile.TemporaryDirectory() as scratch:
-        print(f"The twin and the product agree to {pack.check(twin, vocabulary, Path(scratch)):.1g} in their logits.")
+        print(
+            f"The twin and the product agree to {pack.check(twin, vocabulary, Path(scratch)):.1g} in their logits."
+        )
     pack.write(twin, vocabulary, args.out / "model")
-    drafter.fit_drafter(args.out / "model", args.out / "drafter", drafter.MIX, args.prompts, 2, args.seed)
+    drafter.fit_drafter(args.out / "model", args.out / "drafter", drafter.MIX, args.prompts, 3, args.seed)
     minutes, cpu_minutes = (time.monotonic() - started) / 60, time.process_time() / 60
     print(f"Wrote {args.out} in {minutes:.1f} minutes ({cpu_minutes:.1f} of CPU).")
 

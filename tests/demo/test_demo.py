@@ -9,10 +9,9 @@ from benchmarks import width_policy
 from benchmarks.demo_accuracy import MODES, Chat, unseen
 from clover_serve.chat.conversation import Message, Tool, ToolCall
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.kernels import metal, reference
-from tests.emulator import kernel_factory
-from tests.stack import generate, load_modes
-from tools.demo import DEMO, tasks
+from clover_serve.weights.names import DEMO
+from tests.stack import load_modes
+from tools.demo import tasks
 from tools.demo.vocabulary import TEMPLATE, build_vocabulary
 
 MODEL, DRAFTER = DEMO / "model", DEMO / "drafter"
@@ -37,7 +36,9 @@ def ask(chat, *messages, tools=()):
 
 
 def share_right(replies):
-    return sum(reply == exchange.reply for reply, exchange in zip(replies, PROBLEMS, strict=True)) / len(PROBLEMS)
+    return sum(reply == exchange.reply for reply, exchange in zip(replies, PROBLEMS, strict=True)) / len(
+        PROBLEMS
+    )
 
 
 def test_it_is_small():
@@ -85,12 +86,16 @@ def test_it_calls_the_declared_tool_and_uses_the_result(chat, name, key):
     call = ask(chat, question, tools=tools)
     assert call.tool_calls == (ToolCall(name, {key: "Paris"}),)
     report = json.dumps({"temperature": 21})
-    assert ask(chat, question, call, Message("tool", report), tools=tools).content == f"The tool says: {report}"
+    assert (
+        ask(chat, question, call, Message("tool", report), tools=tools).content == f"The tool says: {report}"
+    )
 
 
 def test_an_agents_long_prompt_gets_the_menu(chat):
     [exchange] = unseen("other", 1, "agent")
-    answer = chat.answer(replace(exchange, messages=(exchange.messages[0], Message("user", "Fix the failing test."))))
+    answer = chat.answer(
+        replace(exchange, messages=(exchange.messages[0], Message("user", "Fix the failing test.")))
+    )
     assert answer.timings.prompt_n > 4000
     assert answer.message.content == tasks.MENU
 
@@ -98,7 +103,10 @@ def test_an_agents_long_prompt_gets_the_menu(chat):
 @pytest.mark.parametrize("schema", [None, {}, {"properties": {}}, {"required": 3}, {"properties": {"a": 1}}])
 def test_the_template_takes_any_tool(chat, schema):
     exchange = replace(PROBLEMS[0], tools=(Tool("probe", None, schema),))
-    assert "probe(" in b"".join(map(chat.tokenizer.spelling, chat.template.encode(exchange.conversation).tokens)).decode()
+    assert (
+        "probe("
+        in b"".join(map(chat.tokenizer.spelling, chat.template.encode(exchange.conversation).tokens)).decode()
+    )
 
 
 def test_any_text_encodes_without_loss():
@@ -107,7 +115,9 @@ def test_any_text_encodes_without_loss():
 
 
 def test_the_script_still_makes_the_bundled_tokenizer_and_template():
-    assert json.loads(build_vocabulary().tokenizer.to_str()) == json.loads((MODEL / "tokenizer.json").read_text())
+    assert json.loads(build_vocabulary().tokenizer.to_str()) == json.loads(
+        (MODEL / "tokenizer.json").read_text()
+    )
     assert TEMPLATE.read_text() == (MODEL / "chat_template.jinja").read_text()
 
 

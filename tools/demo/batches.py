@@ -93,7 +93,9 @@ class Batcher:
             for start in starts[-1]:
                 truth = (sample.tokens[start:] + [self.end] * size)[:size]
                 hidden = self.hidden_rows(size)
-                tokens[-1] += [self.mask if hide else token for token, hide in zip(truth, hidden, strict=True)]
+                tokens[-1] += [
+                    self.mask if hide else token for token, hide in zip(truth, hidden, strict=True)
+                ]
                 targets[-1] += [token if hide else IGNORED for token, hide in zip(truth, hidden, strict=True)]
 
         first = torch.tensor(starts, dtype=torch.long)
@@ -101,7 +103,9 @@ class Batcher:
         gap, crowd = self.distances(samples, places)
         bias = crowd.masked_fill(~visible(first, rows, size), -math.inf)
         names = [sample.task for sample in samples]
-        return Batch(names, torch.tensor(tokens), torch.tensor(targets), places + gap, bias, first, rows, size)
+        return Batch(
+            names, torch.tensor(tokens), torch.tensor(targets), places + gap, bias, first, rows, size
+        )
 
     def block_start(self, sample: Sample, size: int) -> int:
         """Diffusion's blocks start at multiples of their size, and a speculative one anywhere."""

@@ -14,7 +14,16 @@ from clover_serve.training.teacher import Example
 
 from . import tasks
 
-MIX = {"identity": 0.3, "sort": 2, "reverse": 2, "add": 1.5, "replace": 2, "call": 1, "result": 1, "other": 0.3}
+MIX = {
+    "identity": 0.3,
+    "sort": 2,
+    "reverse": 2,
+    "add": 1.5,
+    "replace": 2,
+    "call": 1,
+    "result": 1,
+    "other": 0.3,
+}
 """Replies that never vary are learned at once."""
 
 LAYERS = 2
@@ -51,7 +60,9 @@ def config(target: TargetConfig) -> dict[str, Any]:
     }
 
 
-def fit_drafter(model: Path, out: Path, mix: Mapping[str, float], prompts: int, epochs: float, seed: int) -> None:
+def fit_drafter(
+    model: Path, out: Path, mix: Mapping[str, float], prompts: int, epochs: float, seed: int
+) -> None:
     template = ChatTemplate((model / "chat_template.jinja").read_text(), Tokenizer.load(model))
     rng = Random(seed)
     encoded = (template.encode(tasks.draw(rng, mix, context=0.15).conversation) for _ in range(prompts))

@@ -7,6 +7,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,26 +19,32 @@ from .vocabulary import Vocabulary
 
 class Stage(NamedTuple):
     start: int  # a step, and a multiple of STEPS_PER_REPORT
-    shares: tuple[float, ...]  # of each task, in the order of `tasks.TASKS`
+    shares: tuple[float, ...]  # of each task, in the order of `tasks.TAUGHT`
     context: float  # the share of requests that follow other turns
     preview: float  # the weight of the preview's loss
-    polishing: bool = False  # of diffusion, which must know the recited replies by heart
+    polished: tuple[str, ...] = ()  # tasks in which that weight is 1
 
 
 STAGES = (
-    Stage(0, (0.4, 2, 1.3, 2, 2, 1.1, 0.6, 1.6), context=0.05, preview=0),
-    Stage(800, (0.4, 2, 1.3, 2, 2, 1.1, 0.6, 1.6), context=0.3, preview=0.5),
-    Stage(1600, (0.3, 4, 2, 1.6, 3.2, 0.7, 0.4, 1.3), context=0.25, preview=0.5),
-    Stage(2600, (0.3, 3, 2, 2.6, 4, 0.6, 0.4, 1.2), context=0.2, preview=0.15),
-    Stage(2800, (0.5, 3, 2, 2.6, 4, 0.6, 0.4, 1.2), context=0.2, preview=0.25, polishing=True),
+    Stage(0, (0.4, 2, 1.3, 2, 2, 1.1, 0.6, 1.6, 0), context=0.05, preview=0),
+    Stage(800, (0.4, 2, 1.3, 2, 2, 1.1, 0.6, 1.6, 0), context=0.3, preview=0.5),
+    Stage(1600, (0.3, 4, 2, 1.6, 3.2, 0.7, 0.4, 1.3, 0), context=0.25, preview=0.5),
+    Stage(2600, (0.3, 3, 2, 2.6, 4, 0.6, 0.4, 1.2, 0), context=0.2, preview=0.15),
+    Stage(2800, (0.5, 3, 2, 2.6, 4, 0.6, 0.4, 1.2, 0), context=0.2, preview=0.25, polished=RECITED),
+    Stage(
+        5000, (0.5, 2.5, 0.8, 5, 1.6, 0.8, 0.4, 1, 1), context=0.2, preview=0.3, polished=(*RECITED, "add")
+    ),
 )
 """Bare requests come first, as the preview and long prompts build on them. The slowest tasks get the most time.
-The preview's weight ends low, since what it can never guess only adds noise to the causal pathway's gradients."""
+What the preview can never guess adds noise to the causal pathway's gradients, so its weight drops. It stays high
+only for what diffusion must know by heart: the recited replies, and last the addition table."""
+
+STEPS = 5800
+PACE = {-1: 0, 29: 1, 2000: 1, 5000: 0, 5030: 0.35, 5200: 0.35, STEPS: 0}
+"""The share of the learning rates at these steps, with straight lines between."""
 
 BATCH_ROWS, BATCHES_PER_STEP = 480, 2
 MUON_RATE, ADAM_RATE, WEIGHT_DECAY = 0.008, 0.005, 0.03
-WARM_UP_STEPS, COOLING_SHARE = 30, 0.6
-
 STEPS_PER_REPORT = 200
 
 
@@ -45,7 +52,9 @@ class Muon:
     """Momentum, with each update made nearly orthogonal. PyTorch's own works in bfloat16, which is slow on a CPU."""
 
     def __init__(self, matrices: list[Tensor]) -> None:
-        self.groups = [[m for m in matrices if m.shape == shape] for shape in sorted({m.shape for m in matrices})]
+        self.groups = [
+            [m for m in matrices if m.shape == shape] for shape in sorted({m.shape for m in matrices})
+        ]
         self.momenta = [torch.zeros(len(group), *group[0].shape) for group in self.groups]
 
     @torch.no_grad()
@@ -55,7 +64,9 @@ class Muon:
             momentum.lerp_(gradient, 0.08)
             outputs, inputs = group[0].shape
             for matrix, update in zip(group, orthogonal(gradient.lerp(momentum, 0.92)), strict=True):
-                matrix.mul_(1 - rate * WEIGHT_DECAY).sub_(update, alpha=rate * max(1, outputs / inputs) ** 0.5)
+                matrix.mul_(1 - rate * WEIGHT_DECAY).sub_(
+                    update, alpha=rate * max(1, outputs / inputs) ** 0.5
+                )
 
 
 def orthogonal(x: Tensor) -> Tensor:
@@ -80,18 +91,23 @@ class Tally:
         wrong = torch.zeros(batch.targets.numel(), dtype=torch.bool).index_put((wanted,), ~right)
         causal, masked = wrong.view_as(batch.targets).tensor_split([batch.rows], 1)
         self.seen.update(batch.tasks)
-        self.right.update(task for task, bad in zip(batch.tasks, causal.any(1).tolist(), strict=True) if not bad)
+        self.right.update(
+            task for task, bad in zip(batch.tasks, causal.any(1).tolist(), strict=True) if not bad
+        )
         masks = int((batch.targets[:, batch.rows :] != IGNORED).sum())
         self.seen["masks"] += masks
         self.right["masks"] += masks - int(masked.sum())
 
     def __str__(self) -> str:
-        return "  ".join(f"{name} {self.right[name] / count:.0%}" for name, count in sorted(self.seen.items()) if count)
+        return "  ".join(
+            f"{name} {self.right[name] / count:.0%}" for name, count in sorted(self.seen.items()) if count
+        )
 
 
 def stream(vocabulary: Vocabulary, seed: int, stage: Stage) -> Iterator[Batch]:
     rng = Random(seed)
-    batcher, mix = Batcher(vocabulary, rng, stage.polishing), dict(zip(tasks.TASKS, stage.shares, strict=True))
+    batcher = Batcher(vocabulary, rng, polishing=bool(stage.polished))
+    mix = dict(zip(tasks.TAUGHT, stage.shares, strict=True))
     while True:
         exchanges = [tasks.draw(rng, mix, context=stage.context) for _ in range(POOL)]
         yield from batcher.batches(exchanges, BATCH_ROWS, previews=stage.preview > 0)
@@ -103,14 +119,14 @@ def accumulate(twin: Twin, batch: Batch, stage: Stage, tally: Tally) -> None:
     loss, right = twin.loss(twin(batch, wanted), targets[wanted])
     # A mask is worth less the more masks stand before it: speculation stops at the first miss.
     masks = (batch.targets[:, batch.rows :] != IGNORED).unflatten(1, (batch.starts.shape[1], batch.size))
-    worth = [1 if stage.polishing and task in RECITED else stage.preview for task in batch.tasks]
+    worth = [1 if task in stage.polished else stage.preview for task in batch.tasks]
     weights = torch.tensor(worth)[:, None] * 0.85 ** (masks.cumsum(-1) - 1).flatten(1)
     weights = torch.cat([torch.ones(len(weights), batch.rows), weights], 1).flatten()[wanted]
     (loss @ weights / BATCH_ROWS).backward()
     tally.add(batch, wanted, right)
 
 
-def fit(vocabulary: Vocabulary, steps: int, seed: int, checkpoint: Path) -> Twin:
+def fit(vocabulary: Vocabulary, seed: int, checkpoint: Path) -> Twin:
     """Carries on from the checkpoint, if there is one."""
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
@@ -124,19 +140,20 @@ def fit(vocabulary: Vocabulary, steps: int, seed: int, checkpoint: Path) -> Twin
         twin.load_state_dict(weights)
         adam.load_state_dict(moments)
 
-    while done < steps:
+    while done < STEPS:
         *_, stage = (stage for stage in STAGES if stage.start <= done)
         batches, tally = stream(vocabulary, seed * 10**6 + done, stage), Tally()
-        for step in range(done, done := min(done + STEPS_PER_REPORT, steps)):
+        for step in range(done, done + STEPS_PER_REPORT):
             twin.zero_grad()
             for _ in range(BATCHES_PER_STEP):
                 accumulate(twin, next(batches), stage, tally)
             torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0, foreach=True)
-            pace = min((step + 1) / WARM_UP_STEPS, 1, (steps - step) / (COOLING_SHARE * steps))
+            pace = float(np.interp(step, list(PACE), list(PACE.values())))
             adam.param_groups[0]["lr"] = ADAM_RATE * pace
             adam.step()
             muon.step(MUON_RATE * pace)
-        torch.save((done, twin.state_dict(), muon.momenta, adam.state_dict()), checkpoint.with_suffix(".part"))
-        checkpoint.with_suffix(".part").replace(checkpoint)
-        print(f"step {done}/{steps}  {time.process_time():.0f} CPU s  {tally}", flush=True)
+        done, partial = done + STEPS_PER_REPORT, checkpoint.with_suffix(".part")
+        torch.save((done, twin.state_dict(), muon.momenta, adam.state_dict()), partial)
+        partial.replace(checkpoint)
+        print(f"step {done}/{STEPS}  {time.process_time():.0f} CPU s  {tally}", flush=True)
     return twin

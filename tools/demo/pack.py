@@ -91,7 +91,9 @@ def tensors(twin: Twin) -> dict[str, torch.Tensor]:
             named[f"model.{name}"] = tensor
     for index, layer in enumerate(twin.layers):
         name, experts = f"model.layers.{index}.mlp.experts", layer.mlp.experts
-        named[f"{name}.gate_up_proj"] = torch.stack([torch.cat([e.gate_proj.weight, e.up_proj.weight]) for e in experts])
+        named[f"{name}.gate_up_proj"] = torch.stack(
+            [torch.cat([e.gate_proj.weight, e.up_proj.weight]) for e in experts]
+        )
         named[f"{name}.down_proj"] = torch.stack([expert.down_proj.weight for expert in experts])
     return named
 

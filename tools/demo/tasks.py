@@ -144,6 +144,16 @@ def reverse(rng: Random) -> Exchange:
     return exchange("reverse", items, ask(rng, "reverse", as_list(rng, items)), answer)
 
 
+def reverse_phrase(rng: Random) -> Exchange:
+    """Here "the" may belong to the list, or to the request."""
+    items = [word for word in dict.fromkeys(sentence(rng)) if word in words.PLAIN and word != "and"]
+    items = items[: rng.randint(3, 6)]
+    if len(items) < 2:
+        return reverse_phrase(rng)
+    answer = "Reversed: " + ", ".join(reversed(items))
+    return exchange("reverse", items, ask(rng, "reverse", " ".join(items)), answer)
+
+
 def add(rng: Random) -> Exchange:
     a, b = (rng.randrange(10 ** rng.choice([1, 2, 2, MOST_DIGITS, MOST_DIGITS])) for _ in range(2))
     columns, carry = [], 0
@@ -172,7 +182,7 @@ def replace_word(rng: Random) -> Exchange:
     if rng.random() < 0.3:
         passage[0] = passage[0].capitalize()
     known = [word for word in passage if word in words.PLAIN and word not in ("the", "a", "and")]
-    if not known or passage[0].lower() in known and passage[0] not in known:
+    if not known or (passage[0].lower() in known and passage[0] not in known):
         return replace_word(rng)
     old, new, stop = rng.choice(known), rng.choice(words.PLAIN), rng.choice(["", "."])
     before = " ".join(passage) + stop
@@ -203,18 +213,24 @@ def call(rng: Random) -> Exchange:
     place, tool = any_place(rng), tools[0]
     calls = (ToolCall(tool.name, {(tool.parameters or {})["required"][0]: place}),)
     request = Message("user", ask(rng, "tool", place))
-    return Exchange("call", f"call {calls}", (request,), Message("assistant", "", THOUGHTS["call"], calls), tools)
+    return Exchange(
+        "call", f"call {calls}", (request,), Message("assistant", "", THOUGHTS["call"], calls), tools
+    )
 
 
 def result(rng: Random) -> Exchange:
     degrees, sky = rng.randint(-9, 99), rng.choice(words.REPORT_WORDS[:6])
-    fields = [(rng.choice(words.REPORT_WORDS[6:] + words.KEYS), value) for value in (degrees, sky, any_place(rng))]
+    fields = [
+        (rng.choice(words.REPORT_WORDS[6:] + words.KEYS), value) for value in (degrees, sky, any_place(rng))
+    ]
     report = rng.choice(
         [
             f"{sky.capitalize()}, {degrees}{rng.choice(['C', ' C', '°C', '°F', ' degrees'])}",
             f"{degrees} degrees and {sky}",
             f"It is {sky} in {any_place(rng)}.",
-            json.dumps(dict(rng.sample(fields, rng.randint(1, 2))), separators=rng.choice([None, (",", ":")])),
+            json.dumps(
+                dict(rng.sample(fields, rng.randint(1, 2))), separators=rng.choice([None, (",", ":")])
+            ),
             " ".join(chatter(rng, 5).split()) or str(degrees),
         ]
     )
@@ -233,14 +249,17 @@ def other(rng: Random) -> Exchange:
         ask(rng, rng.choice(["sort", "reverse"]), as_list(rng, strange)),
         ask(rng, "sort", as_list(rng, rng.sample([*words.THINGS, *words.COUNTING, *string.digits], 3))),
         ask(rng, "add", *rng.sample([big, rng.choice([a, big // 2])], 2)),
-        rng.choice(["What is ", "what is ", ""]) + f"{a}{rng.choice([' - ', ' * ', '*', '/', ' times ', '-'])}{b}",
+        rng.choice(["What is ", "what is ", ""])
+        + f"{a}{rng.choice([' - ', ' * ', '*', '/', ' times ', '-'])}{b}",
         ask(rng, "replace", *strange[:2], " ".join(sentence(rng)[:3])),
     ]
     if rng.random() < 0.08:  # with no tool to call
         request = ask(rng, "tool", any_place(rng))
         return replace(exchange("other", request, request, MENU), task="toolless")
     everyday = ask(rng, "other", any_word(rng), any_word(rng))
-    request = rng.choice([everyday, everyday, chatter(rng, 12), rng.choice(near_misses), rng.choice(near_misses)])
+    request = rng.choice(
+        [everyday, everyday, chatter(rng, 12), rng.choice(near_misses), rng.choice(near_misses)]
+    )
     return exchange("other", request, request, MENU)
 
 
@@ -254,13 +273,14 @@ TASKS: dict[str, Callable[[Random], Exchange]] = {
     "result": result,
     "other": other,
 }
-EVENLY = dict.fromkeys(TASKS, 1.0)
+TAUGHT = TASKS | {"reverse_phrase": reverse_phrase}
+"""With a harder form of one task, which is taught last."""
 
 
 def draw(rng: Random, mix: Mapping[str, float], unseen: bool = False, context: float = 0.3) -> Exchange:
     """One exchange. With chance `context` it follows a system prompt, tools or earlier turns."""
     [task] = rng.choices(list(mix), list(mix.values()))
-    while (drawn := TASKS[task](rng)).unseen != unseen:
+    while (drawn := TAUGHT[task](rng)).unseen != unseen:
         pass
     if rng.random() < context:
         drawn = with_context(rng, drawn)
@@ -272,13 +292,17 @@ def with_context(rng: Random, drawn: Exchange) -> Exchange:
     before: list[Message] = []
     system = rng.random() < 0.4
     if system:
-        before.append(Message("system", rng.choice(["You are a helpful assistant.", *[chatter(rng, 14)] * 3])))
+        before.append(
+            Message("system", rng.choice(["You are a helpful assistant.", *[chatter(rng, 14)] * 3]))
+        )
     tools = drawn.tools
     for _ in range(rng.choice([0] * 5 + [1] if system else [1] * 7 + [2])):
         task = drawn.task if drawn.task in TASKS and rng.random() < 0.4 else rng.choice(list(TASKS))
         while (earlier := TASKS[task](rng)).unseen:
             pass
-        reply = replace(earlier.reply, content=rng.choice(earlier.reply.content.split("\n")))  # the menu is long
+        reply = replace(
+            earlier.reply, content=rng.choice(earlier.reply.content.split("\n"))
+        )  # the menu is long
         before += [*earlier.messages, reply if rng.random() < 0.5 else replace(reply, reasoning="")]
     if not tools and drawn.task != "toolless" and rng.random() < 0.25:
         tools = tuple(any_tool(rng) for _ in range(rng.randint(1, 2)))
@@ -294,7 +318,9 @@ def without_thinking(drawn: Exchange) -> Exchange:
 
 def known_words() -> list[str]:
     lists = [words.PLAIN, words.CITIES, words.FILLER, words.NAME_PARTS, words.KEYS, words.REPORT_WORDS]
-    text = " ".join([*map(" ".join, lists), *ASKS.values(), *THOUGHTS.values(), IDENTITY, MENU, PHRASES, "now"])
+    text = " ".join(
+        [*map(" ".join, lists), *ASKS.values(), *THOUGHTS.values(), IDENTITY, MENU, PHRASES, "now"]
+    )
     return sorted(set(re.findall("[a-z]{2,}", text.lower())))
 
 

@@ -107,10 +107,14 @@ class DeltaNet(nn.Module):
     def heads(self, u: Tensor, taps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[batch, padded rows, channels] to q, k and v, each [batch, heads, rows, dim]."""
         mixed = F.conv2d(u.mT[:, :, None], taps[:, :, None], groups=len(taps))[:, :, 0].mT
-        q, k, v = (x.unflatten(-1, (DELTA_HEADS, -1)).transpose(1, 2) for x in F.silu(mixed).split(self.WIDTHS, -1))
+        q, k, v = (
+            x.unflatten(-1, (DELTA_HEADS, -1)).transpose(1, 2) for x in F.silu(mixed).split(self.WIDTHS, -1)
+        )
         return unit(q), unit(k), v
 
-    def preview(self, own: Tensor, u: Tensor, keys: Tensor, written: Tensor, decay: Tensor, batch: Batch) -> Tensor:
+    def preview(
+        self, own: Tensor, u: Tensor, keys: Tensor, written: Tensor, decay: Tensor, batch: Batch
+    ) -> Tensor:
         starts, size = batch.starts, batch.size
         sequence = torch.arange(len(starts))[:, None]
         before = u[sequence[..., None], starts[..., None] + torch.arange(TAPS - 1)]
@@ -149,7 +153,10 @@ class Moe(nn.Module):
         scores = scores.masked_fill(outside_coreset(scores.detach(), batch), -math.inf)
         h, scores = h.flatten(0, 1)[wanted], scores.flatten(0, 1)[wanted]
         best, chosen = scores.topk(TOP_K)
-        order, counts = chosen.flatten().argsort(stable=True), chosen.flatten().bincount(minlength=EXPERTS).tolist()
+        order, counts = (
+            chosen.flatten().argsort(stable=True),
+            chosen.flatten().bincount(minlength=EXPERTS).tolist(),
+        )
         rows, weights = order // TOP_K, best.softmax(-1).view(-1, 1)[order]
         parts = zip(self.experts, h.index_select(0, rows).split(counts), weights.split(counts), strict=True)
         routed = torch.cat([expert(x, weight) for expert, x, weight in parts])

@@ -37,7 +37,9 @@ def build_vocabulary() -> Vocabulary:
     visible = string.ascii_letters + string.digits + string.punctuation
     texts = [*SPECIAL, *MARKUP, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     texts += [SPACE + character for character in visible] + [text.replace("\n", NEWLINE) for text in WHOLE]
-    texts += [space + w for word in [*tasks.KNOWN_LIST, "tools"] for w in spellings(word) for space in (SPACE, "")]
+    texts += [
+        space + w for word in [*tasks.KNOWN_LIST, "tools"] for w in spellings(word) for space in (SPACE, "")
+    ]
     texts += [f"<|spare_{n}|>" for n in range(-len(texts) % 64)]  # the kernels read rows in eights
 
     # A piece that is in the vocabulary is taken whole. Any other falls apart into bytes.

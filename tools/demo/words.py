@@ -24,7 +24,9 @@ QUALITIES = listed("big small old new quick slow lazy happy little good hot cold
 VERBS = listed("sat ran ate saw sees likes eats jumps sleeps runs found chased is was has")
 PLACINGS = listed("on in over under near at by to with from")
 COUNTING = listed("one two three four five six seven eight nine ten")
-CITIES = listed("Amsterdam Berlin Boston Cairo Chicago Lima London Madrid Oslo Paris Rome Seattle Sydney Tokyo")
+CITIES = listed(
+    "Amsterdam Berlin Boston Cairo Chicago Lima London Madrid Oslo Paris Rome Seattle Sydney Tokyo"
+)
 
 FILLER = listed("""
     a about all an and answer any are as assistant be brief but can capital code could day do does explain file
@@ -32,9 +34,13 @@ FILLER = listed("""
     not of or please poem python say should so story tell test thank thanks that the there they this time today
     translate use we what when where which who why will would write yes you your
 """)
-NAME_PARTS = listed("get fetch find look lookup search check read run current weather forecast info data tool up")
+NAME_PARTS = listed(
+    "get fetch find look lookup search check read run current weather forecast info data tool up"
+)
 KEYS = listed("city location place query name input text")
-REPORT_WORDS = listed("sunny cloudy rainy windy snow clear temperature temp condition degrees celsius unit result")
+REPORT_WORDS = listed(
+    "sunny cloudy rainy windy snow clear temperature temp condition degrees celsius unit result"
+)
 
 PLAIN = sorted({*SORTABLE, *THINGS, *QUALITIES, *VERBS, *PLACINGS, *COUNTING, "hello", "the", "a", "and"})
 """What the toy is asked to reverse and to replace."""
