@@ -23,12 +23,12 @@ from clover_serve.decoding import sequence
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.costs import Costs
 from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter
-from clover_serve.decoding.drafters.base import BlockDrafter, Drafter, Guess
+from clover_serve.decoding.drafters.base import BlockDrafter, Drafter, Guess, Rows
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.policy import WidthPolicy
 from clover_serve.decoding.reply import Cycle
 from clover_serve.decoding.settings import Settings
-from clover_serve.model.segment import Passes, Trace, run_alone
+from clover_serve.model.segment import Passes, run_alone
 from clover_serve.model.state import int32
 from clover_serve.weights.names import DEMO
 from tests.stack import load_modes
@@ -62,11 +62,14 @@ class Recorder(Drafter):
         self.inner = inner
         self.guesses: list[Guess] = []
 
-    def absorb_chunk(self, trace: Trace, start: int) -> None:
-        self.inner.absorb_chunk(trace, start)
+    def attach(self, seq: sequence.Sequence) -> None:
+        self.inner.attach(seq)
 
-    def absorb_step(self, seq: sequence.Sequence, trace: Trace) -> object:
-        return self.inner.absorb_step(seq, trace)
+    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+        self.inner.absorb_chunk(rows, start, horizon)
+
+    def absorb_step(self, seq: sequence.Sequence, rows: Rows, kept: mx.array) -> object:
+        return self.inner.absorb_step(seq, rows, kept)
 
     def propose(self, seq: sequence.Sequence) -> Passes:
         self.guesses.append((yield from self.inner.queue_guess(seq)))
