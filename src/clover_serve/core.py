@@ -1,6 +1,7 @@
 """The words that the server and the engine share: options, a request, and the events that answer it."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,17 @@ class EngineOptions:
     memory_limit: int | None = None  # bytes. None: all that the machine can give
     disk_cache: int | None = None  # the most bytes of conversations to keep on disk. None: keep none
     expert_cache: int | None = None  # bytes of experts to hold. None: all, if they fit
+    mmproj: Path | None = None  # a vision tower's GGUF, in place of any that the model holds
+    image_tokens: int | None = None  # the most that one image may take
+
+
+@dataclass(frozen=True)
+class ImageRules:
+    """The sizes of image that a model takes."""
+
+    token_side: int  # a token stands for a square of this many pixels
+    min_tokens: int
+    max_tokens: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class EngineInfo:
     kernels: str
     dtype: str
     device: str
+    images: ImageRules | None = None  # None: the model reads text only
 
 
 @dataclass(frozen=True)
@@ -64,10 +77,44 @@ class ThinkingBudget(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image at the size that the model takes. Two are equal if their pixels are."""
+
+    rows: int  # in tokens
+    columns: int
+    pixels: bytes = field(repr=False, compare=False)  # RGB, line by line
+    digest: bytes
+
+    @classmethod
+    def of(cls, rows: int, columns: int, pixels: bytes) -> "Picture":
+        return cls(rows, columns, pixels, hashlib.sha256(b"%d %d " % (rows, columns) + pixels).digest())
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.pixels)
+
+
+class Placed(NamedTuple):
+    """A picture, and where the run of placeholders that it fills starts in the prompt."""
+
+    start: int
+    picture: Picture
+
+    @property
+    def end(self) -> int:
+        return self.start + self.picture.tokens
+
+
+@dataclass(frozen=True)
 class Request:
     """One reply to generate. A setting left at None takes the model's default."""
 
     prompt: tuple[int, ...]
+    images: tuple[Placed, ...] = field(default=(), kw_only=True)  # in order, by the rules in EngineInfo
     max_tokens: int | None = None  # clamped to the room left in the context
     ignore_eos: bool = False
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`

@@ -14,6 +14,12 @@ class RequestError(CloverError):
         self.code = code
 
 
+def too_long(tokens: int, limit: int) -> RequestError:
+    """Coding agents recognise this wording, and compact their history."""
+    message = f"prompt is too long: {tokens} tokens > {limit} maximum"
+    return RequestError(message, param="prompt", code="context_length_exceeded")
+
+
 class UnavailableError(CloverError):
     """The engine is not taking requests: it is still loading, or has stopped."""
 

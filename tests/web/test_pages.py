@@ -5,9 +5,12 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
+from clover_serve.chat.template import ChatTemplate
+from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import Failed, Sketch, Timings, Tokens
 from clover_serve.errors import RequestError
 from tests.api.scripted import STOP, TOKENIZER, scripted_server
+from tests.images.kit import RULES, in_base64, noise, picture, saved, seeing_model
 from tests.web.browser import PHONE, chromium, say
 
 TIMINGS = Timings(10, 5.0, 12, 100.0, 4, 9, 8, cache_n=30)
@@ -21,6 +24,12 @@ RENDER = """async ([text, step]) => {
     for (const name of ["title", "target", "rel", "tabindex", ...(node.className ? [] : ["class"])])
       node.removeAttribute(name);
   return view.node.innerHTML;
+}"""
+OFFER = """([kind, name, data]) => {
+  const transfer = new DataTransfer();
+  transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt())], name, { type: "image/png" }));
+  const options = { clipboardData: transfer, dataTransfer: transfer, bubbles: true, cancelable: true };
+  document.getElementById("message").dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
 }"""
 MARKDOWN = {
     "# A *b*\ntext\n\n---": "<h2>A <em>b</em></h2><p>text</p><hr>",
@@ -235,3 +244,38 @@ def test_the_reference_shows_every_operation_and_its_fields(server, visit):
         summary.click()
     chat = page.locator("main > details", has=page.locator("summary", has_text="/v1/chat/completions"))
     expect(chat.get_by_role("row").filter(has_text="top_logprobs").first).to_contain_text("at most 20")
+
+
+def offer(page, kind, raw, name="shot.png"):
+    page.evaluate(OFFER, [kind, name, in_base64(raw)])
+
+
+def test_images_are_pasted_dropped_and_picked(server, visit, monkeypatch):
+    page = visit(server)
+    expect(page.get_by_label("Mode")).not_to_be_empty()
+    offer(page, "paste", saved(noise(32, 32)))
+    expect(page.get_by_role("alert")).to_have_text("This model reads text only.")
+    expect(page.get_by_role("button", name="Add image")).to_be_hidden()
+
+    template = ChatTemplate.load(seeing_model(), Tokenizer.load(seeing_model()))
+    monkeypatch.setattr(server.service, "served", replace(server.service.served, template=template))
+    monkeypatch.setattr(server.engine, "info", replace(server.engine.info, images=RULES))
+    page.reload()
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add image").click()
+    chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": saved(noise(32, 32))})
+    offer(page, "paste", saved(noise(64, 96)))
+    offer(page, "drop", saved(noise(400, 1600)))  # large enough for the page to scale it
+    offer(page, "drop", b"text", "<b>.txt")
+    expect(page.get_by_role("alert")).to_contain_text("<b>.txt cannot be read")
+    page.get_by_role("button", name="Remove image 1").click()
+    job = start(server, page, "")
+    pasted, dropped = (image.picture for image in job.request.images)
+    assert (pasted, dropped.rows, dropped.columns) == (picture(2, 3), 4, 16)
+    expect(page.locator("#attached img")).to_have_count(0)
+
+    job.listener(Tokens((*TOKENIZER.encode("</think>Hi"), STOP), None, TIMINGS, "stop"))
+    expect(page.get_by_role("status")).to_have_text("Clover has answered.")
+    page.reload()
+    expect(page.locator("article img")).to_have_count(2)
+    assert start(server, page).request.images == job.request.images

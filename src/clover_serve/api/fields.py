@@ -1,12 +1,14 @@
 """The request fields that the protocols share. The engine checks their ranges."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
 from clover_serve.chat.limits import MAX_SCHEMA_BYTES
 from clover_serve.core import Acceptance, Mode, Request
 from clover_serve.errors import RequestError
@@ -15,6 +17,9 @@ T = TypeVar("T")
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+
+IMAGE_TYPES = ("image_url", "input_image", "image")
+_DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
 
 # The model has no levels of effort, so a level is a limit on its reasoning. Higher levels set none.
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
@@ -58,13 +63,24 @@ class Fields(BaseModel):
 
 
 class Part(Fields):
-    """A piece of a message. One that is not text, such as an image, becomes the note `[TYPE omitted]`."""
+    """A piece of a message. One that the model cannot read becomes the note `[TYPE omitted]`."""
 
-    known_types: ClassVar[tuple[str, ...]] = ("text", "refusal")
+    known_types: ClassVar[tuple[str, ...]] = ("text", "refusal", *IMAGE_TYPES)
 
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    # These take any value, since only a model that reads images may refuse one.
+    image_url: Any = Field(default=None, description="An image as a base64 `data:` URL, bare or under `url`.")
+    source: Any = Field(default=None, description="In Messages, an image in base64, under `data`.")
+
+    def as_image(self) -> SentImage:
+        match self.source or self.image_url:
+            case {"data": str(data)}:
+                return SentImage(data)
+            case {"url": str(url)} | str(url) if head := _DATA_URL.match(url):
+                return SentImage(url[head.end() :])
+        return SentImage(None)
 
     def as_text(self) -> str:
         text = self.refusal if self.text is None else self.text
@@ -80,8 +96,17 @@ def _as_part(part: Any) -> Any:
 Parts = Annotated[Many[Annotated[Part, BeforeValidator(_as_part)]], or_text(list[Part], "text")]
 
 
-def text_of(parts: list[Part], separator: str = "\n") -> str:
+def text_of(parts: Sequence[Part], separator: str = "\n") -> str:
     return separator.join(part.as_text() for part in parts)
+
+
+def message_of(role: Role, parts: Sequence[Part], separator: str = "\n", **more: Any) -> Message:
+    """The templates take images only from users and tools."""
+    pieces: list[str | SentImage] = []
+    if role in ("user", "tool") and any(part.type in IMAGE_TYPES for part in parts):
+        for are_images, run in groupby(parts, lambda part: part.type in IMAGE_TYPES):
+            pieces += map(Part.as_image, run) if are_images else [text_of(list(run), separator)]
+    return Message(role, text_of(parts, separator), pieces=tuple(pieces), **more)
 
 
 class OutputFormat(Fields):

@@ -90,6 +90,7 @@ def _chat(order: Order, conversation: Conversation, served: Served) -> tuple[Req
     request = replace(
         order.settings,
         prompt=prompt.tokens,
+        images=served.decode_images(prompt),
         marks=prompt.marks,
         thinking_off=not prompt.thinking,
         thinking_budget=budget,

@@ -7,10 +7,11 @@ from typing import Protocol
 
 from clover_serve.api.record import Record
 from clover_serve.chat.conversation import Conversation
+from clover_serve.chat.images import Pictures
 from clover_serve.chat.recall import ToolRecall
 from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import EngineInfo, EngineStats, Event, Request
+from clover_serve.core import EngineInfo, EngineStats, Event, Placed, Request
 from clover_serve.errors import RequestError, UnavailableError
 
 
@@ -43,11 +44,21 @@ class Served:
     template: ChatTemplate | None
     created: int = field(default_factory=lambda: int(time.time()))
     recall: ToolRecall = field(default_factory=ToolRecall)
+    pictures: Pictures = field(default_factory=Pictures)
 
     def render(self, conversation: Conversation) -> Prompt:
         if self.template is None:
             raise RequestError(f"{self.name} has no chat template; use /v1/completions.", param="messages")
-        return self.template.encode(conversation, self.engine.info.context)
+        return self.template.encode(conversation, self.engine.info.context, self.engine.info.images)
+
+    def decode_images(self, prompt: Prompt) -> tuple[Placed, ...]:
+        info = self.engine.info
+        if info.images is None or len(prompt.tokens) >= info.context:  # the engine will refuse such a prompt
+            return ()
+        return tuple(
+            Placed(start, self.pictures.decode(image, number, info.images))
+            for number, (start, image) in enumerate(prompt.images, 1)
+        )
 
     def encode(self, text: str) -> list[int]:
         self.tokenizer.refuse_if_vast(text, self.engine.info.context)

@@ -33,12 +33,19 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class SentImage:
+    data: str | None  # in base64. None: the request only points to it, as with a URL
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool's message answers
+    # If it holds images: its content, piece by piece. `content` then has notes in their place.
+    pieces: tuple[str | SentImage, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,10 @@ MAX_VALUES = 500_000  # parsed, a value of three bytes can take a hundred
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 2**10
 
+MAX_PIXELS = 40 * 10**6  # of an image, which takes 4 bytes for each once decoded
+MAX_JPEG_PIXELS = 128 * 10**6  # a large JPEG is decoded at a part of its size
+MAX_ASPECT = 200
+
 # These hold only for a schema that is enforced.
 MAX_GRAMMAR_BYTES = 2**20
 MAX_SCHEMA_DEPTH = 300  # through references. llguidance recurses, and a stack overflow ends the process

@@ -3,13 +3,16 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clover_serve.chat.conversation import Conversation, JsonObject, Message, Tool, renderable
-from clover_serve.chat.tokenizer import THINK, TURN, Tokenizer
-from clover_serve.errors import CloverError, RequestError
+from clover_serve.chat.conversation import Conversation, JsonObject, Message, SentImage, Tool, renderable
+from clover_serve.chat.images import count_tokens
+from clover_serve.chat.tokenizer import IMAGE, THINK, TURN, Tokenizer
+from clover_serve.core import ImageRules
+from clover_serve.errors import CloverError, RequestError, too_long
 
 # With earlier reasoning dropped, each user message would rewrite the turns before it.
 _DEFAULT_VARIABLES = {"preserve_thinking": True}
@@ -31,6 +34,7 @@ class Prompt:
     tokens: tuple[int, ...]
     thinking: bool  # the prompt has opened the reasoning, so the reply starts inside it
     marks: tuple[int, ...] = ()  # lengths of the prefixes that later prompts are likely to share
+    images: tuple[tuple[int, SentImage], ...] = ()  # each with the start of its run of placeholders
 
 
 class ChatTemplate:
@@ -60,13 +64,19 @@ class ChatTemplate:
             ) from error
         return template
 
-    def encode(self, conversation: Conversation, context: int | None = None) -> Prompt:
-        """The prompt for the assistant's next turn. Only the template's own text yields control tokens."""
+    def encode(
+        self, conversation: Conversation, context: int | None = None, rules: ImageRules | None = None
+    ) -> Prompt:
+        """The prompt for the assistant's next turn. Only the template's own text yields control tokens.
+
+        Without `rules`, the model reads text only, and is shown a note in each image's place.
+        """
         if reserved := _RESERVED.intersection(conversation.variables):
             raise RequestError(
                 f"{min(reserved)!r} is not a template variable; remove it.", param="chat_template_kwargs"
             )
-        messages = self._quote([_message_json(message) for message in renderable(conversation.messages)])
+        turns = renderable(conversation.messages)
+        messages = self._quote([_message_json(turn, with_images=bool(rules)) for turn in turns])
         tools = self._quote([_tool_json(tool) for tool in conversation.tools])
         variables = self._quote({**_DEFAULT_VARIABLES, **conversation.variables})
         if conversation.prefill:
@@ -82,7 +92,32 @@ class ChatTemplate:
         if context:
             self._tokenizer.refuse_if_vast(text, context)
         tokens = tuple(self._tokenizer.encode_quoted(text))
-        return Prompt(tokens, thinking, self._marks(tokens))
+        images = [piece for turn in turns for piece in turn.pieces if isinstance(piece, SentImage)]
+        if not (rules and images):
+            return Prompt(tokens, thinking, self._marks(tokens))
+        counts = [count_tokens(image, number, rules) for number, image in enumerate(images, 1)]
+        if context and sum(counts) > 2 * context:
+            raise too_long(len(tokens) + sum(counts) - len(counts), context)
+        tokens, starts = self._expanded(tokens, counts)
+        return Prompt(tokens, thinking, self._marks(tokens), tuple(zip(starts, images, strict=True)))
+
+    def _expanded(self, tokens: tuple[int, ...], counts: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+        """The template writes one placeholder for an image, which needs one for each of its tokens."""
+        placeholder = self._tokenizer.control_id(IMAGE)
+        if tokens.count(placeholder) != len(counts):
+            message = (
+                f"The chat template does not write {IMAGE} for each image; use the model's own template."
+            )
+            raise RequestError(message, param="messages")
+        expanded: list[int] = []
+        starts: list[int] = []
+        for token in tokens:
+            if token == placeholder:
+                starts.append(len(expanded))
+                expanded += [token] * counts[len(starts) - 1]
+            else:
+                expanded.append(token)
+        return tuple(expanded), starts
 
     def _marks(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
         """The end of the system turn, the start of the last user message, and the last turn's `<think>`.
@@ -122,8 +157,13 @@ def _read_source(path: Path) -> str | None:
     raise ValueError("it is empty, or is not text")
 
 
-def _message_json(message: Message) -> JsonObject:
+def _message_json(message: Message, with_images: bool) -> JsonObject:
     fields: JsonObject = {"role": message.role, "content": message.content}
+    if with_images and message.pieces:
+        fields["content"] = [
+            {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"}
+            for piece in message.pieces
+        ]
     if message.role == "assistant":
         fields["reasoning_content"] = message.reasoning
     if message.tool_calls:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import tokenizers
 
-from clover_serve.errors import CloverError, RequestError
+from clover_serve.errors import CloverError, too_long
 
 THINK, END_THINK = "<think>", "</think>"
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 TURN = "<|im_start|>"
+IMAGE = "<|image_pad|>"
 
 _SLICE = 2**18  # characters
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -82,11 +83,7 @@ class Tokenizer:
         for end in range(_SLICE, len(text), _SLICE):
             count += len(self.encode(self._unquote(text[end - _SLICE : end])))
             if count > 2 * context:
-                raise RequestError(
-                    f"prompt is too long: {count * len(text) // end} tokens > {context} maximum",
-                    param="prompt",
-                    code="context_length_exceeded",
-                )
+                raise too_long(count * len(text) // end, context)
 
     def encode(self, text: str) -> list[int]:
         """Encode a raw prompt, in which the spelling of a control token is that token."""

@@ -26,6 +26,18 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         "--drafter", metavar="FOLDER|REPO|none", help="the draft model (default: the named model's own)"
     )
     flags.add_argument(
+        "--mmproj",
+        type=lambda text: Path(os.path.expanduser(text)),  # noqa: PTH111 (Path's raises on an unknown user)
+        metavar="FILE.gguf",
+        help="the vision tower, for a Qwen3.6 that does not hold its own",
+    )
+    flags.add_argument(
+        "--image-tokens",
+        type=positive_int,
+        metavar="TOKENS",
+        help="scale larger images down to this many tokens of 32 x 32 pixels (default: 2048)",
+    )
+    flags.add_argument(
         "--context",
         type=positive_int,
         metavar="TOKENS",
@@ -101,6 +113,8 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         memory_limit=args.memory_limit,
         disk_cache=args.disk_cache,
         expert_cache=args.expert_cache,
+        mmproj=args.mmproj,
+        image_tokens=args.image_tokens,
         disabled_kernels=tuple(args.disable_kernel),
     )
 

@@ -21,9 +21,11 @@ def prefill(
         stop = seq.chunking.end(start, end)
         cuts = tuple(mark - start for mark in seq.marks if start < mark < stop)
         tokens, logit_rows = mx.array(seq.reply.history[start:stop]), last_logits if stop == end else None
-        trace = yield Segment(seq.target, seq.state, "chunk", tokens, start, logit_rows, cuts=cuts)
+        trace = yield Segment(
+            seq.target, seq.state, "chunk", tokens, start, logit_rows, cuts=cuts, inlay=seq.inlay(start, stop)
+        )
         seq.state.commit_chunk(trace, stop)
-        seq.prefilled = stop
+        seq.reach(stop)
 
         # A mark costs no pass of its own: the chunk is cut there only for the recurrence and the drafter.
         pieces = zip(pairwise((0, *cuts, tokens.size)), (*trace.at_cuts, trace.recurrent), strict=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from ..core import Picture
+from ..model.positions import Inlay, lag_at
 from ..model.segment import ALL_ROWS, Kind, Segment, Trace
 from ..model.state import Notes, RestorePoint, int32
 from ..model.target import Target
@@ -54,11 +56,31 @@ class Sequence:
         self.marks: list[int] = []  # the rising lengths at which the prefill has yet to leave a point
         self.points: list[RestorePoint] = []
         self.take_notes: Callable[[int], Notes] = lambda length: {}
+        self.encoded: dict[
+            bytes, mx.array
+        ] = {}  # by digest: the rows of the images that the prefill has reached
 
     def restore(self, point: RestorePoint) -> None:
         """Before the decoder starts. The caches must already hold the point's keys and values."""
         self.state.restore(point)
-        self.prefilled, self.notes = point.length, point.notes
+        self.notes = point.notes
+        self.reach(point.length)
+
+    def reach(self, length: int) -> None:
+        """Note that this much of the history is in the state."""
+        self.prefilled, self.state.lag = length, lag_at(self.settings.images, length)
+        ahead = {image.picture.digest for image in self.settings.images if image.start < length < image.end}
+        self.encoded = {digest: rows for digest, rows in self.encoded.items() if digest in ahead}
+
+    def inlay(self, start: int, stop: int) -> Inlay | None:
+        inlay = Inlay(self.settings.images, start, stop, self.encoded)
+        return inlay if inlay.own else None
+
+    @property
+    def unseen(self) -> list[Picture]:
+        """The pictures whose rows the prefill has yet to be given."""
+        ahead = (image.picture for image in self.settings.images if image.end > self.prefilled)
+        return [picture for picture in ahead if picture.digest not in self.encoded]
 
     def last_point(self) -> RestorePoint:
         """Where the sequence stands. Drafts that were accepted after the reply's end are left out."""

@@ -5,8 +5,8 @@ import secrets
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from ..core import MAX_LOGPROBS, Request, ThinkingBudget
-from ..errors import RequestError
+from ..core import MAX_LOGPROBS, Placed, Request, ThinkingBudget
+from ..errors import RequestError, too_long
 from ..model.config import TargetConfig
 from ..model.fields import Fields
 
@@ -76,6 +76,7 @@ class Defaults:
 @dataclass(frozen=True)
 class Settings:
     prompt: tuple[int, ...]
+    images: tuple[Placed, ...]
     max_tokens: int
     stop_ids: frozenset[int]
     logprobs: int | None
@@ -108,6 +109,7 @@ class Settings:
         closed = defaults.think_end_id in request.prompt[-2:]  # a raw prompt that ends in "</think>\n\n"
         return cls(
             prompt=request.prompt,
+            images=request.images,
             max_tokens=min(
                 within("max_tokens", request.max_tokens, defaults.max_tokens or room, 1, math.inf), room
             ),
@@ -135,11 +137,7 @@ def check_prompt(prompt: tuple[int, ...], vocabulary: int, context: int) -> None
     if not prompt:
         raise RequestError("The prompt is empty.", param="prompt")
     if len(prompt) >= context:
-        # Coding agents recognise this wording, and compact their history.
-        message = (
-            f"prompt is too long: {len(prompt)} tokens > {context - 1 if len(prompt) == context else context}"
-        )
-        raise RequestError(f"{message} maximum", param="prompt", code="context_length_exceeded")
+        raise too_long(len(prompt), context - 1 if len(prompt) == context else context)
     if min(prompt) < 0 or max(prompt) >= vocabulary:
         raise RequestError(f"Token ids must be from 0 to {vocabulary - 1}.", param="prompt")
 

@@ -14,10 +14,12 @@ from ..core import EngineInfo, EngineOptions, EngineStats, Request
 from ..decoding.modes import Modes
 from ..errors import BusyError, CloverError, UnavailableError
 from ..weights.checkpoint import Checkpoint
+from ..weights.vision import TowerFiles
 from . import startup
 from .device import device_name
 from .job import Job, Listener
 from .scheduler import Scheduler
+from .sight import Sight
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Engine:
         self._info: Future[EngineInfo] = Future()
         self._scheduler: Scheduler | None = None
         self._modes: Modes | None = None  # set while requests are taken
+        self._tower = b""  # its identity
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
         self._door = threading.Lock()  # no job enters the inbox after it has been emptied for the last time
         self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
@@ -65,7 +68,7 @@ class Engine:
                 raise UnavailableError(
                     "The engine has stopped." if self._info.done() else "The model is loading."
                 )
-            job = Job(self._modes.order(request, self.options.decode), listener)
+            job = Job(self._modes.order(request, self.options.decode), listener, self._tower)
             if self.stats.queued >= MOST_QUEUED:
                 raise BusyError(f"The server is busy: {MOST_QUEUED} requests are waiting.", RETRY_SECONDS)
             self._inbox.put(job)
@@ -109,9 +112,13 @@ class Engine:
 
     def _load(self) -> Scheduler:
         kernels = startup.start_kernels(self.options)
-        modes, plan = startup.load(Checkpoint.open(self.options, kernels), self.options)
+        checkpoint = Checkpoint.open(self.options, kernels)
+        tower = TowerFiles.find(self.options, checkpoint.target)
+        modes, plan = startup.load(checkpoint, self.options)
         startup.warm_up(modes)
-        scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options))
+        sight = Sight(tower) if tower else None
+        self._tower = sight.identity if sight else b""
+        scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), sight)
         gc.collect()
         self._scheduler = scheduler
         self._modes, target = modes, modes.target
@@ -124,6 +131,7 @@ class Engine:
                 kernels.backend.name,
                 dtype,
                 device_name(),
+                tower.rules(self.options.image_tokens, plan.context) if tower else None,
             )
         )
         return scheduler

@@ -1,18 +1,23 @@
 """A request inside the engine."""
 
+import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 
 import mlx.core as mx
+import numpy as np
 
 from ..core import Event, Failed, Sketch, Tokens
 from ..decoding.modes import Order
 from ..decoding.reply import Reply
 from ..decoding.sequence import Sequence
+from ..decoding.settings import Settings
+from ..model.positions import Inlay
 from ..model.segment import Passes, Segment, Trace
 from ..model.state import cache_capacity
 from .memory import Footprint
+from .prefixes import TokenIds
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +27,8 @@ Listener = Callable[[Event], None]
 class Job:
     """Any thread may call `cancel`. The rest belongs to the engine's thread."""
 
-    def __init__(self, order: Order, listener: Listener) -> None:
+    def __init__(self, order: Order, listener: Listener, tower: bytes = b"") -> None:
+        """`tower` identifies the weights that will encode its images."""
         self.order = order
         self.reply = Reply(order.settings)  # all that a pause keeps
         self.over = self.failed = False
@@ -30,6 +36,7 @@ class Job:
         self.served = 0  # the number of the last pass that it had rows in
         self.wanted: list[int] = []  # the lengths of the restore points that it used, or asked for
         self._listener = listener
+        self._prompt_keys = image_keys(order.settings, tower) if order.settings.images else None
         self._running: tuple[Passes[None], Sequence] | None = None
         self._sent = self._evaluated = 0  # tokens, and restore points
 
@@ -42,6 +49,18 @@ class Job:
         assert self._running is not None
         return self._running[1]
 
+    @property
+    def keys(self) -> TokenIds:
+        """Its history, as the caches match on it."""
+        history, prompt = self.reply.history, self._prompt_keys
+        return history if prompt is None else np.concatenate([prompt, history[prompt.size :]])
+
+    @property
+    def blocked_on(self) -> Inlay | None:
+        """Its next segment's images, while any has yet to be encoded."""
+        inlay = self.waiting_for.inlay if self.waiting_for else None
+        return inlay if inlay and inlay.missing else None
+
     def nbytes(self, footprint: Footprint) -> int:
         """What it holds once its next pass has run, with the restore points that it has yet to leave."""
         seq, segment = self.seq, self.waiting_for
@@ -49,7 +68,7 @@ class Job:
         if segment and (needed := segment.start + segment.tokens.size) > rows:
             rows = cache_capacity(needed, rows, seq.state.context)
         points = sum(point.nbytes for point in seq.points) + len(seq.marks) * footprint.point
-        return footprint.fixed + rows * footprint.token + points
+        return footprint.fixed + rows * footprint.token + points + sum(x.nbytes for x in seq.encoded.values())
 
     def start(self, seq: Sequence) -> None:
         self._running = self.order.decoder(seq), seq
@@ -102,3 +121,12 @@ class Job:
         except Exception:
             log.exception("A listener failed, so its request is cancelled.")
             self.over = True
+
+
+def image_keys(settings: Settings, tower: bytes) -> TokenIds:
+    """All images have the same tokens, so their rows get negative ids that are drawn from their content."""
+    keys = np.array(settings.prompt, dtype=np.int32)
+    for image in settings.images:
+        drawn = hashlib.shake_128(tower + image.picture.digest).digest(4 * image.picture.tokens)
+        keys[image.start : image.end] = np.frombuffer(drawn, "<i4") | np.int32(-(2**31))
+    return keys

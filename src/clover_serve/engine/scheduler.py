@@ -2,20 +2,21 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import mlx.core as mx
 
-from ..core import EngineStats
+from ..core import EngineStats, Picture
 from ..decoding.modes import Modes
 from ..errors import CloverError
 from ..model.state import cache_capacity
 from .batching import next_batch, prompt_limit
 from .disk import DiskCache
 from .job import Job
-from .memory import MemoryPlan
+from .memory import GB, MemoryPlan
+from .sight import Sight
 from .warmth import Warmth
 
 log = logging.getLogger(__name__)
@@ -24,12 +25,20 @@ MOST_RUNNING = 128
 HEADROOM = 64
 """A request is admitted if it has room for this many tokens beyond its history."""
 
+TOWER_TOO_LARGE = (
+    "Memory is {:.2f} GB short of holding the vision tower beside this prompt. Send a shorter one, or start the "
+    "server with a lower --image-tokens, with --kv-bits 8, or with more memory."
+)
+
 
 class Scheduler:
-    def __init__(self, modes: Modes, plan: MemoryPlan, disk: DiskCache | None = None) -> None:
+    def __init__(
+        self, modes: Modes, plan: MemoryPlan, disk: DiskCache | None = None, sight: Sight | None = None
+    ) -> None:
         self.modes = modes
         self.plan = plan
         self.warmth = Warmth(plan, disk)
+        self.sight = sight
         self.queued: deque[Job] = deque()
         self.running: list[Job] = []  # the oldest first
         self.stats = EngineStats(budget_bytes=plan.sequences)  # for other threads to read
@@ -41,6 +50,7 @@ class Scheduler:
         self._admit()
         self._make_room()
         self._publish()
+        self._look()
         self._run()
         self._retire()
 
@@ -58,6 +68,20 @@ class Scheduler:
         cached, budget = self.warmth.cache.nbytes, self.plan.sequences
         live = budget - self._free()
         self.stats = EngineStats(len(self.running), len(self.queued), self._pauses, live, cached, budget)
+
+    def _look(self) -> None:
+        """Give the vision tower a turn, for the oldest request that waits for it."""
+        if not (sight := self.sight):
+            return
+        for job in self.running:
+            if job.blocked_on:
+                sight.recall(job.blocked_on)
+        for job in self.running:
+            if inlay := job.blocked_on:
+                with failing([job]):
+                    sight.advance(inlay)
+                return
+        sight.rest()
 
     def _run(self) -> None:
         if not (batch := next_batch(self.running, self.modes.target, self.plan)):
@@ -84,7 +108,9 @@ class Scheduler:
         waiting, self.queued = deque(job for job in self.queued if not job.over), deque()
         while waiting and len(self.running) < MOST_RUNNING:
             job = waiting[0]
-            if (room := self._free() - self._starting_bytes(job)) < 0 and self._drop_points(-room):
+            coming = self._unseen(job)
+            room = self._free(coming) - self._starting_bytes(job)
+            if room < 0 and (self._release_sight(coming) or self._drop_points(-room)):
                 continue
             if room < 0 and self.running:
                 break
@@ -110,18 +136,36 @@ class Scheduler:
         )
         return self.plan.footprint.fixed + rows * self.plan.footprint.token
 
-    def _free(self) -> int:
-        """What the running requests leave for the cache."""
-        return self.plan.sequences - sum(job.nbytes(self.plan.footprint) for job in self.running)
+    def _free(self, coming: Sequence[Picture] = ()) -> int:
+        """What the running requests and the vision tower leave for the cache, if it also has to encode `coming`."""
+        seeing = self.sight.nbytes(self._with_running(coming)) if self.sight else 0
+        return self.plan.sequences - seeing - sum(job.nbytes(self.plan.footprint) for job in self.running)
+
+    def _unseen(self, job: Job) -> list[Picture]:
+        """The pictures of a job that is about to start, but for those in its cached prefix."""
+        images = job.order.settings.images
+        cached = self.warmth.cache.match(job.keys[:-1]).length if images else 0
+        return [image.picture for image in images if image.end > cached]
+
+    def _with_running(self, coming: Sequence[Picture]) -> list[Picture]:
+        return [*coming, *(picture for job in self.running for picture in job.seq.unseen)]
+
+    def _release_sight(self, coming: Sequence[Picture] = ()) -> bool:
+        return self.sight is not None and self.sight.release(self._with_running(coming))
 
     def _make_room(self) -> None:
-        """For the next pass: evict, then drop running requests' points, then pause the youngest."""
+        """For the next pass: evict, then unload an idle tower, drop running requests' points, and pause the youngest."""
         while not self.warmth.cache.shrink(min(free := self._free(), self.plan.most_cached)):
-            if self._drop_points(-free, even_if_too_few=True):
+            if self._release_sight() or self._drop_points(-free, even_if_too_few=True):
                 continue
-            if len(self.running) == 1:
+            job = self.running[-1]
+            if len(self.running) > 1:
+                self._pause(job)
+            elif job.seq.unseen:
+                job.dismiss(TOWER_TOO_LARGE.format(-free / GB))
+                self._leave(job)
+            else:
                 return  # the plan has room for one alone
-            self._pause(self.running[-1])
 
     def _drop_points(self, nbytes: int, even_if_too_few: bool = False) -> bool:
         """Give up the shallowest restore point that a running request holds. Returns whether that was done."""

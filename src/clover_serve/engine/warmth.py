@@ -35,7 +35,7 @@ class Warmth:
         coming = 0
         for other in running:
             if marks := other.seq.marks:
-                shared = common_length(tokens, other.reply.history)
+                shared = common_length(tokens, other.keys)
                 coming = max(coming, *(mark * (mark <= shared) for mark in marks))
         if not coming:
             return False
@@ -74,7 +74,7 @@ class Warmth:
         if last.length:
             mx.eval([point.arrays for point in points])
             job.release()  # its decoder may hold the caches too
-            new = self.cache.store(job.reply.history, points, job.wanted, seq.state)
+            new = self.cache.store(job.keys, points, job.wanted, seq.state)
             if self.disk:
                 self.disk.save(new)
 
@@ -104,14 +104,14 @@ class Warmth:
 
 def reusable(job: Job) -> TokenIds:
     """All but the newest token, which must be run for its logits."""
-    return job.reply.history[:-1]
+    return job.keys[:-1]
 
 
 def lender_for(tokens: TokenIds, running: Several[Job]) -> tuple[int, Sequence | None]:
     """The deepest point on the tokens' path that a running sequence holds: its length, and that sequence."""
     best: tuple[int, Sequence | None] = 0, None
-    for seq in (job.seq for job in running if job.seq.points):
-        shared = common_length(tokens, seq.reply.history)
+    for job in (job for job in running if job.seq.points):
+        seq, shared = job.seq, common_length(tokens, job.keys)
         length = max(point.length * (point.length <= shared) for point in seq.points)
         if length > best[0]:
             best = length, seq

@@ -7,6 +7,8 @@ import mlx.core as mx
 from ..kernels import Kernels
 from ..kernels.operands import HeadWeights, Matrix, Projection
 from ..kernels.packed import packed_bits, packed_width
+from ..kernels.reference.dense import rms_norm
+from .positions import Turns
 from .state import Part
 
 
@@ -24,7 +26,10 @@ class Attention:
         return mx.zeros((1, 2, self.heads.kv_heads, capacity, width), dtype)
 
     def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
-        queries, fresh = kernels.split_heads(projected, part.length, self.heads)
+        if part.turns is None:
+            queries, fresh = kernels.split_heads(projected, part.position, self.heads)
+        else:
+            queries, fresh = self.split_turned(projected, part.turns)
         if bits := packed_bits(part.caches[self.slot]):
             # Fresh rows are read rounded too, or a token would look different to the drafts that share its pass.
             queries, fresh = kernels.pack_heads(queries, fresh, bits)
@@ -35,3 +40,12 @@ class Attention:
         if part.kind == "chunk":
             return kernels.attend_chunk(queries, cache, part.chunk_start, projected)
         return kernels.attend(queries, fresh, cache, part.length, projected, 0, part.kind == "step", None)
+
+    def split_turned(self, projected: mx.array, turns: Turns) -> tuple[mx.array, mx.array]:
+        """As `split_heads`, for rows whose positions do not simply count up."""
+        heads, dtype = self.heads, projected.dtype
+        cut = projected.reshape(projected.shape[0], -1, heads.key_norm.size).swapaxes(0, 1)
+        gated, keys, values = mx.split(cut, [2 * heads.query_heads, 2 * heads.query_heads + heads.kv_heads])
+        queries = turns.rotate(rms_norm(gated[::2], heads.query_norm, heads.eps)).astype(dtype)
+        keys = turns.rotate(rms_norm(keys, heads.key_norm, heads.eps)).astype(dtype)
+        return queries, mx.stack([keys, values])[None]

@@ -8,6 +8,7 @@ from .fields import Fields
 
 MODEL_TYPES = ("clover_moe", "qwen3_5_moe", "qwen3_5")
 BLOCK_SIZES = (1, 2, 4, 8, 16, 32)
+SECTIONS = (11, 11, 10)
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class AttentionShape:
     head_dim: int
     rotated_dims: int
     theta: float
+    sections: tuple[
+        int, ...
+    ]  # how many pairs turn by an image row's time, its place down, and its place across
 
     @classmethod
     def read(cls, fields: Fields, rotated_share: float) -> "AttentionShape":
@@ -30,7 +34,9 @@ class AttentionShape:
         head_dim = fields.integer("head_dim", fields.integer("hidden_size") // heads)
         rotated = int(head_dim * rope.number("partial_rotary_factor", rotated_share, most=1))
         rope.require(rotated > 0 and rotated % 2 == 0, "partial_rotary_factor", "an even part of a head")
-        return cls(heads, kv_heads, head_dim, rotated, rope.number("rope_theta", least=1))
+        sections = rope.integers("mrope_section", below=head_dim) or SECTIONS
+        rope.require(len(sections) >= 3, "mrope_section", "three numbers")
+        return cls(heads, kv_heads, head_dim, rotated, rope.number("rope_theta", least=1), sections)
 
     def periods(self) -> mx.array:
         return mx.array([self.theta ** (j / self.rotated_dims) for j in range(0, self.rotated_dims, 2)])

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import mlx.core as mx
 
 from ..kernels.operands import Recurrent
+from .positions import Inlay
 
 Kind = Literal["chunk", "step", "block"]
 """chunk: causal rows that are certain. step: causal rows that may be rejected. block: rows that see each other."""
@@ -34,6 +35,7 @@ class Segment:
     cuts: tuple[
         int, ...
     ] = ()  # rising counts of a chunk's rows, after which its recurrent state is wanted too
+    inlay: Inlay | None = None  # the images among a chunk's rows
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..kernels.operands import MAX_STEP_ROWS, Recurrent
+from .positions import Inlay, Turns
 from .segment import Kind, Trace
 
 CACHE_ROW_MULTIPLE = 256
@@ -69,6 +70,12 @@ class State:
     kept: mx.array  # int32 [1]: how many of the tapes' rows were accepted
     length: mx.array  # int32 [1]: the tokens committed, those rows included
     context: int
+    lag: int = 0  # how far the next row's position is behind `length`, because of images
+
+    @property
+    def position(self) -> mx.array:
+        """int32 [1]: where the next row stands, for the rotary embedding."""
+        return self.length - self.lag if self.lag else self.length
 
     def commit_chunk(self, trace: Trace, end: int) -> None:
         self.recurrent, self.kept, self.length = list(trace.recurrent), int32(0), int32(end)
@@ -109,11 +116,14 @@ class Part(NamedTuple):
     live: mx.array | None
     chunk_start: int  # 0 unless this is a chunk, since a plain value is part of a trace's key
     length: mx.array
+    position: mx.array
     kept: mx.array
     recurrent: list[Recurrent]
     caches: list[mx.array]
     cuts: tuple[int, ...]
     at_cuts: list[list[Recurrent]]  # [cut][layer], filled as the pass goes
+    inlay: Inlay | None  # only a chunk has these two, and no chunk is compiled
+    turns: Turns | None  # in place of `position`
 
     @property
     def rows(self) -> int:

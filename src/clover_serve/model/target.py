@@ -48,7 +48,7 @@ class Target:
         return State(recurrent, caches, kept=int32(0), length=int32(0), context=context)
 
     def run(self, segments: Sequence[Segment]) -> list[Trace]:
-        parts = [open_part(segment) for segment in segments]
+        parts = [open_part(segment, self.config) for segment in segments]
         alone = len(parts) == 1
         repeats = alone and parts[0].kind != "chunk"  # other shapes vary too much to be worth a trace
         hidden, taps, parts = (self.kernels.compiled(self.forward) if repeats else self.forward)(parts)
@@ -71,6 +71,10 @@ class Target:
         """All rows after the final norm, their taps, and the parts with their layers' new states."""
         kernels, eps = self.kernels, self.config.eps
         x = kernels.embed(join_rows([part.tokens for part in parts]), self.embedding, self.dtype)
+        if any(part.inlay for part in parts):
+            x = join_rows(
+                [part.inlay.laid_into(own) if part.inlay else own for own, part in by_part(x, parts)]
+            )
         x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         long_pass = x.shape[0] > 8 * MAX_STEP_ROWS
@@ -93,7 +97,7 @@ class Target:
         return self.kernels.linear(hidden, self.head)
 
 
-def open_part(segment: Segment) -> Part:
+def open_part(segment: Segment, config: TargetConfig) -> Part:
     state: State = segment.state
     state.reserve(segment.start + segment.tokens.shape[0])
     return Part(
@@ -102,9 +106,12 @@ def open_part(segment: Segment) -> Part:
         live=segment.live,
         chunk_start=segment.start if segment.kind == "chunk" else 0,
         length=state.length,
+        position=state.position,
         kept=state.kept,
         recurrent=list(state.recurrent),  # a copy: only a commit may change the state's
         caches=state.caches,
         cuts=segment.cuts,
         at_cuts=[[] for _ in segment.cuts],
+        inlay=segment.inlay,
+        turns=segment.inlay.turns(config.attention) if segment.inlay else None,
     )

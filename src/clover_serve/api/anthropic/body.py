@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from clover_serve.api.fields import (
+    IMAGE_TYPES,
     Body,
     Fields,
     Many,
@@ -16,6 +18,7 @@ from clover_serve.api.fields import (
     Schema,
     Stops,
     Thinking,
+    message_of,
     or_text,
     text_of,
 )
@@ -31,7 +34,7 @@ _NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 class SentBlock(Part):
-    known_types = ("text", "thinking", "tool_use", "tool_result")
+    known_types = ("text", "thinking", "tool_use", "tool_result", *IMAGE_TYPES)
 
     thinking: str = ""
     id: str = ""
@@ -42,8 +45,11 @@ class SentBlock(Part):
     is_error: bool = False
 
     def as_result(self) -> Message:
-        text = text_of(self.content)
-        return Message("tool", f"Error: {text}" if self.is_error else text, call_id=self.tool_use_id)
+        result = message_of("tool", self.content, call_id=self.tool_use_id)
+        if not self.is_error:
+            return result
+        pieces = result.pieces and ("Error: ", *result.pieces)
+        return replace(result, content=f"Error: {result.content}", pieces=pieces)
 
 
 class SentTurn(Fields):
@@ -60,7 +66,7 @@ class SentTurn(Fields):
         results = [block.as_result() for block in self.content if block.type == "tool_result"]
         yield from results
         if spoken or not results:
-            yield Message(self.role, text_of(spoken))
+            yield message_of(self.role, spoken)
 
 
 class DeclaredTool(Fields):

@@ -14,6 +14,7 @@ from clover_serve.api.fields import (
     Parts,
     Schema,
     Thinking,
+    message_of,
     or_text,
     text_of,
     unsupported,
@@ -67,9 +68,7 @@ class Item(Fields):
     def as_message(self) -> Message | None:
         match self.type:
             case "message":
-                return Message(
-                    ROLES[self.role], text_of(self.content, "" if self.role == "assistant" else "\n")
-                )
+                return message_of(ROLES[self.role], self.content, "" if self.role == "assistant" else "\n")
             case "reasoning":
                 return Message("assistant", reasoning=text_of(self.content or self.summary))
             case "function_call" | "custom_tool_call":
@@ -77,7 +76,7 @@ class Item(Fields):
                 call = ToolCall(qualified(self.namespace, self.name), read_arguments(sent), self.call_id)
                 return Message("assistant", tool_calls=(call,))
             case "function_call_output" | "custom_tool_call_output":
-                return Message("tool", text_of(self.output), call_id=self.call_id)
+                return message_of("tool", self.output, call_id=self.call_id)
             case "item_reference":
                 raise unsupported(
                     "Nothing is stored here; set store to false, and send items whole.", "input"

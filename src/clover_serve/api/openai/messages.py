@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from clover_serve.api.fields import Fields, Many, Parts, Schema, Thinking, text_of
+from clover_serve.api.fields import Fields, Many, Parts, Schema, Thinking, message_of
 from clover_serve.chat.conversation import Conversation, Message, Role, Tool, ToolCall, read_arguments
 from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.errors import RequestError
@@ -45,7 +45,14 @@ class SentMessage(Fields):
         )
         reasoning = self.reasoning_content or self.reasoning
         # The templates join this protocol's parts with nothing between them.
-        return Message(ROLES[self.role], text_of(self.content, ""), reasoning, calls, self.tool_call_id)
+        return message_of(
+            ROLES[self.role],
+            self.content,
+            "",
+            reasoning=reasoning,
+            tool_calls=calls,
+            call_id=self.tool_call_id,
+        )
 
 
 class DeclaredFunction(Fields):

@@ -1,5 +1,6 @@
 // The chat page: the conversation, the composer and the connection.
 import { byId, element } from "./dom.js";
+import { Attachments, content, thumbnails } from "./pictures.js";
 import { Reply } from "./reply.js";
 import { load, save } from "./saved.js";
 import * as server from "./server.js";
@@ -17,14 +18,15 @@ const UNREACHABLE = "The server cannot be reached. Check that it is running.";
 const saved = load();
 const message = byId("message");
 let key = saved.key ?? "";
-let turns = []; // { text, reply, node }
+let turns = []; // { text, images, reply, node }
 let running = null; // the AbortController of the reply in progress
 
 const notify = (text) => (byId("notice").textContent = text);
+const attached = new Attachments(notify);
 
-function addTurn(text, reply) {
-  const asked = element("article", { className: "user", ariaLabel: "You" }, [text]);
-  const turn = { text, reply, node: element("div", {}, [asked, reply.node]) };
+function addTurn(text, images, reply) {
+  const asked = element("article", { className: "user", ariaLabel: "You" }, [thumbnails(images), text]);
+  const turn = { text, images, reply, node: element("div", {}, [asked, reply.node]) };
   turns.push(turn);
   byId("turns").append(turn.node);
   reply.draw();
@@ -32,13 +34,13 @@ function addTurn(text, reply) {
   return turn;
 }
 
-function requestFor(text) {
+function requestFor(text, images) {
   const [system, temperature] = [byId("system").value, byId("temperature").valueAsNumber];
   return {
     messages: [
       ...(system.trim() ? [{ role: "system", content: system }] : []),
-      ...turns.flatMap(({ text, reply }) => [{ role: "user", content: text }, reply.message]),
-      { role: "user", content: text },
+      ...turns.flatMap((turn) => [{ role: "user", content: content(turn.text, turn.images) }, turn.reply.message]),
+      { role: "user", content: content(text, images) },
     ],
     decode: byId("mode").value || null,
     temperature: Number.isNaN(temperature) ? null : temperature,
@@ -60,9 +62,10 @@ function painter(reply) {
 }
 
 async function send(text) {
-  const body = requestFor(text);
+  const images = attached.take();
+  const body = requestFor(text, images);
   const reply = new Reply();
-  const turn = addTurn(text, reply);
+  const turn = addTurn(text, images, reply);
   const paint = painter(reply);
   const { signal } = (running = new AbortController());
   byId("send").textContent = "Stop";
@@ -81,6 +84,7 @@ async function send(text) {
       // Nothing was answered, so the message goes back to be sent again.
       turns.pop().node.remove();
       write([text, message.value].filter(Boolean).join("\n"));
+      attached.show([...images, ...attached.images]);
     }
   }
   running = null;
@@ -116,6 +120,7 @@ async function connect() {
   }
   notify("");
   byId("model").textContent = `${health.model} · ${health.context.toLocaleString("en")} tokens of context`;
+  attached.allow(health.images);
   const options = health.modes.map((mode) => element("option", { title: MODES[mode] ?? "" }, [mode]));
   byId("mode").replaceChildren(...options);
   byId("mode").value = health.modes.includes(saved.mode) ? saved.mode : health.decode;
@@ -137,10 +142,11 @@ byId("unlock").addEventListener("submit", async (event) => {
   message.focus();
 });
 
-byId("composer").addEventListener("submit", (event) => {
+byId("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (running) running.abort();
-  else if (message.value.trim()) send(message.value);
+  if (running) return running.abort();
+  await attached.reading;
+  if (!running && (message.value.trim() || attached.images.length)) send(message.value);
 });
 
 byId("new").addEventListener("click", () => {
@@ -163,16 +169,18 @@ addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !byId("settings").matches(":popover-open")) running?.abort();
 });
 
-document.addEventListener("visibilitychange", () =>
-  save({
-    key,
-    mode: byId("mode").value,
-    fields: Object.fromEntries(FIELDS.map((id) => [id, byId(id).value])),
-    turns: turns.map(({ text, reply }) => ({ text, reply })),
-  }),
-);
+document.addEventListener("visibilitychange", () => {
+  const fields = Object.fromEntries(FIELDS.map((id) => [id, byId(id).value]));
+  const state = { key, mode: byId("mode").value, fields };
+  const whole = turns.map(({ text, images, reply }) => ({ text, images, reply }));
+  if (save({ ...state, turns: whole, attached: attached.images })) return;
+  // The tab's storage holds a few megabytes, so the words are kept without the images.
+  const words = ({ text, images, reply }) => ({ text: "[image omitted]\n".repeat(images.length) + text, reply });
+  save({ ...state, turns: turns.map(words) });
+});
 
 for (const id of FIELDS) byId(id).value ||= saved.fields?.[id] ?? "";
-for (const { text, reply } of saved.turns ?? []) addTurn(text, Reply.restore(reply));
+for (const { text, images = [], reply } of saved.turns ?? []) addTurn(text, images, Reply.restore(reply));
+attached.show(saved.attached ?? []);
 fitMessage();
 connect();

@@ -12,10 +12,12 @@ export function load() {
   }
 }
 
+/** Returns whether it was kept. */
 export function save(state) {
   try {
     sessionStorage.setItem(NAME, JSON.stringify({ format: FORMAT, ...state }));
+    return true;
   } catch {
-    // Storage is full or switched off. The chat goes on without it.
+    return false; // Storage is full or switched off. The chat goes on without it.
   }
 }

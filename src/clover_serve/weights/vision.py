@@ -1,0 +1,144 @@
+"""Finds the vision tower in a Hub checkpoint, an MLX pack or an mmproj file, and builds it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..core import EngineOptions, ImageRules
+from ..errors import CloverError
+from ..kernels import Kernels
+from ..kernels.backend import on_gpu
+from ..kernels.operands import Matrix
+from ..model.fields import Fields
+from ..model.target import Target
+from ..model.vision import CHANNELS, FRAMES, Block, LayerNorm, Linear, Merger, Tower, VisionConfig
+from .checkpoint import read_optional
+from .files import open_tensors
+from .gguf import import_once
+from .gguf.header import GgufFile
+from .target import PREFIX
+from .tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+NAMES = ("visual", "vision_tower")
+LEAST_PIXELS, MOST_PIXELS = 2**16, 2**24
+"""Qwen3.6's limits on an image's area. An mmproj file does not hold them."""
+
+DEFAULT_TOKENS = 2048
+"""Enough for a 1920 x 1080 screenshot at its own size. The tower's work grows with the square of this."""
+
+
+@dataclass(frozen=True)
+class TowerFiles:
+    """A tower that is known to suit the target."""
+
+    folder: Path
+    config: VisionConfig
+    target: Target
+    least_tokens: int
+    most_tokens: int
+
+    @classmethod
+    def find(cls, options: EngineOptions, target: Target) -> "TowerFiles | None":
+        """A fault in a tower that nobody asked for must not stop the model from serving text."""
+        if options.mmproj:
+            if target.config.mask_id is not None:
+                raise CloverError("Clover reads text only. Leave out --mmproj, or serve Qwen3.6.")
+            return cls.open(mmproj_folder(options.mmproj), options, target)
+        declared = Fields.read(options.model / "config.json").get("vision_config")
+        if declared and tower_arrays(options.model):
+            try:
+                return cls.open(options.model, options, target)
+            except CloverError as error:
+                log.warning("Images will be left out, as the vision tower cannot be used. %s", error)
+        if options.image_tokens:
+            raise CloverError("This model has no vision tower. Give --mmproj, or leave out --image-tokens.")
+        return None
+
+    @classmethod
+    def open(cls, folder: Path, options: EngineOptions, target: Target) -> "TowerFiles":
+        config = VisionConfig.read(Fields.read(folder / "config.json").section("vision_config"))
+        if config.out != target.config.hidden:
+            raise CloverError(
+                f"The vision tower in {options.mmproj or folder} is for a model of width {config.out}, and this "
+                f"one's is {target.config.hidden}. Use the tower that was published with the model."
+            )
+        fields = read_optional(options.model / "preprocessor_config.json")
+        for key in ("image_mean", "image_std"):
+            fields.one_of(key, [0.5] * CHANNELS)
+        size, area = fields.section("size"), (config.patch * config.merge) ** 2
+        least = fields.integer("min_pixels", size.integer("shortest_edge", LEAST_PIXELS))
+        most = fields.integer("max_pixels", size.integer("longest_edge", MOST_PIXELS))
+        files = cls(folder, config, target, max(least // area, 1), max(most // area, 1))
+        if (options.image_tokens or 0) > files.most_tokens:
+            raise CloverError(f"--image-tokens must be at most this model's {files.most_tokens}.")
+        files.tower()
+        return files
+
+    def rules(self, cap: int | None, context: int) -> ImageRules:
+        most = cap or min(DEFAULT_TOKENS, self.most_tokens, context // 2)
+        return ImageRules(self.config.patch * self.config.merge, min(self.least_tokens, most), most)
+
+    def tower(self) -> Tower:
+        """Each weight is read when it is first used. float16 is too narrow for the tower's activations."""
+        dtype = mx.float32 if self.target.dtype == mx.float32 else mx.bfloat16
+        tensors = Tensors(self.folder, tower_arrays(self.folder), dtype)
+        return build_tower(self.config, tensors, self.target.kernels)
+
+
+def mmproj_folder(path: Path) -> Path:
+    if not path.is_file() or GgufFile.open(path).fields.get("general.architecture") != "clip":
+        raise CloverError(f"{path} is not a vision tower's file. Give --mmproj the model's mmproj-*.gguf.")
+    return import_once(path)
+
+
+def tower_arrays(folder: Path) -> dict[str, mx.array]:
+    named = ((PREFIX.sub("", name).partition("."), array) for name, array in open_tensors(folder).items())
+    return {name: array for (part, _, name), array in named if part in NAMES}
+
+
+def build_tower(config: VisionConfig, tensors: Tensors, kernels: Kernels) -> Tower:
+    hidden, side, joined = config.hidden, config.table_side, config.merge**2 * config.hidden
+
+    def vector(name: str, size: int) -> mx.array:
+        return tensors.take(name, (size,)).astype(tensors.dtype)
+
+    def linear(name: str, outputs: int, inputs: int) -> Linear:
+        return Linear(tensors.matrix(name, outputs, inputs), vector(f"{name}.bias", outputs))
+
+    def norm(name: str) -> LayerNorm:
+        return LayerNorm(vector(f"{name}.weight", hidden), vector(f"{name}.bias", hidden))
+
+    def block(name: str) -> Block:
+        return Block(
+            norm(f"{name}.norm1"),
+            linear(f"{name}.attn.qkv", 3 * hidden, hidden),
+            linear(f"{name}.attn.proj", hidden, hidden),
+            norm(f"{name}.norm2"),
+            linear(f"{name}.mlp.linear_fc1", config.mlp_width, hidden),
+            linear(f"{name}.mlp.linear_fc2", hidden, config.mlp_width),
+        )
+
+    frames = (FRAMES, config.patch, config.patch)
+    patch = tensors.take("patch_embed.proj.weight", (hidden, CHANNELS, *frames), (hidden, *frames, CHANNELS))
+    if patch.shape[1] != CHANNELS:  # an MLX pack has them last
+        patch = mx.moveaxis(patch, -1, 1)
+    tower = Tower(
+        config,
+        kernels,
+        tensors.dtype,
+        on_gpu(),
+        Linear(Matrix(tensors.narrowed(patch.reshape(hidden, -1))), vector("patch_embed.proj.bias", hidden)),
+        tensors.matrix("pos_embed", side * side, hidden).dense(tensors.dtype).reshape(side, side, hidden),
+        [block(f"blocks.{index}") for index in range(config.depth)],
+        Merger(
+            norm("merger.norm"),
+            linear("merger.linear_fc1", joined, joined),
+            linear("merger.linear_fc2", config.out, joined),
+        ),
+    )
+    tensors.finish()
+    return tower
