@@ -132,6 +132,7 @@ def test_the_digest_is_of_what_is_seen():
     ],
     ids=range(9),
 )
+@pytest.mark.filterwarnings("ignore:Image size")
 def test_a_bad_file_is_refused(raw, cause):
     with pytest.raises(RequestError, match=f"Image 1 .*{cause}"):
         decoded(raw)

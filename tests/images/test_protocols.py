@@ -13,10 +13,9 @@ SHOWN = f"<|vision_start|>{'<|image_pad|>' * 6}<|vision_end|>"
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(
-        "--model", seeing_model(), "--dtype", "float32", "--image-tokens", 20, "--context", 512
-    ) as running:
-        assert "vision tower" not in running.command.stderr
+    flags = "--kernels", "reference", "--dtype", "float32", "--image-tokens", 20, "--context", 512
+    with serve("--model", seeing_model(), *flags) as running:
+        assert "Loading the vision" not in running.command.stderr
         yield running
 
 
@@ -55,7 +54,7 @@ def test_the_protocols_show_the_model_the_same_image(server, role):
     content = blocks if role == "user" else [{"type": "tool_result", "tool_use_id": "a", "content": blocks}]
     body = {"model": "m", "messages": [{"role": "user", "content": content}]}
     http = anthropic.DefaultHttpxClient(trust_env=False)
-    with anthropic.Anthropic(base_url=server.http.base_url, api_key="none", http_client=http) as client:
+    with anthropic.Anthropic(base_url=str(server.http.base_url), api_key="none", http_client=http) as client:
         assert client.messages.count_tokens(**body).input_tokens == length
         assert client.messages.create(**body, max_tokens=2).usage.cache_read_input_tokens >= length - 2
 

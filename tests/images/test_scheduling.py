@@ -5,18 +5,22 @@ import shutil
 from dataclasses import replace
 from functools import cache
 
+import mlx.core as mx
 import pytest
 
 from clover_serve.core import EngineOptions, Failed, Picture, Placed
 from clover_serve.decoding.sequence import Chunking
 from clover_serve.engine import sight
 from clover_serve.engine.job import Job
+from clover_serve.model.segment import Segment
+from clover_serve.model.state import int32
+from clover_serve.model.target import open_part
 from clover_serve.model.vision import Tower
 from clover_serve.weights.vision import TowerFiles
 from tests.engine.rig import Call, Rig, ask, text
 from tests.engine.test_metal_path import on_metal
 from tests.images.kit import END, PAD, START, picture, seeing_model
-from tests.stack import QWEN, load_modes
+from tests.stack import QWEN, assert_close, load_modes
 
 CAT, DOG, WIDE = picture(3, 4, seed=1), picture(3, 4, seed=2), picture(6, 9, seed=3)
 
@@ -116,13 +120,13 @@ def test_the_cache_tells_images_apart_and_none_is_encoded_twice(encodings):
 @pytest.mark.parametrize("mark", [30, 70])
 def test_a_point_within_or_after_an_image_is_lent_and_restored(mark):
     rig = Seeing()
-    first, second, third = (
-        replace(showing(text(9), WIDE, text(20), text(4, s)), marks=(mark,)) for s in (1, 2, 3)
-    )
-    for request in (first, second):
-        rig.send(request)
-    rig.step()
-    assert rig.run(third).timings.cache_n in (mark, len(third.prompt) - 1)
+    requests = [showing(text(9), WIDE, text(20), text(80, seed), marks=(mark,)) for seed in (1, 2)]
+    lender = rig.send(requests[0])
+    while not (rig.scheduler.running and lender.job.seq.points):
+        rig.step()
+    assert rig.run(requests[1]).timings.cache_n == mark
+    assert rig.run(showing(text(9), WIDE, text(20), text(5, 4))).timings.cache_n >= mark
+    assert_as_alone(lender)
 
 
 def test_a_restart_resumes_after_the_image_without_the_tower(tmp_path, encodings):
@@ -192,16 +196,26 @@ def test_the_tower_evicts_the_cache_or_says_that_it_cannot_fit():
     assert_as_alone(call)
 
 
-def test_the_metal_kernels_take_the_positions_after_an_image():
+def test_the_metal_kernels_take_the_positions_after_an_image(monkeypatch):
+    monkeypatch.setattr("clover_serve.weights.vision.on_gpu", lambda: True)
     Seeing(on_metal(QWEN, context=1024)).run(showing(text(3), CAT, text(3), tokens=3))
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
-def test_the_passes_that_were_compiled_for_text_serve_after_an_image():
-    modes = load_modes(QWEN, "reference", context=128)
-    modes.target.kernels.compiling = modes.target.kernels.pipelined = True
-    rig = Seeing(modes)
-    rig.finished(showing(text(5), tokens=3))
-    traces = modes.target.kernels.traces
-    rig.run(showing(text(3), CAT, text(3), tokens=3))
-    assert modes.target.kernels.traces == traces > 0
+def test_what_was_compiled_for_text_serves_after_an_image():
+    target = load_modes(QWEN, "reference").target
+    kernels, heads = target.kernels, target.layers[-1].mixer.heads
+    projected = mx.random.normal((2, 12 * 64), key=mx.random.key(0))
+
+    def turned(part):
+        return kernels.split_heads(projected, part.position, heads)[0] + part.length
+
+    def part_with(lag):
+        state = replace(target.new_state(256), length=int32(5), lag=lag)
+        return open_part(Segment(target, state, "step", int32(1, 2), 5), target.config)
+
+    assert (text_only := part_with(0)).position is text_only.length  # so text pays no launch
+    kernels.compiling = True
+    for part in (text_only, part_with(3)):
+        assert_close(kernels.compiled(turned)(part), turned(part))
+    assert kernels.traces == 1

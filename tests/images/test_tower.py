@@ -129,7 +129,7 @@ def test_a_flag_that_could_have_no_effect_is_refused():
         ("at most this model's 64", seeing_model(), {"image_tokens": 65}),
     ]:
         with pytest.raises(CloverError, match=cause):
-            found_in(folder, **options)
+            found_in(folder, **options).rules(options.get("image_tokens"), 4096)
 
 
 def test_the_wrong_gguf_is_refused():

@@ -104,8 +104,9 @@ def message_of(role: Role, parts: Sequence[Part], separator: str = "\n", **more:
     """The templates take images only from users and tools."""
     pieces: list[str | SentImage] = []
     if role in ("user", "tool") and any(part.type in IMAGE_TYPES for part in parts):
-        for are_images, run in groupby(parts, lambda part: part.type in IMAGE_TYPES):
-            pieces += map(Part.as_image, run) if are_images else [text_of(list(run), separator)]
+        for are_images, group in groupby(parts, lambda part: part.type in IMAGE_TYPES):
+            run = list(group)
+            pieces += map(Part.as_image, run) if are_images else [text_of(run, separator)]
     return Message(role, text_of(parts, separator), pieces=tuple(pieces), **more)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from clover_serve.chat.conversation import SentImage
 from clover_serve.chat.limits import MAX_ASPECT, MAX_JPEG_PIXELS, MAX_PIXELS
@@ -96,7 +96,7 @@ def _opened(sent: SentImage, number: int) -> Iterator[Image.Image]:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise refusal(_TOO_LARGE) from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise refusal("is not a readable PNG, JPEG, WebP or GIF; save it as one of those") from error
     except Exception as error:  # Pillow's readers raise many kinds
         raise refusal("is cut short or damaged; save it again") from error

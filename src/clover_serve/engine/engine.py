@@ -115,6 +115,7 @@ class Engine:
         checkpoint = Checkpoint.open(self.options, kernels)
         tower = TowerFiles.find(self.options, checkpoint.target)
         modes, plan = startup.load(checkpoint, self.options)
+        images = tower.rules(self.options.image_tokens, plan.context) if tower else None
         startup.warm_up(modes)
         sight = Sight(tower) if tower else None
         self._tower = sight.identity if sight else b""
@@ -131,7 +132,7 @@ class Engine:
                 kernels.backend.name,
                 dtype,
                 device_name(),
-                tower.rules(self.options.image_tokens, plan.context) if tower else None,
+                images,
             )
         )
         return scheduler

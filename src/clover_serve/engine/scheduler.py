@@ -1,6 +1,7 @@
 """Decides which requests run, and keeps them and the prefix cache within one budget of memory."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from ..model.state import cache_capacity
 from .batching import next_batch, prompt_limit
 from .disk import DiskCache
 from .job import Job
-from .memory import GB, MemoryPlan
+from .memory import MemoryPlan
 from .sight import Sight
 from .warmth import Warmth
 
@@ -26,7 +27,7 @@ HEADROOM = 64
 """A request is admitted if it has room for this many tokens beyond its history."""
 
 TOWER_TOO_LARGE = (
-    "Memory is {:.2f} GB short of holding the vision tower beside this prompt. Send a shorter one, or start the "
+    "Memory is {} MB short of holding the vision tower beside this prompt. Send a shorter one, or start the "
     "server with a lower --image-tokens, with --kv-bits 8, or with more memory."
 )
 
@@ -154,7 +155,7 @@ class Scheduler:
         return self.sight is not None and self.sight.release(self._with_running(coming))
 
     def _make_room(self) -> None:
-        """For the next pass: evict, then unload an idle tower, drop running requests' points, and pause the youngest."""
+        """For the next pass: evict, unload an idle tower, drop running requests' points, then pause the youngest."""
         while not self.warmth.cache.shrink(min(free := self._free(), self.plan.most_cached)):
             if self._release_sight() or self._drop_points(-free, even_if_too_few=True):
                 continue
@@ -162,7 +163,7 @@ class Scheduler:
             if len(self.running) > 1:
                 self._pause(job)
             elif job.seq.unseen:
-                job.dismiss(TOWER_TOO_LARGE.format(-free / GB))
+                job.dismiss(TOWER_TOO_LARGE.format(math.ceil(-free / 1e6)))
                 self._leave(job)
             else:
                 return  # the plan has room for one alone

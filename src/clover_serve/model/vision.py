@@ -129,7 +129,8 @@ class Tower:
             own = slice(start, start + self.piece)
             stream.append(self.embed(patches[own], places[own] / np.maximum(grid - 1, 1)))
             turns.append(patch_turns(places[own], config.hidden // config.heads))
-            yield mx.eval(stream[-1])
+            mx.eval(stream[-1])
+            yield
 
         for block in self.blocks:
             queries, pairs = [], []
@@ -137,19 +138,22 @@ class Tower:
                 query, pair = self.split_heads(block.qkv(kernels, block.norm1(x)), turn)
                 queries.append(query)
                 pairs.append(pair)
-                yield mx.eval(query, pair)
+                mx.eval(query, pair)
+                yield
             keys_and_values = mx.concatenate(pairs, axis=2)
             del pairs
             for index, x in enumerate(stream):
                 x = x + block.proj(kernels, self.attend(queries.pop(0), keys_and_values))
                 stream[index] = x + block.fc2(kernels, tanh_gelu(block.fc1(kernels, block.norm2(x))))
-                yield mx.eval(stream[index])
+                mx.eval(stream[index])
+                yield
             del keys_and_values
 
         for index, x in enumerate(stream):
             joined = self.merger.norm(x).reshape(-1, config.merge**2 * config.hidden)
             stream[index] = self.merger.fc2(kernels, exact_gelu(self.merger.fc1(kernels, joined)))
-            yield mx.eval(stream[index])
+            mx.eval(stream[index])
+            yield
         mx.eval(rows := mx.concatenate(stream))
         return rows
 

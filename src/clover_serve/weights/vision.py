@@ -73,12 +73,12 @@ class TowerFiles:
         least = fields.integer("min_pixels", size.integer("shortest_edge", LEAST_PIXELS))
         most = fields.integer("max_pixels", size.integer("longest_edge", MOST_PIXELS))
         files = cls(folder, config, target, max(least // area, 1), max(most // area, 1))
-        if (options.image_tokens or 0) > files.most_tokens:
-            raise CloverError(f"--image-tokens must be at most this model's {files.most_tokens}.")
-        files.tower()
+        files.tower()  # every fault shows now, though nothing is read
         return files
 
     def rules(self, cap: int | None, context: int) -> ImageRules:
+        if cap and cap > self.most_tokens:
+            raise CloverError(f"--image-tokens must be at most this model's {self.most_tokens}.")
         most = cap or min(DEFAULT_TOKENS, self.most_tokens, context // 2)
         return ImageRules(self.config.patch * self.config.merge, min(self.least_tokens, most), most)
 

@@ -113,7 +113,7 @@ def target_config(file: GgufFile, architecture: str, vocabulary: Vocabulary) -> 
     rope, share = config["rope_parameters"], fields.integer(keys("rope.dimension_count")) / config["head_dim"]
     rope["partial_rotary_factor"] = share
     if sections := fields.integers(keys("rope.dimension_sections"), below=config["head_dim"]):
-        rope |= {"mrope_interleaved": True, "mrope_section": sections[:3]}
+        rope |= {"mrope_interleaved": True, "mrope_section": list(sections[:3])}
     config |= {
         "vocab_size": vocabulary.size,
         "num_hidden_layers": blocks - mtp,
