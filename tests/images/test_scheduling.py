@@ -214,7 +214,8 @@ def test_what_was_compiled_for_text_serves_after_an_image():
         state = replace(target.new_state(256), length=int32(5), lag=lag)
         return open_part(Segment(target, state, "step", int32(1, 2), 5), target.config)
 
-    assert (text_only := part_with(0)).position is text_only.length  # so text pays no launch
+    text_only = part_with(0)
+    assert text_only.position is text_only.length  # so text pays no launch
     kernels.compiling = True
     for part in (text_only, part_with(3)):
         assert_close(kernels.compiled(turned)(part), turned(part))
