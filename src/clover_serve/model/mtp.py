@@ -127,4 +127,4 @@ class Mtp:
 def routed_whole(tokens: mx.array) -> Part:
     """All that the experts ask of a part is its rows, and that none is dead."""
     unread = tokens[:0]
-    return Part("step", tokens, None, 0, unread, unread, [], [], (), [])
+    return Part("step", tokens, None, 0, unread, unread, unread, [], [], (), [], None, None)
