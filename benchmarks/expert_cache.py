@@ -78,7 +78,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("pack", type=Path, help="the folder that make_pack.py wrote")
-    parser.add_argument("--sizes", type=float, nargs="+", default=[1.5, 4.5, 10], metavar="GB")
+    parser.add_argument("--sizes", type=float, nargs="+", default=[1.5, 4, 10], metavar="GB")
     parser.add_argument("--tokens", type=int, default=24, help="in each reply")
     parser.add_argument("--drafter", action="store_true", help="load it too, for its memory; slower to start")
     args = parser.parse_args()

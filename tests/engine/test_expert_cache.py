@@ -200,10 +200,10 @@ def started(model, drafter=None, **options):
     return startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)[0]
 
 
-@pytest.mark.parametrize(("model", "drafter"), [(PACK, None), (QWEN, DFLASH2)])
-def test_replies_are_equal_in_every_mode_after_a_warm_up_that_reads_nothing(reads, model, drafter):
-    resident = started(model, drafter)
-    modes = started(model, drafter, expert_cache=5 * ExpertSizes.of(resident.target).slot)
+@pytest.mark.parametrize(("model", "drafter", "decode"), [(PACK, None, "auto"), (QWEN, DFLASH2, "mtp")])
+def test_replies_are_equal_in_every_mode_after_a_warm_up_that_reads_nothing(reads, model, drafter, decode):
+    resident = started(model, drafter, decode=decode)
+    modes = started(model, drafter, decode=decode, expert_cache=5 * ExpertSizes.of(resident.target).slot)
     reads.clear()
     startup.warm_up(modes)
     assert (reads, modes.target.kernels.set_aside) == ([], {})

@@ -262,10 +262,22 @@ def test_a_tuned_drafter_replaces_only_the_names_own(demo, tmp_path, caplog):
     assert resolve(str(demo[0]), f"tuned/{folder.name}").drafter == folder
 
 
-def test_on_a_mac_a_model_must_fit_in_the_gpus_share(monkeypatch):
+def test_on_a_mac_a_model_beyond_the_gpus_share_is_read_from_disk_if_the_rest_fits(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 16 * 2**30})
     assert "can give it 17.2 GB" in check_memory("small", 14 * 10**9)
-    with pytest.raises(CloverError, match=r"needs at least 20\.5 GB"):
-        check_memory("clover", 19_510_000_000)
+    assert "disk" not in check_memory("small", 14 * 10**9)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 11_400_000_000})
+    told = check_memory("clover", 19_510_000_000)
+    assert all(words in told for words in ("needs at least 20.5 GB", "will be read from disk"))
+    with pytest.raises(CloverError, match=r"needs at least 13\.5 GB"):
+        check_memory("huge", 100 * 10**9)
+
+
+def test_a_model_that_does_not_fit_is_downloaded_unless_it_has_no_experts(hub, start):
+    setup = "store.machine.total_memory = lambda: 10**9 + 500_000"
+    hub.repos["someone/dense"] = Repo("b" * 40, {"config.json": b"{}", "model.safetensors": bytes(10**6)})
+    assert "so it was not downloaded" in finish(start(model="someone/dense", setup=setup))["error"]
+    assert not [download for download in hub.downloads if "safetensors" in str(download)]
+    assert finish(start(drafter="none", setup=setup))["name"] == "clover"

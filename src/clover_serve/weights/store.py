@@ -22,6 +22,7 @@ from .tuned import tuned_drafter
 log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 10**9  # the least that a server needs beside its weights
+RESIDENT_SHARE = 1 / 8  # of a mixture's weights, the least that is in memory while its experts are on disk
 
 Located = Path | Receipt | Download
 """The user's own folder or GGUF, a download that is whole, or one that is still to do."""
@@ -48,8 +49,11 @@ def resolve(model: str, drafter: str | None) -> Resolved:
     with _offering_the_demo(model):
         target = locate(source, "model")
         if isinstance(target, Download):
-            check_memory(target.snapshot.repo, target.snapshot.size)
+            verdict = check_memory(target.snapshot.repo, target.snapshot.size)
+            if not _fits(target.snapshot.size):
+                log.warning("%s is large. %s", target.snapshot.repo, verdict)
         _check_disk(target, chosen)
+        _require_fit_or_experts(target)
         model_folder = _obtain(target)
     drafter_folder = _obtain(chosen) if chosen else None
     if drafter is None and own_drafter:
@@ -75,6 +79,7 @@ def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: b
             say(room)
         if dry_run:
             return
+        _require_fit_or_experts(target)
         for role, located in found.items():
             _obtain(located if _verify(located, say) else locate(sources[role], role))
     say(f"{model} is ready.")
@@ -102,14 +107,36 @@ def locate(source: str, role: Role) -> Located:
 
 
 def check_memory(name: str, size: int) -> str:
-    """Refuses weights that could not be served here, or says that they can."""
-    needed, limit = size + WORKING_MEMORY, _memory_limit()
-    facts = f"needs at least {amount(needed)} of memory, and this machine can give it {amount(limit)}"
-    if needed > limit:
-        raise CloverError(
-            f"{name} {facts}, so it was not downloaded. Choose a smaller pack, or make one with `clover-serve convert`."
-        )
-    return f"It {facts}."
+    """Refuses weights that could not be served here, or says how they can."""
+    if _fits(size):
+        return f"It {_needs(size)}."
+    if not _fits(size * RESIDENT_SHARE):
+        raise _too_large(name, size * RESIDENT_SHARE)
+    return f"Whole, it {_needs(size)}, so its experts will be read from disk, which is slower."
+
+
+def _require_fit_or_experts(model: Located) -> None:
+    """Only the config tells a dense model, so that is fetched first. A GGUF has none."""
+    if isinstance(model, Download) and not _fits(model.snapshot.size):
+        config = model.begin().folder / "config.json"
+        if config.is_file() and b'"num_experts"' not in config.read_bytes():
+            raise _too_large(model.snapshot.repo, model.snapshot.size)
+
+
+def _fits(weights: float) -> bool:
+    return weights + WORKING_MEMORY <= _memory_limit()
+
+
+def _needs(weights: float) -> str:
+    needed, limit = amount(weights + WORKING_MEMORY), amount(_memory_limit())
+    return f"needs at least {needed} of memory, and this machine can give it {limit}"
+
+
+def _too_large(name: str, weights: float) -> CloverError:
+    return CloverError(
+        f"{name} {_needs(weights)}, so it was not downloaded. "
+        "Choose a smaller pack, or make one with `clover-serve convert`."
+    )
 
 
 def _memory_limit() -> int:
