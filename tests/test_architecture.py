@@ -8,6 +8,7 @@ from tests.paths import ROOT
 
 SOURCE = ROOT / "src" / "clover_serve"
 LAYERS = [
+    "__init__",
     "__main__",
     "cli",
     "clients",
@@ -45,7 +46,7 @@ def layer_of(path):
 
 
 def test_every_package_has_its_place():
-    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(LAYERS[1:])
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(LAYERS[2:])
 
 
 def test_no_import_points_up():

@@ -1,6 +1,22 @@
 """An MLX inference server for Clover-35B-A3B.
 
-The command line and the HTTP routes are the public surface. Of the Python names, only `__version__` is.
+The command line, the HTTP routes and the names in `__all__` are the public surface. Every submodule is private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import CloverError
+
+if TYPE_CHECKING:
+    from .api.python import Model, Reply, load
+
 __version__ = "0.1.0"
+__all__ = ["CloverError", "Model", "Reply", "__version__", "load"]
+
+
+def __getattr__(name: str) -> object:
+    """Imported on first use, so that `clover-serve --help` answers at once."""
+    if name in __all__:
+        return getattr(import_module(".api.python", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

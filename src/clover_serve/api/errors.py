@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clover_serve.api.exchange import json_response
+from clover_serve.api.fields import first_fault
 from clover_serve.api.generation import GenerationError
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.errors import BusyError, RequestError, UnavailableError
@@ -73,7 +74,7 @@ async def _respond(http: fastapi.Request, error: Exception) -> fastapi.Response:
         case RequestError():
             param, code = error.param, error.code
         case ValidationError():
-            param, message = _first_fault(error)
+            param, message = first_fault(error)
         case ClientDisconnect():
             message = "The connection closed before the body was complete."
         case HTTPException():
@@ -92,12 +93,3 @@ async def _respond(http: fastapi.Request, error: Exception) -> fastapi.Response:
     response = error_response(path, status, message, code, param=param)
     response.headers.update(headers)
     return response
-
-
-def _first_fault(error: ValidationError) -> tuple[str, str]:
-    fault = error.errors(include_url=False, include_input=False)[0]
-    # The keys of logit_bias are the client's own text, and `param` goes into the log.
-    place = fault["loc"][:1] if fault["loc"][:1] == ("logit_bias",) else fault["loc"]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
-    reason = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
-    return param, f"{param}: {reason.removeprefix('Value error, ')}."

@@ -6,7 +6,15 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
 from clover_serve.chat.limits import MAX_SCHEMA_BYTES
@@ -185,3 +193,12 @@ def refuse_unsupported(body: JsonObject, options: Mapping[str, tuple[Any, ...]])
 
 def unsupported(message: str, param: str) -> RequestError:
     return RequestError(message, param=param, code="unsupported_value")
+
+
+def first_fault(error: ValidationError) -> tuple[str, str]:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    # The keys of logit_bias are the client's own text, and `param` goes into the log.
+    place = fault["loc"][:1] if fault["loc"][:1] == ("logit_bias",) else fault["loc"]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+    reason = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+    return param, f"{param}: {reason.removeprefix('Value error, ')}."

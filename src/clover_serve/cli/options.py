@@ -19,8 +19,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_argument(
         "--model",
         required=True,
-        metavar="NAME|FOLDER|REPO",
-        help="`clover`, a model folder, or a Hugging Face repository",
+        metavar="NAME|FOLDER|REPO|FILE.gguf",
+        help="a name such as `clover` or `demo`, a folder, a GGUF file, or a Hugging Face OWNER/REPO[:QUANT]",
     )
     flags.add_argument(
         "--drafter", metavar="FOLDER|REPO|none", help="the draft model (default: the named model's own)"

@@ -1,7 +1,6 @@
 """`clover-serve serve`: listen, load the model, and answer until told to stop."""
 
 import argparse
-import logging
 import os
 import re
 import signal
@@ -15,8 +14,6 @@ from clover_serve.cli.options import Subparsers, add_engine_flags, engine_option
 if TYPE_CHECKING:
     from clover_serve.api.server import HttpServer
     from clover_serve.api.service import Served
-
-log = logging.getLogger(__name__)
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -102,20 +99,11 @@ def _load_or_quit(args: argparse.Namespace) -> "Served":
 
 
 def _load(args: argparse.Namespace) -> "Served":
-    from clover_serve.api.service import Served
-    from clover_serve.chat.template import ChatTemplate
-    from clover_serve.chat.tokenizer import Tokenizer
-    from clover_serve.engine import Engine
+    from clover_serve.api.loading import start_serving
     from clover_serve.weights.store import resolve
 
     resolved = resolve(args.model, args.drafter)
-    tokenizer = Tokenizer.load(resolved.model)
-    template = ChatTemplate.load(resolved.model, tokenizer)
-    if template is None:
-        log.warning("%s has no chat template, so only /v1/completions will answer.", resolved.name)
-    engine = Engine(engine_options(args, resolved.model, resolved.drafter))
-    engine.start()
-    return Served(resolved.name, engine, tokenizer, template)
+    return start_serving(resolved.name, engine_options(args, resolved.model, resolved.drafter))
 
 
 def port_number(text: str) -> int:

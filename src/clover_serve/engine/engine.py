@@ -77,7 +77,7 @@ class Engine:
     def close(self) -> None:
         """End every request with an error. A load in progress is not waited for."""
         self._inbox.put(None)
-        if self._info.done():
+        if self._info.done() and threading.current_thread() is not self._thread:  # a finalizer may run there
             self._thread.join()
 
     def _main(self) -> None:

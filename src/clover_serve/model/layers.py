@@ -76,8 +76,12 @@ class Moe:
     shared: bool
     coreset_top_p: float | None
 
-    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[Part]) -> mx.array:
-        routes = [self.route(kernels, *each) for each in by_part(project(kernels, x, self.router), parts)]
+    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[Part] = ()) -> mx.array:
+        """Without parts, the rows are causal and all live."""
+        logits = project(kernels, x, self.router)
+        routes = [
+            self.route(kernels, *each) for each in (by_part(logits, parts) if parts else [(logits, None)])
+        ]
         ids, weights = (join_rows(arrays) for arrays in zip(*routes, strict=True))
         if self.apart is None:
             return self.weighted_sum(kernels, x, ids, weights, parts)
@@ -89,9 +93,11 @@ class Moe:
     ) -> mx.array:
         return kernels.experts(x, ids, weights, self.gate_up, self.down)
 
-    def route(self, kernels: Kernels, logits: mx.array, part: Part) -> tuple[mx.array, mx.array]:
-        top_p = self.coreset_top_p if part.kind == "block" else None
-        return kernels.route(logits, part.live, self.experts, self.top_k, self.shared, top_p)
+    def route(self, kernels: Kernels, logits: mx.array, part: Part | None) -> tuple[mx.array, mx.array]:
+        top_p = self.coreset_top_p if part and part.kind == "block" else None
+        return kernels.route(
+            logits, part.live if part else None, self.experts, self.top_k, self.shared, top_p
+        )
 
 
 @dataclass(frozen=True)

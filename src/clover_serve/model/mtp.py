@@ -16,7 +16,6 @@ from .attention import Attention
 from .drafting import Head, Span, Window
 from .layers import Mlp, Moe, project
 from .segment import Segment, Trace, join_rows, split_rows
-from .state import Part
 
 
 class Entries(NamedTuple):
@@ -118,13 +117,5 @@ class Mtp:
         x, u = kernels.add_norm(
             x, kernels.linear(join_rows(mixed), self.attention.out_proj), self.post_norm, self.eps
         )
-        _, hidden = kernels.add_norm(
-            x, self.mlp(kernels, u, [routed_whole(tokens)]), self.final_norm, self.eps
-        )
+        _, hidden = kernels.add_norm(x, self.mlp(kernels, u), self.final_norm, self.eps)
         return list(zip(split_rows(hidden, ones), projected, strict=True))
-
-
-def routed_whole(tokens: mx.array) -> Part:
-    """All that the experts ask of a part is its rows, and that none is dead."""
-    unread = tokens[:0]
-    return Part("step", tokens, None, 0, unread, unread, unread, [], [], (), [], None, None)

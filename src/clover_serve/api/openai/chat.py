@@ -57,7 +57,7 @@ class ChatCompletion(Envelope):
         fields = ChatBody.model_validate(body)
         self.order = fields.as_order()
         self._prepare_reply(fields, served)
-        self._calls_started, self._calls_ended = [0] * fields.n, [0] * fields.n
+        self._writers = [_MessageWriter() for _ in range(fields.n)]
 
     def opening(self, generation: Generation) -> str:
         starts = [self._choice(Step(index=choice.index)) for choice in generation.choices]
@@ -78,36 +78,9 @@ class ChatCompletion(Envelope):
         return totals
 
     def _payload(self, step: Step) -> JsonObject:
-        fields = self._fields(step.deltas, step.index)
         if self.stream:
-            return {"delta": fields}
-        # A call that was cut is left out. A stream has already sent its start, as unfinished JSON.
-        if calls := fields.pop("tool_calls", [])[: self._calls_ended[step.index]]:
-            fields["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
-        return {"message": {"role": "assistant", "content": None, "reasoning_content": None, **fields}}
-
-    def _fields(self, deltas: Sequence[Delta], choice: int) -> JsonObject:
-        reasoning: list[str] = []
-        content: list[str] = []
-        names: dict[int, str] = {}  # of the calls that start here, by index
-        arguments: dict[int, list[str]] = {}
-        for delta in deltas:
-            match delta:
-                case Reasoning():
-                    reasoning.append(delta.text)
-                case Content():
-                    content.append(delta.text)
-                case CallStart():
-                    names[self._calls_started[choice]] = delta.name
-                    arguments[self._calls_started[choice]] = []
-                    self._calls_started[choice] += 1
-                case Arguments():
-                    arguments.setdefault(self._calls_started[choice] - 1, []).append(delta.text)
-                case CallEnd():
-                    self._calls_ended[choice] += 1
-        calls = [_call_json(index, names.get(index), "".join(pieces)) for index, pieces in arguments.items()]
-        fields = {"reasoning_content": "".join(reasoning), "content": "".join(content), "tool_calls": calls}
-        return {name: value for name, value in fields.items() if value}
+            return {"delta": self._writers[step.index].fields(step.deltas)}
+        return {"message": whole_message(step.deltas)}
 
     def _logprobs(self, step: Step) -> JsonObject:
         def described(token: int, logprob: float) -> JsonObject:
@@ -120,6 +93,41 @@ class ChatCompletion(Envelope):
                 for token, entry in zip(step.tokens, step.logprobs, strict=True)
             ]
         }
+
+
+class _MessageWriter:
+    """Turns one reply's deltas into a message's fields."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+
+    def fields(self, deltas: Sequence[Delta]) -> JsonObject:
+        reasoning: list[str] = []
+        content: list[str] = []
+        names: dict[int, str] = {}  # of the calls that start here, by index
+        arguments: dict[int, list[str]] = {}
+        for delta in deltas:
+            match delta:
+                case Reasoning():
+                    reasoning.append(delta.text)
+                case Content():
+                    content.append(delta.text)
+                case CallStart():
+                    names[self._calls], arguments[self._calls] = delta.name, []
+                    self._calls += 1
+                case Arguments():
+                    arguments.setdefault(self._calls - 1, []).append(delta.text)
+        calls = [_call_json(index, names.get(index), "".join(pieces)) for index, pieces in arguments.items()]
+        fields = {"reasoning_content": "".join(reasoning), "content": "".join(content), "tool_calls": calls}
+        return {name: value for name, value in fields.items() if value}
+
+
+def whole_message(deltas: Sequence[Delta]) -> JsonObject:
+    """A call that was cut is left out. A stream has already sent its start, as unfinished JSON."""
+    fields, ended = _MessageWriter().fields(deltas), sum(isinstance(delta, CallEnd) for delta in deltas)
+    if calls := fields.pop("tool_calls", [])[:ended]:
+        fields["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
+    return {"role": "assistant", "content": None, "reasoning_content": None, **fields}
 
 
 def _call_json(index: int, name: str | None, arguments: str) -> JsonObject:
