@@ -107,10 +107,10 @@ def test_drafts_company_and_chunks_that_cut_an_image_change_nothing(pipelined):
 
 def test_the_cache_tells_images_apart_and_none_is_encoded_twice(encodings):
     rig, before, after = Seeing(), text(80), text(10, seed=1)
-    cat, dog = (replace(showing(before, each, after), marks=(80,)) for each in (CAT, DOG))
+    cat, dog = (replace(showing(before, each, after), marks=(80, 100)) for each in (CAT, DOG))
     assert cat.prompt == dog.prompt
     calls = [rig.finished(request)[0] for request in (cat, dog, cat, showing(after, DOG))]
-    assert [call.timings.cache_n for call in calls] == [0, 80, 80, 0]
+    assert [call.timings.cache_n for call in calls] == [0, 80, 100, 0]
     assert encodings == [CAT, DOG]
     assert scores(calls[0]) != pytest.approx(scores(calls[1]), abs=1e-2)
     for call in calls:
