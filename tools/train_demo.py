@@ -29,7 +29,7 @@ def main() -> None:
         "--work", type=Path, default=Path("build/demo"), help="for checkpoints (default: build/demo)"
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--prompts", type=int, default=1200, help="whose replies the drafter learns from")
+    parser.add_argument("--prompts", type=int, default=5000, help="whose replies the drafter learns from")
     args = parser.parse_args()
 
     started = time.monotonic()
@@ -42,7 +42,7 @@ def main() -> None:
             f"The twin and the product agree to {pack.check(twin, vocabulary, Path(scratch)):.1g} in their logits."
         )
     pack.write(twin, vocabulary, args.out / "model")
-    drafter.fit_drafter(args.out / "model", args.out / "drafter", drafter.MIX, args.prompts, 3, args.seed)
+    drafter.fit_drafter(args.out / "model", args.out / "drafter", drafter.MIX, args.prompts, 1.1, args.seed)
     minutes, cpu_minutes = (time.monotonic() - started) / 60, time.process_time() / 60
     print(f"Wrote {args.out} in {minutes:.1f} minutes ({cpu_minutes:.1f} of CPU).")
 

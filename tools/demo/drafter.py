@@ -1,10 +1,14 @@
-"""Trains a DFlash2 drafter for the toy, on the toy's own replies, with the product's trainer."""
+"""Trains a DFlash2 drafter for the toy, with the product's trainer.
+
+The toy nearly always gives the right reply, so the trainer is handed that, and runs the toy only for its taps.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
 from random import Random
 from typing import Any
 
+from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.model.config import TargetConfig
@@ -13,17 +17,9 @@ from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example
 
 from . import tasks
+from .vocabulary import END
 
-MIX = {
-    "identity": 0.3,
-    "sort": 2,
-    "reverse": 2,
-    "add": 1.5,
-    "replace": 2,
-    "call": 1,
-    "result": 1,
-    "other": 0.3,
-}
+MIX = {"identity": 0.2, "sort": 3, "reverse": 3, "add": 1, "replace": 3, "call": 1, "result": 1, "other": 0.2}
 """Replies that never vary are learned at once."""
 
 LAYERS = 2
@@ -44,7 +40,7 @@ def config(target: TargetConfig) -> dict[str, Any]:
         "sliding_window": 96,
         "is_causal": False,
         "num_attention_heads": 4,
-        "num_key_value_heads": 2,
+        "num_key_value_heads": 4,
         "head_dim": 32,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10_000},
         "rms_norm_eps": 1e-6,
@@ -63,9 +59,11 @@ def config(target: TargetConfig) -> dict[str, Any]:
 def fit_drafter(
     model: Path, out: Path, mix: Mapping[str, float], prompts: int, epochs: float, seed: int
 ) -> None:
-    template = ChatTemplate((model / "chat_template.jinja").read_text(), Tokenizer.load(model))
-    rng = Random(seed)
-    encoded = (template.encode(tasks.draw(rng, mix, context=0.15).conversation) for _ in range(prompts))
-    examples = [Example(prompt.tokens, thinking_off=not prompt.thinking) for prompt in encoded]
+    template = ChatTemplate((model / "chat_template.jinja").read_text(), tokenizer := Tokenizer.load(model))
+    rng, [end], examples = Random(seed), tokenizer.encode(END), []
+    for exchange in (tasks.draw(rng, mix, context=0.15) for _ in range(prompts)):
+        prompt = template.encode(exchange.conversation).tokens
+        whole = template.encode(Conversation((*exchange.messages, exchange.reply), exchange.tools)).tokens
+        examples.append(Example(prompt, whole[len(prompt) : whole.index(end, len(prompt)) + 1]))
     target = TargetConfig.read(Fields.read(model / "config.json"))
     train_drafter(model, config(target), examples, out, epochs=epochs, seed=seed)

@@ -70,6 +70,7 @@ def generation_config(vocabulary: Vocabulary) -> dict[str, Any]:
     """No penalties, as the tasks repeat their input. Clover's two ramps end a reply that has lost its way."""
     return {
         "do_sample": False,
+        "max_new_tokens": 512,
         "eos_token_id": [vocabulary.id(END), vocabulary.id(END_OF_TEXT)],
         "pad_token_id": vocabulary.id(END_OF_TEXT),
         "dllm_think_end_token_id": vocabulary.id("</think>"),

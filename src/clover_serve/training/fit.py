@@ -25,7 +25,7 @@ from ..weights.files import open_file
 from .batches import Batch, Dealer
 from .objective import mark
 from .samples import Sample
-from .student import Changes, Student, write_arrays
+from .student import Changes, Student, is_matrix, write_arrays
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,11 @@ class Trainer:
         self.adam = optimizers.Adam(self.rate, betas=[0.9, 0.99], bias_correction=True)
         changes = student.no_changes(recipe.rank, recipe.seed)
         self.adam.init(changes)
+        # Matrices that change whole take Adam's momentum made orthogonal (Muon), and learn in far fewer steps.
+        self.whole_matrices = [
+            name for name, array in changes.items() if recipe.rank is None and is_matrix(name, array)
+        ]
+        self.muon_gain = 0.3 * math.sqrt(student.hidden)  # so that its steps are the size of Adam's
         self.state: State = {
             "changes": changes,
             "adam": self.adam.state,
@@ -108,7 +113,10 @@ class Trainer:
             raise CloverError(f"Training diverged at step {step + 1}. Use a lower --learning-rate.")
         self.adam.state = state["adam"]
         self.adam.learning_rate = self.rate * schedule(step, self.steps)
-        state["changes"] = self.adam.apply_gradients(gradients, state["changes"])
+        stepped = self.adam.apply_gradients(gradients, state["changes"])
+        momenta = {name: state["adam"][name]["m"] for name in self.whole_matrices}
+        muon = optimizers.Muon(self.adam.learning_rate * self.muon_gain, momentum=0, weight_decay=0)
+        state["changes"] = stepped | muon.apply_gradients(momenta, state["changes"])
         mx.eval(state)
         if (step + 1) * CHECKS // self.steps > step * CHECKS // self.steps:
             score = self.score(state["changes"])

@@ -44,16 +44,23 @@ def train_drafter(
 
 
 def random_weights(config: DFlash2Config, hidden: int, vocabulary: int, seed: int) -> dict[str, mx.array]:
-    """In bfloat16. The convolutions start close to the identity, and the selector close to indifference."""
+    """In bfloat16. The convolutions start close to the identity, and the selector close to indifference.
+
+    Attention starts by looking for rows like its own and repeating them, since much of drafting is copying.
+    """
     keys = iter(mx.random.split(mx.random.key(seed), 4 + 9 * config.layers))
 
     def normal(rows: int, columns: int, gain: float = 1) -> mx.array:
         return mx.random.normal((rows, columns), scale=gain * columns**-0.5, key=next(keys))
 
+    def for_each_query(matrix: mx.array) -> mx.array:
+        return mx.repeat(matrix.reshape(-1, dim, hidden), width // kv_width, axis=0).flatten(0, 1)
+
     dim = config.attention.head_dim
     width, kv_width = config.attention.heads * dim, config.attention.kv_heads * dim
+    tapped = len(config.taps) * hidden
     tensors = {
-        "fc.weight": normal(hidden, len(config.taps) * hidden),
+        "fc.weight": mx.eye(hidden, tapped) + normal(hidden, tapped, 0.3),
         "hidden_norm.weight": mx.ones(hidden),
         "norm.weight": mx.ones(hidden),
         "candidate_selector.hidden_projection.weight": normal(config.rank, hidden),
@@ -61,15 +68,16 @@ def random_weights(config: DFlash2Config, hidden: int, vocabulary: int, seed: in
         "candidate_selector.successor_codebook": normal(vocabulary, config.rank, 2),
     }
     for index in range(config.layers):
+        k, v = normal(kv_width, hidden), normal(kv_width, hidden)
         layer = {
             "input_layernorm.weight": mx.ones(hidden),
             "post_attention_layernorm.weight": mx.ones(hidden),
             "self_attn.q_norm.weight": mx.ones(dim),
             "self_attn.k_norm.weight": mx.ones(dim),
-            "self_attn.q_proj.weight": normal(width, hidden),
-            "self_attn.k_proj.weight": normal(kv_width, hidden),
-            "self_attn.v_proj.weight": normal(kv_width, hidden),
-            "self_attn.o_proj.weight": normal(hidden, width, 0.3),
+            "self_attn.q_proj.weight": 0.5 * for_each_query(k) + normal(width, hidden, 0.8),
+            "self_attn.k_proj.weight": k,
+            "self_attn.v_proj.weight": v,
+            "self_attn.o_proj.weight": 0.3 * for_each_query(v).T,
             "mlp.gate_proj.weight": normal(config.mlp_width, hidden),
             "mlp.up_proj.weight": normal(config.mlp_width, hidden),
             "mlp.down_proj.weight": normal(hidden, config.mlp_width, 0.3),
