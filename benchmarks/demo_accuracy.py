@@ -103,6 +103,18 @@ def cell(marked: list[tuple[bool, Timings]], mode: str) -> str:
     return f"{sum(right for right, _ in marked) / len(marked):.1%}, {tokens / cycles:.2f}"
 
 
+def column(chat: Chat, mode: str, problems: dict[str, list[tasks.Exchange]]) -> list[str]:
+    """A cell for each task, and one for all. Each mode has its own engine, so that none meets another's cache."""
+    marked: dict[str, list[tuple[bool, Timings]]] = {task: [] for task in problems}
+    for task, exchanges in problems.items():
+        for exchange in exchanges:
+            answer = chat.answer(exchange, **MODES[mode])
+            marked[task].append((answer.message == exchange.reply, answer.timings))
+    chat.engine.close()
+    everything = [mark for marks in marked.values() for mark in marks]
+    return [cell(marks, mode) for marks in (*marked.values(), everything)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -114,24 +126,14 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=50, help="problems for each task, up to 100")
     args = parser.parse_args()
 
-    chat = Chat(args.model, args.drafter if "dflash" in args.modes else None)
+    problems = {task: unseen(task, min(args.count, 100), args.setting) for task in tasks.TASKS}
+    columns = [
+        column(Chat(args.model, args.drafter if mode == "dflash" else None), mode, problems)
+        for mode in args.modes
+    ]
     print("| Right, tokens per cycle |", " | ".join(args.modes), "|\n" + "|---" * (len(args.modes) + 1) + "|")
-    totals: dict[str, list[tuple[bool, Timings]]] = {mode: [] for mode in args.modes}
-    for task in tasks.TASKS:
-        exchanges = unseen(task, min(args.count, 100), args.setting)
-        for mode in args.modes:
-            answers = [chat.answer(exchange, **MODES[mode]) for exchange in exchanges]
-            totals[mode] += [
-                (a.message == e.reply, a.timings) for a, e in zip(answers, exchanges, strict=True)
-            ]
-        print(
-            f"| {task} |",
-            " | ".join(cell(totals[m][-len(exchanges) :], m) for m in args.modes),
-            "|",
-            flush=True,
-        )
-    print("| all |", " | ".join(cell(totals[mode], mode) for mode in args.modes), "|")
-    chat.engine.close()
+    for row in zip([*problems, "all"], *columns, strict=True):
+        print("|", " | ".join(row), "|")
 
 
 if __name__ == "__main__":

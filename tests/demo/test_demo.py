@@ -26,12 +26,18 @@ def chat():
 
 
 @pytest.fixture(scope="module")
-def causal(chat):
-    return [chat.answer(exchange, decode="causal").message for exchange in PROBLEMS]
+def answers(chat):
+    """`dflash` goes first: a prompt that another mode has cached holds nothing for its drafter to read."""
+    modes = ("dflash", "causal", "spec", "diffusion")
+    return {mode: [chat.answer(exchange, **MODES[mode]) for exchange in PROBLEMS] for mode in modes}
 
 
-def ask(chat, *messages, tools=()):
-    turns = tuple(Message("user", turn) if isinstance(turn, str) else turn for turn in messages)
+def messages(answers):
+    return [answer.message for answer in answers]
+
+
+def ask(chat, *history, tools=()):
+    turns = tuple(Message("user", turn) if isinstance(turn, str) else turn for turn in history)
     return chat.answer(tasks.Exchange("", "", turns, Message("assistant"), tools)).message
 
 
@@ -45,22 +51,23 @@ def test_it_is_small():
     assert sum(path.stat().st_size for path in DEMO.rglob("*") if path.is_file()) <= 6_000_000
 
 
-def test_it_answers_unseen_problems(causal):
+def test_it_answers_unseen_problems(answers):
     assert all(exchange.unseen for exchange in PROBLEMS)
-    assert share_right(causal) >= 0.9
+    assert share_right(messages(answers["causal"])) >= 0.9
 
 
 @pytest.mark.parametrize("mode", ["dflash", "spec"])
-def test_speculation_gives_the_same_replies_at_three_tokens_a_cycle(chat, causal, mode):
-    answers = [chat.answer(exchange, **MODES[mode]) for exchange in PROBLEMS[::2]]
-    assert [answer.message for answer in answers] == causal[::2]
-    assert sum(answer.timings.predicted_n - 1 - 3 * answer.timings.cycles for answer in answers) >= 0
+def test_speculation_gives_the_same_replies_at_three_tokens_a_cycle_on_every_task(answers, mode):
+    assert messages(answers[mode]) == messages(answers["causal"])
+    for task in tasks.TASKS:
+        counts = [a.timings for a, e in zip(answers[mode], PROBLEMS, strict=True) if e.task == task]
+        assert sum(c.predicted_n - 1 for c in counts) >= 3 * sum(c.cycles for c in counts), task
 
 
-def test_diffusion_is_mostly_right_at_two_tokens_a_pass(chat):
-    answers = [chat.answer(exchange, decode="diffusion") for exchange in PROBLEMS]
-    assert share_right(answer.message for answer in answers) >= 0.7
-    assert sum(answer.timings.predicted_n - 2 * answer.timings.cycles for answer in answers) >= 0
+def test_diffusion_is_mostly_right_at_two_tokens_a_pass(answers):
+    counts = [answer.timings for answer in answers["diffusion"]]
+    assert share_right(messages(answers["diffusion"])) >= 0.7
+    assert sum(c.predicted_n for c in counts) >= 2 * sum(c.cycles for c in counts)
 
 
 @pytest.mark.parametrize(
