@@ -11,18 +11,13 @@ from ..kernels.backend import on_gpu
 
 log = logging.getLogger(__name__)
 
-COMMAND_BUFFER_LIMITS = {"MLX_MAX_MB_PER_BUFFER": "2000", "MLX_MAX_OPS_PER_BUFFER": "100"}
-"""MLX counts a whole bank of experts against the first limit, so by default it commits in every layer. These
-give about five buffers a verify: few hand-overs, and an early start. MLX reads them when it first uses the GPU."""
-
 
 def configure(dtype: Precision) -> None:
     """Before MLX's first work. What the user has set in the environment stands."""
     if dtype == "float32":
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 or a CUDA card would round float32 products
     if mx.metal.is_available():
-        for name, value in COMMAND_BUFFER_LIMITS.items():
-            os.environ.setdefault(name, value)
+        machine.raise_mac_limits()
 
 
 def device_name() -> str:

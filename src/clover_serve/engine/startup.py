@@ -110,9 +110,12 @@ def speed_up(modes: Modes, contests: bool = True) -> None:
         if contests:
             hold_contests(rehearsal)
         rehearsal.every_shape()
+        modes.policies = rehearsal.policies()  # the first long runs of overlapping cycles
     except Exception as error:
-        log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", error)
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", cause)
         kernels.compiling = kernels.pipelined = False
+        kernels.forget_traces()
 
 
 def warm_up(modes: Modes) -> None:
@@ -123,7 +126,8 @@ def warm_up(modes: Modes) -> None:
     check_kernels(modes)
     if on_gpu():
         speed_up(modes)
-    modes.policies = Rehearsal(modes).policies()
+    if not modes.target.kernels.pipelined:
+        modes.policies = Rehearsal(modes).policies()
 
 
 def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:

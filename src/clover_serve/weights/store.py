@@ -44,6 +44,8 @@ def resolve(model: str, drafter: str | None) -> Resolved:
     any of those but a name; or "none"; or None for the name's own. Whatever can be refused is refused before
     any download.
     """
+    if platform.system() == "Darwin":
+        machine.raise_mac_limits()  # a download's memory check and an import use the GPU before the engine does
     source, own_drafter = NAMED_MODELS.get(model, (model, None))
     chosen = None if drafter in (None, "none") else locate(str(drafter), "drafter")
     with _offering_the_demo(model):
