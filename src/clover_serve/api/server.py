@@ -1,7 +1,11 @@
 """Runs uvicorn on its own thread, which leaves the main thread to load the model and take signals."""
 
+import asyncio
+import logging
+import resource
 import socket
 import threading
+from contextlib import suppress
 from typing import Self
 
 import uvicorn
@@ -11,6 +15,8 @@ from clover_serve.api.address import base_url
 from clover_serve.errors import CloverError
 
 _GRACE_SECONDS = 2
+_OPEN_FILES = 10240
+"""Each connection takes one. macOS starts a process with 256, fewer than may run and wait, and allows this many."""
 
 
 class HttpServer:
@@ -29,6 +35,8 @@ class HttpServer:
         self._thread = threading.Thread(target=self._run, args=(listener,), name="http", daemon=True)
 
     def __enter__(self) -> Self:
+        _allow_open_files(_OPEN_FILES)
+        logging.getLogger("uvicorn.error").addFilter(_is_a_fault)
         self._thread.start()
         return self
 
@@ -48,3 +56,16 @@ class HttpServer:
             self._server.run([listener])
         finally:
             self._stopped.set()
+
+
+def _allow_open_files(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Stopping cuts off clients that have stalled. uvicorn says so in a line, so their tracebacks add nothing."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

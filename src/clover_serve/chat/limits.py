@@ -38,7 +38,9 @@ def load_json(raw: bytes, *, strict: bool = True) -> Any:
     if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_NESTING:
         raise ValueError(f"is nested more than {MAX_NESTING} deep; flatten it")
     try:
-        return json.loads(raw.decode("utf-8-sig"), strict=strict, parse_float=_finite, parse_constant=_finite)
+        # Not utf-8-sig: that codec is read at its first use, and stays unknown if no file could be opened then.
+        text = raw.decode().removeprefix("\ufeff")
+        return json.loads(text, strict=strict, parse_float=_finite, parse_constant=_finite)
     except ValueError as error:
         raise ValueError(f"is not valid JSON: {error}") from error
 

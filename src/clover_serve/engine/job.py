@@ -61,6 +61,12 @@ class Job:
         inlay = self.waiting_for.inlay if self.waiting_for else None
         return inlay if inlay and inlay.missing else None
 
+    @property
+    def caught_up(self) -> bool:
+        """Whether its next segment leaves nothing to prefill: it is decoding, or about to."""
+        segment = self.waiting_for
+        return segment is not None and segment.start + segment.tokens.size >= self.reply.history.size
+
     def nbytes(self, footprint: Footprint) -> int:
         """What it holds once its next pass has run, with the restore points that it has yet to leave."""
         seq, segment = self.seq, self.waiting_for

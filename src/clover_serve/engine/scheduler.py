@@ -90,7 +90,7 @@ class Scheduler:
         jobs, segments = list(batch), list(batch.values())
         self._passes += 1
         if segments[0].network is self.modes.target:
-            decoding = [segment.tokens.size for segment in segments if segment.logit_rows is not None]
+            decoding = [segment.tokens.size for job, segment in batch.items() if job.caught_up]
             self._decoding_rows = sum(decoding)
             self.modes.share(max(len(decoding), 1))
         chunking = prompt_limit(self._decoding_rows, self.plan)
@@ -129,6 +129,7 @@ class Scheduler:
         seq.chunking = prompt_limit(self._decoding_rows if self.running else 0, self.plan)
         self.warmth.warm(job, seq, self.running, room)
         job.start(seq)
+        job.served = self._passes - 1  # ahead of those just served, but not of any that were left out
         self.running.append(job)
 
     def _starting_bytes(self, job: Job) -> int:
