@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 would round the float32 tests' products
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("quick")
 

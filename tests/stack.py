@@ -6,6 +6,7 @@ from functools import cache
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from clover_serve.core import EngineOptions, Request
 from clover_serve.decoding.costs import Costs
@@ -26,6 +27,7 @@ CLOVER, PACK = CLOVER_MINI / "hf", CLOVER_MINI / "pack-kapitsa"
 QWEN, DFLASH2, DFLASH = (DRAFTERS_MINI / name for name in ("target", "dflash2", "dflash"))
 BACKENDS = ["reference", "cpu"]
 TOLERANCE = 1e-3
+exact_sizes = pytest.mark.skipif(mx.metal.is_available(), reason="Metal's allocator rounds buffers up")
 WIDTHS = {"dflash": 16, "mtp": 4}  # of the vectors' free runs, with the original DFlash and the MTP head
 FIRST_CYCLES = {"dflash": (0, 0, 0, 5, 3), "mtp": (1, 3, 1, 0, 3)}  # their accept counts
 

@@ -11,6 +11,10 @@ from benchmarks.launch_count import count_launches, hollow
 from benchmarks.mlx_lm_graph import CLOVER, mlx_lm_graph_seconds, mlx_lm_launches
 from tests.paths import ROOT, shared
 
+pytestmark = pytest.mark.skipif(
+    mx.metal.is_available(), reason="the counter models Metal on machines without it"
+)
+
 KERNEL = mx.fast.metal_kernel("scale_rows", ["x"], ["out"], "out[0] = x[0] * N;")
 WEIGHT = hollow(mx.quantize(mx.zeros((64, 64))))
 START = hollow(mx.zeros(1, mx.int32))

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import resource
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,9 +18,6 @@ RUSAGE_INFO_V4 = 4
 COMMAND_BUFFER_LIMITS = {"MLX_MAX_MB_PER_BUFFER": "2000", "MLX_MAX_OPS_PER_BUFFER": "100"}
 """MLX counts a whole bank of experts against the first limit, so by default it commits in every layer. These
 give about five buffers a verify: few hand-overs, and an early start."""
-
-OPEN_FILES = 10240
-"""A Mac starts a process with 256, fewer than the connections of a full queue. It may refuse more than this."""
 
 
 class MemoryUse(NamedTuple):
@@ -48,10 +44,6 @@ def raise_mac_limits() -> None:
     """MLX reads its limits once, at the first array or question about the GPU. What the user has set stands."""
     for name, value in COMMAND_BUFFER_LIMITS.items():
         os.environ.setdefault(name, value)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < (wanted := min(OPEN_FILES, hard)):
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def chip() -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from clover_serve.cli import main
-from clover_serve.clients.agents import AGENTS, hermes, openclaw, opencode
+from clover_serve.clients.agents import AGENTS, hermes, openclaw, opencode, pi
 from clover_serve.clients.agents.base import Target, own_folder
 from clover_serve.errors import CloverError
 from tests.api.scripted import scripted_server
@@ -168,3 +168,10 @@ def test_a_server_is_started_for_the_agent_and_outlives_ctrl_c(tmp_path):
         command.process.send_signal(signal.SIGTERM)
         assert command.process.wait(60) == signal.SIGTERM  # the stand-in's status is the signal that it got
         assert "/v1/completions" not in command.stderr
+
+
+@pytest.mark.parametrize("images", [False, True])
+@pytest.mark.parametrize("agent", [pi, opencode])
+def test_an_agent_is_told_whether_the_model_reads_images(agent, images):
+    [settings] = agent.prepare(Target("http://localhost", "key", "name", 4096, images), []).env.values()
+    assert ('["text", "image"]' in settings) == images

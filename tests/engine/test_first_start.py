@@ -2,7 +2,6 @@
 
 import os
 import platform
-import resource
 from unittest import mock
 
 import mlx.core as mx
@@ -30,17 +29,6 @@ def test_the_limits_are_set_before_a_download_or_an_import_wakes_the_gpu(mac, mo
     monkeypatch.setattr(store, "locate", lambda *args: seen.append(dict(os.environ)) or locate(*args))
     store.resolve("demo", "none")
     assert seen[0].items() >= machine.COMMAND_BUFFER_LIMITS.items()
-
-
-@pytest.mark.parametrize(
-    ("limits", "raised"),
-    [((256, 2**63 - 1), (10240, 2**63 - 1)), ((256, 999), (999, 999)), ((65536, 65536), None)],
-)
-def test_a_mac_may_hold_a_full_queue_of_connections(mac, monkeypatch, limits, raised):
-    monkeypatch.setattr(resource, "getrlimit", lambda _: limits)
-    monkeypatch.setattr(resource, "setrlimit", refusing := mock.Mock(side_effect=ValueError("not allowed")))
-    machine.raise_mac_limits()
-    assert refusing.call_args_list == ([mock.call(resource.RLIMIT_NOFILE, raised)] if raised else [])
 
 
 @pytest.mark.parametrize("stage", ["every_shape", "policies"])

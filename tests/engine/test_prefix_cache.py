@@ -1,13 +1,14 @@
 """A reply is the same cold, cached, repeated and in company; and the cache keeps what agents come back for."""
 
 import logging
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 
 from clover_serve.engine import warmth
 from tests.engine.rig import Rig, ask, text
-from tests.stack import qwen_sequence
+from tests.stack import exact_sizes, qwen_sequence
 
 SYSTEM = text(300)
 
@@ -34,11 +35,13 @@ def test_the_saved_state_ends_where_the_reply_does_even_inside_an_accepted_block
     assert follow_up.timings.cache_n == len(case["prompt_ids"]) + 6
 
 
-def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold():
+@pytest.mark.parametrize("earlier", ["dflash", "causal"])
+def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold(earlier):
     prompt = qwen_sequence("long")["prompt_ids"]
     request = ask(prompt, 40, temperature=0, decode="dflash", draft_width=8, marks=(len(prompt) - 2,))
-    rig = Rig("qwen")
-    cold, warm = rig.run(request).timings, rig.run(request).timings
+    cold, rig = Rig("qwen").run(request).timings, Rig("qwen")
+    rig.run(replace(request, decode=earlier))
+    warm = rig.run(request).timings
     assert warm.cache_n == len(prompt) - 2
     assert (warm.cycles, warm.draft_n_accepted) == (cold.cycles, cold.draft_n_accepted)
 
@@ -110,6 +113,7 @@ def test_a_cancelled_prefill_stops_within_a_chunk_and_its_work_is_kept():
     assert rig.run(request).timings.cache_n == 256
 
 
+@exact_sizes
 def test_the_accounts_match_what_mlx_holds():
     rig = Rig("qwen")
     rig.run(ask(SYSTEM), ask(SYSTEM[:150] + text(9, 1)), ask(text(400, 3), marks=(100, 200)))

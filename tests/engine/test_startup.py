@@ -19,7 +19,17 @@ from clover_serve.kernels import choose, cpu, reference
 from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.model.segment import run_alone
 from tests.paths import CLOVER_MINI
-from tests.stack import CLOVER, DFLASH2, PACK, QWEN, clover_prompt, expected, generate, load_modes
+from tests.stack import (
+    CLOVER,
+    DFLASH2,
+    PACK,
+    QWEN,
+    clover_prompt,
+    exact_sizes,
+    expected,
+    generate,
+    load_modes,
+)
 
 GREEDY = expected(CLOVER_MINI / "expected.json")["greedy"][6]
 
@@ -72,6 +82,7 @@ def test_sound_kernels_all_pass(model, drafter, dtype):
 
 def test_without_a_compiler_the_reference_kernels_serve(monkeypatch, caplog):
     monkeypatch.setattr(cpu, "backend", mock.Mock(side_effect=BackendUnavailableError("No C compiler.")))
+    monkeypatch.setattr(mx, "set_default_device", mock.Mock())
     assert choose.choose_backend("cpu").name == "reference"
     assert "No C compiler." in caplog.text
 
@@ -136,6 +147,7 @@ def pending_nodes(*arrays):
     return dot.getvalue().count("rectangle")
 
 
+@exact_sizes
 def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
     modes = load_modes(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
     modes.target.kernels.pipelined = True

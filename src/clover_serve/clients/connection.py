@@ -21,6 +21,7 @@ class Loaded:
     context: int
     modes: list[str]
     decode: str
+    images: bool
 
 
 class Connection(Client):
@@ -33,7 +34,9 @@ class Connection(Client):
 
     @property
     def target(self) -> Target:
-        return Target(self.root, self._api_key or "none", self.served.model, self.served.context)
+        return Target(
+            self.root, self._api_key or "none", self.served.model, self.served.context, self.served.images
+        )
 
     def listening(self) -> bool:
         with self._explained():
@@ -53,7 +56,13 @@ class Connection(Client):
                 report = self._probe()
             if report["status"] != "ok":
                 raise CloverError(f"The engine at {self.root} has stopped; restart that server.")
-            self.served = Loaded(report["model"], int(report["context"]), report["modes"], report["decode"])
+            self.served = Loaded(
+                report["model"],
+                int(report["context"]),
+                report["modes"],
+                report["decode"],
+                bool(report.get("images")),
+            )
         self.first_model()
 
     def stream(self, body: Json) -> Iterator[Json]:

@@ -14,8 +14,10 @@ from .sampler import probability
 from .sequence import Sequence
 
 
-def decode_diffusion(seq: Sequence, mask_id: int, block_size: int, threshold: float) -> Passes[None]:
-    yield from prefill(seq, Drafter(), seq.reply.history.size)
+def decode_diffusion(
+    seq: Sequence, listener: Drafter, mask_id: int, block_size: int, threshold: float
+) -> Passes[None]:
+    yield from prefill(seq, listener, seq.reply.history.size)
     if not seq.reply.tokens:
         seq.reply.mark_prefilled()
     while not seq.reply.finish:

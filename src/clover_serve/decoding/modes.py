@@ -20,6 +20,7 @@ from .drafters.adaptive import AdaptiveDrafter
 from .drafters.base import BlockDrafter, Drafter
 from .drafters.dflash import DFlashDrafter
 from .drafters.dflash2 import EdgeSelector
+from .drafters.listening import Listening
 from .drafters.mtp import MOST_ROWS, MtpDrafter
 from .drafters.preview import PreviewDrafter, PreviewReader
 from .drafters.selector import Selector
@@ -160,22 +161,28 @@ class Modes:
         rules = (sampler.threshold, sampler.uncontrolled) if lossy else (sampler.exact, sampler.exact)
 
         def decoder(seq: Sequence) -> Passes[None]:
-            if plain:
-                return decode_causal(seq, Drafter(), *rules)
-            drafter = self.drafter(source, seq, width or self.adaptive_rows(source), lossy)
-            if width or lossy:  # a lossy reply depends on the width, so nothing may vary it
-                return decode_causal(seq, drafter, *rules)
-            return decode_causal(seq, AdaptiveDrafter(drafter, self.policies[source], mode == "auto"), *rules)
+            drafter = Drafter()
+            if not plain:
+                drafter = block = self.drafter(source, seq, width or self.adaptive_rows(source), lossy)
+                if not (width or lossy):  # a lossy reply depends on the width, so nothing may vary it
+                    drafter = AdaptiveDrafter(block, self.policies[source], mode == "auto")
+            takes_notes = source in self.selectors and not plain
+            return decode_causal(seq, drafter if takes_notes else self._listening(seq, drafter), *rules)
 
         return decoder
 
     def _diffusion(self, request: Request) -> Callable[[Sequence], Passes[None]]:
         preview = self.preview
         assert preview is not None
+        size = request.block_size or preview.block_size
         threshold = preview.threshold if request.threshold is None else request.threshold
         return lambda seq: decode_diffusion(
-            seq, preview.mask_id, request.block_size or preview.block_size, threshold
+            seq, self._listening(seq, Drafter()), preview.mask_id, size, threshold
         )
+
+    def _listening(self, seq: Sequence, drafter: Drafter) -> Drafter:
+        source = next(iter(self.selectors), None)
+        return Listening(drafter, self.drafter(source, seq, 1)) if source and seq.marks else drafter
 
 
 def one_of(name: str, value: int | None, allowed: tuple[int, ...]) -> None:

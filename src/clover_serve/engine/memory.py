@@ -115,10 +115,10 @@ def plan_memory(
         weights, spare = weights - saved, spare + saved
     if spare < least:
         raise CloverError(
-            f"This model needs {(limit - spare + least) / GB:.1f} GB of memory"
+            f"This model needs {amount(limit - spare + least)} of memory"
             f"{' even with its experts on disk' if experts else ''}, "
-            f"and this machine can give it {limit / GB:.1f} GB. "
-            "Use a smaller pack or a machine with more memory; `--model demo` runs anywhere."
+            f"and may have {amount(limit)}. Raise --memory-limit if you set it, or use a smaller pack or a machine "
+            "with more memory. `--model demo` is a toy that fits anywhere."
         )
 
     fits = max(footprint.longest(spare), least_context)

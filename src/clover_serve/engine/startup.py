@@ -18,6 +18,7 @@ from ..kernels.check import Call, checking
 from ..kernels.choose import choose_backend
 from ..model.expert_cache import ExpertCache
 from ..weights.checkpoint import Checkpoint
+from ..weights.disk import amount
 from ..weights.on_demand import read_on_demand
 from . import device
 from .contest import hold_contests
@@ -49,11 +50,8 @@ def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryP
     if options.decode not in modes.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
     log.info(
-        "Of %.1f GB, weights take %.1f, scratch %.1f, and requests and their cache %.1f. The context is %d tokens%s.",
-        limit / GB,
-        plan.weights / GB,
-        plan.scratch / GB,
-        plan.sequences / GB,
+        "Of %s, weights take %s, scratch %s, and requests and their cache %s. The context is %d tokens%s.",
+        *map(amount, (limit, plan.weights, plan.scratch, plan.sequences)),
         plan.context,
         ", as no more fit" if options.context is None and plan.context < target.config.context else "",
     )

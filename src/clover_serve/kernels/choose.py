@@ -19,6 +19,8 @@ def choose_backend(name: BackendName) -> Backend:
     if name == "metal":
         if not mx.metal.is_available():
             raise CloverError("--kernels metal needs a Mac with Apple silicon. Use --kernels auto.")
+        if mx.is_available(gpu := mx.Device(mx.DeviceType.gpu)):  # an earlier model may have chosen the CPU
+            mx.set_default_device(gpu)
         return metal.backend()
     if name == "cpu":
         mx.set_default_device(mx.Device(mx.DeviceType.cpu))

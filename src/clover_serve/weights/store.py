@@ -209,7 +209,8 @@ def _verify(located: Located, say: Callable[[str], None]) -> bool:
         for path in weight_files(located):
             checked_header(path)
         names = checksums.listed(located).keys() & {path.name for path in located.iterdir() if path.is_file()}
-        say(f"Checking {len(names)} files against their listed checksums.")
+        if names:
+            say(f"Checking {len(names)} files against their listed checksums.")
         if wrong := checksums.damaged(located, sorted(names), {}):
             raise CloverError(
                 f"In {located}, the checksum of {', '.join(wrong)} is not as listed. "

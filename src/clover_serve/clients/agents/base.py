@@ -19,6 +19,11 @@ class Target:
     key: str
     name: str
     context: int
+    images: bool = False
+
+    @property
+    def inputs(self) -> list[str]:
+        return ["text", "image"] if self.images else ["text"]
 
     @property
     def max_output(self) -> int:

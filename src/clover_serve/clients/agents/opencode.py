@@ -18,6 +18,8 @@ def prepare(target: Target, arguments: Sequence[str]) -> Launch:
         "temperature": True,
         "limit": {"context": target.context, "output": target.max_output},
     }
+    if target.images:
+        model |= {"attachment": True, "modalities": {"input": target.inputs, "output": ["text"]}}
     # Each conversation starts with a request for its title, which is not worth thinking about.
     quick = model | {
         "name": f"{target.name}, not thinking",

@@ -12,7 +12,7 @@ def provider(target: Target, key: str) -> dict[str, object]:
         "id": MODEL,
         "name": target.name,
         "reasoning": True,
-        "input": ["text"],
+        "input": target.inputs,
         "contextWindow": target.context,
         "maxTokens": target.max_output,
         "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
