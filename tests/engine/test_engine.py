@@ -126,7 +126,7 @@ def test_closing_ends_every_request_and_refuses_more():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"decode": "dflash"}, "needs a DFlash2 drafter"),
+        ({"decode": "dflash"}, "needs a DFlash2 or DFlash drafter"),
         ({"context": 5000}, "this model's 4096"),
         ({"disabled_kernels": ("nope",)}, "no kernel named 'nope'"),
     ],

@@ -88,15 +88,17 @@ def test_rounded_activations_cost_no_more_than_8_bit_blocks_of_32(ops):
 # A drafted reply equals a plain one only if these hold to the last bit.
 
 
-@pytest.mark.parametrize("name", ["bf16-4bit", "f32-3bit-g32", "f32-dense"])
-def test_a_rows_products_do_not_depend_on_the_other_rows(ops, name):
-    x, ids, weights, gate_up, down = cases_moe.experts(name, 110, hidden=640)
+@pytest.mark.parametrize(
+    ("name", "hidden"), [("bf16-4bit", 640), ("bf16-4bit", 1024), ("f32-3bit-g32", 640), ("f32-dense", 640)]
+)
+def test_a_rows_products_do_not_depend_on_the_other_rows(ops, name, hidden):
+    x, ids, weights, gate_up, down = cases_moe.experts(name, 110, hidden=hidden)
     for run in (
         lambda rows: ops["experts"](x[rows], ids[rows], weights[rows], gate_up, down),
         lambda rows: ops["linear"](x[rows], gate_up.take(0)),
     ):
         together = run(slice(None))
-        for rows in (slice(0, 1), slice(3, 8), slice(90, 110)):
+        for rows in (slice(0, 1), slice(1, 4), slice(3, 8), slice(90, 110)):
             assert identical(run(rows), together[rows])
 
 

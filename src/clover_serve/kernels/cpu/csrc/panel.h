@@ -94,7 +94,11 @@ INLINE int next_held(int left) { return left <= HELD ? left : left < 2 * HELD ? 
         case 6: if (HELD >= 6) function(6, __VA_ARGS__); break;      \
     }
 
-#define EACH_SUM UNROLL for (int i = 0; i < held; i++) UNROLL for (int side = 0; side < 2; side++)
+#define EACH_INPUT UNROLL for (int i = 0; i < held; i++)
+#define EACH_SUM EACH_INPUT UNROLL for (int side = 0; side < 2; side++)
+
+// Like `multiply_tile` for rounded inputs. Returns false, having done nothing, for a case that it does not serve.
+bool multiply_straight(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums);
 
 // ---- FP4
 

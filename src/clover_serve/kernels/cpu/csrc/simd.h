@@ -318,7 +318,13 @@ INLINE vshort multiply_pairs(vword codes, vint x) {
 }
 
 INLINE vint dots_add(vint sums, vword codes, vint x, bool small) {
-    if (small) return (vint)((vshort)sums + multiply_pairs(codes, x));
+    if (small) {
+        sums = (vint)((vshort)sums + multiply_pairs(codes, x));
+#ifdef X86
+        __asm__("" : "+v"(sums));  // or GCC makes all the products first, and runs out of registers
+#endif
+        return sums;
+    }
     // 16 bits hold one product of whole bytes, but not two.
     return sums + add_pairs(multiply_pairs(codes & 0x00FF00FF, x)) +
            add_pairs(multiply_pairs(codes & 0xFF00FF00, x));

@@ -259,6 +259,7 @@ static void multiply_dense(
 void multiply_tile(
     const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, bool rounded, Pair *sums
 ) {
+    if (rounded && multiply_straight(m, tile, next, inputs, count, sums)) return;
     memset(sums, 0, count * sizeof(Pair));
     if (!m->bits) {
         multiply_dense(m, tile, next, inputs, count, sums);
