@@ -14,6 +14,8 @@ use_environment() {
     fi
     PATH="$venv/bin:$PATH"
     export PATH
+    # Nothing here is compiled at install, so without its bytecode every start would compile the dependencies.
+    unset PYTHONDONTWRITEBYTECODE
 }
 
 install_environment() {

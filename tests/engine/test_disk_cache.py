@@ -10,6 +10,7 @@ import pytest
 
 from clover_serve.engine import disk
 from clover_serve.errors import CloverError
+from clover_serve.home import clover_home
 from tests.engine.rig import Rig, ask, text
 from tests.engine.test_engine import outcome, running, submit
 from tests.stack import CLOVER
@@ -110,6 +111,8 @@ def test_what_a_kill_left_is_removed_and_others_files_are_not(tmp_path):
 
 
 def test_the_engine_keys_it_by_weights_and_numerics_and_writes_only_if_asked(tmp_path, monkeypatch):
+    (clover_home() / "kernels").mkdir(exist_ok=True)
+    (tmp_path / "kernels").symlink_to(clover_home() / "kernels")  # which spares a build
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
     model = shutil.copytree(CLOVER, tmp_path / "model")
 
