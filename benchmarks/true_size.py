@@ -49,9 +49,10 @@ def main() -> None:
     with serve("--model", pack / "model", "--drafter", pack / "drafter") as server:
         health = server.http.get("/health").json()
         print(f"Ready in {time.perf_counter() - start:.0f} s on the {health['kernels']} kernels.")
-        pairs = [[rate(chat(server, mode, 96, seed)[1]) for mode in ("auto", "causal")] for seed in range(3)]
+        chat(server, "causal", 8)  # which puts the prompt in the cache for all
+        pairs = [[rate(chat(server, mode, 64, seed)[1]) for mode in ("auto", "causal")] for seed in range(7)]
         for mode in health["modes"]:
-            text, timings = chat(server, mode, 32)
+            text, timings = chat(server, mode, 16)
             print(f"{mode:10} {rate(timings):6.2f} tok/s  {timings['cycles']:3} cycles  {text[:50]!r}")
         for auto, causal in pairs:
             print(f"auto {auto:.2f}, causal {causal:.2f} tok/s: {auto / causal:.3f}")

@@ -1,6 +1,7 @@
 """Practice runs at start-up: to meet every shape before a user does, and to time cycles."""
 
 import random
+import timeit
 
 import mlx.core as mx
 import numpy as np
@@ -149,10 +150,15 @@ class Rehearsal:
         policies = {}
         for source in self.modes.widths:
             rows = self.modes.adaptive_rows(source)
-            drafted = self.seconds(seq, self.modes.drafter(source, seq, rows))
-            draft = max(drafted - verify[rows - 1, rows - 1], 0.05 * verify[0, 0])
-            policies[source] = WidthPolicy(Costs(verify, draft), rows)
+            draft = self.draft_seconds(seq, self.modes.drafter(source, seq, rows), verify[rows - 1, rows - 1])
+            policies[source] = WidthPolicy(Costs(verify, max(draft, 0.05 * verify[0, 0])), rows)
         return policies
+
+    def draft_seconds(self, seq: Sequence, drafter: BlockDrafter, verify: float) -> float:
+        """In a pipeline, only whole cycles can be timed. Elsewhere a wide verify's noise would swamp a draft."""
+        if self.kernels.pipelined:
+            return self.seconds(seq, drafter) - verify
+        return min(timeit.repeat(lambda: mx.eval(run_alone(drafter.guess(seq))), number=1, repeat=2))
 
     def verify_seconds(self, seq: Sequence) -> Floats:
         """[rows, live]. Without a pipeline the dead rows are cut off; with one, only their experts are skipped."""
