@@ -1,11 +1,13 @@
 """DFlash and the MTP head in the engine: whatever happens to a request, they draft as they would alone and cold."""
 
+import itertools
 import shutil
 
 import pytest
 
 from benchmarks import metal_graph
 from clover_serve.decoding.drafters import context
+from clover_serve.decoding.policy import WidthPolicy
 from clover_serve.engine import startup
 from clover_serve.engine.memory import Footprint
 from tests.engine.rig import MODELS, Rig, ask, small, text
@@ -15,6 +17,7 @@ from tests.stack import (
     FIRST_CYCLES,
     QWEN,
     WIDTHS,
+    assert_close,
     assert_first_cycles,
     generate,
     load_modes,
@@ -163,3 +166,19 @@ def test_auto_takes_the_best_drafter_and_the_head_is_loaded_beside_it_only_if_as
     assert {segment.network for segment in segments} == {modes.target, modes.dflash}
     for kind in WIDTHS:
         assert_first_cycles(modes, kind)
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("model", ["qwen", "dflash", "mtp"])
+def test_a_resting_drafter_catches_up_with_every_row(monkeypatch, model, pipelined):
+    def last_notes(**settings):
+        rig = Rig(model, pipelined=pipelined)
+        rig.run(ask(text(20), 90, temperature=30, **settings))
+        return max(rig.cache.nodes(), key=lambda node: node.end).point.notes
+
+    rests = itertools.cycle([True] * 40 + [False] + [True] * 5 + [False])
+    monkeypatch.setattr(WidthPolicy, "rests", lambda _: next(rests))
+    rested, steady = last_notes(decode="auto"), last_notes(decode="auto", draft_width=2)
+    assert rested.keys() == steady.keys() != set()
+    for key, rows in rested.items():
+        assert_close(rows, steady[key])

@@ -6,6 +6,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from ...kernels.operands import MAX_STEP_ROWS
 from ...model.segment import Passes
 from ...model.state import Notes, int32
 from ..calibration import CONFIDENCE_LIMIT
@@ -46,23 +47,40 @@ class AdaptiveDrafter(Drafter):
         self._guesses: list[tuple[int, Guess]] = []  # with where in the reply each starts; not yet read
         self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
+        self._resting = False
+        self._unheard: list[Rows] = []  # the latest plain cycles, which the drafter has yet to absorb
 
     def attach(self, seq: Sequence) -> None:
         self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
         self.inner.attach(seq)
 
     def notes(self, length: int) -> Notes:
+        self.catch_up(length)
         return self.inner.notes(length)
 
     def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
         self.inner.absorb_chunk(rows, start, horizon)
 
     def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
-        return self.inner.absorb_step(seq, rows, kept)
+        """A resting drafter takes rows in batches: one by one, each would cost a read of its weights."""
+        plain = self._resting and rows.tokens.size == 1
+        if not plain or len(self._unheard) == MAX_STEP_ROWS:
+            self.catch_up(seq.least_position)
+            return self.inner.absorb_step(seq, rows, kept)
+        self._unheard.append(rows)
+        return rows
+
+    def catch_up(self, length: int) -> None:
+        if unheard := self._unheard:
+            self._unheard = []
+            self.inner.absorb_chunk(Rows.joined(unheard), length - len(unheard), length)
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
-        guess = None
-        if not (self.free and self.policy.rests()):
+        guess, self._resting = None, self.free and self.policy.rests()
+        if not self._resting:
+            if self._unheard:
+                seq.reply.collect()
+                self.catch_up(seq.least_position)
             guess = yield from self.inner.queue_guess(seq)
         self.review(seq)
         self._drafted.append(guess is not None)

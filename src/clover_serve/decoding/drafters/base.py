@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ...model.segment import Passes, Trace
+from ...model.segment import Passes, Trace, join_rows
 from ...model.state import Notes, int32
 from ..sampler import Chain
 from ..sequence import Sequence
@@ -22,6 +22,12 @@ class Rows(NamedTuple):
     def of(cls, tokens: mx.array, trace: Trace) -> "Rows":
         assert trace.final is not None
         return cls(tokens, trace.final, trace.taps)
+
+    @classmethod
+    def joined(cls, runs: list["Rows"]) -> "Rows":
+        taps = [run.taps for run in runs if run.taps is not None]
+        tokens, final = join_rows([run.tokens for run in runs]), join_rows([run.final for run in runs])
+        return cls(tokens, final, join_rows(taps) if taps else None)
 
     def between(self, start: int, end: int) -> "Rows":
         taps = None if self.taps is None else self.taps[start:end]
