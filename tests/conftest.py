@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 
@@ -20,3 +21,10 @@ def private_home(tmp_path_factory):
         patch.setenv("CLOVER_HOME", os.fspath(tmp_path_factory.mktemp("home")))
         patch.delenv("NI_CLOVER_DECODE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_stale_log_handler():
+    """A command run in this process logs to its test's stderr, which is closed afterwards."""
+    yield
+    logging.getLogger("clover_serve").handlers.clear()
