@@ -114,7 +114,10 @@ def check_memory(name: str, size: int) -> str:
         return f"It {_needs(size)}."
     if not _fits(size * RESIDENT_SHARE):
         raise _too_large(name, size * RESIDENT_SHARE)
-    return f"Whole, it {_needs(size)}, so its experts will be read from disk, which is slower."
+    return (
+        f"Whole, it {_needs(size)}. If it has experts, they will be read from disk, which is slower. "
+        "A dense model of this size cannot be served."
+    )
 
 
 def _require_fit_or_experts(model: Located) -> None:
