@@ -4,7 +4,8 @@
     python benchmarks/batched.py OUT --llama-python PYTHON
 
 Both sides decode greedily, without drafts, from different random prompts. A figure is the number of streams
-over the median time of a step. Each side runs in a process of its own, which is this file again.
+over the median time of a step. The sides take turns, each in a process of its own, which is this file again.
+The table has the medians of the rounds.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from pathlib import Path
 
 STREAMS = (1, 2, 4, 8, 32, 128)
 PROMPT = 4
+ROUNDS = 5
 
 
 def steps_for(streams: int) -> int:
@@ -101,6 +103,13 @@ def run_llama_cpp(pack: Path) -> list[float]:
 SIDES = {"clover-serve": run_ours, "llama.cpp": run_llama_cpp}
 
 
+def run_side(side: str, python: str, pack: Path) -> list[float]:
+    run = subprocess.run([python, __file__, pack, "--side", side], capture_output=True, text=True)
+    if run.returncode:
+        sys.exit(f"The {side} side failed:\n{run.stderr[-2000:]}")
+    return json.loads(run.stdout.splitlines()[-1])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -112,15 +121,14 @@ def main() -> None:
     if args.side:
         print(json.dumps(SIDES[args.side](args.pack)))
         return
-    results = []
-    for side, python in zip(SIDES, (sys.executable, args.llama_python), strict=True):
-        run = subprocess.run([python, __file__, args.pack, "--side", side], capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"The {side} side failed:\n{run.stderr[-2000:]}")
-        results.append(json.loads(run.stdout.splitlines()[-1]))
-    print("streams  clover-serve  times one  llama.cpp  ratio")
-    for streams, ours, theirs in zip(STREAMS, *results, strict=True):
-        print(f"{streams:7} {ours:13.1f} {ours / results[0][0]:10.2f} {theirs:10.1f} {ours / theirs:6.2f}")
+    pythons = dict(zip(SIDES, (sys.executable, args.llama_python), strict=True))
+    rounds = [[run_side(side, python, args.pack) for side, python in pythons.items()] for _ in range(ROUNDS)]
+    print("streams  clover-serve  times one  llama.cpp  ratio (range)")
+    for index, streams in enumerate(STREAMS):
+        rows = [(a[index], a[index] / a[0], b[index], a[index] / b[index]) for a, b in rounds]
+        ours, gain, theirs, ratio = map(statistics.median, zip(*rows, strict=True))
+        spread = f"{min(row[-1] for row in rows):.2f}-{max(row[-1] for row in rows):.2f}"
+        print(f"{streams:7} {ours:13.1f} {gain:10.2f} {theirs:10.1f} {ratio:6.2f} ({spread})")
 
 
 if __name__ == "__main__":

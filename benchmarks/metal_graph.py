@@ -253,6 +253,19 @@ def kapitsa_policy() -> WidthPolicy:
     return WidthPolicy(Costs(np.tile(KAPITSA_CYCLE_MS, (8, 1)) / 1000 - 1e-3, 1e-3), 8)
 
 
+def print_host_times(rounds: int = 15) -> None:
+    """A machine's speed drifts, so each short run is set against mlx-lm's from just before it."""
+    print("\nHost time   ms a cycle  mlx-lm's ms  share (range)     syncs a cycle")
+    runs: list[tuple[str, Mode, Family]] = [(mode, mode, "dflash2") for mode in true_shape().available[:-1]]
+    for label, mode, family in [*runs, ("original", "dflash", "dflash"), ("mtp", "mtp", "mtp")]:
+        theirs, ours, syncs = np.transpose(
+            [(mlx_lm_graph_seconds(1), *run_cycles(mode, 100, family)) for _ in range(rounds)]
+        )
+        least, share, most = np.quantile(ours / theirs, (0, 0.5, 1))
+        times = f"{np.median(ours) * 1000:10.2f}  {np.median(theirs) * 1000:11.2f}"
+        print(f"{label:10}  {times}  {share:.2f} ({least:.2f}-{most:.2f})  {syncs.mean():13.2f}")
+
+
 def main() -> None:
     print("Launches           ours  mlx-lm")
     for rows in range(1, 9):
@@ -267,12 +280,7 @@ def main() -> None:
         traces, variants = new_after_warm_up(family)
         print(f"After warm-up with {family}: {traces} new traces, {len(variants)} new kernel variants")
 
-    baseline = mlx_lm_graph_seconds(1, repeats=100)
-    print(f"\nHost time   ms a cycle  of mlx-lm's {baseline * 1000:.2f} ms  syncs a cycle")
-    runs: list[tuple[str, Mode, Family]] = [(mode, mode, "dflash2") for mode in true_shape().available[:-1]]
-    for label, mode, family in [*runs, ("original", "dflash", "dflash"), ("mtp", "mtp", "mtp")]:
-        seconds, syncs = run_cycles(mode, family=family)
-        print(f"{label:10}  {seconds * 1000:10.2f}  {seconds / baseline:20.2f}  {syncs:13.2f}")
+    print_host_times()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from typing import Any
 from tests.serving import Endpoint, serve
 
 QUESTION = [{"role": "user", "content": "Explain how a hash table works."}]
+PAIRS = 30
 
 
 def chat(server: Endpoint, mode: str, tokens: int, seed: int = 0) -> tuple[str, dict[str, Any]]:
@@ -40,6 +41,13 @@ def rate(timings: dict[str, Any]) -> float:
     return timings["predicted_n"] / timings["predicted_ms"] * 1000
 
 
+def auto_and_causal(server: Endpoint, seed: int) -> tuple[float, float]:
+    """Their rates on one reply. They take turns to go first."""
+    modes = ("causal", "auto") if seed % 2 else ("auto", "causal")
+    rates = {mode: rate(chat(server, mode, 64, seed)[1]) for mode in modes}
+    return rates["auto"], rates["causal"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -50,7 +58,7 @@ def main() -> None:
         health = server.http.get("/health").json()
         print(f"Ready in {time.perf_counter() - start:.0f} s on the {health['kernels']} kernels.")
         chat(server, "causal", 8)  # which puts the prompt in the cache for all
-        pairs = [[rate(chat(server, mode, 64, seed)[1]) for mode in ("auto", "causal")] for seed in range(7)]
+        pairs = [auto_and_causal(server, seed) for seed in range(PAIRS)]
         for mode in health["modes"]:
             text, timings = chat(server, mode, 16)
             print(f"{mode:10} {rate(timings):6.2f} tok/s  {timings['cycles']:3} cycles  {text[:50]!r}")

@@ -60,7 +60,7 @@ INLINE void multiply_panel(
 bool multiply_straight(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums) {
     bool usual = m->bits == 4 && m->group == 2 * BLOCK && m->type == BFLOAT16 && !m->row_scales;
     bool whole = m->in % (SPAN * 2 * BLOCK) == 0 && tile.rows[0] == LANES && tile.rows[1] == LANES;
-    // It has been timed only with AVX2.
+    // It pays with AVX2. With AVX-512, tile.c is as fast.
     if (LANES != 8 || count > HELD || !usual || !whole) return false;
     for (int side = 0; side < 2; side++) {
         Rows rows = rows_from(m, tile.first[side]), ahead = rows_from(m, next.first[side]);
