@@ -12,6 +12,7 @@ from clover_serve.bench import servers
 from clover_serve.bench.mlx_lm_view import write_view
 from clover_serve.cli import build_parser
 from clover_serve.cli.bench import engine_flags
+from clover_serve.kernels.backend import on_gpu
 from tests.paths import CLOVER_MINI
 from tests.serving import COMMAND, launch, wait_for
 
@@ -37,6 +38,13 @@ def test_each_mode_and_mlx_lm_are_measured(tmp_path):
     assert rows["causal", "greedy"]["tokens_per_cycle"] == [1.0]
     assert rows["mlx-lm", "greedy"].keys() == {"decode_tps"}
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(on_gpu(), reason="a GPU runs unquantized experts in any type")
+def test_a_comparison_that_mlx_lm_cannot_run_is_refused_before_measuring():
+    result = bench("--model", "demo", "--quick", "--compare")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "Add --dtype float32" in result.stderr
 
 
 @pytest.mark.parametrize("layout", ["pack-kapitsa", "hf"])

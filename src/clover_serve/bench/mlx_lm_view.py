@@ -6,9 +6,27 @@ from pathlib import Path
 
 from clover_serve.core import Precision
 from clover_serve.errors import CloverError
+from clover_serve.kernels.backend import on_gpu
+from clover_serve.model.fields import Fields
 
 MODEL_FILE = Path(__file__).with_name("mlx_lm_model.py")
 LINKED = ("model*.safetensors", "tokenizer.json", "chat_template.jinja", "generation_config.json")
+
+
+def require_runnable(model: Path, dtype: Precision) -> None:
+    """Refuses what mlx-lm would load, and then fail on."""
+    config = Fields.read(model / "config.json")
+    network = config.section("text_config") if config.get("text_config") else config
+    interval = network.integer("full_attention_interval", 4)
+    for number, kind in enumerate(network.get("layer_types") or (), 1):
+        if (kind == "full_attention") != (number % interval == 0):
+            raise CloverError(
+                f"mlx-lm cannot run {model}, whose layer_types are irregular. Leave out --compare."
+            )
+    if network.get("num_experts") and not config.get("quantization") and dtype != "float32" and not on_gpu():
+        raise CloverError(
+            "Without a GPU, mlx-lm runs unquantized experts only in float32. Add --dtype float32 to --compare."
+        )
 
 
 def write_view(model: Path, view: Path, dtype: Precision = "auto") -> None:
@@ -20,14 +38,7 @@ def write_view(model: Path, view: Path, dtype: Precision = "auto") -> None:
 
     # The config stays flat, which keeps `quantization` and its 8-bit entries where mlx-lm looks for them.
     config = json.loads((model / "config.json").read_bytes())
-    network = config.get("text_config", config)
-    interval = network.get("full_attention_interval", 4)
-    for number, kind in enumerate(network.get("layer_types") or (), 1):
-        if (kind == "full_attention") != (number % interval == 0):
-            raise CloverError(
-                f"mlx-lm cannot run {model}, whose layer_types are irregular. Leave out --compare."
-            )
-    network["compute_dtype"] = dtype
+    config.get("text_config", config)["compute_dtype"] = dtype
     config["model_file"] = MODEL_FILE.name
     config["model_type"] = config["model_type"].replace("clover_moe", "qwen3_5_moe")
 

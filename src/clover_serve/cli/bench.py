@@ -89,6 +89,7 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
     from clover_serve import machine
     from clover_serve.bench import protocol, servers
     from clover_serve.bench.client import Client
+    from clover_serve.bench.mlx_lm_view import require_runnable
     from clover_serve.weights.store import resolve
 
     plan = protocol.QUICK if args.quick else protocol.Plan()
@@ -101,6 +102,8 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
 
     model = DEFAULT_MODEL if args.model is None else args.model
     resolved = resolve(model, args.drafter)
+    if args.compare:
+        require_runnable(resolved.model, args.dtype)
     report.about |= {
         "machine": f"{machine.chip()}, {machine.total_memory() / 2**30:.0f} GiB",
         "model": resolved.name,
