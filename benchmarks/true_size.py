@@ -41,6 +41,10 @@ def rate(timings: dict[str, Any]) -> float:
     return timings["predicted_n"] / timings["predicted_ms"] * 1000
 
 
+def peak_gb(server: Endpoint) -> float:
+    return server.http.get("/health").json()["memory"]["peak_bytes"] / 1e9
+
+
 def auto_and_causal(server: Endpoint, seed: int) -> tuple[float, float]:
     """Their rates on one reply. They take turns to go first."""
     modes = ("causal", "auto") if seed % 2 else ("auto", "causal")
@@ -58,14 +62,15 @@ def main() -> None:
         health = server.http.get("/health").json()
         print(f"Ready in {time.perf_counter() - start:.0f} s on the {health['kernels']} kernels.")
         chat(server, "causal", 8)  # which puts the prompt in the cache for all
-        pairs = [auto_and_causal(server, seed) for seed in range(PAIRS)]
         for mode in health["modes"]:
             text, timings = chat(server, mode, 16)
             print(f"{mode:10} {rate(timings):6.2f} tok/s  {timings['cycles']:3} cycles  {text[:50]!r}")
+        print(f"Peak memory: {peak_gb(server):.2f} GB")
+        pairs = [auto_and_causal(server, seed) for seed in range(PAIRS)]
         for auto, causal in pairs:
             print(f"auto {auto:.2f}, causal {causal:.2f} tok/s: {auto / causal:.3f}")
         print(f"Median: {statistics.median(auto / causal for auto, causal in pairs):.3f}")
-        print(f"Peak memory: {server.http.get('/health').json()['memory']['peak_bytes'] / 1e9:.2f} GB")
+        print(f"Peak memory, with those replies in the prefix cache: {peak_gb(server):.2f} GB")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     pip install torch
     python -m tools.train_demo
 
-It uses one thread. Stopped, it carries on from its last checkpoint of the model.
+Stopped, it carries on from its last checkpoint of the model.
 """
 
 import argparse
