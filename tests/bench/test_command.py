@@ -9,9 +9,10 @@ import psutil
 import pytest
 
 from clover_serve.bench import servers
-from clover_serve.bench.mlx_lm_view import write_view
+from clover_serve.bench.mlx_lm_view import require_runnable, write_view
 from clover_serve.cli import build_parser
 from clover_serve.cli.bench import engine_flags
+from clover_serve.errors import CloverError
 from clover_serve.kernels.backend import on_gpu
 from tests.paths import CLOVER_MINI
 from tests.serving import COMMAND, launch, wait_for
@@ -45,6 +46,15 @@ def test_a_comparison_that_mlx_lm_cannot_run_is_refused_before_measuring():
     result = bench("--model", "demo", "--quick", "--compare")
     assert (result.returncode, result.stdout) == (1, "")
     assert "Add --dtype float32" in result.stderr
+
+
+def test_layers_in_an_order_that_mlx_lm_cannot_build_are_refused(tmp_path):
+    require_runnable(CLOVER_MINI / "hf", "float32")
+    config = json.loads((CLOVER_MINI / "hf" / "config.json").read_bytes())
+    config["layer_types"].reverse()
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CloverError, match="layer_types are irregular"):
+        require_runnable(tmp_path, "float32")
 
 
 @pytest.mark.parametrize("layout", ["pack-kapitsa", "hf"])

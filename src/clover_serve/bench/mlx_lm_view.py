@@ -7,6 +7,7 @@ from pathlib import Path
 from clover_serve.core import Precision
 from clover_serve.errors import CloverError
 from clover_serve.kernels.backend import on_gpu
+from clover_serve.model.config import TargetConfig
 from clover_serve.model.fields import Fields
 
 MODEL_FILE = Path(__file__).with_name("mlx_lm_model.py")
@@ -16,14 +17,11 @@ LINKED = ("model*.safetensors", "tokenizer.json", "chat_template.jinja", "genera
 def require_runnable(model: Path, dtype: Precision) -> None:
     """Refuses what mlx-lm would load, and then fail on."""
     config = Fields.read(model / "config.json")
-    network = config.section("text_config") if config.get("text_config") else config
-    interval = network.integer("full_attention_interval", 4)
-    for number, kind in enumerate(network.get("layer_types") or (), 1):
-        if (kind == "full_attention") != (number % interval == 0):
-            raise CloverError(
-                f"mlx-lm cannot run {model}, whose layer_types are irregular. Leave out --compare."
-            )
-    if network.get("num_experts") and not config.get("quantization") and dtype != "float32" and not on_gpu():
+    target = TargetConfig.read(config)
+    interval = config.section("text_config").over(config).integer("full_attention_interval", 4)
+    if any(full != (number % interval == 0) for number, full in enumerate(target.full_attention, 1)):
+        raise CloverError(f"mlx-lm cannot run {model}, whose layer_types are irregular. Leave out --compare.")
+    if target.moe and not config.get("quantization") and dtype != "float32" and not on_gpu():
         raise CloverError(
             "Without a GPU, mlx-lm runs unquantized experts only in float32. Add --dtype float32 to --compare."
         )
