@@ -5,6 +5,8 @@ import signal
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.trained.standin"]
+
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 would round the float32 tests' products
 
 # A run in the background starts with Ctrl-C ignored, and the commands under test would inherit that.
