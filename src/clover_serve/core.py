@@ -9,6 +9,7 @@ Mode = Literal["auto", "causal", "dflash", "mtp", "spec", "diffusion"]
 Acceptance = Literal["exact", "threshold"]
 BackendName = Literal["auto", "reference", "metal", "cpu"]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
+ControlsName = Literal["agent", "checkpoint"]
 FinishReason = Literal["stop", "length"]
 
 MAX_LOGPROBS = 20
@@ -33,6 +34,7 @@ class EngineOptions:
     expert_cache: int | None = None  # bytes of experts to hold. None: all, if they fit
     mmproj: Path | None = None  # a vision tower's GGUF, in place of any that the model holds
     image_tokens: int | None = None  # the most that one image may take
+    controls: ControlsName | None = None  # for requests that name none. None: as suits each request
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,15 @@ class ThinkingBudget(NamedTuple):
 
     tokens: int
     end_id: int
+
+
+class ReplyTags(NamedTuple):
+    """The tokens that divide a reply into reasoning, answer and tool calls. None: the model has no such token."""
+
+    thinking: bool  # the reply starts inside its reasoning
+    think_end: int | None
+    call_start: int | None
+    call_end: int | None
 
 
 @dataclass(frozen=True)
@@ -125,6 +136,7 @@ class Request:
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
     grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end
     thinking_budget: ThinkingBudget | None = None
+    tags: ReplyTags | None = None  # given, the `agent` controls apply. None: the checkpoint's
 
     seed: int | None = None
     temperature: float | None = None

@@ -144,8 +144,8 @@ def test_thinking_is_on_unless_switched_off(model):
     kit, template = model
     on = template.encode(HELLO)
     off = template.encode(Conversation(HELLO.messages, variables={"enable_thinking": False}))
-    assert (on.thinking, kit.tokenizer.closed_thinking(on.tokens)) == (True, False)
-    assert (off.thinking, kit.tokenizer.closed_thinking(off.tokens)) == (False, True)
+    assert (on.thinking, kit.tokenizer.last_thinking_tag(on.tokens)) == (True, "<think>")
+    assert (off.thinking, kit.tokenizer.last_thinking_tag(off.tokens)) == (False, "</think>")
 
 
 def test_histories_are_repaired_in_place():

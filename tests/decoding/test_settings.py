@@ -14,7 +14,7 @@ def clover():
 
 def test_the_models_own_defaults_apply(clover):
     settings = clover.order(Request((1, 2)), "auto").settings
-    assert (settings.temperature, settings.presence, settings.repetition) == (0, 0.9, 1.05)
+    assert (settings.temperature, settings.penalties) == (0, (0.9, 0, 1.05))
     assert (settings.max_tokens, settings.stop_ids) == (256, {503, 505})
     qwen = load_modes(QWEN).order(Request((1, 2)), "auto").settings
     assert (qwen.temperature, qwen.top_k, qwen.top_p, qwen.max_tokens) == (1, 20, 0.95, 4094)

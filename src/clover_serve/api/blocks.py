@@ -36,6 +36,7 @@ class BlockTranslation(Translation):
 
     _blocks: list[Block]
     _open: Block | None = None
+    _sends_reasoning = True
 
     @abstractmethod
     def _opened(self, block: Block) -> list[JsonObject]: ...
@@ -73,7 +74,7 @@ class BlockTranslation(Translation):
                 yield from self._start("call", delta.name)
             elif isinstance(delta, CallEnd):
                 yield from self._close()
-            else:
+            elif self._sends_reasoning or not isinstance(delta, Reasoning):
                 if not isinstance(delta, Arguments):
                     kind: Kind = "reasoning" if isinstance(delta, Reasoning) else "content"
                     if self._open is None or self._open.kind != kind:

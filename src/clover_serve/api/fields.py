@@ -18,7 +18,7 @@ from pydantic import (
 
 from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
 from clover_serve.chat.limits import MAX_SCHEMA_BYTES
-from clover_serve.core import Acceptance, Mode, Request
+from clover_serve.core import Acceptance, ControlsName, Mode, Request
 from clover_serve.errors import RequestError
 
 T = TypeVar("T")
@@ -153,7 +153,15 @@ class Settings(Fields):
     )
 
 
-class Body(Settings):
+class Controlled(Fields):
+    controls: ControlsName | None = Field(
+        default=None,
+        description="`agent` fits the model's default penalties and bonuses to long turns with tools. "
+        "`checkpoint` applies them as its authors do.",
+    )
+
+
+class Body(Controlled, Settings):
     """What every generating request may hold."""
 
     model: str = Field(default="", description="Any name is accepted.")

@@ -19,4 +19,4 @@ def start_serving(name: str, options: EngineOptions) -> Served:
         log.warning("%s has no chat template, so only /v1/completions will answer.", name)
     engine = Engine(options)
     engine.start()
-    return Served(name, engine, tokenizer, template)
+    return Served(name, engine, tokenizer, template, options.controls)

@@ -1,5 +1,6 @@
 """The one request that every protocol is translated into, and how it becomes the engine's requests."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,10 +12,16 @@ from clover_serve.chat.conversation import Conversation, JsonObject
 from clover_serve.chat.grammar import reply_grammar
 from clover_serve.chat.reply import ChatReply, PlainReply, Reply
 from clover_serve.chat.template import Prompt
-from clover_serve.chat.tokenizer import END_THINK, TOOL_CALL
-from clover_serve.core import Request, ThinkingBudget
+from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
+from clover_serve.core import ControlsName, ReplyTags, Request, ThinkingBudget
 from clover_serve.errors import RequestError
 
+log = logging.getLogger(__name__)
+
+TOOLS_WITHOUT_THINKING = (
+    "A request has tools, and thinking is off. Clover then tends to explain instead of calling: one published "
+    "test found 25% of its calls right without thinking, and 90% with it."
+)
 SUMMARY_ROOM = 4096  # tokens that recalled tools must leave for the reply
 
 
@@ -31,6 +38,7 @@ class Order:
     thinking_budget: int | None = None
     copies: int = 1
     conversation_key: str | None = None
+    controls: ControlsName | None = None
 
 
 def prepare(order: Order, served: Served) -> list[tuple[Request, Reply]]:
@@ -42,8 +50,18 @@ def prepare(order: Order, served: Served) -> list[tuple[Request, Reply]]:
         request, reader = _completion(order, order.prompt, served)
     if request.grammar and request.ignore_eos:
         raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
+    if controls_of(order, served) == "agent":
+        ids = map(served.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
+        thinking = not request.thinking_off and served.tokenizer.last_thinking_tag(request.prompt) == THINK
+        request = replace(request, tags=ReplyTags(thinking, *ids))
     seeds = [None if request.seed is None else request.seed + copy for copy in range(order.copies)]
     return [(replace(request, seed=seed), reader()) for seed in seeds]
+
+
+def controls_of(order: Order, served: Served) -> ControlsName:
+    """Raw completions and the threshold rule are how people reproduce the authors' results."""
+    reproduces = not isinstance(order.prompt, Conversation) or order.settings.accept == "threshold"
+    return order.controls or served.controls or ("checkpoint" if reproduces else "agent")
 
 
 def _completion(
@@ -53,7 +71,7 @@ def _completion(
     grammar = None
     if order.schema is not None:
         grammar = reply_grammar(served.tokenizer, thinking=False, schema=order.schema)
-    thinking_off = served.tokenizer.closed_thinking(tokens)
+    thinking_off = served.tokenizer.last_thinking_tag(tokens) == END_THINK
     request = replace(order.settings, prompt=tokens, thinking_off=thinking_off, grammar=grammar)
     return request, partial(PlainReply, order.stop)
 
@@ -62,6 +80,8 @@ def _chat(order: Order, conversation: Conversation, served: Served) -> tuple[Req
     choice, tokenizer = order.tool_choice, served.tokenizer
     tools = choice.callable(conversation.tools)
     prompt, shows_tools = _render(conversation, order.conversation_key, served)
+    if tools and conversation.variables.get("enable_thinking") is False:
+        served.warn_once(log, TOOLS_WITHOUT_THINKING)
 
     grammar = None
     narrowed = tools and (choice.names is not None or any(tool.strict for tool in tools))

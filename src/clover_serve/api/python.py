@@ -17,7 +17,7 @@ from clover_serve.api.openai.chat import ChatBody, whole_message
 from clover_serve.api.order import prepare
 from clover_serve.api.service import Served
 from clover_serve.chat.deltas import Content
-from clover_serve.core import BackendName, EngineOptions, Event, Failed, Mode, Precision, Tokens
+from clover_serve.core import BackendName, ControlsName, EngineOptions, Event, Failed, Mode, Precision, Tokens
 from clover_serve.errors import CloverError, RequestError
 from clover_serve.weights.store import resolve
 
@@ -109,6 +109,7 @@ def load(
     dtype: Precision = "auto",
     kernels: BackendName = "auto",
     kv_bits: Literal[8, 4] | None = None,
+    controls: ControlsName | None = None,
 ) -> Model:
     """Download if need be, load and warm up. The arguments are the flags of `clover-serve serve`."""
     for name, value, allowed in [
@@ -116,9 +117,12 @@ def load(
         ("dtype", dtype, get_args(Precision)),
         ("kernels", kernels, get_args(BackendName)),
         ("kv_bits", kv_bits, (8, 4, None)),
+        ("controls", controls, (*get_args(ControlsName), None)),
     ]:
         if value not in allowed:
             raise CloverError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     found = resolve(os.fspath(model), None if drafter is None else os.fspath(drafter))
-    options = EngineOptions(found.model, found.drafter, decode, kernels, dtype, context, kv_bits=kv_bits)
+    options = EngineOptions(
+        found.model, found.drafter, decode, kernels, dtype, context, kv_bits=kv_bits, controls=controls
+    )
     return Model(start_serving(found.name, options))

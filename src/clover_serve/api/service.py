@@ -1,5 +1,6 @@
 """What is being served."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from clover_serve.chat.images import Pictures
 from clover_serve.chat.recall import ToolRecall
 from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import EngineInfo, EngineStats, Event, Placed, Request
+from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, Placed, Request
 from clover_serve.errors import RequestError, UnavailableError
 
 
@@ -42,9 +43,16 @@ class Served:
     engine: Engine
     tokenizer: Tokenizer
     template: ChatTemplate | None
+    controls: ControlsName | None = None  # for requests that name none
     created: int = field(default_factory=lambda: int(time.time()))
     recall: ToolRecall = field(default_factory=ToolRecall)
     pictures: Pictures = field(default_factory=Pictures)
+    warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, log: logging.Logger, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            log.warning("%s", message)
 
     def render(self, conversation: Conversation) -> Prompt:
         if self.template is None:

@@ -124,10 +124,9 @@ class Tokenizer:
         """What the token adds to a reply: nothing if it is special, unless the reply's parser needs it."""
         return b"" if token in self._silent else self.spelling(token)
 
-    def closed_thinking(self, prompt: Sequence[int]) -> bool:
-        """Whether the last thinking tag in the prompt is the closing one."""
-        opening, closing = self._control_ids.get(THINK), self._control_ids.get(END_THINK)
-        return next((token == closing for token in reversed(prompt) if token in (opening, closing)), False)
+    def last_thinking_tag(self, prompt: Sequence[int]) -> str | None:
+        tags = {self._control_ids.get(tag): tag for tag in (THINK, END_THINK)}
+        return next((tags[token] for token in reversed(prompt) if token in tags), None)
 
 
 class Detokenizer:

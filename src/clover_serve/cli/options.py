@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias, get_args
 
-from clover_serve.core import BackendName, EngineOptions, Mode, Precision
+from clover_serve.core import BackendName, ControlsName, EngineOptions, Mode, Precision
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -49,6 +49,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         choices=get_args(Mode),
         default=os.environ.get("NI_CLOVER_DECODE") or "auto",
         help="the mode for requests that name none (default: $NI_CLOVER_DECODE, or auto)",
+    )
+    flags.add_argument(
+        "--controls",
+        choices=get_args(ControlsName),
+        help="how the model's default penalties and bonuses apply, for requests that do not say "
+        "(default: agent for chat, checkpoint for raw completions)",
     )
     flags.add_argument(
         "--history-decay",
@@ -115,6 +121,7 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         expert_cache=args.expert_cache,
         mmproj=args.mmproj,
         image_tokens=args.image_tokens,
+        controls=args.controls,
         disabled_kernels=tuple(args.disable_kernel),
     )
 

@@ -27,6 +27,8 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     # So far this cycle is only a graph. The last one must end before it starts: MLX would copy a whole
     # KV cache rather than write to one that the device is still reading.
     seq.reply.collect()
+    if seq.follow_phase():  # seldom: the last cycle ended the reasoning, say
+        verdict = seq.judge(rule, trace, chain, seq.state.length)
     if not seq.reply.finish:
         absorbed = drafter.absorb_step(seq, Rows.of(chain.tokens, trace), verdict.size)
         seq.state.commit_step(trace, verdict.size)

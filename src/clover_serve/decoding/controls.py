@@ -8,7 +8,10 @@ import mlx.core as mx
 
 from ..kernels import Kernels
 from ..kernels.operands import Chance
-from .settings import Defaults, Settings
+from .phases import Phase
+from .settings import NO_PENALTIES, Defaults, Settings
+
+NO_TOKEN = -1
 
 
 class Slope(NamedTuple):
@@ -29,22 +32,49 @@ class Steering(NamedTuple):
     chance: Chance
     ending: Slope
     think_end: Slope
+    phase_ends: tuple[mx.array, ...]  # int32 [1] each: tokens after which a verify accepts no further draft
 
     @classmethod
-    def of(cls, settings: Settings) -> "Steering":
+    def of(cls, settings: Settings, phase: Phase = Phase()) -> "Steering":  # noqa: B008 (it is immutable)
+        if penalizes_twice(settings, phase):
+            penalties = settings.default_penalties if phase.penalized else NO_PENALTIES
+        else:
+            penalties = settings.penalties if phase.penalized else settings.own_penalties
+        bonus, start, window = settings.ending
+        ending_ramp = (0 if phase.thinking or phase.in_call else bonus, phase.answer_start + start, window)
         chance = Chance(
             filters=floats(settings.temperature, settings.top_k, settings.top_p, settings.min_p),
-            penalties=floats(settings.presence, settings.frequency, settings.repetition),
+            penalties=floats(*penalties),
             seed=seed_words(settings.seed),
         )
         ending, think_end = (
             Slope(floats(bonus), floats(len(settings.prompt) - 1 + start), floats(window))
-            for bonus, start, window in (settings.ending, settings.think_end)
+            for bonus, start, window in (ending_ramp, settings.think_end)
         )
-        return cls(settings.temperature == 0, chance, ending, think_end)
+        return cls(settings.temperature == 0, chance, ending, think_end, phase_ends(settings, phase))
 
     def reseeded(self, *address: int) -> "Steering":
         return self._replace(chance=self.chance._replace(seed=seed_words(*address)))
+
+
+def forgotten(settings: Settings, phase: Phase) -> int:
+    """How many of the reply's first tokens the counts leave out. `</think>` stays, as its bonus reads it there."""
+    return 0 if settings.default_penalties == NO_PENALTIES else max(phase.answer_start - 1, 0)
+
+
+def penalizes_twice(settings: Settings, phase: Phase) -> bool:
+    """Whether the request's own penalties need counts of their own: they do not forget the reasoning."""
+    return settings.own_penalties != NO_PENALTIES and forgotten(settings, phase) > 0
+
+
+def phase_ends(settings: Settings, phase: Phase) -> tuple[mx.array, ...]:
+    tags, ends = settings.tags, list[int | None]((None, None))
+    if tags and (settings.default_penalties != NO_PENALTIES or settings.ending.bonus):
+        ends = [
+            tags.think_end if phase.thinking else None,
+            tags.call_end if phase.in_call else tags.call_start,
+        ]
+    return tuple(mx.array([NO_TOKEN if token is None else token]) for token in ends)
 
 
 def floats(*values: float) -> mx.array:
@@ -94,6 +124,13 @@ class Controls:
         return self._apply(
             logits, positions, counts, steering, None, mx.array(self.think_end_id not in block)
         )
+
+    def penalize_only(
+        self, logits: mx.array, counts: mx.array, fed: mx.array | None, penalties: mx.array
+    ) -> mx.array:
+        """No bonuses, and the result in the logits' own type, so that what follows meets no new shape."""
+        bonuses = mx.zeros((logits.shape[0], self._ids.size))
+        return self.kernels.penalize(logits, counts, fed, penalties, self._ids, bonuses).astype(logits.dtype)
 
     def _apply(
         self,

@@ -26,6 +26,7 @@ def decode_diffusion(
 
 def next_block(seq: Sequence, mask_id: int, size: int, threshold: float) -> Passes[None]:
     start = seq.reply.history.size
+    seq.follow_phase()  # a block keeps the phase that it starts in
     block, logprobs = yield from denoise(seq, start, [mask_id] * size, threshold)
     seq.reply.extend(block, logprobs)
     if not seq.reply.finish:
@@ -48,9 +49,7 @@ def denoise(
         positions = int32(*(start + row for row in undecided))
         steering = seq.steering.reseeded(seq.settings.seed, len(undecided))  # a row draws afresh in each pass
         decided = seq.reply.tokens + block[: undecided[0]] if guided else []
-        logits = seq.guide.apply(
-            trace.logits, first_row_only(seq, decided, len(undecided)) if guided else None
-        )
+        logits = seq.constrain(trace.logits, first_row_only(seq, decided, len(undecided)) if guided else None)
         logits = seq.sampler.controls.in_block(logits, positions, seq.counts, steering, block)
         drawn = seq.sampler.draw(logits, positions, steering)
         sureness = probability(logits, drawn)

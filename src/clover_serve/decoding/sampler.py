@@ -47,7 +47,7 @@ class Sampler:
         drawn = self.draw(
             self.controls.causal(logits, positions, counts, steering, chain.tokens), positions, steering
         )
-        return settle(drawn, leading(chain.tokens[1:] == drawn[:-1], chain.live), counts)
+        return settle(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, steering), counts)
 
     def threshold(
         self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
@@ -55,7 +55,7 @@ class Sampler:
         """DiffuSpace's lossy rule: keep a draft that is likely enough, given how unsure the target is."""
         positions = following(position, logits.shape[0])
         logits = self.controls.frozen(logits, positions, counts, steering)
-        count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain.live)
+        count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain, steering)
         drafts = mx.roll(chain.tokens, -1)
         tokens = mx.where(ordinals(drafts.size) < count, drafts, self.draw(logits, positions, steering))
         return settle(tokens, count, counts)
@@ -81,10 +81,13 @@ def following(position: mx.array, rows: int) -> mx.array:
     return position + ordinals(rows)
 
 
-def leading(accepted: mx.array, live: mx.array) -> mx.array:
-    """One more than the drafts accepted before the first that is not, and at most `live`."""
+def leading(accepted: mx.array, chain: Chain, steering: Steering) -> mx.array:
+    """How many tokens a verify gives: up to the first draft that is rejected, dead, or ends the phase."""
+    live = chain.live
     if accepted.size == 0:
         return live
+    for token in steering.phase_ends:
+        accepted = accepted & (chain.tokens[1:] != token)
     return mx.where(accepted, live, mx.minimum(ordinals(accepted.size), live)).min(keepdims=True)
 
 

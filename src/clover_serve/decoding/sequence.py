@@ -11,8 +11,9 @@ from ..model.positions import Inlay, lag_at
 from ..model.segment import ALL_ROWS, Kind, Segment, Trace
 from ..model.state import Notes, RestorePoint, int32
 from ..model.target import Target
-from .controls import Steering, after_first
+from .controls import Steering, after_first, floats, forgotten, penalizes_twice
 from .guide import Allowed, Guide
+from .phases import PhaseTracker
 from .reply import Reply, Scores, Unread, to_list
 from .sampler import Chain, Rule, Sampler, Verdict
 
@@ -46,10 +47,11 @@ class Sequence:
         self.reply = reply  # not empty if the request was paused
         self.settings = reply.settings
         self.chunking = chunking
-        self.steering = Steering.of(self.settings)
         self.state = target.new_state(context, reply.history.size)
         self.anchor = int32(int(reply.history[-1]))
-        self.counts = mx.array(np.bincount(reply.tokens, minlength=target.config.vocabulary).astype(np.int32))
+        self.phases = PhaseTracker(self.settings.tags, self.settings.grammar is not None)
+        self.phases.follow(reply.tokens)
+        self._enter_phase()
 
         self.prefilled = 0  # how much of the history the prefill has behind it
         self.notes: Notes = {}  # from the point that it was restored to, until its drafter has read them
@@ -112,8 +114,42 @@ class Sequence:
     def behind_anchor(self, filler: int, rows: int) -> mx.array:
         return mx.where(after_first(rows), filler, self.anchor)
 
+    def follow_phase(self) -> bool:
+        """Take note of the tokens read since the last call. Returns whether they change how to judge a chain."""
+        phases = self.phases
+        before, followed = phases.phase, phases.followed
+        phases.follow(self.reply.tokens)
+        if phases.phase != before:
+            self._enter_phase()
+        return phases.phase != before or (phases.penalties_return is not None and phases.followed > followed)
+
+    def _enter_phase(self) -> None:
+        """No cycle is unread when the phase changes, so the host's tokens are all that there is to count."""
+        tokens, phase = self.reply.tokens, self.phases.phase
+        first = forgotten(self.settings, phase)
+        self.steering = Steering.of(self.settings, phase)
+        self.counts = self._count(tokens[first:])
+        self._reasoning_counts = (
+            self._count(tokens[:first]) if penalizes_twice(self.settings, phase) else None
+        )
+
+    def _count(self, tokens: list[int]) -> mx.array:
+        return mx.array(np.bincount(tokens, minlength=self.target.config.vocabulary).astype(np.int32))
+
+    def constrain(self, logits: mx.array, allowed: Allowed | None, fed: mx.array | None = None) -> mx.array:
+        """Apply what only some requests ask for, and the compiled rules therefore leave out."""
+        logits = self.guide.apply(logits, allowed)
+        if self._reasoning_counts is None:
+            return logits
+        counts, penalties = self.counts + self._reasoning_counts, floats(*self.settings.own_penalties)
+        return self.sampler.controls.penalize_only(logits, counts, fed, penalties)
+
     def judge(self, rule: Rule, trace: Trace, chain: Chain, position: mx.array) -> Verdict:
-        logits = self.guide.apply(trace.logits, self._allowed(trace, chain))
+        allowed = self._allowed(trace, chain)
+        self.follow_phase()
+        if (end := self.phases.penalties_return) is not None:
+            chain = chain._replace(live=mx.minimum(chain.live, end - len(self.reply.tokens)))
+        logits = self.constrain(trace.logits, allowed, chain.tokens)
         return self.kernels.compiled(rule)(logits, chain, position, self.counts, self.steering)
 
     def _allowed(self, trace: Trace, chain: Chain) -> Allowed | None:

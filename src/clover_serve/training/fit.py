@@ -172,4 +172,4 @@ def schedule(step: int, steps: int) -> float:
 def read_penalties(model: Path) -> mx.array:
     config = TargetConfig.read(Fields.read(model / "config.json"))
     defaults = Defaults.read(read_optional(model / "generation_config.json"), config)
-    return mx.array([defaults.presence, defaults.frequency, defaults.repetition])
+    return mx.array(list(defaults.penalties), mx.float32)

@@ -10,6 +10,7 @@ from pydantic import Field
 from clover_serve.api.fields import (
     IMAGE_TYPES,
     Body,
+    Controlled,
     Fields,
     Many,
     OutputFormat,
@@ -26,11 +27,16 @@ from clover_serve.api.order import Order
 from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
 from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.core import ControlsName
 from clover_serve.errors import RequestError
 
 # Claude Code's first system block holds a fingerprint that changes, which would make every prompt a new one.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+
+LIMIT_TO_THINK = 4096
+UNASKED_BUDGET = 4096
+"""Reasoning that the client did not ask for is a silence to it, so it takes at most this, or half the limit."""
 
 
 class SentBlock(Part):
@@ -108,15 +114,30 @@ class OutputConfig(Fields):
     format: OutputFormat | None = None
 
 
-class CountBody(Thinking):
+class CountBody(Thinking, Controlled):
     """The fields that make the prompt."""
 
     messages: Many[SentTurn] = Field(min_length=1)
     system: Parts = Field(default=[])
     tools: Many[DeclaredTool] = Field(default=[], max_length=MAX_TOOLS)
-    thinking: ThinkingConfig = ThinkingConfig(type="disabled")
+    thinking: ThinkingConfig | None = None
+    max_tokens: int = 0
+    output_config: OutputConfig = OutputConfig()
 
-    def as_conversation(self) -> Conversation:
+    def thinks_unasked(self, controls: ControlsName | None) -> bool:
+        """Whether to think though the request does not ask: without that, Clover seldom calls its tools."""
+        chosen = (
+            self.thinking
+            or self.output_config.effort == "none"
+            or self.chat_template_kwargs.get("enable_thinking") is not None
+        )
+        has_tools = any(tool.type == "custom" for tool in self.tools)
+        agent = (self.controls or controls) != "checkpoint"
+        return agent and has_tools and not chosen and self.max_tokens >= LIMIT_TO_THINK
+
+    def as_conversation(self, controls: ControlsName | None) -> Conversation:
+        """`controls` are those for a request that names none."""
+        thinks = self.thinking.type != "disabled" if self.thinking else self.thinks_unasked(controls)
         system = [_BILLING_HEADER.sub("", part.as_text()) for part in self.system]
         messages = [Message("system", text) for text in system if text]
         messages += [message for turn in self.messages for message in turn.as_messages()]
@@ -125,7 +146,7 @@ class CountBody(Thinking):
         return Conversation(
             tuple(messages[:-1] if is_prefill else messages),
             tuple(tool.as_tool() for tool in self.tools if tool.type == "custom"),
-            self.variables("none" if self.thinking.type == "disabled" else None),
+            self.variables(None if thinks else "none"),
             prefill=last.content if is_prefill else "",
         )
 
@@ -134,21 +155,23 @@ class MessagesBody(CountBody, Body):
     max_tokens: int
     stop_sequences: Stops = Field(default=[])
     tool_choice: ToolUse = ToolUse()
-    output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat = Field(
         default=OutputFormat(), description="An older name for output_config.format."
     )
 
-    def as_order(self) -> Order:
-        budget = self.thinking.budget_tokens
+    def as_order(self, controls: ControlsName | None) -> Order:
+        budget = self.thinking.budget_tokens if self.thinking else None
         if budget is None or self.thinking_budget is not None:
             budget = self.budget(self.output_config.effort)
+        if budget is None and self.thinks_unasked(controls):
+            budget = min(UNASKED_BUDGET, self.max_tokens // 2)
         return Order(
-            self.as_conversation(),
+            self.as_conversation(controls),
             self.engine_request(self.max_tokens),
             self.stop_sequences,
             self.tool_choice.as_choice(),
             schema=(self.output_config.format or self.output_format).as_schema("output_config.format"),
             schema_param="output_config.format",
             thinking_budget=budget,
+            controls=self.controls,
         )

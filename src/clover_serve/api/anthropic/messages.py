@@ -22,13 +22,16 @@ _DELTAS = {
 
 
 def count_tokens(body: JsonObject, served: Served) -> JsonObject:
-    return {"input_tokens": len(served.render(CountBody.model_validate(body).as_conversation()).tokens)}
+    conversation = CountBody.model_validate(body).as_conversation(served.controls)
+    return {"input_tokens": len(served.render(conversation).tokens)}
 
 
 class Messages(BlockTranslation):
     def __init__(self, body: JsonObject, served: Served) -> None:
         fields = MessagesBody.model_validate(body)
-        self.order, self.stream = fields.as_order(), fields.stream
+        controls = served.controls or ("checkpoint" if fields.accept == "threshold" else None)
+        self.order, self.stream = fields.as_order(controls), fields.stream
+        self._sends_reasoning = not fields.thinks_unasked(controls)
         self._blocks = []
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",

@@ -63,6 +63,7 @@ class CommonBody(Body):
             self.stop,
             schema=self.response_format.as_schema("response_format"),
             copies=self.n,
+            controls=self.controls,
         )
 
 

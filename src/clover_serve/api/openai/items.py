@@ -149,6 +149,7 @@ class ResponsesBody(ToolUse, Thinking, Body):
             schema_param="text.format",
             thinking_budget=self.budget(self.reasoning.effort),
             conversation_key=self.prompt_cache_key,
+            controls=self.controls,
         )
 
 
