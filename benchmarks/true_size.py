@@ -1,12 +1,14 @@
 """Serve a true-size pack, and have the official `openai` client stream a chat reply in each mode.
 
-    python benchmarks/make_pack.py OUT
+    python benchmarks/make_pack.py OUT [--tokenizer FILE --template FILE]
     python -m benchmarks.true_size OUT
 
+Each request declares a tool and uses the default controls. In each mode, a second one must call the tool.
 The second table sets `auto` beside `causal`. The random drafter is useless, so `auto` should stop using it.
 """
 
 import argparse
+import json
 import statistics
 import time
 from pathlib import Path
@@ -15,7 +17,13 @@ from typing import Any
 from tests.serving import Endpoint, serve
 
 QUESTION = [{"role": "user", "content": "Explain how a hash table works."}]
-PAIRS = 30
+PARAMETERS = {
+    "type": "object",
+    "properties": {"topic": {"enum": ["tables", "trees"]}},
+    "required": ["topic"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": PARAMETERS}}]
 
 
 def chat(server: Endpoint, mode: str, tokens: int, seed: int = 0) -> tuple[str, dict[str, Any]]:
@@ -25,6 +33,7 @@ def chat(server: Endpoint, mode: str, tokens: int, seed: int = 0) -> tuple[str, 
             model="clover",
             messages=QUESTION,
             max_tokens=tokens,
+            tools=TOOLS,
             temperature=1.0,
             seed=seed,
             stream=True,
@@ -35,6 +44,19 @@ def chat(server: Endpoint, mode: str, tokens: int, seed: int = 0) -> tuple[str, 
     deltas = [chunk.choices[0].delta for chunk in chunks if chunk.choices]
     text = "".join(delta.content or getattr(delta, "reasoning_content", None) or "" for delta in deltas)
     return text, chunks[-1].timings
+
+
+def call(server: Endpoint, mode: str) -> dict[str, Any]:
+    """The arguments of a forced call, made after a little thinking."""
+    reply = server.client.chat.completions.create(
+        model="clover",
+        messages=QUESTION,
+        tools=TOOLS,
+        tool_choice="required",
+        parallel_tool_calls=False,
+        extra_body={"decode": mode, "thinking_budget": 4},
+    )
+    return json.loads(reply.choices[0].message.tool_calls[0].function.arguments)
 
 
 def rate(timings: dict[str, Any]) -> float:
@@ -57,7 +79,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("pack", type=Path, help="the folder that make_pack.py wrote")
-    pack, start = parser.parse_args().pack, time.perf_counter()
+    parser.add_argument("--pairs", type=int, default=30, help="for the second table; default: %(default)s")
+    args = parser.parse_args()
+    pack, start = args.pack, time.perf_counter()
     with serve("--model", pack / "model", "--drafter", pack / "drafter") as server:
         health = server.http.get("/health").json()
         print(f"Ready in {time.perf_counter() - start:.0f} s on the {health['kernels']} kernels.")
@@ -65,8 +89,9 @@ def main() -> None:
         for mode in health["modes"]:
             text, timings = chat(server, mode, 16)
             print(f"{mode:10} {rate(timings):6.2f} tok/s  {timings['cycles']:3} cycles  {text[:50]!r}")
+            print(f"{'':10} look_up({call(server, mode)})")
         print(f"Peak memory: {peak_gb(server):.2f} GB")
-        pairs = [auto_and_causal(server, seed) for seed in range(PAIRS)]
+        pairs = [auto_and_causal(server, seed) for seed in range(args.pairs)]
         for auto, causal in pairs:
             print(f"auto {auto:.2f}, causal {causal:.2f} tok/s: {auto / causal:.3f}")
         print(f"Median: {statistics.median(auto / causal for auto, causal in pairs):.3f}")

@@ -140,7 +140,10 @@ def test_null_means_absent_and_unknown_fields_are_ignored(server):
     names = "n stop stream stream_options tools tool_choice logprobs accept max_completion_tokens logit_bias"
     body = dict.fromkeys(names.split()) | {"messages": HELLO, "max_tokens": 5, "new_field": {"a": 1}}
     assert server.http.post("/v1/chat/completions", json=body).status_code == 200
-    assert replace(server.engine.jobs[0].request, prompt=(), marks=()) == Request((), max_tokens=5)
+    server.http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 5})
+    with_nulls, without = (job.request for job in server.engine.jobs)
+    assert with_nulls == without
+    assert replace(without, prompt=(), marks=(), tags=None) == Request((), max_tokens=5)
 
 
 def test_chat_logprobs_give_each_tokens_bytes(server):

@@ -27,8 +27,9 @@ def real():
 
 def answer(server, mode, **options):
     extras = {"decode": mode, "thinking_budget": 6} | ({"draft_width": 4} if mode == "spec" else {})
+    # No penalty applies under a grammar, so random weights may fill each of its nine gaps with 41 spaces.
     reply = server.client.chat.completions.create(
-        model="m", messages=HELLO, max_tokens=200, temperature=1, seed=1, extra_body=extras, **options
+        model="m", messages=HELLO, max_tokens=500, temperature=1, seed=1, extra_body=extras, **options
     )
     assert reply.usage.completion_tokens_details.reasoning_tokens <= 10  # a character may have to end first
     assert (reply.timings["draft_n"] > 0) == (mode == "spec") or mode == "diffusion"
