@@ -64,7 +64,7 @@ def test_follow_ups_hit_the_cache_and_new_requests_survive_a_replicas_death(clus
     talks = [[SYSTEM, {"role": "user", "content": f"Tell me of hive {n}, at length."}] for n in range(12)]
     firsts = [turn(proxy, talk) for talk in talks]
     for talk, first in zip(talks, firsts, strict=True):
-        assert turn(proxy, talk).prompt_tokens_details.cached_tokens >= first.prompt_tokens - 2
+        assert turn(proxy, talk).prompt_tokens_details.cached_tokens >= first.prompt_tokens - 5  # its opening
     wait_for(lambda: sum(served(replicas)) == 24)
     assert min(before := served(replicas)) > 0
 

@@ -149,7 +149,7 @@ def test_each_turn_extends_the_prompt_before_it_up_to_its_last_mark(server, name
     for end in ends:
         earlier = engine_request(server, name, **{field: history[:end]})
         shared_length = earlier.marks[-1]
-        assert TOKENIZER.decode(earlier.prompt[shared_length:]) == "<think>\n"
+        assert TOKENIZER.decode(earlier.prompt[shared_length:]) == "<|im_start|>assistant\n<think>\n"
         assert earlier.prompt[:shared_length] == last.prompt[:shared_length]
 
 

@@ -112,7 +112,7 @@ def test_appending_a_message_never_changes_earlier_tokens(model, role):
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-def test_marks_fall_after_the_system_turn_and_before_the_last_question_and_thought(model, thinking):
+def test_marks_fall_after_the_system_turn_and_before_the_last_question_and_the_reply(model, thinking):
     kit, template = model
     call = Message("assistant", "", "hm", (ToolCall("bash", {}),))
     history = (
@@ -124,10 +124,10 @@ def test_marks_fall_after_the_system_turn_and_before_the_last_question_and_thoug
         Message("tool", "D"),
     )
     prompt = template.encode(Conversation(history, (Tool("bash"),), {"enable_thinking": thinking}))
-    system, question, thought = (kit.tokenizer.decode(prompt.tokens[mark:]) for mark in prompt.marks)
+    system, question, reply = (kit.tokenizer.decode(prompt.tokens[mark:]) for mark in prompt.marks)
     assert system.startswith("<|im_start|>user\nB")
     assert question.startswith("<|im_start|>user\nC")
-    assert thought == ("<think>\n" if thinking else "<think>\n\n</think>\n\n")
+    assert reply == "<|im_start|>assistant\n<think>\n" + ("" if thinking else "\n</think>\n\n")
 
 
 def test_results_are_put_in_the_order_of_their_calls():

@@ -144,6 +144,6 @@ def test_a_turn_prefills_no_more_than_the_previous_reply_and_the_new_messages(se
         if pattern is OpenClaw:
             assert cached == before.prompt.rpartition("<|im_start|>user\nStatus")[0]
         elif pattern is Hermes:
-            assert cached.startswith(before.prompt.rpartition("<think>")[0])
+            assert cached.startswith(before.prompt.rpartition("<|im_start|>assistant")[0])
         else:
             assert cached == before.prompt + script(before.prompt)

@@ -33,7 +33,7 @@ class Case:
     settings: dict[str, str]  # the user's own files, which must not change
     env: dict[str, str] = field(default_factory=dict)
     profile: dict[str, str] = field(default_factory=dict)  # files in the profile that the launcher makes
-    rewritten: int = 4  # how many tokens at the end of a prompt the next one may not share
+    rewritten: int = 7  # how many tokens at the end of a prompt the next one may not share
 
 
 CODEX_SETTINGS = """\

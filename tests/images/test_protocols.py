@@ -8,6 +8,7 @@ from tests.serving import serve
 
 PNG, OTHER = saved(noise(64, 96)), saved(noise(64, 96, seed=1))
 SAY = {"temperature": 0, "ignore_eos": True}
+OPENING = 9  # the tokens that open the reply, which a repeated prompt computes again
 SHOWN = f"<|vision_start|>{'<|image_pad|>' * 6}<|vision_end|>"
 
 
@@ -47,7 +48,7 @@ def test_the_protocols_show_the_model_the_same_image(server, role):
     )
     usage = server.client.responses.create(model="m", input=[item], max_output_tokens=2).usage
     assert usage.input_tokens == length
-    assert usage.input_tokens_details.cached_tokens >= length - 2  # so its image was the same
+    assert usage.input_tokens_details.cached_tokens >= length - OPENING  # so its image was the same
 
     source = {"type": "base64", "media_type": "image/png", "data": in_base64(PNG)}
     blocks = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
@@ -56,11 +57,11 @@ def test_the_protocols_show_the_model_the_same_image(server, role):
     http = anthropic.DefaultHttpxClient(trust_env=False)
     with anthropic.Anthropic(base_url=str(server.http.base_url), api_key="none", http_client=http) as client:
         assert client.messages.count_tokens(**body).input_tokens == length
-        assert client.messages.create(**body, max_tokens=2).usage.cache_read_input_tokens >= length - 2
+        assert client.messages.create(**body, max_tokens=2).usage.cache_read_input_tokens >= length - OPENING
 
     other = chat(server, chat_parts(data_url(OTHER)), role).json()
     assert other["choices"][0]["logprobs"] != first["choices"][0]["logprobs"]
-    assert other["usage"]["prompt_tokens_details"]["cached_tokens"] < length - 6
+    assert other["usage"]["prompt_tokens_details"]["cached_tokens"] < length - OPENING - 4
     assert server.command.stderr.count("Loading the vision tower") == 1
 
 

@@ -120,18 +120,18 @@ class ChatTemplate:
         return tuple(expanded), starts
 
     def _marks(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
-        """The end of the system turn, the start of the last user message, and the last turn's `<think>`.
+        """The end of the system turn, the start of the last user message, and the start of the turn to come.
 
-        Each lies just before a control token, where no later text can change how the prefix is tokenized.
+        Each lies just before a control token, where no later text can change how the prefix is tokenized. The
+        last also serves a user who interrupts the reply, and sends a message in its place.
         """
-        turn, think = self._tokenizer.control_id(TURN), self._tokenizer.control_id(THINK)
+        turn = self._tokenizer.control_id(TURN)
         heads = {
             at: self._tokenizer.decode(tokens[at + 1 : at + 8]) for at, t in enumerate(tokens) if t == turn
         }
         spoken = [at for at, head in heads.items() if not head.startswith("system\n")]
         asked = [at for at in spoken if re.match("user\n(?!<tool_response>)", heads[at])]
-        thoughts = [at for at in range(max(heads, default=0), len(tokens)) if tokens[at] == think]
-        return tuple(sorted({*spoken[:1], *asked[-1:], *thoughts[-1:]} - {0}))
+        return tuple(sorted({*spoken[:1], *asked[-1:], *spoken[-1:]} - {0}))
 
     def _quote(self, value: Any) -> Any:
         """A copy of a JSON value with every string quoted, keys included."""
