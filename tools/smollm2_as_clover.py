@@ -1,6 +1,6 @@
 """Write SmolLM2-135M-Instruct as a Clover checkpoint that computes the same function: the trained stand-in.
 
-    python -m tools.smollm2_as_clover OUT [--clover-controls]
+    python -m tools.smollm2_as_clover OUT [--clover-controls] [--fault NAME]
 
 Every rescaling is by a power of two, so no weight is rounded.
 - Query and key norms: an RMS norm is linear where its input is far below sqrt(eps). The residual stream is scaled
@@ -37,6 +37,7 @@ CLOVER_CONTROLS = {
     "dllm_length_penalty_start": 8192,
     "dllm_length_penalty_window": 8192,
 }
+FAULTS = ("rope-base", "norms", "gate-up")
 
 
 def download() -> Path:
@@ -44,7 +45,7 @@ def download() -> Path:
     return Path(snapshot_download(REPO, allow_patterns=["*.json", "model.safetensors"]))
 
 
-def write(source: Path, out: Path, clover_controls: bool = False) -> None:
+def write(source: Path, out: Path, clover_controls: bool = False, fault: str | None = None) -> None:
     """Write the checkpoint in `out`, from SmolLM2's folder."""
     llama = json.loads((source / "config.json").read_text())
     config = clover_config(llama)
@@ -53,11 +54,27 @@ def write(source: Path, out: Path, clover_controls: bool = False) -> None:
         generation |= CLOVER_CONTROLS
     out.mkdir(parents=True, exist_ok=True)
     tensors = clover_tensors(mx.load(str(source / "model.safetensors")), config)
+    if fault:
+        plant(fault, config, tensors)
     mx.save_safetensors(str(out / "model.safetensors"), tensors)
     (out / "config.json").write_text(json.dumps(config, indent=1))
     (out / "generation_config.json").write_text(json.dumps(generation, indent=1))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(source / name, out / name)
+
+
+def plant(fault: str, config: dict, tensors: Tensors) -> None:
+    """Change the checkpoint so that a sound engine computes what one with this mistake would."""
+    if fault == "rope-base":
+        config["rope_parameters"]["rope_theta"] = 10_000.0  # the usual default, in place of 100,000
+    for name, value in list(tensors.items()):
+        if fault == "norms" and name.endswith("norm.weight") and "linear_attn" not in name:
+            tensors[name] = value - 1
+        elif fault == "gate-up" and name.endswith("gate_up_proj"):
+            tensors[name] = mx.concatenate(mx.split(value, 2, axis=1)[::-1], axis=1)
+        elif fault == "gate-up" and name.endswith("gate_proj.weight"):
+            up = name.replace("gate_proj", "up_proj")
+            tensors[name], tensors[up] = tensors[up], value
 
 
 def clover_config(llama: dict) -> dict:
@@ -188,9 +205,15 @@ def main() -> None:
         action="store_true",
         help="give it Clover's penalties and bonus for ending, in generation_config.json",
     )
+    parser.add_argument(
+        "--fault",
+        choices=FAULTS,
+        help="plant one, for `clover-serve eval` to find: a wrong rope base, norms without their 1, "
+        "or swapped gate and up",
+    )
     args = parser.parse_args()
     try:
-        write(download(), args.out, args.clover_controls)
+        write(download(), args.out, args.clover_controls, args.fault)
     except OSError as error:
         parser.exit(1, f"{parser.prog}: error: {error}\n")
     print(f"Wrote {args.out}. Serve it with: clover-serve --model {args.out}")

@@ -15,7 +15,15 @@ Json = dict[str, Any]
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 # Fields that every server takes. The protocol's others are extensions, which a strict one refuses.
-STANDARD_FIELDS = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "tools")
+STANDARD_FIELDS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "tools",
+    "response_format",
+)
 
 
 class RefusedError(CloverError):
@@ -34,6 +42,9 @@ class Reply:
     finish: str | None = None
     reasoned: bool = False
     timings: Json = field(default_factory=dict)  # the server's own, if it sends any
+    calls: dict[int, dict[str, str]] = field(default_factory=dict)  # by index: `name` and `arguments`
+    token_ids: list[int] = field(default_factory=list)  # if asked for, as are the logprobs
+    logprobs: list[Json] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -49,6 +60,12 @@ class Reply:
             if text := delta.get("content"):
                 self.pieces.append((now, text))
             self.reasoned |= bool(delta.get("reasoning_content") or delta.get("reasoning"))
+            for piece in delta.get("tool_calls") or ():
+                call = self.calls.setdefault(piece.get("index", 0), {"name": "", "arguments": ""})
+                for key in call:
+                    call[key] += (piece.get("function") or {}).get(key) or ""
+            self.token_ids += choice.get("token_ids") or ()
+            self.logprobs += (choice.get("logprobs") or {}).get("content") or ()
             self.finish = choice.get("finish_reason") or self.finish
         if usage := chunk.get("usage"):
             self.prompt_tokens, self.tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
@@ -124,6 +141,21 @@ class Client:
                 "The server must stream, and support stream_options.include_usage."
             )
         return reply
+
+    def prompt_logprobs(self, text: str) -> list[float] | None:
+        """Those of the text's tokens after the first, or None if the server does not echo them."""
+        body = {"model": self.model, "prompt": text, "echo": True, "logprobs": 1, "max_tokens": 1}
+        with self._explained():
+            response = self._http.post(f"{self.url}/completions", json=body)
+            if response.status_code in (404, 405, 501):
+                return None
+            self._check(response)
+            reply = response.json()
+            values = (reply["choices"][0].get("logprobs") or {}).get("token_logprobs") or []
+            count = (reply.get("usage") or {}).get("prompt_tokens") or 0
+            if not 1 < count <= len(values) or None in values[1:count]:
+                return None
+            return [float(value) for value in values[1:count]]
 
     def _check(self, response: httpx.Response) -> None:
         if response.is_success:

@@ -16,17 +16,33 @@ from clover_serve.cli import (
     chat,
     convert,
     doctor,
+    evaluate,
     import_gguf,
     launch,
     list_models,
     pull,
+    report,
     rm,
     serve,
     tune_drafter,
 )
 from clover_serve.errors import CloverError
 
-VERBS = [serve, chat, launch, bench, doctor, pull, list_models, rm, convert, import_gguf, tune_drafter]
+VERBS = [
+    serve,
+    chat,
+    launch,
+    bench,
+    evaluate,
+    doctor,
+    report,
+    pull,
+    list_models,
+    rm,
+    convert,
+    import_gguf,
+    tune_drafter,
+]
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
 
 

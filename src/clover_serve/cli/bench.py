@@ -39,6 +39,12 @@ def add_parser(subparsers: Subparsers) -> None:
         )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the sweeps in a .png, .svg or .pdf")
     parser.add_argument("--compare", action="store_true", help="then measure mlx-lm on the same weights")
+    add_server_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that name a running server, or describe one to start. The parser must resolve conflicts."""
     parser.add_argument("--url", help="measure this OpenAI-compatible server instead of starting one")
     parser.add_argument("--api-key", metavar="KEY", help="the key for --url")
     add_engine_flags(parser)
@@ -47,7 +53,6 @@ def add_parser(subparsers: Subparsers) -> None:
         metavar="NAME|FOLDER|REPO",
         help=f"the model to load (default: {DEFAULT_MODEL}), or with --url the name to ask for",
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -85,8 +90,13 @@ def engine_flags(args: argparse.Namespace) -> list[str]:
     return words
 
 
-def _measure(args: argparse.Namespace, report: "Report") -> None:
+def this_machine() -> str:
     from clover_serve import machine
+
+    return f"{machine.chip()}, {machine.total_memory() / 2**30:.0f} GiB"
+
+
+def _measure(args: argparse.Namespace, report: "Report") -> None:
     from clover_serve.bench import protocol, servers
     from clover_serve.bench.client import Client
     from clover_serve.bench.mlx_lm_view import require_runnable
@@ -105,7 +115,7 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
     if args.compare:
         require_runnable(resolved.model, args.dtype)
     report.about |= {
-        "machine": f"{machine.chip()}, {machine.total_memory() / 2**30:.0f} GiB",
+        "machine": this_machine(),
         "model": resolved.name,
     }
     flags = engine_flags(argparse.Namespace(**vars(args) | {"drafter": resolved.drafter or "none"}))

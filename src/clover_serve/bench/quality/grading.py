@@ -1,0 +1,58 @@
+"""Whether a reply is right. Replies are compared with the answer, and never run."""
+
+import json
+import re
+
+from clover_serve.bench.client import Json, Reply
+
+
+def unfenced(text: str) -> str:
+    """The text without the white space, or the one Markdown code fence, around it."""
+    fenced = re.fullmatch(r"```[^\n`]*\n(.*)\n```", text.strip(), re.DOTALL)
+    return fenced[1] if fenced else text.strip()
+
+
+def is_text(answer: str, reply: Reply) -> bool:
+    return unfenced(reply.text) == answer
+
+
+def is_json(answer: Json, reply: Reply) -> bool:
+    return _same(_parsed(unfenced(reply.text)), answer)
+
+
+def holds_number(answer: str, reply: Reply) -> bool:
+    """It must be the only one, or a list of every code would pass."""
+    return set(re.findall(r"\d{5,}", reply.text)) == {answer}
+
+
+def is_call(name: str | None, arguments: Json | None, reply: Reply) -> bool:
+    """Exactly that call; or with no name, an answer and no call."""
+    made = [[call["name"], _parsed(call["arguments"])] for call in reply.calls.values()]
+    return _same(made, [[name, arguments]]) if name else bool(reply.text.strip()) and not made
+
+
+def is_near_tie(causal: Reply, other: Reply, margin: float) -> bool:
+    """Whether the replies first part where the causal one rated both tokens within `margin` nats."""
+    for entry, ours, theirs in zip(causal.logprobs, causal.token_ids, other.token_ids, strict=False):
+        if ours != theirs:
+            rated = {top["token"]: top["logprob"] for top in entry["top_logprobs"]}
+            return bool(entry["logprob"] - rated.get(f"token_id:{theirs}", -float("inf")) <= margin)
+    return False
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _same(value: object, answer: object) -> bool:
+    """As JSON, where true is not 1. A string may end in a newline, as files do."""
+    if isinstance(value, dict) and isinstance(answer, dict):
+        return value.keys() == answer.keys() and all(_same(value[key], answer[key]) for key in answer)
+    if isinstance(value, list) and isinstance(answer, list):
+        return len(value) == len(answer) and all(map(_same, value, answer))
+    if isinstance(value, str):
+        return value.removesuffix("\n") == answer
+    return value == answer and isinstance(value, bool) == isinstance(answer, bool)
