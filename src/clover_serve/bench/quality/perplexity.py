@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+from clover_serve.bench.prompts import source_code
 from clover_serve.bench.quality.material import MATERIAL
 from clover_serve.bench.quality.scorecard import Score, Scorecard
 
-# The third is the prose twice. Any sound model predicts the second copy almost perfectly, whatever its size.
-TEXTS: tuple[str, ...] = (MATERIAL["prose"], MATERIAL["code"], f"{MATERIAL['prose']}\n{MATERIAL['prose']}")
+# Any sound model predicts a second copy of the prose almost perfectly. Some 3,500 tokens lie between the two,
+# since a wrong rope base does little harm over short distances.
+REREAD = "\n".join([MATERIAL["prose"], source_code(10_000), "", MATERIAL["prose"]])
+TEXTS: tuple[str, ...] = (MATERIAL["prose"], MATERIAL["code"], REREAD)
 MOST_BITS_PER_BYTE = {"prose": 1.25, "code": 0.8}
 MOST_WHEN_REPEATED = 1.5
 LEAST_LOGPROB = -100.0  # stands for anything lower and for NaN, so that a broken model still gets a number
@@ -30,8 +33,8 @@ def add_perplexity(card: Scorecard, logprobs: Sequence[Sequence[float]], context
         return
     again = _perplexity(twice[-len(prose) :])
     status = "ok" if again <= MOST_WHEN_REPEATED else "suspect"
-    expected = f"<= {MOST_WHEN_REPEATED}"
-    card.scores.append(Score("perplexity", name, status, f"{again:.5g}", expected, {"perplexity": again}))
+    expected, figures = f"<= {MOST_WHEN_REPEATED}", {"perplexity": again, "distance": len(twice) - len(prose)}
+    card.scores.append(Score("perplexity", name, status, f"{again:.5g}", expected, figures))
 
 
 def _perplexity(logprobs: Sequence[float]) -> float:
