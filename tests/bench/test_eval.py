@@ -30,7 +30,7 @@ def right_answer(body):
         return f"```\n{edit[1].replace(edit[2], edit[3])}\n```", None
     if ask.startswith("Use write_file"):
         return "", {"name": "write_file", "arguments": {"path": "copy.txt", "text": ask.split("```")[1][1:]}}
-    if room := re.search(r"code for the \w+ door", ask):
+    if room := re.search(r"PIN for the \w+ door", ask):
         return re.search(rf"{room[0]} is \d+", body["messages"][0]["content"])[0], None
     for case in MATERIAL["extractions"]:
         if ask.startswith(case["ask"]):

@@ -147,8 +147,8 @@ class Evaluator:
             self._ruler = Ruler(bare.prompt_tokens)
             self._ruler.learn(800, sample.prompt_tokens)
         for room in material.NEEDLES:
-            messages, code = material.recalling(room, self._ruler.characters_for(size))
-            yield Question(messages, partial(grading.holds_number, code), 32, {})
+            messages, pin = material.recalling(room, self._ruler.characters_for(size))
+            yield Question(messages, partial(grading.holds_number, pin), 32, {})
 
     def _compare_mode(self, check: CheckName, mode: str) -> Score:
         if mode not in LOSSLESS:

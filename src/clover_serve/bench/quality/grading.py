@@ -21,7 +21,7 @@ def is_json(answer: Json, reply: Reply) -> bool:
 
 
 def holds_number(answer: str, reply: Reply) -> bool:
-    """It must be the only one, or a list of every code would pass."""
+    """It must be the only one, or a list of every PIN would pass."""
     return set(re.findall(r"\d{5,}", reply.text)) == {answer}
 
 

@@ -44,12 +44,14 @@ def saving(text: str) -> list[Json]:
 
 def recalling(room: str, characters: int) -> tuple[list[Json], str]:
     """A question about one of the comments hidden in that much source code, and its answer."""
-    codes = {name: str(random.Random(f"{name}{characters}").randrange(10**4, 10**5)) for name in NEEDLES}
+    depths = {"kitchen": 0.3, **NEEDLES}  # the first is the worked example
+    pins = {name: str(random.Random(f"{name}{characters}").randrange(10**4, 10**5)) for name in depths}
+    ask, tell = "What is the PIN for the {} door?".format, "The PIN for the {} door is {}.".format
     blocks = prompts.source_code(characters).split("\n\n")
-    for name, depth in NEEDLES.items():
-        blocks.insert(int(depth * len(blocks)), f"# The code for the {name} door is {codes[name]}.")
-    question = f"What is the code for the {room} door? Reply with the number."
-    return [{"role": "system", "content": "\n\n".join(blocks)}, *chat(question)], codes[room]
+    for name, depth in depths.items():
+        blocks.insert(int(depth * len(blocks)), f"# {tell(name, pins[name])}")
+    turns = chat(ask("kitchen"), tell("kitchen", pins["kitchen"]), ask(room))
+    return [{"role": "system", "content": "\n\n".join(blocks)}, *turns], pins[room]
 
 
 def schema_of(value: object) -> Json:
