@@ -160,6 +160,7 @@ class Agent:
     def measure(self, kind: str, body: Json, old_tokens: int = 0) -> Turn:
         reply = chat(self.server, body)
         assert reply is not None
+        wait_for(lambda: not gauges(self.server)["clover_requests_running"])  # its state is then in the cache
         now = gauges(self.server)
         memory = (now[f"clover_{name}_bytes"] for name in ("state_cached", "memory", "memory_peak"))
         return Turn(kind, reply, old_tokens, *memory)

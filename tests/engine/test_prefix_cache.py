@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import pytest
 
 from clover_serve.engine import warmth
-from tests.engine.rig import Rig, ask, text
+from tests.engine.rig import CONTEXT, Rig, ask, text
 from tests.stack import exact_sizes, qwen_sequence
 
 SYSTEM = text(300)
@@ -103,6 +104,26 @@ def test_a_conversation_that_fills_the_budget_is_moved_out_of_the_cache_not_copi
     assert (call.timings.cache_n, rig.cache.nbytes) == (905, 0)
 
 
+@pytest.mark.parametrize("points_to_spare", [3, 4])
+def test_a_moved_conversation_keeps_its_system_prompt_and_the_point_that_it_resumed_from(points_to_spare):
+    footprint = Rig().plan.footprint
+    rig = Rig(sequences=1 + points_to_spare * footprint.point / footprint.alone(CONTEXT))
+    history = (*text(700), *rig.run(ask(text(700), marks=(100, 698))).tokens)
+    taken_back = rig.send(ask(history + text(300, 1), marks=(100, 1004)))
+    rig.step()
+    assert rig.cache.nbytes == 0
+    taken_back.job.cancel()
+    assert rig.run(ask(history + text(200, 2), marks=(100, 904))).timings.cache_n == 705
+    assert rig.run(ask(text(100) + text(30, 3), marks=(100,))).timings.cache_n == 100
+
+
+def test_a_conversation_that_has_to_go_leaves_its_system_prompt():
+    rig = Rig()
+    rig.run(ask(SYSTEM + text(400, 1), marks=(300, 698)))
+    assert rig.cache.shrink(sum(node.nbytes for node in rig.cache.nodes() if node.end <= 300))
+    assert rig.run(ask(SYSTEM + text(30, 2))).timings.cache_n == 300
+
+
 def test_a_cancelled_prefill_stops_within_a_chunk_and_its_work_is_kept():
     rig, request = Rig(), ask(text(600))
     call = rig.send(request)
@@ -114,7 +135,10 @@ def test_a_cancelled_prefill_stops_within_a_chunk_and_its_work_is_kept():
 
 
 @exact_sizes
-def test_the_accounts_match_what_mlx_holds():
+def test_the_accounts_match_what_mlx_holds(request):
+    # MLX would otherwise hand out larger buffers that earlier tests had freed.
+    request.addfinalizer(partial(mx.set_cache_limit, mx.set_cache_limit(0)))
+    mx.clear_cache()
     rig = Rig("qwen")
     rig.run(ask(SYSTEM), ask(SYSTEM[:150] + text(9, 1)), ask(text(400, 3), marks=(100, 200)))
     mx.synchronize()

@@ -4,6 +4,7 @@ Recurrent state cannot be rewound, so a prompt gains only as much as the deepest
 before that point are stored once, however many conversations pass through them.
 """
 
+import ctypes
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,11 +17,19 @@ from ..model.state import RestorePoint, State, copy_rows
 
 TokenIds = npt.NDArray[np.int32]
 
+MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
 
 def common_length(a: TokenIds, b: TokenIds) -> int:
     size = min(a.size, b.size)
     same = a[:size] == b[:size]
     return size if same.all() else int(same.argmin())
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc would keep small runs' rows, which no large KV cache can reuse."""
+    if MALLOC_TRIM:
+        MALLOC_TRIM(0)
 
 
 @dataclass(eq=False)
@@ -39,8 +48,12 @@ class Node:
         return self.start + self.tokens.size
 
     @property
+    def row_bytes(self) -> int:
+        return sum(layer.nbytes for layer in self.rows)
+
+    @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.rows) + (self.point.nbytes if self.point else 0)
+        return self.row_bytes + (self.point.nbytes if self.point else 0)
 
     def path(self) -> list["Node"]:
         """From just below the root down to here."""
@@ -87,6 +100,8 @@ class PrefixCache:
                 if move:
                     each.rows[slot] = mx.array([])
             mx.eval(state.caches[slot])
+            if move:
+                trim_heap()
         if move:
             self.clear()
 
@@ -125,13 +140,26 @@ class PrefixCache:
         return new
 
     def shrink(self, limit: int, keep: Node | None = None, worth: float = float("inf")) -> bool:
-        """Evict points worth less than `worth` until the cache fits, or none is left. Returns whether it fits."""
-        if self.nbytes > limit:
-            for node in sorted(self._points, key=lambda node: (self._worth(node), node.used)):
-                if self.nbytes <= limit or self._worth(node) >= worth:
-                    break
-                if node is not keep:
-                    self._evict(node)
+        """Evict points worth less than `worth` until the cache fits, or none is left. Returns whether it fits.
+
+        Points are kept in order of their worth, each if there is room for it and its rows. So where a long
+        conversation has to go, its system prompt may stay.
+        """
+        if self.nbytes <= limit:
+            return True
+        held: set[Node] = set()
+        room, before = limit, self.nbytes
+        for node in sorted(self._points, key=lambda n: (n is keep, self._worth(n), n.used))[::-1]:
+            assert node.point is not None
+            runs = [run for run in node.path() if run not in held]
+            cost = node.point.nbytes + sum(run.row_bytes for run in runs)
+            if cost <= room or node is keep or self._worth(node) >= worth:
+                held.update(runs)
+                room -= cost
+            else:
+                self._evict(node)
+        if self.nbytes < before:
+            trim_heap()
         return self.nbytes <= limit
 
     def clear(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence as Several
 import mlx.core as mx
 
 from ..decoding.sequence import Sequence
+from ..model.state import RestorePoint
 from .disk import DiskCache
 from .job import Job
 from .memory import MemoryPlan
@@ -46,7 +47,7 @@ class Warmth:
         """Restore the sequence, and plan its points. The cache and those points may take `room` bytes together."""
         tokens = reusable(job)
         match = self.cache.match(tokens)
-        self._restore(seq, tokens, match, running, room)
+        moved = self._restore(job, seq, match, running, room)
         shared = max(match.shared, seq.prefilled)
         if not job.wanted:  # it has not been paused
             seq.reply.cached = seq.prefilled
@@ -65,6 +66,10 @@ class Warmth:
                 seq.marks.append(mark)
                 room -= self.plan.footprint.point
         seq.marks.sort()
+        for point in moved:
+            if point.nbytes <= room:
+                seq.points.insert(0, point)
+                room -= point.nbytes
 
     def keep(self, job: Job) -> None:
         """Move the job's work into the cache, whether it finished, was cancelled or is being paused."""
@@ -79,10 +84,20 @@ class Warmth:
                 self.disk.save(new)
 
     def _restore(
-        self, seq: Sequence, tokens: TokenIds, match: Match, running: Several[Job], room: int
-    ) -> None:
-        """From memory, a running request or the disk, whichever has most."""
-        state = seq.state
+        self, job: Job, seq: Sequence, match: Match, running: Several[Job], room: int
+    ) -> list[RestorePoint]:
+        """From memory, a running request or the disk, whichever has most.
+
+        If memory cannot hold the prefix twice, it is moved out of the cache. Its points that are still of use
+        are then returned, the deepest first, for the sequence to hold.
+        """
+        state, tokens = seq.state, reusable(job)
+        path = match.node.path() if match.node else []
+        useful = [
+            n.point for n in reversed(path) if n.point and (n is match.node or n.end in job.order.marks)
+        ]
+        coming = max(sum(mark > match.length for mark in job.order.marks), 1) * self.plan.footprint.point
+        move = sum(n.row_bytes for n in path) + sum(point.nbytes for point in useful) + coming > room
         lent, lender = lender_for(tokens, running)
         fits = self.cache.shrink(room, keep=match.node)
         point = None
@@ -96,10 +111,12 @@ class Warmth:
                 state.write_rows(slot, cache[:, :, :, :lent], 0)
                 mx.eval(state.caches[slot])
         if point is None and match.node:
-            point = match.node.point
-            self.cache.load(match.node, state, move=not fits)
+            self.cache.load(match.node, state, move)
+            seq.restore(useful[0])
+            return useful if move else []
         if point:
             seq.restore(point)
+        return []
 
 
 def reusable(job: Job) -> TokenIds:
