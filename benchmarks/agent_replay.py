@@ -7,6 +7,9 @@
    requests and their cache. It leaves out the interpreter and its libraries, so what the idle server holds
    beside its weights is measured at the start, printed, and taken off the peak.
 
+Give a --memory-limit, or the plan is all the machine's memory and nothing is ever evicted. The demo's at 0.35 has
+room for one whole context but not for two, as on a Mac that Clover only just fits.
+
 The exit status is 1 if either fails. The model's own replies go back into the history. The rest is made up:
 tool results, side requests, cancels and a compaction, in the forms that agents send them.
 """

@@ -129,7 +129,7 @@ class ChatTemplate:
         heads = {
             at: self._tokenizer.decode(tokens[at + 1 : at + 8]) for at, t in enumerate(tokens) if t == turn
         }
-        spoken = [at for at, head in heads.items() if not head.startswith("system\n")]
+        spoken = [at for at, head in heads.items() if head.startswith(("user\n", "assistant\n"))]
         asked = [at for at in spoken if re.match("user\n(?!<tool_response>)", heads[at])]
         return tuple(sorted({*spoken[:1], *asked[-1:], *spoken[-1:]} - {0}))
 
