@@ -5,7 +5,7 @@ before that point are stored once, however many conversations pass through them.
 """
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -139,7 +139,7 @@ class PrefixCache:
                 each.passed_over = True
         return new
 
-    def shrink(self, limit: int, keep: Node | None = None, worth: float = float("inf")) -> bool:
+    def shrink(self, limit: int, keep: Container[Node] = (), worth: float = float("inf")) -> bool:
         """Evict points worth less than `worth` until the cache fits, or none is left. Returns whether it fits.
 
         Points are kept in order of their worth, each if there is room for it and its rows. So where a long
@@ -149,11 +149,11 @@ class PrefixCache:
             return True
         held: set[Node] = set()
         room, before = limit, self.nbytes
-        for node in sorted(self._points, key=lambda n: (n is keep, self._worth(n), n.used))[::-1]:
+        for node in sorted(self._points, key=lambda n: (n in keep, self._worth(n), n.used))[::-1]:
             assert node.point is not None
             runs = [run for run in node.path() if run not in held]
             cost = node.point.nbytes + sum(run.row_bytes for run in runs)
-            if cost <= room or node is keep or self._worth(node) >= worth:
+            if cost <= room or node in keep or self._worth(node) >= worth:
                 held.update(runs)
                 room -= cost
             else:

@@ -10,7 +10,7 @@ from ..model.state import RestorePoint
 from .disk import DiskCache
 from .job import Job
 from .memory import MemoryPlan
-from .prefixes import Match, PrefixCache, TokenIds, common_length
+from .prefixes import Match, Node, PrefixCache, TokenIds, common_length
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ class Warmth:
         """Restore the sequence, and plan its points. The cache and those points may take `room` bytes together."""
         tokens = reusable(job)
         match = self.cache.match(tokens)
-        moved = self._restore(job, seq, match, running, room)
+        keep = still_useful(match, job.order.marks)
+        moved = self._restore(job, seq, match, keep, running, room)
         shared = max(match.shared, seq.prefilled)
         if not job.wanted:  # it has not been paused
             seq.reply.cached = seq.prefilled
@@ -62,7 +63,7 @@ class Warmth:
             *marks_for(job.order.marks, len(seq.settings.prompt), seq.prefilled, shared),
         ]
         for mark in dict.fromkeys(mark for mark in job.wanted if mark > seq.prefilled):
-            if self.cache.shrink(room - self.plan.footprint.point, worth=mark):
+            if self.cache.shrink(room - self.plan.footprint.point, keep, worth=mark):
                 seq.marks.append(mark)
                 room -= self.plan.footprint.point
         seq.marks.sort()
@@ -84,22 +85,20 @@ class Warmth:
                 self.disk.save(new)
 
     def _restore(
-        self, job: Job, seq: Sequence, match: Match, running: Several[Job], room: int
+        self, job: Job, seq: Sequence, match: Match, keep: list[Node], running: Several[Job], room: int
     ) -> list[RestorePoint]:
         """From memory, a running request or the disk, whichever has most.
 
-        If memory cannot hold the prefix twice, it is moved out of the cache. Its points that are still of use
-        are then returned, the deepest first, for the sequence to hold.
+        If memory cannot hold the prefix twice, it is moved out of the cache. The points of `keep` are then
+        returned, for the sequence to hold.
         """
         state, tokens = seq.state, reusable(job)
         path = match.node.path() if match.node else []
-        useful = [
-            n.point for n in reversed(path) if n.point and (n is match.node or n.end in job.order.marks)
-        ]
+        useful = [node.point for node in keep if node.point]
         coming = max(sum(mark > match.length for mark in job.order.marks), 1) * self.plan.footprint.point
         move = sum(n.row_bytes for n in path) + sum(point.nbytes for point in useful) + coming > room
         lent, lender = lender_for(tokens, running)
-        fits = self.cache.shrink(room, keep=match.node)
+        fits = self.cache.shrink(room, keep)
         point = None
         if self.disk and fits:
             point = self.disk.load(
@@ -122,6 +121,12 @@ class Warmth:
 def reusable(job: Job) -> TokenIds:
     """All but the newest token, which must be run for its logits."""
     return job.keys[:-1]
+
+
+def still_useful(match: Match, marks: Several[int]) -> list[Node]:
+    """The point to resume from, and then those before it that the prompt asks for again, the deepest first."""
+    path = match.node.path() if match.node else []
+    return [node for node in reversed(path) if node is match.node or (node.point and node.end in marks)]
 
 
 def lender_for(tokens: TokenIds, running: Several[Job]) -> tuple[int, Sequence | None]:
