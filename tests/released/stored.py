@@ -8,7 +8,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 STORED = HERE / "stored"
 ROOT_MARK = "@ROOT@"  # stands in the stored files for the folder that held them
-WEIGHTS_DATE = 1_700_000_000  # the disk cache is keyed by it
+WEIGHTS_DATE = 1_700_000_000  # the disk cache and imports are keyed by it
 NUMERICS = "--kernels", "reference", "--dtype", "float32"  # which every machine has
 LONG_PROMPT = [10 + n * n % 251 for n in range(2100)]  # past one whole block of the disk cache
 TUNING = "tune-drafter", "--model", "clover", "--data", str(STORED / "prompts.txt"), "--max-tokens", "16"

@@ -14,7 +14,7 @@ import clover_serve
 from clover_serve.cli import main
 from clover_serve.decoding.rehearsal import Rehearsal
 from clover_serve.engine import contest
-from tests.released.stored import LONG_PROMPT, NUMERICS, STORED, TUNING, complete
+from tests.released.stored import LONG_PROMPT, NUMERICS, STORED, TUNING, WEIGHTS_DATE, complete
 from tests.stack import TOLERANCE, load_modes
 
 RELEASED = json.loads((STORED / "replies.json").read_text())  # what the release answered
@@ -41,7 +41,8 @@ def test_a_pack_is_checked_against_its_conversion_json(tmp_path, capsys):
 
 def test_an_import_is_found_by_its_gguf_and_gives_the_same_reply(home):
     imports = list((home / "imports").iterdir())
-    with clover_serve.load(STORED / "tiny.gguf", kernels="reference", dtype="float32") as model:
+    os.utime(file := shutil.copy(STORED / "tiny.gguf", home.parent), (WEIGHTS_DATE, WEIGHTS_DATE))
+    with clover_serve.load(file, kernels="reference", dtype="float32") as model:
         assert model.generate("Hello", max_tokens=12).token_ids == RELEASED["import"]
     assert list((home / "imports").iterdir()) == imports  # it was not imported again
 
