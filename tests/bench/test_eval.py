@@ -54,7 +54,7 @@ class OtherServer(BaseHTTPRequestHandler):
             reply = {"choices": [{"logprobs": {"token_logprobs": values}}], "usage": {"prompt_tokens": count}}
             return self.reply(200, json.dumps(reply))
         if server.strict and ("chat_template_kwargs" in body or "tools" in body):
-            return self.reply(400, '{"error": {"message": "Unknown parameter"}}')
+            return self.reply(500 if "tools" in body else 400, '{"error": {"message": "Unknown parameter"}}')
         text, call = server.answer(body)
         deltas = [{"content": text}]
         if body.get("chat_template_kwargs", {}).get("enable_thinking"):

@@ -142,19 +142,18 @@ class Client:
             )
         return reply
 
-    def prompt_logprobs(self, text: str) -> list[float] | None:
-        """Those of the text's tokens after the first, or None if the server does not echo them."""
+    def prompt_logprobs(self, text: str) -> list[float]:
+        """Those of the text's tokens after the first, or none if the server does not echo them."""
         body = {"model": self.model, "prompt": text, "echo": True, "logprobs": 1, "max_tokens": 1}
         with self._explained():
             response = self._http.post(f"{self.url}/completions", json=body)
-            if response.status_code in (404, 405, 501):
-                return None
-            self._check(response)
+            if not response.is_success:
+                return []
             reply = response.json()
             values = (reply["choices"][0].get("logprobs") or {}).get("token_logprobs") or []
             count = (reply.get("usage") or {}).get("prompt_tokens") or 0
             if not 1 < count <= len(values) or None in values[1:count]:
-                return None
+                return []
             return [float(value) for value in values[1:count]]
 
     def _check(self, response: httpx.Response) -> None:

@@ -116,17 +116,10 @@ def _describe(client: "Client", card: "Scorecard") -> tuple["Json", int | None]:
 
 
 def _echoed_perplexity(client: "Client", context: int | None, card: "Scorecard") -> None:
-    from clover_serve.bench.client import RefusedError
     from clover_serve.bench.quality.perplexity import TEXTS, add_perplexity
     from clover_serve.bench.quality.scorecard import Score
 
-    def echoed(text: str) -> list[float]:
-        try:
-            return client.prompt_logprobs(text) or []
-        except RefusedError:
-            return []
-
-    prose, code, twice = map(echoed, TEXTS)
+    prose, code, twice = map(client.prompt_logprobs, TEXTS)
     if prose and code:
         add_perplexity(card, (prose, code, twice), context)
     else:

@@ -185,7 +185,13 @@ class Evaluator:
         return list(MATERIAL[name][: QUICK_CASES if self.quick else None])
 
     def _require_tools(self) -> None:
-        if self._probe(False, True).prompt_tokens <= self._probe(False, False).prompt_tokens:
+        try:
+            with_tools = self._probe(False, True)
+        except CloverError as error:
+            if self.health:
+                raise
+            raise UnableError(str(error)) from error  # some servers refuse tools with a 500
+        if with_tools.prompt_tokens <= self._probe(False, False).prompt_tokens:
             raise UnableError("the model is not shown tools")
 
     def _probe_once(self, thinking: bool, tools: bool) -> Reply:
