@@ -13,9 +13,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from clover_serve.bench import servers
 from clover_serve.bench.client import Reply
 from clover_serve.bench.quality import grading
+from clover_serve.bench.quality.checks import Evaluator
 from clover_serve.bench.quality.material import MATERIAL
+from clover_serve.bench.quality.scorecard import Scorecard
 from clover_serve.cli import main
 from clover_serve.cli.report import anonymized
 from tests.serving import COMMAND
@@ -146,6 +149,25 @@ def test_modes_may_part_only_at_a_near_tie(gap, theirs, tied):
     assert grading.is_near_tie(causal, Reply(token_ids=[1, theirs]), 1.0) == tied
 
 
+def test_a_mode_that_changes_the_reply_is_suspect():
+    with servers.clover_server(["--model=demo", "--context=512"]) as client:
+        chat, card = client.chat, Scorecard({})
+
+        def with_faulty_spec(messages, settings):
+            reply = chat(messages, settings)
+            if settings.get("decode") == "spec":
+                reply.token_ids[3] += 1
+            if settings.get("decode") == "causal":  # what a near-tie is read from
+                best = [entry["top_logprobs"][0]["token"] for entry in reply.logprobs]
+                assert best == [f"token_id:{token}" for token in reply.token_ids]
+            return reply
+
+        client.chat = with_faulty_spec
+        Evaluator(client, client.health(), 512, {}, quick=True).run(["modes"], card)
+    assert card.suspect == ["modes (spec)"]
+    assert card.scores[1].figures["tokens_per_cycle"] > 2
+
+
 def test_near_misses_are_wrong():
     assert not grading.is_json({"on": True}, Reply([(0, '{"on": 1}')]))
     assert not grading.is_json({"rolls": [4, 4]}, Reply([(0, '{"rolls": [4]}')]))
@@ -173,6 +195,7 @@ def test_the_report_names_no_folder_or_host(tmp_path, monkeypatch):
 
 def test_one_command_reports_doctor_eval_and_bench():
     command = [*COMMAND, "report", "--model", "demo", "--quick", "--context", "1024", "--decode", "dflash"]
+    command += ["--kernels", "reference"]  # or doctor would spend most of a minute on its kernels
     result = subprocess.run(command, text=True, capture_output=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.findall("^### (.*)", result.stdout, re.MULTILINE) == ["doctor", "eval", "bench"]

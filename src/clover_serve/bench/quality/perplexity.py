@@ -6,7 +6,7 @@ from statistics import fmean
 
 from clover_serve.bench.prompts import source_code
 from clover_serve.bench.quality.material import MATERIAL
-from clover_serve.bench.quality.scorecard import Score, Scorecard
+from clover_serve.bench.quality.scorecard import Score, Scorecard, Status
 
 # Any sound model predicts a second copy of the prose almost perfectly. Some 3,500 tokens lie between the two,
 # since a wrong rope base does little harm over short distances.
@@ -25,7 +25,7 @@ def add_perplexity(card: Scorecard, logprobs: Sequence[Sequence[float]], context
         bits, most = -sum(values) / math.log(2) / len(MATERIAL[name].encode()), MOST_BITS_PER_BYTE[name]
         figures = {"perplexity": _perplexity(values), "bits_per_byte": bits, "tokens": len(values)}
         result = "{perplexity:.5g}, or {bits_per_byte:.3f} bits a byte".format(**figures)
-        status = "ok" if bits <= most else "suspect"
+        status: Status = "ok" if bits <= most else "suspect"
         card.scores.append(Score("perplexity", name, status, result, f"<= {most} bits", figures))
     name = "prose, read again"
     if not twice or (context and len(twice) >= context):

@@ -6,6 +6,8 @@ from typing import Literal
 from clover_serve.bench.client import Json
 from clover_serve.bench.quality import CheckName
 
+Status = Literal["ok", "suspect", "measured", "skipped"]  # measured: it has no bound to meet
+
 
 @dataclass(frozen=True)
 class Score:
@@ -13,7 +15,7 @@ class Score:
 
     check: CheckName
     name: str
-    status: Literal["ok", "suspect", "measured", "skipped"]  # measured: it has no bound to meet
+    status: Status
     result: str  # the figures in words, or why it was skipped
     expected: str = ""
     figures: dict[str, float] = field(default_factory=dict)
