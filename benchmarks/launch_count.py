@@ -250,12 +250,18 @@ def _attention(
     return _stand_in("ScaledDotProductAttention", [*operands, *kwargs.values()], result)
 
 
+def _delta_update(*inputs: mx.array, real: Any = mx.fast.gated_delta_update) -> list[mx.array]:
+    """Other builds expand it step by step, which takes seconds for a chunk. So the types come from one step."""
+    reads, *rest = real(*(x[:, :1] for x in inputs[:5]), *inputs[5:])
+    return _stand_in("GatedDeltaUpdate", inputs, [mx.broadcast_to(reads, inputs[2].shape), *rest])
+
+
 _FAST = {
     "rms_norm": _norm("RMSNorm", mx.fast.rms_norm),
     "layer_norm": _norm("LayerNorm", mx.fast.layer_norm),
     "rope": _rope,
     "scaled_dot_product_attention": _attention,
-    "gated_delta_update": _one_node("GatedDeltaUpdate", mx.fast.gated_delta_update),
+    "gated_delta_update": _delta_update,
 }
 _CORE = {
     "contiguous": _one_node("Contiguous", mx.contiguous),

@@ -22,7 +22,7 @@ from mlx.utils import tree_flatten
 
 from benchmarks.launch_count import Launches, count_launches, hollow, with_metal_kernels
 from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launches, seeming_metal
-from clover_serve.core import Mode, Request
+from clover_serve.core import Mode, ReplyTags, Request
 from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.costs import Costs
 from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter, choose_chain
@@ -51,6 +51,9 @@ KAPITSA_CYCLE_MS = (7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7)
 
 ORIGINAL = {"is_causal": None, "sliding_window": 4096, "block_size": 16}
 """How the current DFlash differs from DFlash2, besides its last layer, which sees the whole context."""
+
+TAGS = (ReplyTags(True, 3, 4, 5), ReplyTags(True, 4, 3, 5), ReplyTags(False, 4, 3, 3))
+"""The stand-in device only ever says 3. With these, that ends the reasoning, opens a call, or opens and shuts many."""
 
 Family = Literal["dflash2", "dflash", "mtp"]
 FAMILIES: tuple[Family, ...] = ("dflash2", "dflash", "mtp")
@@ -82,8 +85,10 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
 
 
 def sequence(modes: Modes) -> Sequence:
-    """Sampled as in the benchmark, and 1,000 tokens in."""
-    request = Request(tuple(range(CONTEXT)), temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True)
+    """Sampled as in the benchmark, under the agent controls, and 1,000 tokens in."""
+    request = Request(
+        tuple(range(CONTEXT)), temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True, tags=TAGS[0]
+    )
     seq = modes.sequence(modes.order(request, "auto").settings)
     seq.reply.extend([1], [])
     hollow((seq.state, seq.counts))
@@ -207,9 +212,16 @@ def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tup
 
 
 @seeming_metal()
-def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
-    """The traces made, and the kernel variants first met, by requests of every kind after the warm-up."""
+def first_start() -> tuple[int, int]:
+    """How many traces the warm-up makes, and how many kernel variants it has Metal compile."""
     variants: set[object] = set()
+    modes = build(recording_variants(variants), shallow=True)
+    with StandInDevice().installed():
+        with_metal_kernels(Rehearsal(modes).every_shape)
+    return modes.target.kernels.traces, len(variants)
+
+
+def recording_variants(variants: set[object]) -> Backend:
 
     def recording(**definition: Any) -> Any:
         kernel = mx.fast.metal_kernel(**definition)
@@ -222,7 +234,14 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
 
         return launch
 
-    modes = build(metal.backend(recording), True, family)  # further layers bring no new shapes
+    return metal.backend(recording)
+
+
+@seeming_metal()
+def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
+    """The traces made, and the kernel variants first met, by requests of every kind after the warm-up."""
+    variants: set[object] = set()
+    modes = build(recording_variants(variants), True, family)  # further layers bring no new shapes
     kernels = modes.target.kernels
     drafted: list[dict[str, Any]] = [{"decode": mode} for mode in modes.available]
     for source, widths in modes.widths.items():
@@ -239,7 +258,12 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
         prompts = rotate(
             [(7,), (200_000,) * 9, (7,) * 33, (7,) * 120, (200_000,) * 700, (7,) * 3000, (7,) * 7]
         )
+        agents = [{"tags": tags} for tags in TAGS] + [{"tags": TAGS[0], "presence_penalty": 0.5}]
+        controls = rotate(
+            [*agents[:2], {}, {}, *agents[2:], {}]
+        )  # an odd number, so each meets both temperatures
         for settings, temperature in product(drafted, (0, 0.9)):
+            settings = settings if settings.get("accept") == "threshold" else settings | next(controls)
             request = Request(next(prompts), max_tokens=12, temperature=temperature, top_p=0.8, **settings)
             order = modes.order(replace(request, logprobs=len(request.prompt) % 3 or None), "auto")
             run_alone(order.decoder(modes.sequence(order.settings)))
@@ -275,7 +299,7 @@ def main() -> None:
     for rows in (8, 32):
         print(f"preview, {rows:2} rows  {preview_launches(rows).total():5}")
 
-    print()
+    print("\nThe warm-up makes {} traces and meets {} kernel variants".format(*first_start()))
     for family in FAMILIES:
         traces, variants = new_after_warm_up(family)
         print(f"After warm-up with {family}: {traces} new traces, {len(variants)} new kernel variants")

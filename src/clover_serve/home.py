@@ -14,3 +14,10 @@ def clover_home() -> Path:
     else:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "clover-serve"
+
+
+def lasting_home() -> Path:
+    """For what cannot be downloaded again. On a Mac, cleaners empty the cache folder and backups skip it."""
+    if sys.platform == "darwin" and not os.environ.get("CLOVER_HOME"):
+        return Path.home() / "Library" / "Application Support" / "clover-serve"
+    return clover_home()

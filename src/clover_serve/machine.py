@@ -19,6 +19,14 @@ COMMAND_BUFFER_LIMITS = {"MLX_MAX_MB_PER_BUFFER": "2000", "MLX_MAX_OPS_PER_BUFFE
 """MLX counts a whole bank of experts against the first limit, so by default it commits in every layer. These
 give about five buffers a verify: few hand-overs, and an early start."""
 
+RELAXED_WATCHDOG = {"AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1"}
+"""While the display is on, macOS otherwise kills a command buffer that keeps the desktop waiting."""
+
+RESIDENCY_RENEWAL = {"MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS": "1000"}
+"""macOS lets go of wired buffers soon after the GPU idles, unless MLX keeps asking for them."""
+
+CAFFEINATE = "/usr/bin/caffeinate"
+
 
 class MemoryUse(NamedTuple):
     """Bytes that this process holds now, and the most that it has held."""
@@ -40,9 +48,36 @@ class RusageInfoV4(ctypes.Structure):
     )
 
 
-def raise_mac_limits() -> None:
-    """MLX reads its limits once, at the first array or question about the GPU. What the user has set stands."""
-    for name, value in COMMAND_BUFFER_LIMITS.items():
+class SleepGuard:
+    """Keeps a Mac from idle sleep while it is held. The display may still sleep. Elsewhere it does nothing."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def hold(self) -> None:
+        if self._process is None and platform.system() == "Darwin":
+            with suppress(OSError):
+                # With -w it ends when we do, even if we are killed. Closing files would make Python fork.
+                self._process = subprocess.Popen([CAFFEINATE, "-i", "-w", str(os.getpid())], close_fds=False)
+
+    def release(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.wait()
+
+    def __enter__(self) -> None:
+        self.hold()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def raise_mac_limits(wired: bool) -> None:
+    """These are read once, at MLX's first array or question about the GPU. What the user has set stands."""
+    for name, value in (
+        COMMAND_BUFFER_LIMITS | RELAXED_WATCHDOG | (RESIDENCY_RENEWAL if wired else {})
+    ).items():
         os.environ.setdefault(name, value)
 
 

@@ -4,12 +4,14 @@ import resource
 import socket
 import threading
 
+import pytest
 from fastapi import FastAPI, Request
 
 from clover_serve.api import server
 from clover_serve.api.address import listen
 from clover_serve.engine.engine import MOST_QUEUED
 from clover_serve.engine.scheduler import MOST_RUNNING
+from clover_serve.errors import CloverError
 
 
 def test_a_macs_limit_on_open_files_is_raised_above_the_queues_length():
@@ -41,3 +43,11 @@ def test_stopping_beside_a_stalled_client_logs_no_traceback(monkeypatch, caplog)
         assert reading.wait(30)
     assert "Cancel 1 running task" in caplog.text
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_a_port_that_answers_is_refused_even_where_it_could_be_bound(monkeypatch, host):
+    with listen("127.0.0.1", 0, allow_remote=False) as first:
+        monkeypatch.setattr(socket.socket, "bind", lambda *_: None)  # as on macOS
+        with pytest.raises(CloverError, match="is in use"):
+            listen(host, first.getsockname()[1], allow_remote=True)

@@ -1,14 +1,18 @@
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from clover_serve import machine
+from clover_serve.bench import doctor
 from clover_serve.bench.doctor import what_fits
 from clover_serve.cli import main
 from clover_serve.engine import device, startup
 from clover_serve.kernels import Kernels, cpu, reference
+from clover_serve.kernels.metal.probe import VIRTUAL_GPU, lacks_matrices
 from clover_serve.weights import synthetic
+from tests.emulator import kernel_factory
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +54,24 @@ def test_doctor_fails_on_a_wrong_kernel_and_says_when_clover_does_not_fit(capsys
 def test_doctor_tells_a_16_gb_mac_that_experts_are_read_from_disk():
     told = what_fits(Kernels(), 11_400_000_000)
     assert re.fullmatch(r"runs with experts read from disk into a cache of \d\.\d GB.* \d{5} tokens", told)
+
+
+def does_not_build(*_, **__):
+    raise RuntimeError("[metal::Device] Unable to load kernel")
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "said"),
+    [(VIRTUAL_GPU, 0, "attend skipped"), ("Apple M4", 1, "attend failed its check")],
+)
+def test_only_a_virtual_gpu_may_lack_simdgroup_matrices(capsys, monkeypatch, name, status, said):
+    backend = replace(cpu.backend(), operations={**cpu.backend().operations, "attend": does_not_build})
+    monkeypatch.setattr(startup, "choose_backend", lambda _: backend)
+    monkeypatch.setattr(device, "device_name", lambda: name)
+    monkeypatch.setattr(doctor, "lacks_matrices", partial(lacks_matrices, factory=does_not_build))
+    assert main(["doctor"]) == status
+    assert said in " ".join(capsys.readouterr().out.split())
+
+
+def test_the_probe_passes_where_there_are_simdgroup_matrices():
+    assert not lacks_matrices(VIRTUAL_GPU, kernel_factory())

@@ -15,7 +15,10 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import pytest
 
+from clover_serve.engine.device import device_name
+from clover_serve.kernels.metal.probe import lacks_matrices
 from tests.emulator.errors import CompileError, KernelFault
 from tests.emulator.kernel import metal_kernel
 
@@ -24,4 +27,13 @@ __all__ = ["CompileError", "KernelFault", "kernel_factory", "metal_kernel"]
 
 def kernel_factory() -> Callable[..., Any]:
     """Real Metal where there is one, and the emulator elsewhere."""
-    return mx.fast.metal_kernel if mx.metal.is_available() else metal_kernel
+    if not mx.metal.is_available():
+        return metal_kernel
+    return skipping_matrices if lacks_matrices(device_name()) else mx.fast.metal_kernel
+
+
+def skipping_matrices(**definition: Any) -> Any:
+    """For a hosted runner whose virtual GPU has none."""
+    if "simdgroup_matrix" in definition["source"]:
+        pytest.skip("this virtual GPU has no simdgroup matrices")
+    return mx.fast.metal_kernel(**definition)

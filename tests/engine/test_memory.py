@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.engine.memory import GB, plan_memory
+from clover_serve.engine import startup
+from clover_serve.engine.batching import prompt_limit
+from clover_serve.engine.memory import GB, best_plan, plan_memory
 from clover_serve.errors import CloverError
 from clover_serve.kernels import Kernels
 from clover_serve.weights.synthetic import synthetic_checkpoint
@@ -65,10 +67,57 @@ def test_what_does_not_fit_is_refused_with_a_way_out(limit, context, expert_cach
 
 
 @given(st.integers(5 * GB, 22 * GB) | st.integers(22 * GB, 500 * GB), st.integers(0, 131071))
-def test_the_plan_adds_up_and_chunks_shrink_with_the_context(limit, start):
+def test_the_plan_adds_up_and_a_shared_pass_stays_short(limit, start):
     made = plan(limit)
     assert made.weights + made.scratch + made.sequences == limit
     assert made.footprint.alone(made.context) <= made.most_cached <= made.sequences
-    end = made.chunking.end(start, 131072)
+    end = prompt_limit(8, made).end(start, 131072)
     assert start < end
-    assert (end - start) * end <= made.chunking.area
+    assert (end - start) * end <= made.shared_area
+
+
+def on_a_mac(working_set, context=None, tower=0):
+    return best_plan(CLOVER, int(working_set), int(0.95 * working_set), context, True, tower=tower)
+
+
+@pytest.mark.parametrize(
+    ("working_set", "share", "context"),
+    [(22.9, 1, 69632), (26.8, 0.95, 131072), (29.0, 0.95, 131072), (38.7, 0.95, 131072), (17.2, 0.95, 65536)],
+)
+def test_the_plan_stays_below_mlxs_threshold_where_an_agents_context_fits(working_set, share, context):
+    made = on_a_mac(working_set * GB)
+    assert made.total == pytest.approx(share * working_set * GB, abs=1)
+    assert made.context >= context if made.experts else made.context == context
+
+
+def test_the_threshold_costs_neither_resident_experts_nor_a_context_that_was_asked_for():
+    assert on_a_mac(21.7 * GB).experts is None
+    assert on_a_mac(22.9 * GB, 8192).total < 22 * GB
+    assert on_a_mac(24.5 * GB, 131072).total == 24.5 * GB
+
+
+@pytest.mark.parametrize("working_set", [11.4, 17.2, 22.9, 24.5, 29.0])
+def test_the_vision_tower_fits_beside_a_whole_context(working_set):
+    made = on_a_mac(working_set * GB, tower=GB)
+    assert made.sequences >= made.footprint.alone(made.context) + GB
+    assert bool(made.experts) == bool(on_a_mac(working_set * GB).experts)
+
+
+def test_a_context_that_was_asked_for_comes_before_the_vision_tower():
+    made = on_a_mac(22.9 * GB, 65536, tower=GB)
+    assert (made.context, made.tower, made.experts) == (65536, 0, None)
+
+
+def test_clover_gets_its_backbones_context_only_when_asked(caplog):
+    assert on_a_mac(38.7 * GB).context == 131072
+    startup.advise(longest := on_a_mac(38.7 * GB, 262144), 131072, 38 * GB, 0)
+    assert longest.context == 262144
+    assert "authors state a context of 131072" in caplog.text
+    with pytest.raises(CloverError, match="from 2 to this model's 262144"):
+        on_a_mac(100 * GB, 262145)
+
+
+@pytest.mark.parametrize(("working_set", "told"), [(22.9, True), (26.8, False)])
+def test_a_plan_above_the_threshold_names_the_ways_out(caplog, working_set, told):
+    startup.advise(on_a_mac(working_set * GB), 131072, int(0.95 * working_set * GB), 0)
+    assert ("--kv-bits 8" in caplog.text, "iogpu.wired_limit_mb=24576" in caplog.text) == (told, told)

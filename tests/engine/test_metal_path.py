@@ -111,9 +111,16 @@ def test_a_preview_takes_at_most_600_launches(rows):
 
 @counted
 @pytest.mark.parametrize("mode", ["causal", "auto", "dflash", "spec"])
-def test_a_cycle_waits_for_the_device_once(mode):
+def test_a_cycle_waits_for_the_device_once_and_spec_for_its_preview_too(mode):
     _, syncs = metal_graph.run_cycles(mode, cycles=12)
-    assert syncs == 1
+    assert syncs == 1 + (mode == "spec")
+
+
+@counted
+def test_the_first_start_has_no_more_to_compile_than_is_known():
+    traces, variants = metal_graph.first_start()
+    assert 0 < traces <= 91
+    assert 0 < variants <= 45
 
 
 @counted

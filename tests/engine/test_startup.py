@@ -121,7 +121,7 @@ def test_the_faster_of_a_kernel_and_stock_mlx_is_kept_and_remembered(monkeypatch
     assert start()
 
 
-def test_a_mac_gets_larger_command_buffers_and_wired_memory(monkeypatch):
+def test_a_mac_gets_larger_command_buffers_and_a_refusal_to_wire_is_only_logged(monkeypatch):
     monkeypatch.setattr(os, "environ", {"MLX_MAX_OPS_PER_BUFFER": "7"})
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
@@ -129,15 +129,16 @@ def test_a_mac_gets_larger_command_buffers_and_wired_memory(monkeypatch):
         mx, "device_info", lambda: {"max_recommended_working_set_size": 48, "memory_size": 64}
     )
     monkeypatch.setattr(mx, "set_wired_limit", wired := mock.Mock(side_effect=[0, ValueError("no")]))
-    device.configure("float32")
+    device.configure("float32", wired=False)
     assert os.environ == {
         "MLX_MAX_OPS_PER_BUFFER": "7",
         "MLX_MAX_MB_PER_BUFFER": "2000",
         "MLX_ENABLE_TF32": "0",
+        "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",
     }
     assert choose.choose_backend("auto").name == "metal"
-    device.wire_memory()
-    device.wire_memory()  # a refusal is only logged
+    device.wire_weights()
+    device.wire_weights()
     assert wired.call_args_list == [mock.call(48)] * 2
 
 

@@ -11,6 +11,7 @@ import pytest
 from clover_serve.core import EngineOptions, Failed, Picture, Placed
 from clover_serve.decoding.sequence import Chunking
 from clover_serve.engine import sight
+from clover_serve.engine.engine import Engine
 from clover_serve.engine.job import Job
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
@@ -194,6 +195,16 @@ def test_the_tower_evicts_the_cache_or_says_that_it_cannot_fit():
     assert (rig.scheduler.stats.live_bytes, rig.cache.nbytes) == (needed, 0)
     rig.drain()
     assert_as_alone(call)
+
+
+def test_the_engine_keeps_room_for_the_tower_and_its_largest_image(monkeypatch):
+    monkeypatch.setattr("clover_serve.engine.startup.warm_up", lambda modes: None)
+    engine = Engine(EngineOptions(seeing_model(), image_tokens=WIDE.tokens))
+    engine.start()
+    try:
+        assert engine._scheduler.plan.tower > engine._scheduler.sight.nbytes([WIDE]) > 0
+    finally:
+        engine.close()
 
 
 def test_the_metal_kernels_take_the_positions_after_an_image(monkeypatch):

@@ -3,8 +3,11 @@
 import errno
 import ipaddress
 import socket
+from contextlib import suppress
 
 from clover_serve.errors import CloverError
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def listen(host: str, port: int, *, allow_remote: bool) -> socket.socket:
@@ -22,6 +25,8 @@ def listen(host: str, port: int, *, allow_remote: bool) -> socket.socket:
     # asyncio sends small writes at once (TCP_NODELAY) only on sockets that name their protocol.
     listener = socket.socket(family, kind, protocol)
     try:
+        if _is_answered(family, address[0], int(address[1])):
+            raise OSError(errno.EADDRINUSE, "in use")
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         listener.listen()
@@ -37,10 +42,20 @@ def listen(host: str, port: int, *, allow_remote: bool) -> socket.socket:
     return listener
 
 
+def _is_answered(family: socket.AddressFamily, host: str | int, port: int) -> bool:
+    """With SO_REUSEADDR, macOS lets 127.0.0.1 and 0.0.0.0 hold one port at once, and one server hides the other."""
+    host = _LOOPBACK.get(str(host), host)
+    with suppress(OSError), socket.socket(family) as probe:
+        probe.settimeout(1)
+        probe.bind((host, 0))  # which fails, before anything is sent, if the address is another machine's
+        return port not in (0, probe.getsockname()[1]) and probe.connect_ex((host, port)) == 0
+    return False
+
+
 def base_url(listener: socket.socket) -> str:
     """What an OpenAI client on this machine takes as its base URL."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = _LOOPBACK.get(host, host)
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 

@@ -9,10 +9,11 @@ from .. import __version__, machine
 from ..core import EngineOptions
 from ..engine import device, startup
 from ..engine.contest import recall
-from ..engine.memory import GB, plan_memory
+from ..engine.memory import GB, best_plan
 from ..errors import CloverError
 from ..kernels import Kernels, reference
 from ..kernels.backend import on_gpu
+from ..kernels.metal.probe import MATRIX_KERNELS, lacks_matrices
 from ..weights.synthetic import synthetic_checkpoint
 
 VERIFY_ROWS = 5
@@ -24,10 +25,15 @@ class Doctor:
         self.options = options
         self.kernels = startup.start_kernels(options)
         self._fast_path_works = True
+        self._skipped = set(options.disabled_kernels)
+        if lacks_matrices(device.device_name()):
+            self._skipped.update(MATRIX_KERNELS)
+            for name in MATRIX_KERNELS:
+                self.kernels.step_aside(name, "skipped: this virtual GPU has no simdgroup matrices")
 
     @property
     def healthy(self) -> bool:
-        return self.kernels.set_aside.keys() <= set(self.options.disabled_kernels) and self._fast_path_works
+        return self.kernels.set_aside.keys() <= self._skipped and self._fast_path_works
 
     def report(self) -> Iterator[str]:
         """Line by line, so that whatever was found stays on screen if a later step hangs."""
@@ -81,7 +87,7 @@ class Doctor:
 def what_fits(kernels: Kernels, limit: int) -> str:
     checkpoint = synthetic_checkpoint(kernels, shallow=False)
     try:
-        plan = plan_memory(checkpoint, limit, None, on_gpu())
+        plan = best_plan(checkpoint, limit, device.memory_threshold(), None, on_gpu())
     except CloverError as error:
         return f"does not fit. {error}"
     if plan.experts:

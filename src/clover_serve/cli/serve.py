@@ -102,7 +102,7 @@ def _load(args: argparse.Namespace) -> "Served":
     from clover_serve.api.loading import start_serving
     from clover_serve.weights.store import resolve
 
-    resolved = resolve(args.model, args.drafter)
+    resolved = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
     return start_serving(resolved.name, engine_options(args, resolved.model, resolved.drafter))
 
 

@@ -49,6 +49,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from clover_serve.machine import SleepGuard
     from clover_serve.training.builtin import builtin_entries
     from clover_serve.training.data import read_entries
     from clover_serve.training.fit import Recipe
@@ -68,7 +69,8 @@ def run(args: argparse.Namespace) -> None:
         dtype=args.dtype,
         disabled_kernels=tuple(args.disable_kernel),
     )
-    outcome = tune(options, entries, Recipe(args.epochs, args.rank, args.learning_rate), args.max_tokens)
+    with SleepGuard():
+        outcome = tune(options, entries, Recipe(args.epochs, args.rank, args.learning_rate), args.max_tokens)
     print(
         f"Tokens per cycle on {outcome.prompts} prompts kept out of training: "
         f"{outcome.before:.2f} before, {outcome.after:.2f} after ({outcome.after / outcome.before - 1:+.1%})."

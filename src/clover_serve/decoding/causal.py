@@ -23,6 +23,7 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     """Draft, verify, and keep what the target agrees with."""
     chain = yield from drafter.propose(seq)
     trace = yield seq.verify(chain)
+    drafter.wait_for_guess()
     verdict = seq.judge(rule, trace, chain, seq.state.length)
     # So far this cycle is only a graph. The last one must end before it starts: MLX would copy a whole
     # KV cache rather than write to one that the device is still reading.

@@ -20,7 +20,7 @@ from .sampler import Chain, Rule, Sampler, Verdict
 
 @dataclass(frozen=True)
 class Chunking:
-    """Limits on a prompt chunk. Attention's time and scratch memory grow with rows times context."""
+    """Limits on a prompt chunk. Attention's time grows with its area: rows times context."""
 
     rows: int
     area: int

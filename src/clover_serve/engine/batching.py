@@ -1,7 +1,5 @@
 """Which of the waiting segments share the next pass. It handles counts only."""
 
-from dataclasses import replace
-
 from ..decoding.sequence import Chunking
 from ..kernels.operands import MAX_STEP_ROWS
 from ..model.segment import Network, Segment
@@ -41,4 +39,5 @@ def prompt_limit(decoding_rows: int, plan: MemoryPlan) -> Chunking:
     """Prompts get what decoding leaves of a short pass, but never nothing; or a long pass, if nobody decodes."""
     if not decoding_rows:
         return plan.chunking
-    return replace(plan.chunking, rows=max(plan.shared_rows - decoding_rows, plan.shared_rows // 2))
+    rows = max(plan.shared_rows - decoding_rows, plan.shared_rows // 2)
+    return Chunking(rows, plan.shared_area)

@@ -49,7 +49,7 @@ def hold_contests(rehearsal: Rehearsal) -> Times:
         if name in kernels.tuned and mode in rehearsal.modes.available
     ]
     if untimed := [name for name in entered if name not in times]:
-        log.info("Timing the kernels against stock MLX, once for this machine.")
+        log.info("Timing the kernels against stock MLX. This happens once: later starts reuse the times.")
         timer = cycle_timer(rehearsal)
         times.update((name, contest(rehearsal, name, timer)) for name in untimed)
         remember(everything)

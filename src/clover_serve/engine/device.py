@@ -2,6 +2,8 @@
 
 import logging
 import os
+import sys
+from contextlib import suppress
 
 import mlx.core as mx
 
@@ -11,13 +13,19 @@ from ..kernels.backend import on_gpu
 
 log = logging.getLogger(__name__)
 
+CACHE_THRESHOLD = 0.95
+"""From this share of Metal's working set, MLX releases cached buffers before each fresh allocation."""
 
-def configure(dtype: Precision) -> None:
+WIRED_SLACK = 16 * 2**20
+"""Metal counts MLX's heap too, and whole pages for small buffers. Without this, some weight would be left out."""
+
+
+def configure(dtype: Precision, wired: bool) -> None:
     """Before MLX's first work. What the user has set in the environment stands."""
     if dtype == "float32":
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 or a CUDA card would round float32 products
     if mx.metal.is_available():
-        machine.raise_mac_limits()
+        machine.raise_mac_limits(wired)
 
 
 def device_name() -> str:
@@ -32,13 +40,47 @@ def memory_limit() -> int:
     return int(info.get("max_recommended_working_set_size") or info["total_memory"])
 
 
-def wire_memory() -> None:
-    """Keep MLX's buffers resident, or macOS pages the weights out whenever the GPU idles."""
-    if mx.metal.is_available() and on_gpu():
+def on_metal() -> bool:
+    return mx.metal.is_available() and on_gpu()
+
+
+def memory_threshold() -> int:
+    """What they may take without slowing the allocator."""
+    return int(CACHE_THRESHOLD * memory_limit()) if on_metal() else sys.maxsize
+
+
+def limit_memory(nbytes: int) -> None:
+    """Beyond this, MLX gives up its cached buffers and waits for work in flight. Its default is more than fits."""
+    if on_metal():
+        mx.set_memory_limit(nbytes)
+
+
+def wire_weights() -> None:
+    """Keep what has been read resident, or macOS pages it out whenever the GPU idles.
+
+    Nothing else is wired, as buffers that keep entering and leaving a residency set have panicked macOS.
+    """
+    if on_metal():
+        mx.clear_cache()
         try:
-            mx.set_wired_limit(memory_limit())
+            mx.set_wired_limit(min(mx.get_active_memory() + WIRED_SLACK, memory_limit()))
         except (ValueError, RuntimeError) as error:
             log.warning(
                 "Could not wire the model's memory (%s). The first tokens after a pause will be slower.",
                 error,
             )
+
+
+def gpu_fault(error: BaseException) -> str | None:
+    """What to tell users, if the error is a failed command buffer. Its results then count as computed, wrongly."""
+    if "Command buffer execution failed" not in (text := str(error)):
+        return None
+    if "Impacting Interactivity" in text:
+        return f"macOS stopped the GPU's work for the desktop's sake. Letting the display sleep avoids that. {text}"
+    return f"The GPU failed. {text}"
+
+
+def drain() -> None:
+    """After a fault, let the work in flight end, so that its errors do not reach the next request."""
+    with suppress(RuntimeError):
+        mx.synchronize()

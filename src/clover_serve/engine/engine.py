@@ -13,11 +13,13 @@ import mlx.core as mx
 from ..core import EngineInfo, EngineOptions, EngineStats, Request
 from ..decoding.modes import Modes
 from ..errors import BusyError, CloverError, UnavailableError
+from ..machine import SleepGuard
 from ..weights.checkpoint import Checkpoint
 from ..weights.vision import TowerFiles
 from . import startup
-from .device import device_name
+from .device import device_name, gpu_fault
 from .job import Job, Listener
+from .memory import smallest_scratch
 from .scheduler import Scheduler
 from .sight import Sight
 
@@ -39,6 +41,7 @@ class Engine:
         self._tower = b""  # its identity
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
         self._door = threading.Lock()  # no job enters the inbox after it has been emptied for the last time
+        self._awake = SleepGuard()
         self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
 
     def start(self) -> None:
@@ -84,6 +87,7 @@ class Engine:
         try:
             self._live()
         finally:
+            self._awake.release()
             gc.collect()
             mx.clear_streams()  # left to the thread's exit, this can abort an interpreter that is closing
 
@@ -114,10 +118,15 @@ class Engine:
         kernels = startup.start_kernels(self.options)
         checkpoint = Checkpoint.open(self.options, kernels)
         tower = TowerFiles.find(self.options, checkpoint.target)
-        modes, plan = startup.load(checkpoint, self.options)
+        sight, room = None, 0
+        if tower:
+            sight = Sight(tower, smallest_scratch(checkpoint) // 2)
+            room = sight.room(
+                tower.rules(self.options.image_tokens, checkpoint.target.config.context).max_tokens
+            )
+        modes, plan = startup.load(checkpoint, self.options, room)
         images = tower.rules(self.options.image_tokens, plan.context) if tower else None
         startup.warm_up(modes)
-        sight = Sight(tower) if tower else None
         self._tower = sight.identity if sight else b""
         scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), sight)
         gc.collect()
@@ -142,14 +151,18 @@ class Engine:
         while True:
             idle = not (scheduler.running or scheduler.queued)
             patience = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None
+            if patience is None and self._inbox.empty():
+                self._awake.release()
             with suppress(Empty):
                 while job := self._inbox.get(timeout=patience):
                     scheduler.add(job)
                     patience = 0
                 return
-            scheduler.step()
-            if disk:
-                disk.work()
+            self._awake.hold()
+            with scheduler.surviving_gpu_faults():
+                scheduler.step()
+                if disk:
+                    disk.work()
 
 
 def explained(error: BaseException) -> BaseException:
@@ -159,4 +172,4 @@ def explained(error: BaseException) -> BaseException:
         return CloverError(
             "Memory ran out while loading the model. Close other programs, or use a smaller pack."
         )
-    return error
+    return CloverError(fault) if (fault := gpu_fault(error)) else error

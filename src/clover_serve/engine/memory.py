@@ -1,9 +1,12 @@
 """Divides the machine's memory between weights, sequences and scratch, before anything is read."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ..decoding.sequence import Chunking
 from ..errors import CloverError
+from ..model.scratch import score_bytes
 from ..model.state import cache_capacity
 from ..weights.checkpoint import Checkpoint
 from ..weights.disk import amount
@@ -12,7 +15,7 @@ from ..weights.on_demand import ExpertSizes
 GB = 10**9
 LEAST_SCRATCH, MOST_SCRATCH = GB, 6 * GB
 SCRATCH_PER_ROW = 400_000
-"""For a chunk's intermediates in the layers between two evaluations, at Clover's widths."""
+"""At Clover's widths, a chunk's intermediates in one layer, and what it keeps from layer to layer, with room over."""
 
 SCRATCH_PER_LOGIT = 12
 """A row's logits, and their float32 copies in the sampler."""
@@ -25,6 +28,9 @@ CACHED_CONTEXTS = 4
 
 AGENT_CONTEXT = 65536
 """A coding agent needs this much, so an expert cache of our choosing gets only what it leaves."""
+
+LEAST_BESIDE_TOWER = 8192
+"""Room for the vision tower is not worth a context shorter than this."""
 
 BREATHING_ROOM = 2 * GB
 """Kept from that cache too, for scratch and the prefix cache: every chunk of a prompt reads most experts."""
@@ -79,8 +85,19 @@ class MemoryPlan:
     context: int
     chunking: Chunking  # the most prompt that a pass may take
     shared_rows: int  # the rows of a pass in which someone decodes, beyond which no prompt joins it
+    shared_area: int  # the rows times context of the prompts in such a pass
     logit_rows: int  # the most rows with logits in one pass
     experts: ExpertPlan | None = None  # None: all are resident
+    tower: int = 0  # the part of `sequences` that is kept for the vision tower, beside a whole context
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.scratch + self.sequences
+
+    @property
+    def most_pending(self) -> int:
+        """A pass's intermediates between two evaluations. The rest of the scratch holds what outlasts them."""
+        return self.scratch // 2
 
     @property
     def most_cached(self) -> int:
@@ -89,16 +106,27 @@ class MemoryPlan:
         )
 
 
+def smallest_scratch(checkpoint: Checkpoint) -> int:
+    return min(LEAST_SCRATCH, max(checkpoint.nbytes // 16, 64 * SCRATCH_PER_ROW))
+
+
 def plan_memory(
-    checkpoint: Checkpoint, limit: int, context: int | None, on_gpu: bool, expert_cache: int | None = None
+    checkpoint: Checkpoint,
+    limit: int,
+    context: int | None,
+    on_gpu: bool,
+    expert_cache: int | None = None,
+    tower: int = 0,
 ) -> MemoryPlan:
     """Raises CloverError if the model, or the context or expert cache that was asked for, does not fit."""
     config, weights, footprint = checkpoint.target.config, checkpoint.nbytes, Footprint.of(checkpoint)
-    if context is not None and not 2 <= context <= config.context:
-        raise CloverError(f"--context must be from 2 to this model's {config.context}, not {context}.")
+    if context is not None and not 2 <= context <= config.longest_context:
+        raise CloverError(
+            f"--context must be from 2 to this model's {config.longest_context}, not {context}."
+        )
     least_context = min(context or SMALLEST_CONTEXT, SMALLEST_CONTEXT, config.context)
-    least_scratch = min(LEAST_SCRATCH, max(weights // 16, 64 * SCRATCH_PER_ROW))
-    spare, least = limit - weights - least_scratch, footprint.alone(least_context)
+    least_scratch = smallest_scratch(checkpoint)
+    spare, least = limit - weights - least_scratch - tower, footprint.alone(least_context)
 
     experts, sizes = None, ExpertSizes.of(checkpoint.target)
     if sizes and expert_cache is not None:
@@ -133,19 +161,52 @@ def plan_memory(
 
     scratch = min(least_scratch + (spare - footprint.alone(context)) // 2, MOST_SCRATCH)
     rows = min(GPU_CHUNK_ROWS if on_gpu else CPU_CHUNK_ROWS, scratch // 2 // SCRATCH_PER_ROW)
-    # Stock attention holds a chunk's scores twice. The cpu kernels hold none, but the limit also bounds a pass's time.
-    area = scratch // 2 // (2 * config.attention.heads * checkpoint.target.dtype.size)
+    # One tile of attention. To keep a pass short, a chunk is no larger on a CPU, or while others decode.
+    area = scratch // 2 // score_bytes(config.attention.heads, checkpoint.target.dtype)
     return MemoryPlan(
         weights=weights,
         scratch=scratch,
         sequences=limit - weights - scratch,
         footprint=footprint,
         context=context,
-        chunking=Chunking(rows, area),
+        chunking=Chunking(rows, rows * context if on_gpu else area),
         shared_rows=min(rows, GPU_SHARED_ROWS if on_gpu else CPU_SHARED_ROWS),
+        shared_area=area,
         logit_rows=scratch // 2 // (SCRATCH_PER_LOGIT * config.vocabulary),
         experts=experts,
+        tower=tower,
     )
+
+
+def unless_worse(plan: MemoryPlan, other: Callable[[], MemoryPlan], least_context: int) -> MemoryPlan:
+    """The other plan, if there is one, it has that much context, and it sends no resident expert to disk."""
+    with suppress(CloverError):
+        made = other()
+        if made.context >= min(least_context, plan.context) and (plan.experts or not made.experts):
+            return made
+    return plan
+
+
+def best_plan(
+    checkpoint: Checkpoint,
+    limit: int,
+    threshold: int,
+    context: int | None,
+    on_gpu: bool,
+    expert_cache: int | None = None,
+    tower: int = 0,
+) -> MemoryPlan:
+    """A plan within `limit`. Where it can, it also keeps `tower` bytes free, and stays below MLX's `threshold`."""
+
+    def within(nbytes: int, reserved: int) -> MemoryPlan:
+        return plan_memory(checkpoint, nbytes, context, on_gpu, expert_cache, reserved)
+
+    plan = within(limit, 0)
+    if tower:
+        plan = unless_worse(plan, lambda: within(limit, tower), LEAST_BESIDE_TOWER)
+    if threshold < limit:
+        plan = unless_worse(plan, lambda: within(threshold, plan.tower), AGENT_CONTEXT)
+    return plan
 
 
 def asked_cache(sizes: ExpertSizes, nbytes: int, spare: int) -> ExpertPlan | None:

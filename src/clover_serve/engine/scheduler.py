@@ -13,6 +13,7 @@ from ..core import EngineStats, Picture
 from ..decoding.modes import Modes
 from ..errors import CloverError
 from ..model.state import cache_capacity
+from . import device
 from .batching import next_batch, prompt_limit
 from .disk import DiskCache
 from .job import Job
@@ -52,6 +53,7 @@ class Scheduler:
         self._make_room()
         self._publish()
         self._look()
+        self._retire()
         self._run()
         self._retire()
 
@@ -79,7 +81,7 @@ class Scheduler:
                 sight.recall(job.blocked_on)
         for job in self.running:
             if inlay := job.blocked_on:
-                with failing([job]):
+                with self._failing([job]):
                     sight.advance(inlay)
                 return
         sight.rest()
@@ -94,19 +96,27 @@ class Scheduler:
             self._decoding_rows = sum(decoding)
             self.modes.share(max(len(decoding), 1))
         chunking = prompt_limit(self._decoding_rows, self.plan)
-        with failing(jobs):
+        with self._failing(jobs):
             traces = segments[0].network.run(segments)
             del batch, segments  # a segment may hold a cache that its decoder is about to update in place
             if len(jobs) > 1:
                 mx.synchronize()  # the first to resume starts this pass, and the last pass still holds the caches
             for job, trace in zip(jobs, traces, strict=True):
+                if job.failed:  # by a fault of the GPU that another request met
+                    continue
                 job.served, job.seq.chunking = self._passes, chunking
-                with failing([job]):
+                with self._failing([job]):
                     job.resume(trace)
 
     def _admit(self) -> None:
         """First come, first served. Only a request that waits to share another's prefill is overtaken."""
         waiting, self.queued = deque(job for job in self.queued if not job.over), deque()
+        try:
+            self._admit_from(waiting)
+        finally:
+            self.queued += waiting
+
+    def _admit_from(self, waiting: deque[Job]) -> None:
         while waiting and len(self.running) < MOST_RUNNING:
             job = waiting[0]
             coming = self._unseen(job)
@@ -119,9 +129,10 @@ class Scheduler:
             if self.warmth.worth_waiting(job, self.running):
                 self.queued.append(job)
                 continue
-            with failing([job]):
+            with self._failing([job]), self.surviving_gpu_faults([job]):
                 self._start(job, room)
-        self.queued += waiting
+            if job.failed:
+                self._retire()  # any that failed with it must not lend their state to the next
 
     def _start(self, job: Job, room: int) -> None:
         job.reply.mark_started()
@@ -202,17 +213,42 @@ class Scheduler:
             except Exception as error:
                 log.exception("A request's state could not be kept, so the prefix cache is emptied.")
                 self.warmth.cache.clear()
-                job.fail(f"The engine failed: {error}")
+                if not self._abandon_all(error, [job]):
+                    job.fail(f"The engine failed: {error}")
         job.release()
 
+    @contextmanager
+    def _failing(self, jobs: list[Job]) -> Iterator[None]:
+        """An error ends the requests that it touched, and no others."""
+        try:
+            yield
+        except Exception as error:
+            if self._abandon_all(error, jobs):
+                return
+            if not (expected := isinstance(error, CloverError)):
+                log.exception("A request failed inside the engine.")
+            for job in jobs:
+                job.fail(str(error) if expected else f"The engine failed: {error}")
 
-@contextmanager
-def failing(jobs: list[Job]) -> Iterator[None]:
-    """An error ends the requests that it touched, and no others."""
-    try:
-        yield
-    except Exception as error:
-        if not (expected := isinstance(error, CloverError)):
-            log.exception("A request failed inside the engine.")
-        for job in jobs:
-            job.fail(str(error) if expected else f"The engine failed: {error}")
+    @contextmanager
+    def surviving_gpu_faults(self, starting: Sequence[Job] = ()) -> Iterator[None]:
+        """For work on the prefix cache, which a fault may leave half changed, and so empties. Other errors pass."""
+        try:
+            yield
+        except Exception as error:
+            if not self._abandon_all(error, starting):
+                raise
+            self.warmth.cache.clear()
+
+    def _abandon_all(self, error: Exception, also: Sequence[Job]) -> bool:
+        """If the error is the GPU's, fail every running request. Returns whether it was.
+
+        MLX reports a failed command buffer once, to whoever waits next, so it cannot be traced to a request.
+        """
+        if (message := device.gpu_fault(error)) is None:
+            return False
+        log.error("%s The running requests have failed, and the server goes on.", message)
+        for job in [*self.running, *also]:
+            job.fail(message)
+        device.drain()
+        return True

@@ -24,8 +24,10 @@ TURN_SECONDS = 0.05
 class Sight:
     """The tower's weights are read for the first image, and stay until their memory is wanted."""
 
-    def __init__(self, files: TowerFiles) -> None:
+    def __init__(self, files: TowerFiles, borrowed: int = 0) -> None:
+        """The tower works between passes, so it may use `borrowed` bytes of their scratch."""
         self.files = files
+        self._borrowed = borrowed
         self.identity = identity([files.folder])
         self.encoded: Recent[mx.array] = Recent(KEPT_BYTES)
         self._unread = files.tower()  # for its sizes
@@ -38,7 +40,15 @@ class Sight:
         """What it holds, and will need for pictures that have yet to be seen."""
         largest = max((each.tokens for each in coming if each.digest not in self.encoded), default=0)
         weights = self._weight_bytes if largest or self._tower else 0
-        return self.encoded.nbytes + weights + self._unread.scratch(largest)
+        return self.encoded.nbytes + weights + self._scratch(largest)
+
+    def room(self, tokens: int) -> int:
+        """What it needs to encode a picture of that many tokens, and hand over its rows."""
+        rows = tokens * self.files.config.out * self._unread.dtype.size
+        return self._weight_bytes + self._scratch(tokens) + 2 * rows
+
+    def _scratch(self, tokens: int) -> int:
+        return max(self._unread.scratch(tokens) - self._borrowed, 0)
 
     def release(self, coming: Iterable[Picture]) -> bool:
         """Give up the tower if none of the pictures needs it, or else spare encodings. Returns whether it did."""

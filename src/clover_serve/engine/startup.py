@@ -2,6 +2,9 @@
 
 import logging
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import mlx.core as mx
@@ -23,14 +26,14 @@ from ..weights.on_demand import read_on_demand
 from . import device
 from .contest import hold_contests
 from .disk import DiskCache, identity
-from .memory import GB, MemoryPlan, plan_memory
+from .memory import GB, MemoryPlan, best_plan
 from .shelf import Shelf
 
 log = logging.getLogger(__name__)
 
 
 def start_kernels(options: EngineOptions) -> Kernels:
-    device.configure(options.dtype)
+    device.configure(options.dtype, options.wire_memory)
     kernels = Kernels(choose_backend(options.kernels))
     for name in options.disabled_kernels:
         if name not in reference.__all__:
@@ -41,30 +44,69 @@ def start_kernels(options: EngineOptions) -> Kernels:
     return kernels
 
 
-def load(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Modes, MemoryPlan]:
+def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tuple[Modes, MemoryPlan]:
+    """`tower` is the memory that a vision tower needs."""
     target = checkpoint.target
     defaults = Defaults.read(checkpoint.generation, target.config)
     limit = min(device.memory_limit(), options.memory_limit or sys.maxsize)
-    plan = plan_memory(checkpoint, limit, options.context, on_gpu(), options.expert_cache)
+    threshold = device.memory_threshold()
+    plan = best_plan(checkpoint, limit, threshold, options.context, on_gpu(), options.expert_cache, tower)
+    target.most_pending = plan.most_pending
     modes = Modes.of(checkpoint, defaults, plan.context, plan.chunking)
     if options.decode not in modes.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
     log.info(
         "Of %s, weights take %s, scratch %s, and requests and their cache %s. The context is %d tokens%s.",
-        *map(amount, (limit, plan.weights, plan.scratch, plan.sequences)),
+        *map(amount, (plan.total, plan.weights, plan.scratch, plan.sequences)),
         plan.context,
         ", as no more fit" if options.context is None and plan.context < target.config.context else "",
     )
     if plan.experts:
         announce_expert_cache(plan, options)
-    if options.wire_memory:
-        device.wire_memory()
+    advise(plan, target.config.context, threshold, tower)
+    device.limit_memory(plan.total)
     mx.set_cache_limit(plan.scratch // (1 if on_gpu() else 8))
-    if plan.experts:
-        read_on_demand(checkpoint, plan.experts.slots)
-    else:
-        checkpoint.read()
+    with phase("Read the weights"):
+        if plan.experts:
+            read_on_demand(checkpoint, plan.experts.slots)
+        else:
+            checkpoint.read()
+        if options.wire_memory:
+            device.wire_weights()
     return modes, plan
+
+
+@contextmanager
+def phase(done: str) -> Iterator[None]:
+    """Logs how long a part of the start took."""
+    start = time.perf_counter()
+    yield
+    log.info("%s in %.1f s.", done, time.perf_counter() - start)
+
+
+def advise(plan: MemoryPlan, stated_context: int, threshold: int, tower: int) -> None:
+    if plan.context > stated_context:
+        log.warning(
+            "Clover's authors state a context of %d tokens. Its quality beyond that is not established.",
+            stated_context,
+        )
+    if plan.tower:
+        log.info(
+            "Of the requests' share, %s is kept for the vision tower, unless --context needs it.",
+            amount(plan.tower),
+        )
+    elif tower:
+        log.warning(
+            "There is no room to keep %s for the vision tower, so an image in a long prompt may be refused. "
+            "--kv-bits 8, or a lower --context or --image-tokens, makes more.",
+            amount(tower),
+        )
+    if plan.total > threshold:
+        log.warning(
+            "This takes nearly all the memory that macOS gives the GPU, which can slow long conversations. "
+            "--kv-bits 8 needs less, and `sudo sysctl iogpu.wired_limit_mb=%d` gives more until the next restart.",
+            -(-(plan.total + 2 * GB) // 2**30) * 1024,
+        )
 
 
 def announce_expert_cache(plan: MemoryPlan, options: EngineOptions) -> None:
@@ -92,7 +134,7 @@ def check_kernels(modes: Modes) -> list[Call]:
     kernels, rehearsal = modes.target.kernels, Rehearsal(modes)
     if not kernels.tuned:
         return []
-    with checking(kernels, modes.target.dtype) as passed:
+    with phase("Checked the kernels"), checking(kernels, modes.target.dtype) as passed:
         if kernels.backend.lazy:
             rehearsal.every_shape()
         else:
@@ -106,9 +148,11 @@ def speed_up(modes: Modes, contests: bool = True) -> None:
     kernels.compiling = kernels.pipelined = True
     try:
         if contests:
-            hold_contests(rehearsal)
-        rehearsal.every_shape()
-        modes.policies = rehearsal.policies()  # the first long runs of overlapping cycles
+            with phase("Chose the fastest kernels"):
+                hold_contests(rehearsal)
+        with phase("Compiled the cycles"):
+            rehearsal.every_shape()
+        price_drafts(modes)  # the first long runs of overlapping cycles
     except Exception as error:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", cause)
@@ -125,7 +169,13 @@ def warm_up(modes: Modes) -> None:
     if on_gpu():
         speed_up(modes)
     if not modes.target.kernels.pipelined:
-        modes.policies = Rehearsal(modes).policies()
+        price_drafts(modes)
+
+
+def price_drafts(modes: Modes) -> None:
+    if modes.widths:
+        with phase("Measured the cost of drafting"):
+            modes.policies = Rehearsal(modes).policies()
 
 
 def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
@@ -134,7 +184,7 @@ def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
         log.info("Each layer waits for its routes and experts, so cycles are not compiled or pipelined.")
     with cache.rehearsal():
         check_kernels(modes)
-        modes.policies = Rehearsal(modes).policies()
+        price_drafts(modes)
     for source, policy in modes.policies.items():
         preview_rows = policy.rows if source == "spec" else 0  # no other drafter uses the target's experts
         policy.count_reads(partial(cycle_reads, cache, preview_rows))

@@ -1,6 +1,7 @@
 """The target's gated attention, and its KV cache."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import mlx.core as mx
 
@@ -9,6 +10,8 @@ from ..kernels.operands import HeadWeights, Matrix, Projection
 from ..kernels.packed import packed_bits, packed_width
 from ..kernels.reference.dense import rms_norm
 from .positions import Turns
+from .scratch import score_bytes
+from .segment import join_rows
 from .state import Part
 
 
@@ -38,7 +41,7 @@ class Attention:
             part.caches[self.slot] = mx.slice_update(part.caches[self.slot], fresh, part.length, axes=(3,))
         cache = part.caches[self.slot]
         if part.kind == "chunk":
-            return kernels.attend_chunk(queries, cache, part.chunk_start, projected)
+            return attend_in_tiles(kernels, queries, cache, projected, part)
         return kernels.attend(queries, fresh, cache, part.length, projected, 0, part.kind == "step", None)
 
     def split_turned(self, projected: mx.array, turns: Turns) -> tuple[mx.array, mx.array]:
@@ -49,3 +52,24 @@ class Attention:
         queries = turns.rotate(rms_norm(gated[::2], heads.query_norm, heads.eps)).astype(dtype)
         keys = turns.rotate(rms_norm(keys, heads.key_norm, heads.eps)).astype(dtype)
         return queries, mx.stack([keys, values])[None]
+
+
+def attend_in_tiles(
+    kernels: Kernels, queries: mx.array, cache: mx.array, gates: mx.array, part: Part
+) -> mx.array:
+    """A chunk's attention, for as many queries at a time as the budget has room for the scores of.
+
+    That also keeps each launch short for the GPU's watchdog, however long the chunk and its context are.
+    """
+    assert part.budget is not None
+    (heads, rows, dim), start, limit = queries.shape, part.chunk_start, part.budget.limit
+    keys = start + rows
+    per_row = keys * score_bytes(heads, queries.dtype)
+    unpacked = 2 * cache.shape[2] * keys * dim * queries.dtype.size if packed_bits(cache) else 0
+    most_rows = max(max(limit - unpacked, limit // 2) // per_row, 1)
+    count, tiles = -(-rows // most_rows), []
+    for first, last in pairwise(rows * index // count for index in range(count + 1)):
+        own = (queries, gates) if count == 1 else (queries[:, first:last], gates[first:last])
+        tiles.append(kernels.attend_chunk(own[0], cache, start + first, own[1]))
+        part.budget.charge((last - first) * per_row + unpacked, tiles[-1])
+    return join_rows(tiles)

@@ -9,6 +9,8 @@ from .fields import Fields
 MODEL_TYPES = ("clover_moe", "qwen3_5_moe", "qwen3_5")
 BLOCK_SIZES = (1, 2, 4, 8, 16, 32)
 SECTIONS = (11, 11, 10)
+CLOVER_CONTEXT, BACKBONE_CONTEXT = 131072, 262144
+"""Clover's authors state the first. Qwen3.6, whose rotary embedding it keeps, was trained for the second."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,13 @@ class TargetConfig:
     preview: PreviewConfig | None  # Clover has one, unless its weights came from a causal-only file
     mask_id: int | None  # Clover's, which is never generated even then
     stop_ids: tuple[int, ...]
+
+    @property
+    def longest_context(self) -> int:
+        """The most that a user may ask for."""
+        return (
+            BACKBONE_CONTEXT if self.mask_id is not None and self.context == CLOVER_CONTEXT else self.context
+        )
 
     @classmethod
     def read(cls, top: Fields) -> "TargetConfig":

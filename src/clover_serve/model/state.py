@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from ..kernels.operands import MAX_STEP_ROWS, Recurrent
 from .positions import Inlay, Turns
+from .scratch import ScratchBudget
 from .segment import Kind, Trace
 
 CACHE_ROW_MULTIPLE = 256
@@ -124,6 +125,7 @@ class Part(NamedTuple):
     at_cuts: list[list[Recurrent]]  # [cut][layer], filled as the pass goes
     inlay: Inlay | None  # only a chunk has these two, and no chunk is compiled
     turns: Turns | None  # in place of `position`
+    budget: ScratchBudget | None  # the whole pass's. A compiled pass is short, and has none
 
     @property
     def rows(self) -> int:

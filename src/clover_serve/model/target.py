@@ -6,18 +6,16 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..kernels import Kernels
-from ..kernels.operands import MAX_STEP_ROWS, Matrix
+from ..kernels.operands import Matrix
 from .attention import Attention
 from .config import TargetConfig
 from .layers import DeltaNet, Layer, by_part, project
+from .scratch import ScratchBudget
 from .segment import Segment, Trace, join_rows, split_rows, take_rows
 from .state import CACHE_ROW_MULTIPLE, Part, State, cache_capacity, int32
 
 COMPILED_CACHE_ROWS = 4096
 """Where passes are compiled, caches start this large, so that a short exchange meets only warmed-up traces."""
-
-LAYERS_PER_EVAL = 2
-"""A long pass is evaluated this often, as MLX frees intermediates only when their command buffer ends."""
 
 
 @dataclass(eq=False)
@@ -31,6 +29,7 @@ class Target:
     head: Matrix
     taps: tuple[int, ...] = ()
     kv_bits: int | None = None
+    most_pending: int = 500_000_000  # bytes of intermediates between two evaluations. The memory plan sets it
 
     @property
     def smallest_cache(self) -> int:
@@ -48,9 +47,10 @@ class Target:
         return State(recurrent, caches, kept=int32(0), length=int32(0), context=context)
 
     def run(self, segments: Sequence[Segment]) -> list[Trace]:
-        parts = [open_part(segment, self.config) for segment in segments]
-        alone = len(parts) == 1
-        repeats = alone and parts[0].kind != "chunk"  # other shapes vary too much to be worth a trace
+        alone = len(segments) == 1
+        repeats = alone and segments[0].kind != "chunk"  # other shapes vary too much to be worth a trace
+        budget = None if repeats else ScratchBudget(self.most_pending)
+        parts = [open_part(segment, self.config, budget) for segment in segments]
         hidden, taps, parts = (self.kernels.compiled(self.forward) if repeats else self.forward)(parts)
 
         rows = [part.rows for part in parts]
@@ -77,19 +77,28 @@ class Target:
             )
         x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
-        long_pass = x.shape[0] > 8 * MAX_STEP_ROWS
-        tapped = {}
+        budget, tapped = parts[0].budget, {}
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
             projected = project(kernels, h, layer.mixer.in_proj)
+            if budget:
+                budget.charge(projected.nbytes, projected)
             mixed = join_rows([layer.mixer.mix(kernels, *each) for each in by_part(projected, parts)])
             x, h = kernels.add_norm(x, kernels.linear(mixed, layer.mixer.out_proj), layer.post_norm, eps)
             x, h = kernels.add_norm(x, layer.mlp(kernels, h, parts), next_norm, eps)
             if index in self.taps:
                 tapped[index] = x
-            if long_pass and index % LAYERS_PER_EVAL:
-                mx.eval(x, h, [(part.recurrent, part.at_cuts) for part in parts])
+            if budget:
+                states = [list(layers) for part in parts for layers in (part.recurrent, *part.at_cuts)]
+                budget.charge(self.layer_scratch(projected), (x, h, states))
         taps = mx.concatenate([tapped[index] for index in self.taps], axis=-1) if self.taps else None
         return h, taps, parts
+
+    def layer_scratch(self, projected: mx.array) -> int:
+        """The bytes that a layer makes from its projection on, but for attention's scores."""
+        config, (rows, width) = self.config, projected.shape
+        slots = config.moe.top_k + 1 if config.moe else 1
+        mlp = slots * (2 * config.hidden + 3 * config.mlp_width)
+        return int(rows * (2 * width + 8 * config.hidden + mlp) * self.dtype.size)
 
     def read_out(self, hidden: mx.array) -> mx.array:
         if hidden.shape[0] == 0:
@@ -97,7 +106,7 @@ class Target:
         return self.kernels.linear(hidden, self.head)
 
 
-def open_part(segment: Segment, config: TargetConfig) -> Part:
+def open_part(segment: Segment, config: TargetConfig, budget: ScratchBudget | None = None) -> Part:
     state: State = segment.state
     state.reserve(segment.start + segment.tokens.shape[0])
     return Part(
@@ -114,4 +123,5 @@ def open_part(segment: Segment, config: TargetConfig) -> Part:
         at_cuts=[[] for _ in segment.cuts],
         inlay=segment.inlay,
         turns=segment.inlay.turns(config.attention) if segment.inlay else None,
+        budget=budget,
     )

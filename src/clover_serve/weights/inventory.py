@@ -16,7 +16,7 @@ from .disk import amount, as_path, file_size
 from .names import NAMED_MODELS, is_gguf
 from .receipts import Receipt, all_receipts
 from .tuned import RECORD as TUNING_RECORD
-from .tuned import tuned_root
+from .tuned import tuned_roots
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def entries() -> Iterator[Entry]:
     for source, receipt in receipts.items():
         yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
     for name, folder in made_here().items():
-        tuned = folder.parent == tuned_root()
+        tuned = folder.parent in tuned_roots()
         whole = (
             folder / (TUNING_RECORD if tuned else "config.json")
         ).exists() and folder.suffix != ".incomplete"
@@ -98,7 +98,7 @@ def _users(drafter: str) -> str:
 
 def made_here() -> dict[str, Path]:
     """Imports and tuned drafters, by the names that `entries` gives them."""
-    roots = (clover_home() / "imports", tuned_root())
+    roots = (clover_home() / "imports", *reversed(tuned_roots()))  # of two with one name, the one in use
     folders = [
         path for root in roots for path in sorted(root.glob("*")) if path.is_dir() and not path.is_symlink()
     ]

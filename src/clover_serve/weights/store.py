@@ -37,15 +37,16 @@ class Resolved:
     drafter: Path | None
 
 
-def resolve(model: str, drafter: str | None) -> Resolved:
+def resolve(model: str, drafter: str | None, wired: bool = True) -> Resolved:
     """Find, download or import a model and its drafter.
 
     `model` is a name from NAMED_MODELS, a folder, a GGUF file or `OWNER/REPO[:QUANT][@REVISION]`. `drafter` is
     any of those but a name; or "none"; or None for the name's own. Whatever can be refused is refused before
-    any download.
+    any download. `wired` says whether the weights will be wired, which a Mac must know from the start.
     """
     if platform.system() == "Darwin":
-        machine.raise_mac_limits()  # a download's memory check and an import use the GPU before the engine does
+        # A download's memory check and an import use the GPU before the engine does.
+        machine.raise_mac_limits(wired)
     source, own_drafter = NAMED_MODELS.get(model, (model, None))
     chosen = None if drafter in (None, "none") else locate(str(drafter), "drafter")
     with _offering_the_demo(model):

@@ -6,11 +6,12 @@ A pair is known by what its files hold, not by where they lie, so moving a folde
 import hashlib
 import json
 import logging
+import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ..home import clover_home
+from ..home import clover_home, lasting_home
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ SAMPLES, SAMPLE_BYTES = 256, 16_384
 def tuned_drafter(model: Path, drafter: Path) -> Path | None:
     """The installed drafter that was tuned from `drafter` for `model`. A faulty one never stops a start."""
     try:
-        if not any(tuned_root().glob(f"*/{RECORD}")):
+        if not any(any(root.glob(f"*/{RECORD}")) for root in tuned_roots()):
             return None
         folder = tuned_folder(model, drafter)
         if not (folder / RECORD).exists():
@@ -41,16 +42,19 @@ def tuned_drafter(model: Path, drafter: Path) -> Path | None:
         return None
 
 
-def tuned_root() -> Path:
-    return clover_home() / "tuned"
+def tuned_roots() -> list[Path]:
+    """Where new ones go, then the cache folder, where the first release put them on a Mac too."""
+    return list(dict.fromkeys(home / "tuned" for home in (lasting_home(), clover_home())))
 
 
 def tuned_folder(model: Path, drafter: Path) -> Path:
     """Where the pair's tuned drafter belongs. One that is tuned further stays where it is."""
-    prefix = f"{fingerprint(model)}-"
-    if drafter.parent.resolve() == tuned_root().resolve() and drafter.name.startswith(prefix):
-        return tuned_root() / drafter.name
-    return tuned_root() / (prefix + fingerprint(drafter))
+    prefix, roots = f"{fingerprint(model)}-", tuned_roots()
+    for root in roots:
+        if drafter.parent.resolve() == root.resolve() and drafter.name.startswith(prefix):
+            return root / drafter.name
+    name = prefix + fingerprint(drafter)
+    return next((root for root in roots if (root / name / RECORD).exists()), roots[0]) / name
 
 
 def install(built: Path, folder: Path, scores: dict[str, float]) -> None:
@@ -58,7 +62,9 @@ def install(built: Path, folder: Path, scores: dict[str, float]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (built / RECORD).write_text(json.dumps({"format": FORMAT, **scores}, indent=2) + "\n")
     for name in (CONFIG, WEIGHTS, RECORD):
-        (built / name).replace(folder / name)
+        arriving = folder / f".{name}"  # the two folders may be on different disks
+        shutil.move(built / name, arriving)
+        arriving.replace(folder / name)
 
 
 def fingerprint(source: Path) -> str:

@@ -50,6 +50,9 @@ class AdaptiveDrafter(Drafter):
         self._resting = False
         self._unheard: list[Rows] = []  # the latest plain cycles, which the drafter has yet to absorb
 
+    def wait_for_guess(self) -> None:
+        self.inner.wait_for_guess()
+
     def attach(self, seq: Sequence) -> None:
         self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
         self.inner.attach(seq)

@@ -42,6 +42,9 @@ class Drafter:
         yield from ()
         return Chain(seq.anchor, int32(1))
 
+    def wait_for_guess(self) -> None:
+        """If the guess reads the target's caches, wait for it. A verify that began sooner would copy them."""
+
     def attach(self, seq: Sequence) -> None:
         """Told where the sequence starts: at `seq.prefilled`, with any `seq.notes` that were taken there."""
 

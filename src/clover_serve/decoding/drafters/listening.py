@@ -20,6 +20,9 @@ class Listening(Drafter):
     def propose(self, seq: Sequence) -> Passes[Chain]:
         return self.speaker.propose(seq)
 
+    def wait_for_guess(self) -> None:
+        self.speaker.wait_for_guess()
+
     def attach(self, seq: Sequence) -> None:
         self._heard = seq.prefilled
         self.speaker.attach(seq)

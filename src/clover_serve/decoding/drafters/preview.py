@@ -42,6 +42,16 @@ class PreviewDrafter(BlockDrafter):
         super().__init__(width)
         self.reading = reading
         self.mask_id = mask_id
+        self._running: Guess | None = None
+
+    def queue_guess(self, seq: Sequence) -> Passes[Guess]:
+        self._running = guess = yield from super().queue_guess(seq)
+        return guess
+
+    def wait_for_guess(self) -> None:
+        guess, self._running = self._running, None
+        if guess is not None:
+            mx.eval(guess)
 
     def guess(self, seq: Sequence) -> Passes[Guess]:
         block = seq.behind_anchor(self.mask_id, self.width)
