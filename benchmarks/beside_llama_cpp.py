@@ -46,7 +46,7 @@ def seconds(action: Callable[..., object], *arguments: object) -> float:
 def run_ours(args: argparse.Namespace) -> list[Figures]:
     from clover_serve.core import EngineOptions, Event, Failed, Request
     from clover_serve.engine import Engine
-    from clover_serve.errors import CloverError
+    from clover_serve.util.errors import CloverError
 
     def generate(prompt: list[int]) -> Figures:
         greedy = {"temperature": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
@@ -212,7 +212,7 @@ def main() -> None:
     elif args.logits:
         in_own_process("logits", args.llama_python)
     else:
-        from clover_serve.machine import chip
+        from clover_serve.util.machine import chip
 
         pythons = {"llama.cpp": args.llama_python, "clover-serve": sys.executable}
         pythons |= {"mlx-lm": sys.executable} if args.mlx_lm else {}

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clover_serve.weights.writing import Piece, Slot, as_json, write_pack
+from clover_serve.convert.writing import Piece, Slot, as_json, write_pack
 from random_pack import plan
 
 CONVERT = """

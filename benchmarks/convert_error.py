@@ -12,9 +12,9 @@ from collections import defaultdict
 import mlx.core as mx
 import numpy as np
 
+from clover_serve.convert.quantize import BITS, quantize
+from clover_serve.store.resolve import resolve
 from clover_serve.weights.files import open_tensors
-from clover_serve.weights.quantize import BITS, quantize
-from clover_serve.weights.store import resolve
 
 GROUP = 64
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from clover_serve.core import EngineOptions
 from clover_serve.decoding.causal import first_token
-from clover_serve.decoding.drafters.base import Drafter
-from clover_serve.decoding.rehearsal import Filler, Rehearsal
+from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine import startup
+from clover_serve.engine.startup.warmup import Filler, Rehearsal
 from clover_serve.model.layers import DeltaNet
 from clover_serve.model.segment import run_alone
 from clover_serve.model.target import Target

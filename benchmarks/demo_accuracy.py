@@ -15,12 +15,12 @@ from typing import Any
 
 from clover_serve.chat.conversation import Message, ToolCall
 from clover_serve.chat.deltas import Arguments, CallStart, Content, Reasoning
-from clover_serve.chat.reply import ChatReply
+from clover_serve.chat.parser import ChatReply
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Detokenizer, Tokenizer
 from clover_serve.core import EngineOptions, Event, Failed, Request, Timings, Tokens
 from clover_serve.engine import Engine
-from clover_serve.weights.names import DEMO
+from clover_serve.store.names import DEMO
 from tools.demo import tasks
 
 MODES: dict[str, dict[str, Any]] = {

@@ -18,8 +18,8 @@ from typing import Any
 
 from benchmarks.demo_accuracy import MODES, Chat, unseen
 from clover_serve.chat.conversation import Message
-from clover_serve.weights.names import DEMO
-from clover_serve.weights.tuned import tuned_drafter
+from clover_serve.store.names import DEMO
+from clover_serve.store.tuned import tuned_drafter
 from tools.demo import tasks
 from tools.demo.drafter import MIX, fit_drafter
 

@@ -21,8 +21,8 @@ import psutil
 
 from clover_serve.core import EngineOptions
 from clover_serve.kernels import Kernels
+from clover_serve.offload.on_demand import ExpertSizes
 from clover_serve.weights.checkpoint import Checkpoint
-from clover_serve.weights.on_demand import ExpertSizes
 from tests.serving import Endpoint, serve
 
 DROP_SECONDS = 0.05

@@ -26,13 +26,13 @@ from gguf import GGMLQuantizationType as Type
 from benchmarks import metal_graph
 from benchmarks.launch_count import Launches
 from benchmarks.random_pack import plan
+from clover_serve.convert.gguf import Choice, Import
+from clover_serve.convert.gguf.forms import piece_of, slots_of
+from clover_serve.convert.gguf.importing import flag
 from clover_serve.kernels import Kernels, cpu, metal, reference
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.fields import Fields
-from clover_serve.weights.disk import amount
-from clover_serve.weights.gguf import Choice, Import
-from clover_serve.weights.gguf.forms import piece_of, slots_of
-from clover_serve.weights.gguf.importing import flag
+from clover_serve.util.disk import amount
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.synthetic import synthetic_checkpoint
 from clover_serve.weights.target import build_target, target_tensors
 from tests.gguf_import.files import gguf_name, random_blocks, start_writer, target_metadata
@@ -137,7 +137,7 @@ def show_times(folder: Path, release: str, layers: int) -> None:
         return piece
 
     start = time.perf_counter()
-    with mock.patch("clover_serve.weights.gguf.importing.piece_of", timed):
+    with mock.patch("clover_serve.convert.gguf.importing.piece_of", timed):
         job.write("default", folder / "pack")
     seconds, in_layers, outside = time.perf_counter() - start, sum(ends[True]), sum(ends[False])
     # The rest, mostly checksums, is taken to grow like the pieces' time.

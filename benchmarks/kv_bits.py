@@ -19,10 +19,10 @@ from clover_serve.engine import startup
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.check import Call
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.fields import Fields
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32, whole_tiles
 from clover_serve.model.target import Target
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.synthetic import CLOVER, RandomTensors
 from clover_serve.weights.target import build_target

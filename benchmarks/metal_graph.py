@@ -24,23 +24,23 @@ from benchmarks.launch_count import Launches, count_launches, hollow, with_metal
 from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launches, seeming_metal
 from clover_serve.core import Mode, ReplyTags, Request
 from clover_serve.decoding.causal import cycle
-from clover_serve.decoding.costs import Costs
-from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter, choose_chain
-from clover_serve.decoding.drafters.base import Drafter, Guess, Rows
-from clover_serve.decoding.drafters.dflash import DFlashDrafter
-from clover_serve.decoding.drafters.mtp import MtpDrafter
 from clover_serve.decoding.modes import Modes
-from clover_serve.decoding.policy import WidthPolicy
-from clover_serve.decoding.rehearsal import Rehearsal
-from clover_serve.decoding.sampler import Chain
+from clover_serve.decoding.sampling.params import Defaults
+from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import Chunking, Sequence
-from clover_serve.decoding.settings import Defaults
+from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter, choose_chain
+from clover_serve.decoding.speculative.base import Drafter, Guess, Rows
+from clover_serve.decoding.speculative.costs import Costs
+from clover_serve.decoding.speculative.dflash import DFlashDrafter
+from clover_serve.decoding.speculative.mtp import MtpDrafter
+from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.engine.startup.warmup import Rehearsal
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
-from clover_serve.model.dflash_config import DFlashConfig
-from clover_serve.model.fields import Fields
+from clover_serve.model.draft.dflash_config import DFlashConfig
 from clover_serve.model.segment import run_alone
 from clover_serve.model.state import int32
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.dflash import build_dflash
 from clover_serve.weights.mtp import build_mtp
 from clover_serve.weights.synthetic import DFLASH2, SHALLOW_DFLASH2, RandomTensors, synthetic_checkpoint

@@ -25,9 +25,9 @@ from clover_serve.decoding.prefill import prefill
 from clover_serve.decoding.sequence import Chunking
 from clover_serve.engine.device import CACHE_THRESHOLD
 from clover_serve.engine.memory import GB, MemoryPlan, best_plan
-from clover_serve.errors import CloverError
 from clover_serve.kernels import Kernels
 from clover_serve.model.segment import run_alone
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.synthetic import synthetic_checkpoint
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from clover_serve import machine
 from clover_serve.core import EngineOptions
 from clover_serve.training.fit import Recipe, Trainer
 from clover_serve.training.samples import Sample
+from clover_serve.util import machine
 from clover_serve.weights.files import open_tensors
 
 SAMPLES = 8

@@ -14,8 +14,8 @@ from clover_serve.chat.images import grid
 from clover_serve.core import EngineOptions, ImageRules, Picture
 from clover_serve.engine.startup import start_kernels
 from clover_serve.kernels.operands import Matrix
-from clover_serve.machine import memory_use
 from clover_serve.model.vision import VisionConfig
+from clover_serve.util.machine import memory_use
 from clover_serve.weights.synthetic import RandomTensors
 from clover_serve.weights.tensors import arrays_in
 from clover_serve.weights.vision import DEFAULT_TOKENS, build_tower

@@ -21,16 +21,16 @@ from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import Mode, Request
 from clover_serve.decoding import sequence
 from clover_serve.decoding.causal import decode_causal
-from clover_serve.decoding.costs import Costs
-from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter
-from clover_serve.decoding.drafters.base import BlockDrafter, Drafter, Guess, Rows
 from clover_serve.decoding.modes import Modes
-from clover_serve.decoding.policy import WidthPolicy
-from clover_serve.decoding.reply import Cycle
-from clover_serve.decoding.settings import Settings
+from clover_serve.decoding.output import Cycle
+from clover_serve.decoding.sampling.params import Settings
+from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
+from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, Guess, Rows
+from clover_serve.decoding.speculative.costs import Costs
+from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.segment import Passes, run_alone
 from clover_serve.model.state import int32
-from clover_serve.weights.names import DEMO
+from clover_serve.store.names import DEMO
 from tests.stack import load_modes
 from tools.demo import tasks
 

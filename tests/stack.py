@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 from clover_serve.core import EngineOptions, Request
-from clover_serve.decoding.costs import Costs
 from clover_serve.decoding.modes import Modes
-from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.decoding.sampling.params import Defaults
 from clover_serve.decoding.sequence import Chunking
-from clover_serve.decoding.settings import Defaults
+from clover_serve.decoding.speculative.costs import Costs
+from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.kernels import Kernels, cpu
 from clover_serve.kernels.backend import Backend
 from clover_serve.kernels.dispatch import REFERENCE
-from clover_serve.model.fields import Fields
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
 

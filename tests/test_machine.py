@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from clover_serve import machine
+from clover_serve.util import machine
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from clover_serve.weights.names import DEMO
+from clover_serve.store.names import DEMO
 from tools.demo import drafter, fitting, pack
 from tools.demo.vocabulary import build_vocabulary
 

@@ -6,10 +6,10 @@ The command line, the HTTP routes and the names in `__all__` are the public surf
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .errors import CloverError
+from .util.errors import CloverError
 
 if TYPE_CHECKING:
-    from .api.python import Model, Reply, load
+    from .frontend.python import Model, Reply, load
 
 __version__ = "0.1.0"
 __all__ = ["CloverError", "Model", "Reply", "__version__", "load"]
@@ -18,5 +18,5 @@ __all__ = ["CloverError", "Model", "Reply", "__version__", "load"]
 def __getattr__(name: str) -> object:
     """Imported on first use, so that `clover-serve --help` answers at once."""
     if name in __all__:
-        return getattr(import_module(".api.python", __name__), name)
+        return getattr(import_module(".frontend.python", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from clover_serve.api.address import base_url, listen
 from clover_serve.api.app import create_app
 from clover_serve.api.server import HttpServer
-from clover_serve.api.service import Served, Service
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineInfo, EngineStats, Logprobs, Timings, Tokens
+from clover_serve.frontend.manager import Served, Service
 from tests.paths import CLOVER_MINI
 from tests.serving import Endpoint
 

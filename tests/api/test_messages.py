@@ -6,7 +6,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from clover_serve.core import Failed
-from clover_serve.errors import RequestError, UnavailableError
+from clover_serve.util.errors import RequestError, UnavailableError
 from tests.api.scripted import BASH, BASH_SCHEMA, CALL, HELLO, chat, prompt_text, sent_events
 from tests.chat.matching import accepts
 

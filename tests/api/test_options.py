@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 from pydantic import BaseModel
 
-from clover_serve.api.generation import MAX_BACKLOG, Generation, GenerationError
-from clover_serve.chat.reply import PlainReply
+from clover_serve.chat.parser import PlainReply
 from clover_serve.core import Request, Sketch, Timings, Tokens
-from clover_serve.errors import BusyError
+from clover_serve.frontend.generation import MAX_BACKLOG, Generation, GenerationError
+from clover_serve.util.errors import BusyError
 from tests.api.scripted import BASH, CALL, HELLO, STOP, TOKENIZER, chat
 from tests.chat.matching import accepts
 from tests.serving import wait_for

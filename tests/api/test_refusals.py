@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clover_serve.api.anthropic.body import MessagesBody
-from clover_serve.api.openai.chat import ChatBody
-from clover_serve.api.openai.items import ResponsesBody
+from clover_serve.api.protocols.anthropic.body import MessagesBody
+from clover_serve.api.protocols.openai.chat import ChatBody
+from clover_serve.api.protocols.openai.items import ResponsesBody
 from clover_serve.chat.limits import MAX_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_TOOLS, MAX_VALUES
-from clover_serve.errors import BusyError, RequestError
+from clover_serve.util.errors import BusyError, RequestError
 from tests.api.scripted import BASH, HELLO, TOKENIZER, scripted_server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -11,7 +11,7 @@ from clover_serve.api import server
 from clover_serve.api.address import listen
 from clover_serve.engine.engine import MOST_QUEUED
 from clover_serve.engine.scheduler import MOST_RUNNING
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 
 def test_a_macs_limit_on_open_files_is_raised_above_the_queues_length():

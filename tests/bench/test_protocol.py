@@ -12,7 +12,7 @@ from clover_serve.bench import plot
 from clover_serve.bench.client import Client
 from clover_serve.bench.protocol import QUICK, Plan, measure
 from clover_serve.bench.report import Report
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 
 class Handler(BaseHTTPRequestHandler):

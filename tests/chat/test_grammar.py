@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.grammar import reply_grammar
-from clover_serve.chat.reply import ChatReply
+from clover_serve.chat.parser import ChatReply
 from clover_serve.chat.tokenizer import Detokenizer
-from clover_serve.errors import RequestError
+from clover_serve.util.errors import RequestError
 from tests.chat.matching import TOKENIZER, accepts, wander
 from tests.chat.test_reply import OUTPUTS, TOOLS, collected
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, renderable
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Detokenizer, Tokenizer
-from clover_serve.errors import CloverError, RequestError
+from clover_serve.util.errors import CloverError, RequestError
 from tests.paths import CLOVER_MINI, shared
 
 MINI = CLOVER_MINI / "hf"

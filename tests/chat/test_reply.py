@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Reasoning
-from clover_serve.chat.reply import ChatReply, PlainReply
+from clover_serve.chat.parser import ChatReply, PlainReply
 from clover_serve.chat.values import parameter_types, to_json
 
 OUTPUTS = json.loads((Path(__file__).parent / "outputs.json").read_text(encoding="utf-8"))

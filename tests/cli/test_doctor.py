@@ -4,13 +4,13 @@ from functools import partial
 
 import pytest
 
-from clover_serve import machine
 from clover_serve.bench import doctor
 from clover_serve.bench.doctor import what_fits
 from clover_serve.cli import main
 from clover_serve.engine import device, startup
 from clover_serve.kernels import Kernels, cpu, reference
 from clover_serve.kernels.metal.probe import VIRTUAL_GPU, lacks_matrices
+from clover_serve.util import machine
 from clover_serve.weights import synthetic
 from tests.emulator import kernel_factory
 

@@ -16,7 +16,7 @@ from clover_serve.api import address
 from clover_serve.cli import build_parser
 from clover_serve.cli.options import engine_options
 from clover_serve.core import EngineOptions
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
 from tests.serving import free_port, launch, serve, wait_for
 

@@ -10,11 +10,11 @@ from llguidance import LLMatcher
 from clover_serve.api.address import listen
 from clover_serve.api.app import create_app
 from clover_serve.api.server import HttpServer
-from clover_serve.api.service import Served, Service
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions, Request, Timings, Tokens
 from clover_serve.engine import Engine
+from clover_serve.frontend.manager import Served, Service
 from random_pack import folders, plan, text
 from tests.paths import CLOVER_MINI
 

@@ -14,7 +14,7 @@ import pytest
 from clover_serve.cli import main
 from clover_serve.clients.agents import AGENTS, hermes, openclaw, opencode, pi
 from clover_serve.clients.agents.base import Target, own_folder
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 from tests.api.scripted import scripted_server
 from tests.paths import CLOVER_MINI
 from tests.serving import free_port, launch, wait_for

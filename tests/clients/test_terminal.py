@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from clover_serve.cli import main
-from clover_serve.errors import RequestError
+from clover_serve.util.errors import RequestError
 from tests.api.scripted import TOKENIZER, scripted_server
 from tests.serving import launch, wait_for
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from clover_serve.core import ReplyTags, Request, ThinkingBudget
 from clover_serve.decoding.causal import decode_causal
-from clover_serve.decoding.drafters.base import Drafter
-from clover_serve.decoding.phases import PhaseTracker, ends_in_loop
-from clover_serve.decoding.sampler import Chain
+from clover_serve.decoding.sampling.phases import PhaseTracker, ends_in_loop
+from clover_serve.decoding.sampling.sampler import Chain
+from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.model.state import int32
 from tests.stack import CLOVER, QWEN, clover_prompt, drive, generate, load_modes, prefilled, run
 

@@ -9,8 +9,8 @@ import pytest
 import tokenizers
 
 from clover_serve.core import ThinkingBudget
-from clover_serve.errors import CloverError, RequestError
 from clover_serve.kernels import metal
+from clover_serve.util.errors import CloverError, RequestError
 from tests.emulator import kernel_factory
 from tests.stack import CLOVER, PACK, clover_prompt, generate, load_modes
 

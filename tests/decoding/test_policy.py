@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clover_serve.core import Request
-from clover_serve.decoding.calibration import Calibration
 from clover_serve.decoding.causal import decode_causal
-from clover_serve.decoding.costs import Costs
-from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter
-from clover_serve.decoding.drafters.base import BlockDrafter, Guess
-from clover_serve.decoding.drafters.copying import find_copy
-from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
+from clover_serve.decoding.speculative.base import BlockDrafter, Guess
+from clover_serve.decoding.speculative.calibration import Calibration
+from clover_serve.decoding.speculative.copying import find_copy
+from clover_serve.decoding.speculative.costs import Costs
+from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.state import int32
 from tests.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes
 

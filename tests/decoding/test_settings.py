@@ -3,7 +3,7 @@ import math
 import pytest
 
 from clover_serve.core import Request
-from clover_serve.errors import RequestError
+from clover_serve.util.errors import RequestError
 from tests.stack import CLOVER, DFLASH2, QWEN, load_modes
 
 

@@ -6,12 +6,12 @@ from functools import cache
 
 from clover_serve.core import Failed, Request, Tokens
 from clover_serve.decoding.sequence import Chunking
-from clover_serve.engine.disk import DiskCache
+from clover_serve.engine.cache.disk import DiskCache
+from clover_serve.engine.cache.files import Shelf
 from clover_serve.engine.job import Job
 from clover_serve.engine.memory import plan_memory
 from clover_serve.engine.scheduler import Scheduler
-from clover_serve.engine.shelf import Shelf
-from clover_serve.model.fields import Fields
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_modes
 

@@ -8,9 +8,9 @@ import tempfile
 
 import pytest
 
-from clover_serve.engine import disk
-from clover_serve.errors import CloverError
-from clover_serve.home import clover_home
+from clover_serve.engine.cache import disk
+from clover_serve.util.errors import CloverError
+from clover_serve.util.home import clover_home
 from tests.engine.rig import Rig, ask, text
 from tests.engine.test_engine import outcome, running, submit
 from tests.stack import CLOVER

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from benchmarks import metal_graph
-from clover_serve.decoding.drafters import context
-from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.decoding.speculative import context
+from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.engine import startup
 from clover_serve.engine.memory import Footprint
 from tests.engine.rig import MODELS, Rig, ask, small, text

@@ -8,11 +8,11 @@ from contextlib import closing, contextmanager
 import pytest
 
 from clover_serve.core import EngineOptions, Failed, Request
-from clover_serve.decoding.reply import Reply
+from clover_serve.decoding.output import Reply
 from clover_serve.engine import Engine, device
 from clover_serve.engine.scheduler import Scheduler
-from clover_serve.errors import BusyError, CloverError, UnavailableError
 from clover_serve.model.target import Target
+from clover_serve.util.errors import BusyError, CloverError, UnavailableError
 from tests.stack import CLOVER, DFLASH2, QWEN, clover_prompt, qwen_sequence
 
 ENDLESS = Request((1, 2, 3), max_tokens=4000, ignore_eos=True, decode="causal")

@@ -17,19 +17,19 @@ from hypothesis import strategies as st
 from mlx_lm.models import qwen3_5_moe
 
 from clover_serve.core import EngineOptions, Failed, Request
-from clover_serve.decoding.costs import Costs
-from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.decoding.speculative.costs import Costs
+from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.engine import Engine, startup
 from clover_serve.engine.memory import plan_memory
-from clover_serve.errors import CloverError
 from clover_serve.kernels import Kernels, cpu, metal
 from clover_serve.kernels.dispatch import REFERENCE
-from clover_serve.model.expert_cache import ExpertCache
-from clover_serve.model.expert_slots import NOWHERE, Slots
-from clover_serve.weights import extents
+from clover_serve.offload import extents
+from clover_serve.offload.cache import ExpertCache
+from clover_serve.offload.on_demand import ExpertSizes, read_on_demand
+from clover_serve.offload.reader import ExpertReader
+from clover_serve.offload.slots import NOWHERE, Slots
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
-from clover_serve.weights.expert_reader import ExpertReader
-from clover_serve.weights.on_demand import ExpertSizes, read_on_demand
 from clover_serve.weights.tensors import arrays_in
 from tests.emulator import kernel_factory
 from tests.stack import CLOVER, DFLASH2, PACK, QWEN, generate, open_checkpoint, run

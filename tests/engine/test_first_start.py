@@ -10,14 +10,15 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
-from clover_serve import machine
 from clover_serve.cli import build_parser, serve
 from clover_serve.core import EngineOptions
-from clover_serve.decoding.rehearsal import Rehearsal
-from clover_serve.engine import contest, device, startup
+from clover_serve.engine import device, startup
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.memory import GB
-from clover_serve.weights import store
+from clover_serve.engine.startup import autotune as contest
+from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.store import resolve as store
+from clover_serve.util import machine
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.engine.rig import CONTEXT, Rig, ask, text
 from tests.stack import DFLASH2, QWEN, load_modes
@@ -63,7 +64,7 @@ def test_only_the_weights_are_wired_once_they_are_read(mac, monkeypatch, flags):
         startup.load(checkpoint, options)
         assert calls == [pytest.approx(before + checkpoint.nbytes, abs=checkpoint.nbytes / 4)] * wired
 
-    monkeypatch.setattr("clover_serve.api.loading.start_serving", load)
+    monkeypatch.setattr("clover_serve.frontend.loading.start_serving", load)
     serve._load(build_parser().parse_args(["serve", "--model", "demo", *flags]))
     assert (RENEWAL in os.environ) == wired
     limited.assert_called_once_with(9.5 * GB)

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from clover_serve.engine import startup
 from clover_serve.engine.batching import prompt_limit
 from clover_serve.engine.memory import GB, best_plan, plan_memory
-from clover_serve.errors import CloverError
 from clover_serve.kernels import Kernels
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.synthetic import synthetic_checkpoint
 
 CLOVER = synthetic_checkpoint(Kernels(), shallow=False)  # never read

@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 import pytest
 
-from clover_serve.engine import warmth
+from clover_serve.engine.cache import manager as warmth
 from tests.engine.rig import CONTEXT, Rig, ask, text
 from tests.stack import exact_sizes, qwen_sequence
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from clover_serve.core import Sketch
-from clover_serve.decoding.policy import WidthPolicy
+from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.target import Target
 from tests.engine.rig import Rig, ask, solo, text
 from tests.stack import cheap_rows

@@ -12,9 +12,10 @@ import pytest
 
 from clover_serve.core import Request
 from clover_serve.decoding.causal import cycle, first_token
-from clover_serve.decoding.drafters.adaptive import AdaptiveDrafter
-from clover_serve.decoding.rehearsal import Rehearsal
-from clover_serve.engine import contest, device, startup
+from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
+from clover_serve.engine import device, startup
+from clover_serve.engine.startup import autotune as contest
+from clover_serve.engine.startup.warmup import Rehearsal
 from clover_serve.kernels import choose, cpu, reference
 from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.model.segment import run_alone

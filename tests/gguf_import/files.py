@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from clover_serve.convert.gguf import Import
 from clover_serve.weights.files import open_tensors
-from clover_serve.weights.gguf import Import
 from clover_serve.weights.target import PREFIX
 from clover_serve.weights.tensors import Tensors
 from tests.stack import CLOVER

@@ -9,8 +9,8 @@ from gguf import GGMLQuantizationType as Type
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.errors import CloverError
-from clover_serve.weights.gguf import Import
+from clover_serve.convert.gguf import Import
+from clover_serve.util.errors import CloverError
 from tests.gguf_import.files import drafter_file, random_blocks, target_file, write_gguf
 from tests.stack import DFLASH2, QWEN
 

@@ -12,8 +12,8 @@ from gguf import GGMLQuantizationType as Type
 
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.cli import main
-from clover_serve.errors import CloverError, RequestError
-from clover_serve.weights.gguf import Import, import_once, parts
+from clover_serve.convert.gguf import Import, import_once, parts
+from clover_serve.util.errors import CloverError, RequestError
 from tests.gguf_import.files import (
     TYPES,
     converted,

@@ -11,8 +11,8 @@ import pytest
 from clover_serve.chat.conversation import Conversation, Message
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.weights.gguf import Import
-from clover_serve.weights.gguf.header import GgufFile
+from clover_serve.convert.gguf import Import
+from clover_serve.convert.gguf.header import GgufFile
 from clover_serve.weights.target import PREFIX
 from tests.gguf_import.files import pack_values
 from tests.paths import shared

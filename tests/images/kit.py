@@ -12,7 +12,7 @@ import tokenizers
 from PIL import Image
 
 from clover_serve.core import ImageRules, Picture
-from clover_serve.home import clover_home
+from clover_serve.util.home import clover_home
 from tests.stack import QWEN
 
 RULES = ImageRules(token_side=32, min_tokens=1, max_tokens=64)

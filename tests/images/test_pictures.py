@@ -12,8 +12,8 @@ from PIL import Image, ImageCms
 from clover_serve.chat.conversation import SentImage
 from clover_serve.chat.images import Pictures, count_tokens, grid
 from clover_serve.core import ImageRules
-from clover_serve.errors import RequestError
-from clover_serve.recent import Recent
+from clover_serve.util.errors import RequestError
+from clover_serve.util.lru import Recent
 from tests.images.kit import RULES, in_base64, noise, picture, saved
 
 COLOURS = np.array(

@@ -10,7 +10,7 @@ import pytest
 
 from clover_serve.core import EngineOptions, Failed, Picture, Placed
 from clover_serve.decoding.sequence import Chunking
-from clover_serve.engine import sight
+from clover_serve.engine import encoder as sight
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.job import Job
 from clover_serve.model.segment import Segment

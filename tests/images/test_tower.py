@@ -8,15 +8,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from clover_serve.api.openai.messages import History
+from clover_serve.api.protocols.openai.messages import History
 from clover_serve.chat.images import Pictures, grid
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions, ImageRules, Placed, Request
 from clover_serve.engine import Engine
-from clover_serve.errors import CloverError
 from clover_serve.model.positions import lag_at, positions
 from clover_serve.model.vision import cut_patches, pixel_values
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.vision import TowerFiles
 from tests.gguf_import.test_vectors import pack, vector, waves
 from tests.images.kit import data_url, encoded, picture, seeing_model, tower_weights, write_model

@@ -13,12 +13,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from clover_serve.errors import CloverError
 from clover_serve.kernels import cpu
 from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.kernels.check import disagreement
 from clover_serve.kernels.cpu import build
 from clover_serve.kernels.operands import Matrix
+from clover_serve.util.errors import CloverError
 from tests.kernels import cases_attention, cases_cpu, cases_moe, cases_recurrence
 from tests.kernels.case import matrix, normal
 from tests.kernels.test_operations import CASES, activation_type, arguments, expected

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.errors import CloverError
 from clover_serve.kernels import packed, reference
 from clover_serve.kernels.check import disagreement
 from clover_serve.kernels.packed import GROUP, pack, packed_bits, packed_width, unpacked
+from clover_serve.util.errors import CloverError
 from tests.kernels import cases_attention
 from tests.kernels.case import normal
 

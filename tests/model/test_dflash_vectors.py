@@ -5,10 +5,10 @@ import pytest
 
 from clover_serve.core import Request
 from clover_serve.decoding.causal import first_token
-from clover_serve.decoding.controls import Steering
-from clover_serve.decoding.drafters.base import Rows
+from clover_serve.decoding.sampling.controls import Steering
+from clover_serve.decoding.speculative.base import Rows
 from clover_serve.kernels.reference import sampling
-from clover_serve.model.dflash import DraftState
+from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment, run_alone
 from clover_serve.model.state import int32
 from tests.paths import DRAFTERS_MINI

@@ -7,9 +7,9 @@ import mlx.core as mx
 import pytest
 
 from clover_serve.core import Request
-from clover_serve.decoding.drafters.base import Rows
 from clover_serve.decoding.prefill import prefill
-from clover_serve.model.dflash import DraftState
+from clover_serve.decoding.speculative.base import Rows
+from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment, run_alone
 from clover_serve.model.state import int32
 from tests.paths import DRAFTERS_MINI

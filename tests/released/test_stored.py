@@ -12,8 +12,8 @@ import pytest
 
 import clover_serve
 from clover_serve.cli import main
-from clover_serve.decoding.rehearsal import Rehearsal
-from clover_serve.engine import contest
+from clover_serve.engine.startup import autotune as contest
+from clover_serve.engine.startup.warmup import Rehearsal
 from tests.released.stored import LONG_PROMPT, NUMERICS, STORED, TUNING, WEIGHTS_DATE, complete
 from tests.stack import TOLERANCE, load_modes
 

@@ -21,8 +21,8 @@ from clover_serve.engine.scheduler import Scheduler
 from clover_serve.kernels import metal, reference
 from clover_serve.kernels.check import disagreement
 from clover_serve.kernels.operands import Chance
-from clover_serve.model.fields import Fields
 from clover_serve.model.state import int32
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.emulator import kernel_factory
 from tests.engine.rig import Call

@@ -6,12 +6,12 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from clover_serve.home import clover_home
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.dflash_config import DFlash2Config
-from clover_serve.model.fields import Fields
+from clover_serve.model.draft.dflash_config import DFlash2Config
 from clover_serve.training.scratch import random_weights
 from clover_serve.training.student import write_drafter
+from clover_serve.util.home import clover_home
+from clover_serve.util.json_fields import Fields
 from tests.stack import DFLASH2, QWEN
 
 RING = [40, 41, 42, 43, 44]

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clover_serve.chat.conversation import Message
-from clover_serve.errors import CloverError
 from clover_serve.training.builtin import builtin_entries
 from clover_serve.training.data import read_entries
 from clover_serve.training.prompts import check_room, encode, split
 from clover_serve.training.teacher import Example
+from clover_serve.util.errors import CloverError
 from tests.stack import CLOVER
 
 PROMPTS = ["Où est\u2028le café?", "Sort 3, 1 and 2."]

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from clover_serve.weights import inventory, tuned
-from clover_serve.weights.tuned import fingerprint, install, tuned_drafter, tuned_folder
+from clover_serve.store import inventory, tuned
+from clover_serve.store.tuned import fingerprint, install, tuned_drafter, tuned_folder
 from tests.stack import CLOVER, DFLASH2, QWEN
 
 
@@ -54,7 +54,7 @@ def test_a_damaged_or_newer_one_is_passed_over_with_a_warning(installed, caplog,
 
 @pytest.mark.parametrize("place", ["Application Support", "Caches"])
 def test_a_mac_keeps_them_out_of_its_cache_folder_but_still_finds_those_there(monkeypatch, tmp_path, place):
-    monkeypatch.setattr("clover_serve.home.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("clover_serve.util.home.sys", SimpleNamespace(platform="darwin"))
     assert tuned.tuned_roots() == [tuned.clover_home() / "tuned"]  # while CLOVER_HOME is set
     monkeypatch.delenv("CLOVER_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from clover_serve.core import EngineOptions
-from clover_serve.decoding.drafters.dflash2 import EdgeSelector
+from clover_serve.decoding.speculative.dflash2 import EdgeSelector
 from clover_serve.kernels.operands import Chance
-from clover_serve.model.dflash import DraftState
+from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
 from clover_serve.training.batches import make_batch

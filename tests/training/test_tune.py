@@ -11,13 +11,13 @@ import mlx.core as mx
 import pytest
 
 from clover_serve.cli import main
-from clover_serve.decoding.rehearsal import Rehearsal
 from clover_serve.engine import startup
+from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.store.tuned import tuned_drafter
 from clover_serve.training import batches
 from clover_serve.training.fit import Trainer
 from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example, Teacher
-from clover_serve.weights.tuned import tuned_drafter
 from tests.stack import DFLASH, generate, load_modes
 from tests.training.conftest import RING, forget_tuning
 

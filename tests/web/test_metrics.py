@@ -2,8 +2,8 @@ from dataclasses import replace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from clover_serve.api.record import Record
 from clover_serve.core import EngineStats, Timings
+from clover_serve.frontend.record import Record
 from tests.api.scripted import HELLO, scripted_server
 from tests.serving import wait_for
 

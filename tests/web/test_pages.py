@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import Failed, Sketch, Timings, Tokens
-from clover_serve.errors import RequestError
+from clover_serve.util.errors import RequestError
 from tests.api.scripted import STOP, TOKENIZER, scripted_server
 from tests.images.kit import RULES, in_base64, noise, picture, saved, seeing_model
 from tests.web.browser import PHONE, chromium, say

@@ -12,12 +12,12 @@ import pytest
 from mlx_lm.utils import load_model
 
 from clover_serve.cli import main
+from clover_serve.convert import source
+from clover_serve.convert.job import convert
+from clover_serve.convert.plan import make_plan
+from clover_serve.convert.recipe import RECIPES, Recipe
 from clover_serve.engine.memory import LEAST_SCRATCH, Footprint
-from clover_serve.errors import CloverError
-from clover_serve.weights.convert import source
-from clover_serve.weights.convert.job import convert
-from clover_serve.weights.convert.plan import make_plan
-from clover_serve.weights.convert.recipe import RECIPES, Recipe
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import open_tensors
 from random_pack import plan as true_size
 from tests.paths import ROOT

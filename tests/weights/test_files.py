@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.errors import CloverError
-from clover_serve.model.fields import Fields
-from clover_serve.weights.convert.source import stored_tensors
+from clover_serve.convert.source import stored_tensors
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.files import INDEX, open_tensors
 
 

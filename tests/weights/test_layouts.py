@@ -9,8 +9,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5, qwen3_5_moe
 
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.dflash_config import DFlash2Config
-from clover_serve.model.fields import Fields
+from clover_serve.model.draft.dflash_config import DFlash2Config
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.files import open_tensors
 from clover_serve.weights.synthetic import CLOVER as CLOVER_NUMBERS
 from clover_serve.weights.synthetic import DFLASH2 as DFLASH2_NUMBERS

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import open_tensors
 from tests.stack import BACKENDS, QWEN, assert_close, open_checkpoint, run
 

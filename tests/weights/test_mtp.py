@@ -6,13 +6,13 @@ import shutil
 import mlx.core as mx
 import pytest
 
+from clover_serve.convert.gguf import Import, import_once
+from clover_serve.convert.job import convert
+from clover_serve.convert.recipe import Recipe
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.dflash_config import read_drafter_config
-from clover_serve.model.fields import Fields
-from clover_serve.weights.convert.job import convert
-from clover_serve.weights.convert.recipe import Recipe
+from clover_serve.model.draft.dflash_config import read_drafter_config
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.files import open_tensors
-from clover_serve.weights.gguf import Import, import_once
 from tests.gguf_import.files import drafter_file, target_file, write_gguf
 from tests.paths import shared
 from tests.stack import (

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.errors import CloverError
-from clover_serve.weights.names import NAMED_MODELS, Reference
+from clover_serve.store.names import NAMED_MODELS, Reference
+from clover_serve.util.errors import CloverError
 
 SPLIT = ["BF16/M-BF16-00001-of-00002.gguf", "BF16/M-BF16-00002-of-00002.gguf"]
 FILES = [

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from clover_serve.weights import quantize as module
-from clover_serve.weights.quantize import BITS, quantize
+from clover_serve.convert import quantize as module
+from clover_serve.convert.quantize import BITS, quantize
 
 TYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32}
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.errors import CloverError
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.fields import Fields
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
 from clover_serve.weights.files import open_tensors
 from tests.stack import CLOVER, DFLASH2, PACK, QWEN, open_checkpoint
 

@@ -13,10 +13,10 @@ import mlx.core as mx
 import pytest
 from huggingface_hub import scan_cache_dir
 
-from clover_serve.errors import CloverError
-from clover_serve.weights import tuned
-from clover_serve.weights.names import NAMED_MODELS
-from clover_serve.weights.store import Resolved, check_memory, resolve
+from clover_serve.store import tuned
+from clover_serve.store.names import NAMED_MODELS
+from clover_serve.store.resolve import Resolved, check_memory, resolve
+from clover_serve.util.errors import CloverError
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
 from tests.serving import serve
 from tests.weights.fake_hub import FakeHub, Repo

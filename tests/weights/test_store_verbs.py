@@ -9,8 +9,8 @@ import sys
 import pytest
 from huggingface_hub import scan_cache_dir
 
-from clover_serve.weights.names import DFLASH2, NAMED_MODELS
-from clover_serve.weights.store import resolve
+from clover_serve.store.names import DFLASH2, NAMED_MODELS
+from clover_serve.store.resolve import resolve
 from tests.gguf_import.files import drafter_file, target_file, write_gguf
 from tests.paths import CLOVER_MINI, DRAFTERS_MINI
 from tests.stack import open_checkpoint

@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from clover_serve.errors import CloverError
-from clover_serve.weights import writing
+from clover_serve.convert import writing
+from clover_serve.convert.writing import Piece, Slot, write_pack
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import open_tensors
-from clover_serve.weights.writing import Piece, Slot, write_pack
 
 VALUES = np.random.default_rng(0).normal(size=(4, 6, 8)).astype(np.float32)
 

@@ -12,9 +12,9 @@ from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.fields import Fields
 from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example
+from clover_serve.util.json_fields import Fields
 
 from . import tasks
 from .vocabulary import END

@@ -5,7 +5,7 @@ import ipaddress
 import socket
 from contextlib import suppress
 
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -14,10 +14,10 @@ from clover_serve.api.guards import add_browser_guards, key_checks
 from clover_serve.api.metrics import Metrics
 from clover_serve.api.pages import page_routes
 from clover_serve.api.routes import protocol_routes
-from clover_serve.api.service import Served, Service
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.core import Mode
-from clover_serve.machine import memory_use
+from clover_serve.frontend.manager import Served, Service
+from clover_serve.util.machine import memory_use
 
 _ABOUT = (
     "One model behind OpenAI's and Anthropic's protocols. Any model name is accepted, "

@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clover_serve.api.exchange import json_response
-from clover_serve.api.fields import first_fault
-from clover_serve.api.generation import GenerationError
+from clover_serve.api.protocols.fields import first_fault
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.errors import BusyError, RequestError, UnavailableError
+from clover_serve.frontend.generation import GenerationError
+from clover_serve.util.errors import BusyError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ import fastapi
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
-from clover_serve.api.generation import Generation, GenerationError, Step
-from clover_serve.api.order import Order, prepare
-from clover_serve.api.service import Served, Service
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES, load_json
-from clover_serve.chat.reply import Reply
+from clover_serve.chat.parser import Reply
 from clover_serve.core import Request
-from clover_serve.errors import RequestError
+from clover_serve.frontend.generation import Generation, GenerationError, Step
+from clover_serve.frontend.manager import Served, Service
+from clover_serve.frontend.request import Order, prepare
+from clover_serve.util.errors import RequestError
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -6,10 +6,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from clover_serve.api.record import Record
-from clover_serve.api.service import Service
 from clover_serve.core import EngineStats
-from clover_serve.machine import memory_use
+from clover_serve.frontend.manager import Service
+from clover_serve.frontend.record import Record
+from clover_serve.util.machine import memory_use
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOTALS: dict[str, tuple[str, Callable[[Record], float]]] = {

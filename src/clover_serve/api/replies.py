@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from clover_serve.chat.reply import Ending
+from clover_serve.chat.parser import Ending
 from clover_serve.core import Timings
 
 

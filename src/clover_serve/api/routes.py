@@ -8,18 +8,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from clover_serve.api import replies
-from clover_serve.api.anthropic.body import CountBody, MessagesBody
-from clover_serve.api.anthropic.messages import Messages, count_tokens
 from clover_serve.api.errors import is_anthropic
 from clover_serve.api.exchange import Translation, answer, compute, json_response
-from clover_serve.api.openai.chat import ChatBody, ChatCompletion
-from clover_serve.api.openai.completions import Completion, CompletionBody
-from clover_serve.api.openai.items import ResponsesBody
-from clover_serve.api.openai.responses import Responses
-from clover_serve.api.service import Served, Service
+from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
+from clover_serve.api.protocols.anthropic.messages import Messages, count_tokens
+from clover_serve.api.protocols.openai.chat import ChatBody, ChatCompletion
+from clover_serve.api.protocols.openai.completions import Completion, CompletionBody
+from clover_serve.api.protocols.openai.items import ResponsesBody
+from clover_serve.api.protocols.openai.responses import Responses
 from clover_serve.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES
+from clover_serve.frontend.manager import Served, Service
 
 Shape = type[BaseModel]
 

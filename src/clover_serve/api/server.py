@@ -12,7 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from clover_serve.api.address import base_url
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 _GRACE_SECONDS = 2
 _OPEN_FILES = 10240

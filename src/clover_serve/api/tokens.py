@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from clover_serve.api.fields import Fields, Many
-from clover_serve.api.openai.messages import History, SentMessage
-from clover_serve.api.service import Served
+from clover_serve.api.protocols.fields import Fields, Many
+from clover_serve.api.protocols.openai.messages import History, SentMessage
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.errors import RequestError
+from clover_serve.frontend.manager import Served
+from clover_serve.util.errors import RequestError
 
 
 class TokenizeBody(History):

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 Json = dict[str, Any]
 

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 
-from .. import __version__, machine
+from clover_serve import __version__
+from clover_serve.engine.startup.autotune import recall
+from clover_serve.util import machine
+from clover_serve.util.errors import CloverError
+
 from ..core import EngineOptions
 from ..engine import device, startup
-from ..engine.contest import recall
 from ..engine.memory import GB, best_plan
-from ..errors import CloverError
 from ..kernels import Kernels, reference
 from ..kernels.backend import on_gpu
 from ..kernels.metal.probe import MATRIX_KERNELS, lacks_matrices

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from clover_serve.core import Precision
-from clover_serve.errors import CloverError
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.fields import Fields
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
 
 MODEL_FILE = Path(__file__).with_name("mlx_lm_model.py")
 LINKED = ("model*.safetensors", "tokenizer.json", "chat_template.jinja", "generation_config.json")

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from clover_serve.bench.report import Report
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 # (test, metric, title, what varies)
 PANELS = (

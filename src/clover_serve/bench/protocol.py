@@ -12,7 +12,7 @@ from tqdm import tqdm
 from clover_serve.bench import prompts, rates
 from clover_serve.bench.client import Client, Json, RefusedError, Reply
 from clover_serve.bench.report import TITLES, Report, Row, Test
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 COMMON = {
     "chat_template_kwargs": {"enable_thinking": False},

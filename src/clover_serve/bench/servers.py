@@ -13,7 +13,7 @@ from pathlib import Path
 from clover_serve.bench.client import Client
 from clover_serve.bench.mlx_lm_view import write_view
 from clover_serve.core import Precision
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 GRACE_SECONDS = 15
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from clover_serve.chat.conversation import Tool
-from clover_serve.errors import RequestError
+from clover_serve.util.errors import RequestError
 
 CallMode = Literal["auto", "none", "required"]
 

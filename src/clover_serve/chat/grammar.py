@@ -19,7 +19,7 @@ from clover_serve.chat.scanner import MAX_NAME
 from clover_serve.chat.schemas import SchemaError, branches, checked, follow, is_leaf, listed, standalone
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Tokenizer
 from clover_serve.chat.values import declared_types
-from clover_serve.errors import RequestError
+from clover_serve.util.errors import RequestError
 
 # Room to indent, but not for a model that has lost its way to write spaces until the limit.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,40}"}}

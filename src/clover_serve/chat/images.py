@@ -15,8 +15,8 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from clover_serve.chat.conversation import SentImage
 from clover_serve.chat.limits import MAX_ASPECT, MAX_JPEG_PIXELS, MAX_PIXELS
 from clover_serve.core import ImageRules, Picture
-from clover_serve.errors import RequestError
-from clover_serve.recent import Recent
+from clover_serve.util.errors import RequestError
+from clover_serve.util.lru import Recent
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 KEPT_BYTES = 256 * 2**20

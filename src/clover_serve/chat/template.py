@@ -12,7 +12,7 @@ from clover_serve.chat.conversation import Conversation, JsonObject, Message, Se
 from clover_serve.chat.images import count_tokens
 from clover_serve.chat.tokenizer import IMAGE, THINK, TURN, Tokenizer
 from clover_serve.core import ImageRules
-from clover_serve.errors import CloverError, RequestError, too_long
+from clover_serve.util.errors import CloverError, RequestError, too_long
 
 # With earlier reasoning dropped, each user message would rewrite the turns before it.
 _DEFAULT_VARIABLES = {"preserve_thinking": True}

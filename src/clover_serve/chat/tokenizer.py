@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tokenizers
 
-from clover_serve.errors import CloverError, too_long
+from clover_serve.util.errors import CloverError, too_long
 
 THINK, END_THINK = "<think>", "</think>"
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"

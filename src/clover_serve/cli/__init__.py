@@ -26,7 +26,7 @@ from clover_serve.cli import (
     serve,
     tune_drafter,
 )
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 VERBS = [
     serve,

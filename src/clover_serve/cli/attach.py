@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from clover_serve.cli.options import add_engine_flags
 from clover_serve.cli.serve import add_key_flag, port_number, serving
-from clover_serve.errors import CloverError
-from clover_serve.home import clover_home
+from clover_serve.util.errors import CloverError
+from clover_serve.util.home import clover_home
 
 if TYPE_CHECKING:
     from clover_serve.clients.connection import Connection

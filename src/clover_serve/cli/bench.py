@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, get_args
 from clover_serve import __version__
 from clover_serve.cli.options import Subparsers, add_engine_flags, positive_int
 from clover_serve.core import Mode
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 if TYPE_CHECKING:
     from clover_serve.bench.report import Report
@@ -91,7 +91,7 @@ def engine_flags(args: argparse.Namespace) -> list[str]:
 
 
 def this_machine() -> str:
-    from clover_serve import machine
+    from clover_serve.util import machine
 
     return f"{machine.chip()}, {machine.total_memory() / 2**30:.0f} GiB"
 
@@ -100,7 +100,7 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
     from clover_serve.bench import protocol, servers
     from clover_serve.bench.client import Client
     from clover_serve.bench.mlx_lm_view import require_runnable
-    from clover_serve.weights.store import resolve
+    from clover_serve.store.resolve import resolve
 
     plan = protocol.QUICK if args.quick else protocol.Plan()
     plan = replace(plan, contexts=args.context_sweep, concurrency=args.concurrency_sweep)

@@ -3,7 +3,7 @@
 import argparse
 
 from clover_serve.cli.options import Subparsers
-from clover_serve.weights.convert.recipe import RECIPES
+from clover_serve.convert.recipe import RECIPES
 
 WIDTHS = (3, 4, 5, 6, 8)
 
@@ -31,8 +31,8 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from clover_serve.weights.convert.job import convert
-    from clover_serve.weights.disk import amount
+    from clover_serve.convert.job import convert
+    from clover_serve.util.disk import amount
 
     recipe = RECIPES[args.recipe].changed(args.bits, args.expert_bits, args.head_bits)
     shares = convert(args.source, args.out, recipe)

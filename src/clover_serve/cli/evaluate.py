@@ -10,7 +10,7 @@ from clover_serve import __version__
 from clover_serve.bench.quality import CheckName
 from clover_serve.cli.bench import DEFAULT_MODEL, add_server_flags, engine_flags, this_machine
 from clover_serve.cli.options import Subparsers, engine_options
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 if TYPE_CHECKING:
     from clover_serve.bench.client import Client, Json
@@ -59,7 +59,7 @@ def _score_model(args: argparse.Namespace, checks: tuple[CheckName, ...], card: 
     from clover_serve.bench.quality.checks import Evaluator
     from clover_serve.bench.quality.perplexity import TEXTS, add_perplexity
     from clover_serve.bench.quality.scoring import score_in_subprocess
-    from clover_serve.weights.store import resolve
+    from clover_serve.store.resolve import resolve
 
     resolved = resolve(DEFAULT_MODEL if args.model is None else args.model, args.drafter)
     card.about |= {"machine": this_machine(), "model": resolved.name}

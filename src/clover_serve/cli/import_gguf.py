@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from clover_serve.cli.options import Subparsers
 
 if TYPE_CHECKING:
-    from clover_serve.weights.gguf import Choice
+    from clover_serve.convert.gguf import Choice
 
 ANSWERS: "dict[str, Choice]" = {
     "": "default",
@@ -43,7 +43,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from clover_serve.weights.gguf import Import
+    from clover_serve.convert.gguf import Import
 
     job = Import.open(args.file.expanduser())
     print(job.menu(), file=sys.stderr)

@@ -11,8 +11,8 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from clover_serve.weights.disk import amount
-    from clover_serve.weights.inventory import entries
+    from clover_serve.store.inventory import entries
+    from clover_serve.util.disk import amount
 
     rows = [("SIZE", "STATE", "KIND", "NAME")]
     rows += [

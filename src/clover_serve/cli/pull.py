@@ -22,6 +22,6 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from clover_serve.weights.store import pull
+    from clover_serve.store.resolve import pull
 
     pull(args.model, args.drafter, partial(print, flush=True), args.dry_run)

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 def anonymized(text: str, given: Sequence[Path] = ()) -> str:
     """The text without URLs, or the folders of any path: those can name a user, a host or an employer."""
-    from clover_serve.home import clover_home
+    from clover_serve.util.home import clover_home
 
     # A pattern cannot tell where a path with spaces ends, so those that are known go first.
     known = [Path.home(), Path.cwd(), clover_home(), Path(sys.prefix)]

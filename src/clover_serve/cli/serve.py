@@ -13,7 +13,7 @@ from clover_serve.cli.options import Subparsers, add_engine_flags, engine_option
 
 if TYPE_CHECKING:
     from clover_serve.api.server import HttpServer
-    from clover_serve.api.service import Served
+    from clover_serve.frontend.manager import Served
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -75,7 +75,7 @@ def serving(args: argparse.Namespace) -> Iterator[tuple["HttpServer", str]]:
     with listen(args.host, args.port, allow_remote=bool(args.api_key) or args.allow_unauthenticated) as port:
         from clover_serve.api.app import create_app
         from clover_serve.api.server import HttpServer
-        from clover_serve.api.service import Service
+        from clover_serve.frontend.manager import Service
 
         service = Service()
         hosts = [*own_names(args.host, port), *args.allow_host]
@@ -99,8 +99,8 @@ def _load_or_quit(args: argparse.Namespace) -> "Served":
 
 
 def _load(args: argparse.Namespace) -> "Served":
-    from clover_serve.api.loading import start_serving
-    from clover_serve.weights.store import resolve
+    from clover_serve.frontend.loading import start_serving
+    from clover_serve.store.resolve import resolve
 
     resolved = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
     return start_serving(resolved.name, engine_options(args, resolved.model, resolved.drafter))

@@ -49,12 +49,12 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from clover_serve.machine import SleepGuard
+    from clover_serve.store.resolve import resolve
     from clover_serve.training.builtin import builtin_entries
     from clover_serve.training.data import read_entries
     from clover_serve.training.fit import Recipe
     from clover_serve.training.tune import tune
-    from clover_serve.weights.store import resolve
+    from clover_serve.util.machine import SleepGuard
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that training is saved
     # The data comes first: a bad line should not cost a download.

@@ -10,7 +10,7 @@ import httpx
 
 from clover_serve.bench.client import Client, Json
 from clover_serve.clients.agents.base import Target
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 
 @dataclass(frozen=True)

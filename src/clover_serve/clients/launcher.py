@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from clover_serve.bench.client import LOOPBACK
 from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, Target
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 
 def find_program(agent: Agent) -> str:

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from clover_serve.bench.client import Json
 from clover_serve.clients.connection import Connection
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 HELP = '''\
 /new           forget the conversation

@@ -2,10 +2,10 @@
 
 from ..model.segment import Passes
 from ..model.state import int32
-from .drafters.base import Drafter, Rows
 from .prefill import prefill
-from .sampler import Chain, Rule
+from .sampling.sampler import Chain, Rule
 from .sequence import Sequence
+from .speculative.base import Drafter, Rows
 
 LAST_ROW = slice(-1, None)
 

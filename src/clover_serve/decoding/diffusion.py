@@ -6,12 +6,12 @@ import numpy as np
 from ..core import Logprobs
 from ..model.segment import Passes
 from ..model.state import int32
-from .drafters.base import Drafter
-from .guide import Allowed
+from .output import Scores, to_list
 from .prefill import prefill
-from .reply import Scores, to_list
-from .sampler import probability
+from .sampling.constraints import Allowed
+from .sampling.sampler import probability
 from .sequence import Sequence
+from .speculative.base import Drafter
 
 
 def decode_diffusion(

@@ -4,32 +4,33 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from clover_serve.model.draft.dflash import DFlash
+from clover_serve.model.draft.dflash2 import DFlash2
+from clover_serve.model.draft.mtp import Mtp
+from clover_serve.util.errors import RequestError
+
 from ..core import Mode, Request
-from ..errors import RequestError
 from ..model.config import BLOCK_SIZES
-from ..model.dflash import DFlash
-from ..model.dflash2 import DFlash2
-from ..model.mtp import Mtp
 from ..model.segment import Passes
 from ..model.target import Target
 from ..weights.checkpoint import Checkpoint
 from .causal import decode_causal
-from .controls import Controls
 from .diffusion import decode_diffusion
-from .drafters.adaptive import AdaptiveDrafter
-from .drafters.base import BlockDrafter, Drafter
-from .drafters.dflash import DFlashDrafter
-from .drafters.dflash2 import EdgeSelector
-from .drafters.listening import Listening
-from .drafters.mtp import MOST_ROWS, MtpDrafter
-from .drafters.preview import PreviewDrafter, PreviewReader
-from .drafters.selector import Selector
-from .guide import Grammars, Guide
-from .policy import WidthPolicy
-from .reply import Reply
-from .sampler import Sampler
+from .output import Reply
+from .sampling.constraints import Grammars, Guide
+from .sampling.controls import Controls
+from .sampling.params import Defaults, Settings, within
+from .sampling.sampler import Sampler
 from .sequence import Chunking, Sequence
-from .settings import Defaults, Settings, within
+from .speculative.adaptive import AdaptiveDrafter
+from .speculative.base import BlockDrafter, Drafter
+from .speculative.dflash import DFlashDrafter
+from .speculative.dflash2 import EdgeSelector
+from .speculative.mtp import MOST_ROWS, MtpDrafter
+from .speculative.policy import WidthPolicy
+from .speculative.prefill_only import Listening
+from .speculative.preview import PreviewDrafter, PreviewReader
+from .speculative.selector import Selector
 
 ADAPTIVE_ROWS = 8
 """The widest verify that is chosen unasked. More rows touch more experts, and have not paid on this model."""

@@ -6,8 +6,8 @@ import mlx.core as mx
 
 from ..model.segment import Passes, Segment, Trace
 from ..model.state import RestorePoint
-from .drafters.base import Drafter, Rows
 from .sequence import Sequence
+from .speculative.base import Drafter, Rows
 
 
 def prefill(

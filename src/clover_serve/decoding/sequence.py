@@ -11,11 +11,11 @@ from ..model.positions import Inlay, lag_at
 from ..model.segment import ALL_ROWS, Kind, Segment, Trace
 from ..model.state import Notes, RestorePoint, int32
 from ..model.target import Target
-from .controls import Steering, after_first, floats, forgotten, penalizes_twice
-from .guide import Allowed, Guide
-from .phases import PhaseTracker
-from .reply import Reply, Scores, Unread, to_list
-from .sampler import Chain, Rule, Sampler, Verdict
+from .output import Reply, Scores, Unread, to_list
+from .sampling.constraints import Allowed, Guide
+from .sampling.controls import Steering, after_first, floats, forgotten, penalizes_twice
+from .sampling.phases import PhaseTracker
+from .sampling.sampler import Chain, Rule, Sampler, Verdict
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import mlx.core as mx
 
-from .. import machine
+from clover_serve.util import machine
+
 from ..core import Precision
 from ..kernels.backend import on_gpu
 

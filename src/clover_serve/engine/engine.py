@@ -10,18 +10,19 @@ from queue import Empty, SimpleQueue
 
 import mlx.core as mx
 
+from clover_serve.util.errors import BusyError, CloverError, UnavailableError
+from clover_serve.util.machine import SleepGuard
+
 from ..core import EngineInfo, EngineOptions, EngineStats, Request
 from ..decoding.modes import Modes
-from ..errors import BusyError, CloverError, UnavailableError
-from ..machine import SleepGuard
 from ..weights.checkpoint import Checkpoint
 from ..weights.vision import TowerFiles
 from . import startup
 from .device import device_name, gpu_fault
+from .encoder import Sight
 from .job import Job, Listener
 from .memory import smallest_scratch
 from .scheduler import Scheduler
-from .sight import Sight
 
 log = logging.getLogger(__name__)
 

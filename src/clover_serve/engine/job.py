@@ -8,16 +8,17 @@ from contextlib import suppress
 import mlx.core as mx
 import numpy as np
 
+from clover_serve.decoding.output import Reply
+from clover_serve.decoding.sampling.params import Settings
+
 from ..core import Event, Failed, Sketch, Tokens
 from ..decoding.modes import Order
-from ..decoding.reply import Reply
 from ..decoding.sequence import Sequence
-from ..decoding.settings import Settings
 from ..model.positions import Inlay
 from ..model.segment import Passes, Segment, Trace
 from ..model.state import cache_capacity
+from .cache.prefix import TokenIds
 from .memory import Footprint
-from .prefixes import TokenIds
 
 log = logging.getLogger(__name__)
 

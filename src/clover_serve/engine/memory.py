@@ -4,13 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from clover_serve.offload.on_demand import ExpertSizes
+from clover_serve.util.disk import amount
+from clover_serve.util.errors import CloverError
+
 from ..decoding.sequence import Chunking
-from ..errors import CloverError
 from ..model.scratch import score_bytes
 from ..model.state import cache_capacity
 from ..weights.checkpoint import Checkpoint
-from ..weights.disk import amount
-from ..weights.on_demand import ExpertSizes
 
 GB = 10**9
 LEAST_SCRATCH, MOST_SCRATCH = GB, 6 * GB

@@ -9,17 +9,18 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from clover_serve.util.errors import CloverError
+
 from ..core import EngineStats, Picture
 from ..decoding.modes import Modes
-from ..errors import CloverError
 from ..model.state import cache_capacity
 from . import device
 from .batching import next_batch, prompt_limit
-from .disk import DiskCache
+from .cache.disk import DiskCache
+from .cache.manager import Warmth
+from .encoder import Sight
 from .job import Job
 from .memory import MemoryPlan
-from .sight import Sight
-from .warmth import Warmth
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,9 @@ import logging
 
 import mlx.core as mx
 
+from clover_serve.util.errors import CloverError
+
 from ..core import BackendName
-from ..errors import CloverError
 from . import cpu, metal
 from .backend import Backend, BackendUnavailableError, on_gpu
 from .dispatch import REFERENCE

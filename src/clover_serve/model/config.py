@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from .fields import Fields
+from clover_serve.util.json_fields import Fields
 
 MODEL_TYPES = ("clover_moe", "qwen3_5_moe", "qwen3_5")
 BLOCK_SIZES = (1, 2, 4, 8, 16, 32)

@@ -8,10 +8,11 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
+from clover_serve.util.json_fields import Fields
+
 from ..core import Picture
 from ..kernels import Kernels
 from ..kernels.operands import Matrix
-from .fields import Fields
 from .positions import Turns
 from .state import int32
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from ..api.openai.messages import SentMessage, SentTool
+from clover_serve.api.protocols.openai.messages import SentMessage, SentTool
+from clover_serve.util.errors import CloverError
+
 from ..chat.conversation import Conversation
-from ..errors import CloverError
 
 log = logging.getLogger(__name__)
 

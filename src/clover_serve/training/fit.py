@@ -15,11 +15,12 @@ from mlx import optimizers
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from tqdm import tqdm
 
+from clover_serve.decoding.sampling.params import Defaults
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
+
 from ..core import EngineOptions
-from ..decoding.settings import Defaults
-from ..errors import CloverError
 from ..model.config import TargetConfig
-from ..model.fields import Fields
 from ..weights.checkpoint import read_optional
 from ..weights.files import open_file
 from .batches import Batch, Dealer

@@ -1,9 +1,10 @@
-"""DFlash2's forward pass, with gradients, for many blocks at once. `model/dflash.py` is the one that serves."""
+"""DFlash2's forward pass, with gradients, for many blocks at once. `model/draft/dflash.py` is the one that serves."""
 
 import mlx.core as mx
 
+from clover_serve.model.draft.dflash_config import DFlash2Config
+
 from ..kernels.reference.dense import rms_norm, silu
-from ..model.dflash_config import DFlash2Config
 from .batches import Batch
 from .student import Changes, Student
 

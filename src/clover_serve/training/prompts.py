@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from clover_serve.util.errors import CloverError, RequestError
+
 from ..chat.template import ChatTemplate
 from ..chat.tokenizer import Tokenizer
-from ..errors import CloverError, RequestError
 from .data import Entry
 from .teacher import Example
 

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from ..model.dflash_config import DFlash2Config
+from clover_serve.model.draft.dflash_config import DFlash2Config
 
 FORMAT = "1"
 TAP_BYTES = 2  # bfloat16, which NumPy holds as its bits

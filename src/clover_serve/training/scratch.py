@@ -7,10 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from clover_serve.model.draft.dflash_config import DFlash2Config
+from clover_serve.util.json_fields import Fields
+
 from ..core import EngineOptions
 from ..model.config import TargetConfig
-from ..model.dflash_config import DFlash2Config
-from ..model.fields import Fields
 from .fit import Recipe, Trainer
 from .student import write_drafter
 from .teacher import Example, Teacher, collect

@@ -11,17 +11,18 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from clover_serve.model.draft.dflash2 import DFlash2
+from clover_serve.store.tuned import CONFIG, WEIGHTS
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
+
 from ..core import EngineOptions
-from ..errors import CloverError
 from ..kernels import Kernels
 from ..kernels.backend import on_gpu
 from ..kernels.operands import Matrix
-from ..model.dflash2 import DFlash2
-from ..model.fields import Fields
 from ..weights.checkpoint import Checkpoint
 from ..weights.dflash import drafter_tensors
 from ..weights.files import open_tensors
-from ..weights.tuned import CONFIG, WEIGHTS
 from .samples import Ints, Sample
 
 Changes = dict[str, mx.array]

@@ -9,10 +9,11 @@ import mlx.core as mx
 import numpy as np
 from tqdm import tqdm
 
+from clover_serve.decoding.output import Reply
+from clover_serve.model.draft.dflash2 import DFlash2
+
 from ..core import EngineOptions, Request
-from ..decoding.reply import Reply
 from ..engine import startup
-from ..model.dflash2 import DFlash2
 from ..model.segment import Segment, run_alone
 from ..model.state import int32
 from ..weights.checkpoint import Checkpoint

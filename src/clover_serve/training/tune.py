@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from clover_serve.model.draft.dflash_config import DFlash2Config, is_dflash2
+from clover_serve.store.tuned import fingerprint, install, tuned_drafter, tuned_folder
+from clover_serve.util.disk import amount
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
+
 from ..core import EngineOptions
-from ..errors import CloverError
 from ..model.config import TargetConfig
-from ..model.dflash_config import DFlash2Config, is_dflash2
-from ..model.fields import Fields
-from ..weights.disk import amount
 from ..weights.files import weight_files
-from ..weights.tuned import fingerprint, install, tuned_drafter, tuned_folder
 from .data import Entry
 from .fit import Recipe, Trainer
 from .prompts import Split, check_room, encode, split

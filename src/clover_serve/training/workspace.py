@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import CloverError
-from ..home import clover_home
-from ..weights.disk import amount
+from clover_serve.util.disk import amount
+from clover_serve.util.errors import CloverError
+from clover_serve.util.home import clover_home
 
 log = logging.getLogger(__name__)
 

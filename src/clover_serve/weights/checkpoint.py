@@ -4,15 +4,16 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from clover_serve.model.draft.common import Span
+from clover_serve.model.draft.dflash import DFlash
+from clover_serve.model.draft.dflash_config import read_drafter_config
+from clover_serve.model.draft.mtp import Mtp
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
+
 from ..core import EngineOptions
-from ..errors import CloverError
 from ..kernels import Kernels
 from ..model.config import TargetConfig
-from ..model.dflash import DFlash
-from ..model.dflash_config import read_drafter_config
-from ..model.drafting import Span
-from ..model.fields import Fields
-from ..model.mtp import Mtp
 from ..model.target import Target
 from .dflash import build_dflash, drafter_tensors
 from .files import open_tensors

@@ -2,8 +2,9 @@
 
 import mlx.core as mx
 
+from clover_serve.model.draft.common import Head
+
 from ..kernels.operands import Matrix
-from ..model.drafting import Head
 from ..model.layers import Mlp
 from .matrices import quantize_for_drafting
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
-from ..errors import CloverError
-from ..model.fields import LARGEST_FILE, Fields
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import LARGEST_FILE, Fields
 
 INDEX = "model.safetensors.index.json"
 AGAIN = "Download or convert the model again."

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from clover_serve.model.draft.common import Span
+from clover_serve.model.draft.mtp import Mtp
+
 from ..model.attention import Attention
-from ..model.drafting import Span
 from ..model.layers import Moe
-from ..model.mtp import Mtp
 from ..model.target import Target
 from .drafting import shrink, shrink_mlp, trim_head, whole_head
 from .files import open_file

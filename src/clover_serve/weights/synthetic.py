@@ -6,11 +6,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from clover_serve.model.draft.dflash_config import DFlash2Config
+from clover_serve.util.json_fields import Fields
+
 from ..kernels import Kernels
 from ..kernels.operands import Matrix
 from ..model.config import TargetConfig
-from ..model.dflash_config import DFlash2Config
-from ..model.fields import Fields
 from .checkpoint import Checkpoint
 from .dflash import build_dflash
 from .target import build_target

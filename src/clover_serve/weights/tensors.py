@@ -8,7 +8,8 @@ from typing import TypeVar
 import mlx.core as mx
 from tqdm import tqdm
 
-from ..errors import CloverError
+from clover_serve.util.errors import CloverError
+
 from ..kernels.operands import Matrix
 from .files import AGAIN
 

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from clover_serve.convert.gguf import import_once
+from clover_serve.convert.gguf.header import GgufFile
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
+
 from ..core import EngineOptions, ImageRules
-from ..errors import CloverError
 from ..kernels import Kernels
 from ..kernels.backend import on_gpu
 from ..kernels.operands import Matrix
-from ..model.fields import Fields
 from ..model.target import Target
 from ..model.vision import CHANNELS, FRAMES, Block, LayerNorm, Linear, Merger, Tower, VisionConfig
 from .checkpoint import read_optional
 from .files import open_tensors
-from .gguf import import_once
-from .gguf.header import GgufFile
 from .target import PREFIX
 from .tensors import Tensors
 

@@ -13,7 +13,7 @@ from clover_serve.bench.prompts import Ruler
 from clover_serve.bench.quality import CheckName, grading, material
 from clover_serve.bench.quality.material import MATERIAL, TOOLS
 from clover_serve.bench.quality.scorecard import Score, Scorecard
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "none"}

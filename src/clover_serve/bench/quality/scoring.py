@@ -12,10 +12,10 @@ from tqdm import tqdm
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions
 from clover_serve.engine import startup
-from clover_serve.errors import CloverError
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
 from clover_serve.model.target import Target
+from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
 
 CHUNK_ROWS = 128  # each row has logits, which take a megabyte in Clover

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clover_serve.home import clover_home
+from clover_serve.util.home import clover_home
 
 # The server takes any model name. A fixed one lets a saved session go on after the model is changed.
 MODEL = "clover"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, own_folder
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 _LEAST_CONTEXT = 64_000
 _SETTINGS = f"""\

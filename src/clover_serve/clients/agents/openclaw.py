@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, merged, own_folder
 from clover_serve.clients.agents.pi import provider
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 
 def prepare(target: Target, arguments: Sequence[str]) -> Launch:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, merged
-from clover_serve.errors import CloverError
+from clover_serve.util.errors import CloverError
 
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
 

@@ -9,7 +9,8 @@ does not depend on how many rows share the call, nor on the number of threads.
 import ctypes
 import os
 
-from ...errors import CloverError
+from clover_serve.util.errors import CloverError
+
 from ..backend import Backend, Operation
 from . import attention, choosing, dense, recurrence
 from .arrays import NotServedError

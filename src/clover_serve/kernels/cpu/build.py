@@ -11,7 +11,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ...home import clover_home
+from clover_serve.util.home import clover_home
+
 from ..backend import BackendUnavailableError
 
 SOURCES = Path(__file__).parent / "csrc"

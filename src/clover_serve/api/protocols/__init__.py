@@ -1,0 +1,1 @@
+"""The protocols, a folder for each, and what they share: request fields and content blocks."""

@@ -1,0 +1,177 @@
+"""A Messages request, as it is sent and as an order."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from clover_serve.api.protocols.fields import (
+    IMAGE_TYPES,
+    Body,
+    Controlled,
+    Fields,
+    Many,
+    OutputFormat,
+    Part,
+    Parts,
+    Schema,
+    Stops,
+    Thinking,
+    message_of,
+    or_text,
+    text_of,
+)
+from clover_serve.chat.choice import ToolChoice
+from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
+from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.core import ControlsName
+from clover_serve.frontend.request import Order
+from clover_serve.util.errors import RequestError
+
+# Claude Code's first system block holds a fingerprint that changes, which would make every prompt a new one.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+
+LIMIT_TO_THINK = 4096
+UNASKED_BUDGET = 4096
+"""Reasoning that the client did not ask for is a silence to it, so it takes at most this, or half the limit."""
+
+
+class SentBlock(Part):
+    known_types = ("text", "thinking", "tool_use", "tool_result", *IMAGE_TYPES)
+
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: Parts = Field(default=[])
+    is_error: bool = False
+
+    def as_result(self) -> Message:
+        result = message_of("tool", self.content, call_id=self.tool_use_id)
+        if not self.is_error:
+            return result
+        pieces = result.pieces and ("Error: ", *result.pieces)
+        return replace(result, content=f"Error: {result.content}", pieces=pieces)
+
+
+class SentTurn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Many[SentBlock], or_text(list[SentBlock], "text")] = Field(default=[])
+
+    def as_messages(self) -> Iterator[Message]:
+        spoken: list[Part] = [block for block in self.content if block.type not in _NOT_SPOKEN]
+        if self.role == "assistant":
+            uses = [block for block in self.content if block.type == "tool_use"]
+            calls = tuple(ToolCall(use.name, read_arguments(use.input), use.id) for use in uses)
+            yield Message("assistant", text_of(spoken, ""), "".join(b.thinking for b in self.content), calls)
+            return
+        results = [block.as_result() for block in self.content if block.type == "tool_result"]
+        yield from results
+        if spoken or not results:
+            yield message_of(self.role, spoken)
+
+
+class DeclaredTool(Fields):
+    """A tool of any `type` but `custom` is one that only its provider could run, and is skipped."""
+
+    known_types = ("custom",)
+
+    type: str = "custom"
+    name: str = ""
+    description: str | None = None
+    input_schema: Schema | None = None
+    strict: bool = False
+
+    def as_tool(self) -> Tool:
+        if not self.name:
+            raise RequestError("A tool needs a name.", param="tools")
+        return Tool(self.name, self.description, self.input_schema, self.strict)
+
+
+class ToolUse(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def as_choice(self) -> ToolChoice:
+        parallel = not self.disable_parallel_tool_use
+        if self.type == "tool":
+            return ToolChoice("required", (self.name,), parallel=False)
+        return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
+
+
+class ThinkingConfig(Fields):
+    type: str = Field(default="enabled", description="Any type but `disabled` switches thinking on.")
+    budget_tokens: int | None = Field(default=None, ge=0)
+
+
+class OutputConfig(Fields):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(Thinking, Controlled):
+    """The fields that make the prompt."""
+
+    messages: Many[SentTurn] = Field(min_length=1)
+    system: Parts = Field(default=[])
+    tools: Many[DeclaredTool] = Field(default=[], max_length=MAX_TOOLS)
+    thinking: ThinkingConfig | None = None
+    max_tokens: int = 0
+    output_config: OutputConfig = OutputConfig()
+
+    def thinks_unasked(self, controls: ControlsName | None) -> bool:
+        """Whether to think though the request does not ask: without that, Clover seldom calls its tools."""
+        chosen = (
+            self.thinking
+            or self.output_config.effort == "none"
+            or self.chat_template_kwargs.get("enable_thinking") is not None
+        )
+        has_tools = any(tool.type == "custom" for tool in self.tools)
+        agent = (self.controls or controls) != "checkpoint"
+        return agent and has_tools and not chosen and self.max_tokens >= LIMIT_TO_THINK
+
+    def as_conversation(self, controls: ControlsName | None) -> Conversation:
+        """`controls` are those for a request that names none."""
+        thinks = self.thinking.type != "disabled" if self.thinking else self.thinks_unasked(controls)
+        system = [_BILLING_HEADER.sub("", part.as_text()) for part in self.system]
+        messages = [Message("system", text) for text in system if text]
+        messages += [message for turn in self.messages for message in turn.as_messages()]
+        last = messages[-1]
+        is_prefill = last == Message("assistant", last.content)
+        return Conversation(
+            tuple(messages[:-1] if is_prefill else messages),
+            tuple(tool.as_tool() for tool in self.tools if tool.type == "custom"),
+            self.variables(None if thinks else "none"),
+            prefill=last.content if is_prefill else "",
+        )
+
+
+class MessagesBody(CountBody, Body):
+    max_tokens: int
+    stop_sequences: Stops = Field(default=[])
+    tool_choice: ToolUse = ToolUse()
+    output_format: OutputFormat = Field(
+        default=OutputFormat(), description="An older name for output_config.format."
+    )
+
+    def as_order(self, controls: ControlsName | None) -> Order:
+        budget = self.thinking.budget_tokens if self.thinking else None
+        if budget is None or self.thinking_budget is not None:
+            budget = self.budget(self.output_config.effort)
+        if budget is None and self.thinks_unasked(controls):
+            budget = min(UNASKED_BUDGET, self.max_tokens // 2)
+        return Order(
+            self.as_conversation(controls),
+            self.engine_request(self.max_tokens),
+            self.stop_sequences,
+            self.tool_choice.as_choice(),
+            schema=(self.output_config.format or self.output_format).as_schema("output_config.format"),
+            schema_param="output_config.format",
+            thinking_budget=budget,
+            controls=self.controls,
+        )

@@ -1,0 +1,103 @@
+"""POST /v1/messages, and its count_tokens."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from clover_serve.api.errors import anthropic_error
+from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
+from clover_serve.api.protocols.blocks import Block, BlockTranslation
+from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.parser import Ending
+from clover_serve.frontend.generation import Generation
+from clover_serve.frontend.manager import Served
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def count_tokens(body: JsonObject, served: Served) -> JsonObject:
+    conversation = CountBody.model_validate(body).as_conversation(served.controls)
+    return {"input_tokens": len(served.render(conversation).tokens)}
+
+
+class Messages(BlockTranslation):
+    def __init__(self, body: JsonObject, served: Served) -> None:
+        fields = MessagesBody.model_validate(body)
+        controls = served.controls or ("checkpoint" if fields.accept == "threshold" else None)
+        self.order, self.stream = fields.as_order(controls), fields.stream
+        self._sends_reasoning = not fields.thinks_unasked(controls)
+        self._blocks = []
+        self._head = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": served.name,
+        }
+
+    def opening(self, generation: Generation) -> str:
+        # How much is cached is not known yet. The counts in `message_delta` replace these.
+        empty: JsonObject = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(generation),
+        }
+        return self._frame({"type": "message_start", "message": self._head | empty})
+
+    def keep_alive(self, generation: Generation) -> str:
+        return self._frame({"type": "ping"})
+
+    def failure(self, message: str) -> str:
+        return self._frame(anthropic_error(500, message))
+
+    def _opened(self, block: Block) -> list[JsonObject]:
+        return [{"type": "content_block_start", "index": block.index, "content_block": _block_json(block)}]
+
+    def _grown(self, block: Block, text: str) -> list[JsonObject]:
+        kind, field = _DELTAS[block.kind]
+        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}]
+
+    def _closed(self, block: Block) -> list[JsonObject]:
+        return [{"type": "content_block_stop", "index": block.index}]
+
+    def _ended(self, ending: Ending, generation: Generation) -> list[JsonObject]:
+        last = {"type": "message_delta", "delta": _stop(ending, generation), **_totals(generation)}
+        return [last, {"type": "message_stop"}]
+
+    def _reply(self, blocks: Sequence[Block], ending: Ending, generation: Generation) -> JsonObject:
+        content = [_block_json(block) for block in blocks]
+        return {**self._head, "content": content, **_stop(ending, generation), **_totals(generation)}
+
+
+def _block_json(block: Block) -> JsonObject:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    if block.kind == "content":
+        return {"type": "text", "text": block.text}
+    arguments = json.loads(block.text or "{}")
+    return {"type": "tool_use", "id": f"toolu{block.id}", "name": block.name, "input": arguments}
+
+
+def _stop(ending: Ending, generation: Generation) -> JsonObject:
+    matched = generation.choices[0].reply.stops.matched if ending == "stop" else None
+    return {"stop_reason": "stop_sequence" if matched else _STOP_REASONS[ending], "stop_sequence": matched}
+
+
+def _usage(generation: Generation) -> JsonObject:
+    cached = generation.timings.cache_n
+    return {
+        "input_tokens": generation.prompt_tokens - cached,  # unlike OpenAI's count, it excludes the cached
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": generation.reply_tokens,
+    }
+
+
+def _totals(generation: Generation) -> JsonObject:
+    return {"usage": _usage(generation), "timings": asdict(generation.timings)}

@@ -1,0 +1,97 @@
+"""A reply as a row of blocks that open, grow and close, which is how Responses and Messages both stream."""
+
+import secrets
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from clover_serve.api.exchange import Translation, to_json
+from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Reasoning
+from clover_serve.chat.parser import Ending
+from clover_serve.frontend.generation import Generation, Step
+
+Kind = Literal["reasoning", "content", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""  # of the function that a call names
+    id: str = field(
+        default_factory=lambda: secrets.token_hex(12)
+    )  # some clients keep only letters and digits
+    pieces: list[str] = field(default_factory=list)
+    cut: bool = False  # the reply ended inside it
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockTranslation(Translation):
+    """Each hook gives its events as objects, whose `type` also names the event."""
+
+    _blocks: list[Block]
+    _open: Block | None = None
+    _sends_reasoning = True
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[JsonObject]: ...
+
+    @abstractmethod
+    def _grown(self, block: Block, text: str) -> list[JsonObject]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[JsonObject]: ...
+
+    @abstractmethod
+    def _ended(self, ending: Ending, generation: Generation) -> list[JsonObject]: ...
+
+    @abstractmethod
+    def _reply(self, blocks: Sequence[Block], ending: Ending, generation: Generation) -> JsonObject: ...
+
+    def whole(self, steps: Sequence[Step], generation: Generation) -> JsonObject:
+        for step in steps:
+            list(self._advance(step))
+        return self._reply(self._finished_blocks(), steps[-1].ending or "stop", generation)
+
+    def events(self, step: Step, generation: Generation) -> str:
+        events = list(self._advance(step))
+        return self._frame(*events, *(self._ended(step.ending, generation) if step.ending else ()))
+
+    def _finished_blocks(self) -> list[Block]:
+        return [block for block in self._blocks if not (block.cut and block.kind == "call")]
+
+    def _frame(self, *events: JsonObject) -> str:
+        return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
+
+    def _advance(self, step: Step) -> Iterator[JsonObject]:
+        for delta in step.deltas:
+            if isinstance(delta, CallStart):
+                yield from self._start("call", delta.name)
+            elif isinstance(delta, CallEnd):
+                yield from self._close()
+            elif self._sends_reasoning or not isinstance(delta, Reasoning):
+                if not isinstance(delta, Arguments):
+                    kind: Kind = "reasoning" if isinstance(delta, Reasoning) else "content"
+                    if self._open is None or self._open.kind != kind:
+                        yield from self._start(kind)
+                self._blocks[-1].pieces.append(delta.text)
+                yield from self._grown(self._blocks[-1], delta.text)
+        if step.ending and self._open:
+            self._open.cut = step.ending == "length"
+            yield from self._close()
+
+    def _start(self, kind: Kind, name: str = "") -> Iterator[JsonObject]:
+        yield from self._close()
+        self._open = Block(kind, len(self._blocks), name)
+        self._blocks.append(self._open)
+        yield from self._opened(self._open)
+
+    def _close(self) -> Iterator[JsonObject]:
+        if self._open:
+            yield from self._closed(self._open)
+        self._open = None

@@ -1,0 +1,212 @@
+"""The request fields that the protocols share. The engine checks their ranges."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
+from clover_serve.chat.limits import MAX_SCHEMA_BYTES
+from clover_serve.core import Acceptance, ControlsName, Mode, Request
+from clover_serve.util.errors import RequestError
+
+T = TypeVar("T")
+
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+IMAGE_TYPES = ("image_url", "input_image", "image")
+_DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
+
+# The model has no levels of effort, so a level is a limit on its reasoning. Higher levels set none.
+EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
+
+
+def _within_size(schema: JsonObject) -> JsonObject:
+    if len(json.dumps(schema, separators=(",", ":"))) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"the schema is over {MAX_SCHEMA_BYTES // 2**10} KiB; simplify it")
+    return schema
+
+
+Many = Annotated[list[T], Field(fail_fast=True)]  # a fault for each of many items would take much memory
+Schema = Annotated[JsonObject, AfterValidator(_within_size)]
+Stops = Annotated[Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
+
+
+def or_text(full_form: Any, field: str) -> BeforeValidator:
+    """Lets a string stand for a list of one object, which holds it as `field`."""
+    return BeforeValidator(
+        lambda value: [{field: value}] if isinstance(value, str) else value,
+        json_schema_input_type=str | full_form,
+    )
+
+
+class Fields(BaseModel):
+    """An object in a request. Types are not coerced, unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    # If set, an object of any other `type` keeps only that: its fields may reuse our names for other things.
+    known_types: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if cls.known_types and isinstance(kind := value.get("type"), str) and kind not in cls.known_types:
+            return {"type": kind} | ({"text": text} if isinstance(text := value.get("text"), str) else {})
+        return {key: item for key, item in value.items() if item is not None}
+
+
+class Part(Fields):
+    """A piece of a message. One that the model cannot read becomes the note `[TYPE omitted]`."""
+
+    known_types: ClassVar[tuple[str, ...]] = ("text", "refusal", *IMAGE_TYPES)
+
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+    # These take any value, since only a model that reads images may refuse one.
+    image_url: Any = Field(default=None, description="An image as a base64 `data:` URL, bare or under `url`.")
+    source: Any = Field(default=None, description="In Messages, an image in base64, under `data`.")
+
+    def as_image(self) -> SentImage:
+        match self.source or self.image_url:
+            case {"data": str(data)}:
+                return SentImage(data)
+            case {"url": str(url)} | str(url) if head := _DATA_URL.match(url):
+                return SentImage(url[head.end() :])
+        return SentImage(None)
+
+    def as_text(self) -> str:
+        text = self.refusal if self.text is None else self.text
+        if text is None and self.type != "text":
+            return f"[{self.type} omitted]"  # agents resend their history, so a refusal would be for good
+        return text or ""
+
+
+def _as_part(part: Any) -> Any:
+    return {"text": part} if isinstance(part, str) else part
+
+
+Parts = Annotated[Many[Annotated[Part, BeforeValidator(_as_part)]], or_text(list[Part], "text")]
+
+
+def text_of(parts: Sequence[Part], separator: str = "\n") -> str:
+    return separator.join(part.as_text() for part in parts)
+
+
+def message_of(role: Role, parts: Sequence[Part], separator: str = "\n", **more: Any) -> Message:
+    """The templates take images only from users and tools."""
+    pieces: list[str | SentImage] = []
+    if role in ("user", "tool") and any(part.type in IMAGE_TYPES for part in parts):
+        for are_images, group in groupby(parts, lambda part: part.type in IMAGE_TYPES):
+            run = list(group)
+            pieces += map(Part.as_image, run) if are_images else [text_of(run, separator)]
+    return Message(role, text_of(parts, separator), pieces=tuple(pieces), **more)
+
+
+class OutputFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema_: Schema | None = Field(default=None, alias="schema")
+
+    def as_schema(self, param: str) -> JsonObject | None:
+        if self.type == "json_schema" and self.schema_ is None:
+            raise RequestError(f"{param} has the type json_schema; give its schema too.", param=param)
+        return None if self.type == "text" else {"type": "object"} if self.schema_ is None else self.schema_
+
+
+class Settings(Fields):
+    """The fields that pass to the engine's request, under its names."""
+
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool = Field(default=False, description="Go on past end tokens, to the limit.")
+    decode: Mode | None = Field(default=None, description="The decoding mode. /health lists those available.")
+    draft_width: int | None = Field(
+        default=None, description="Rows per verify. Given, it turns adaptation off."
+    )
+    accept: Acceptance = Field(
+        default="exact", description="`threshold` keeps more drafts, and changes the reply."
+    )
+    block_size: int | None = Field(default=None, description="Diffusion's block length.")
+    threshold: float | None = Field(
+        default=None, description="The confidence above which diffusion fixes a token."
+    )
+
+
+class Controlled(Fields):
+    controls: ControlsName | None = Field(
+        default=None,
+        description="`agent` fits the model's default penalties and bonuses to long turns with tools. "
+        "`checkpoint` applies them as its authors do.",
+    )
+
+
+class Body(Controlled, Settings):
+    """What every generating request may hold."""
+
+    model: str = Field(default="", description="Any name is accepted.")
+    stream: bool = False
+    repeat_penalty: float | None = Field(default=None, description="Another name for repetition_penalty.")
+
+    def engine_request(self, max_tokens: int | None, **more: Any) -> Request:
+        settings = {name: getattr(self, name) for name in Settings.model_fields}
+        if self.repetition_penalty is None:
+            settings["repetition_penalty"] = self.repeat_penalty
+        return Request(prompt=(), max_tokens=max_tokens, **settings, **more)
+
+
+class Thinking(Fields):
+    """The extras that steer the reasoning, beside each protocol's own."""
+
+    thinking_budget: int | None = Field(default=None, ge=0, description="The most tokens of reasoning.")
+    chat_template_kwargs: JsonObject = Field(
+        default={}, description="Variables for the template, such as enable_thinking."
+    )
+
+    def variables(self, effort: str | None) -> JsonObject:
+        own = {"enable_thinking": False} if effort == "none" else {}
+        return own | {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
+
+    def budget(self, effort: str | None) -> int | None:
+        return EFFORT_BUDGETS.get(effort or "") if self.thinking_budget is None else self.thinking_budget
+
+
+def refuse_unsupported(body: JsonObject, options: Mapping[str, tuple[Any, ...]]) -> None:
+    """`options` would change the reply and are not implemented. With each go the values that ask for nothing."""
+    for name, harmless in options.items():
+        if body.get(name) is not None and body[name] not in harmless:
+            instead = "".join(f", or send {json.dumps(value)}" for value in harmless)
+            raise unsupported(f"This value of {name} is not supported; leave it out{instead}.", name)
+
+
+def unsupported(message: str, param: str) -> RequestError:
+    return RequestError(message, param=param, code="unsupported_value")
+
+
+def first_fault(error: ValidationError) -> tuple[str, str]:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    # The keys of logit_bias are the client's own text, and `param` goes into the log.
+    place = fault["loc"][:1] if fault["loc"][:1] == ("logit_bias",) else fault["loc"]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+    reason = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+    return param, f"{param}: {reason.removeprefix('Value error, ')}."

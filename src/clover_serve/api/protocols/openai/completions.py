@@ -1,0 +1,65 @@
+"""POST /v1/completions."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, WithJsonSchema
+
+from clover_serve.api.protocols.fields import refuse_unsupported, unsupported
+from clover_serve.api.protocols.openai.envelope import Envelope, finite
+from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
+from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.deltas import Content
+from clover_serve.chat.tokenizer import Detokenizer
+from clover_serve.core import MAX_LOGPROBS
+from clover_serve.frontend.generation import Step
+from clover_serve.frontend.manager import Served
+from clover_serve.util.errors import RequestError
+
+
+class CompletionBody(CommonBody):
+    prompt: Annotated[
+        Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "integer"}}]})
+    ]
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+
+
+class Completion(Envelope):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: JsonObject, served: Served) -> None:
+        refuse_unsupported(body, UNSUPPORTED)
+        fields = CompletionBody.model_validate(body)
+        self.order = fields.order(_prompt(fields.prompt), logprobs=fields.logprobs)
+        self._prepare_reply(fields, served)
+        self._texts = [Detokenizer(served.tokenizer) for _ in range(fields.n)]
+        self._offsets = [0] * fields.n  # of each reply's next token, in characters
+
+    def _payload(self, step: Step) -> JsonObject:
+        return {"text": "".join(delta.text for delta in step.deltas if isinstance(delta, Content))}
+
+    def _logprobs(self, step: Step) -> JsonObject:
+        offsets = []
+        for token in step.tokens:
+            offsets.append(self._offsets[step.index])
+            self._offsets[step.index] += len(self._texts[step.index].add(token))
+        return {
+            "tokens": [self._label(token) for token in step.tokens],
+            "token_logprobs": [finite(entry.chosen) for entry in step.logprobs],
+            # This protocol always lists the chosen token, even when it is not among the best.
+            "top_logprobs": [
+                {self._label(id_): finite(logprob) for id_, logprob in (*entry.top, (token, entry.chosen))}
+                for token, entry in zip(step.tokens, step.logprobs, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _prompt(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt):
+        if len(prompt) > 1:
+            raise unsupported("Several prompts in one request are not supported; send one each.", "prompt")
+        prompt = prompt[0]
+    if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(item) is int for item in prompt)):
+        return prompt
+    raise RequestError("prompt must be a string or a list of token ids.", param="prompt")

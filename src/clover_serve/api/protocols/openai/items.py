@@ -1,0 +1,178 @@
+"""A Responses request, as it is sent and as an order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from clover_serve.api.protocols.fields import (
+    Body,
+    Fields,
+    Many,
+    OutputFormat,
+    Parts,
+    Schema,
+    Thinking,
+    message_of,
+    or_text,
+    text_of,
+    unsupported,
+)
+from clover_serve.api.protocols.openai.fields import ToolUse
+from clover_serve.api.protocols.openai.messages import ROLES
+from clover_serve.chat.conversation import (
+    Conversation,
+    JsonObject,
+    Message,
+    Tool,
+    ToolCall,
+    qualified,
+    read_arguments,
+)
+from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.frontend.request import Order
+from clover_serve.util.errors import RequestError
+
+CUSTOM_PARAMETERS: JsonObject = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+}
+"""A custom tool takes free text. The model knows only functions, so it is shown one with a single string."""
+
+
+class Item(Fields):
+    """An item of any other type records the work of a hosted tool, and is skipped."""
+
+    known_types = (
+        "message",
+        "reasoning",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+    )
+
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Parts = Field(default=[])
+    summary: Parts = Field(default=[])
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
+    arguments: Any = None
+    input: str = ""
+    output: Parts = Field(default=[])
+
+    def as_message(self) -> Message | None:
+        match self.type:
+            case "message":
+                return message_of(ROLES[self.role], self.content, "" if self.role == "assistant" else "\n")
+            case "reasoning":
+                return Message("assistant", reasoning=text_of(self.content or self.summary))
+            case "function_call" | "custom_tool_call":
+                sent = self.arguments if self.type == "function_call" else {"input": self.input}
+                call = ToolCall(qualified(self.namespace, self.name), read_arguments(sent), self.call_id)
+                return Message("assistant", tool_calls=(call,))
+            case "function_call_output" | "custom_tool_call_output":
+                return message_of("tool", self.output, call_id=self.call_id)
+            case "item_reference":
+                raise unsupported(
+                    "Nothing is stored here; set store to false, and send items whole.", "input"
+                )
+        return None
+
+
+class Function(Fields):
+    """A tool of a `type` that only its provider could run, such as web search, is skipped."""
+
+    known_types = ("function", "custom", "namespace")
+
+    type: str = "function"
+    name: str = ""
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+    def as_tools(self, namespace: str | None = None) -> list[Tool]:
+        if self.type not in ("function", "custom"):
+            return []
+        if not self.name:
+            raise RequestError("A tool needs a name beside its type.", param="tools")
+        parameters = CUSTOM_PARAMETERS if self.type == "custom" else self.parameters
+        return [Tool(qualified(namespace, self.name), self.description, parameters, self.strict, namespace)]
+
+
+class ToolOrNamespace(Function):
+    tools: Many[Function] = Field(default=[], max_length=MAX_TOOLS)
+
+    def as_tools(self, namespace: str | None = None) -> list[Tool]:
+        if self.type != "namespace":
+            return super().as_tools()
+        tools = [tool for function in self.tools for tool in function.as_tools(self.name)]
+        if tools and self.description:  # the prompt has no place for a group, so its first tool speaks for it
+            about = f"{tools[0].description or ''}\n\nAbout the {self.name} tools: {self.description}"
+            tools[0] = replace(tools[0], description=about.lstrip())
+        return tools
+
+
+class Effort(Fields):
+    effort: str | None = Field(default=None, description="`none` switches thinking off; low levels limit it.")
+
+
+class Text(Fields):
+    format: OutputFormat = OutputFormat()
+
+
+class ResponsesBody(ToolUse, Thinking, Body):
+    input: Annotated[Many[Item], or_text(list[Item], "content")]
+    instructions: str | None = None
+    tools: Many[ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)
+    max_output_tokens: int | None = None
+    reasoning: Effort = Effort()
+    text: Text = Text()
+    prompt_cache_key: str | None = Field(
+        default=None, description="Lets a compaction request reuse the cache."
+    )
+
+    def as_order(self) -> Order:
+        tools = tuple(tool for sent in self.tools for tool in sent.as_tools())
+        if len(tools) > MAX_TOOLS:
+            raise RequestError(f"tools holds more than {MAX_TOOLS} functions; send fewer.", param="tools")
+        system = [Message("system", self.instructions)] if self.instructions else []
+        return Order(
+            Conversation((*system, *_turns(self.input)), tools, self.variables(self.reasoning.effort)),
+            self.engine_request(self.max_output_tokens),
+            tool_choice=self.as_choice(),
+            schema=self.text.format.as_schema("text.format"),
+            schema_param="text.format",
+            thinking_budget=self.budget(self.reasoning.effort),
+            conversation_key=self.prompt_cache_key,
+            controls=self.controls,
+        )
+
+
+def _turns(items: Sequence[Item]) -> Iterator[Message]:
+    """One turn of the assistant's comes back as several items: its reasoning, its text, and each call."""
+    run: list[Message] = []
+    for message in filter(None, map(Item.as_message, items)):
+        starts_anew = message.role != "assistant" or (message.reasoning and run and not run[-1].reasoning)
+        if run and starts_anew:
+            yield _joined(run)
+            run = []
+        if message.role == "assistant":
+            run.append(message)
+        else:
+            yield message
+    if run:
+        yield _joined(run)
+
+
+def _joined(run: Sequence[Message]) -> Message:
+    return Message(
+        "assistant",
+        "\n\n".join(message.content for message in run if message.content),
+        "\n\n".join(message.reasoning for message in run if message.reasoning),
+        tuple(call for message in run for call in message.tool_calls),
+    )

@@ -1,0 +1,93 @@
+"""Chat Completions' messages and tools, as they are sent and as the conversation holds them."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from clover_serve.api.protocols.fields import Fields, Many, Parts, Schema, Thinking, message_of
+from clover_serve.chat.conversation import Conversation, Message, Role, Tool, ToolCall, read_arguments
+from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.util.errors import RequestError
+
+ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+class CalledFunction(Fields):
+    name: str = ""
+    arguments: Any = None
+
+
+class SentCall(Fields):
+    id: str = ""
+    function: CalledFunction | None = None
+
+
+class SentMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Parts = Field(default=[])
+    reasoning_content: str = ""
+    reasoning: str = Field(default="", description="Another name for reasoning_content.")
+    tool_calls: Many[SentCall] = Field(default=[])
+    tool_call_id: str = ""
+
+    def as_message(self) -> Message:
+        calls = tuple(
+            ToolCall(call.function.name, read_arguments(call.function.arguments), call.id)
+            for call in self.tool_calls
+            if call.function
+        )
+        reasoning = self.reasoning_content or self.reasoning
+        # The templates join this protocol's parts with nothing between them.
+        return message_of(
+            ROLES[self.role],
+            self.content,
+            "",
+            reasoning=reasoning,
+            tool_calls=calls,
+            call_id=self.tool_call_id,
+        )
+
+
+class DeclaredFunction(Fields):
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+
+class SentTool(Fields):
+    """A tool of any `type` but `function` is skipped."""
+
+    known_types = ("function",)
+
+    type: str = "function"
+    function: DeclaredFunction | None = None
+
+    def as_tool(self) -> Tool:
+        if (function := self.function) is None:
+            raise RequestError("A function tool needs a `function` object with its name.", param="tools")
+        return Tool(function.name, function.description, function.parameters, function.strict)
+
+
+class History(Thinking):
+    """The fields that make the prompt."""
+
+    messages: Many[SentMessage] = Field(min_length=1)
+    tools: Many[SentTool] = Field(default=[], max_length=MAX_TOOLS)
+    reasoning_effort: str | None = Field(
+        default=None, description="`none` switches thinking off; low levels limit it."
+    )
+
+    def as_conversation(self) -> Conversation:
+        return Conversation(
+            tuple(message.as_message() for message in self.messages),
+            tuple(tool.as_tool() for tool in self.tools if tool.type == "function"),
+            self.variables(self.reasoning_effort),
+        )

@@ -1,0 +1,161 @@
+"""POST /v1/responses. Nothing is stored, so each request carries its whole history."""
+
+import itertools
+import json
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from clover_serve.api.protocols.blocks import Block, BlockTranslation
+from clover_serve.api.protocols.fields import refuse_unsupported
+from clover_serve.api.protocols.openai.items import CUSTOM_PARAMETERS, ResponsesBody
+from clover_serve.chat.conversation import Conversation, JsonObject, Tool
+from clover_serve.chat.parser import Ending
+from clover_serve.frontend.generation import Generation
+from clover_serve.frontend.manager import Served
+
+_UNSUPPORTED = {
+    "previous_response_id": (),
+    "conversation": (),
+    "prompt": (),
+    "background": (False,),
+    "top_logprobs": (0,),
+    "truncation": ("disabled",),
+}
+# A response repeats these fields of its request.
+_ECHOED: JsonObject = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+
+
+class Responses(BlockTranslation):
+    def __init__(self, body: JsonObject, served: Served) -> None:
+        refuse_unsupported(body, _UNSUPPORTED)
+        fields = ResponsesBody.model_validate(body)
+        self.order, self.stream = fields.as_order(), fields.stream
+        assert isinstance(self.order.prompt, Conversation)
+        self._tools = {tool.name: tool for tool in self.order.prompt.tools}
+        self._blocks = []
+        self._numbers = itertools.count()
+        self._started = {
+            "id": f"resp_{secrets.token_hex(12)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": served.name,
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": False,
+        } | {name: default if body.get(name) is None else body[name] for name, default in _ECHOED.items()}
+
+    def opening(self, generation: Generation) -> str:
+        return self._frame({"type": "response.created", "response": self._started}) + self.keep_alive(
+            generation
+        )
+
+    def keep_alive(self, generation: Generation) -> str:
+        return self._frame({"type": "response.in_progress", "response": self._started})
+
+    def failure(self, message: str) -> str:
+        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
+        return self._frame({"type": "response.failed", "response": self._started | failed})
+
+    def _frame(self, *events: JsonObject) -> str:
+        return super()._frame(*(event | {"sequence_number": next(self._numbers)} for event in events))
+
+    def _opened(self, block: Block) -> list[JsonObject]:
+        item: JsonObject = self._item(block) | {"status": "in_progress"}
+        added = {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if block.kind == "call":
+            return [added]
+        (part,), item["content"] = item["content"], []
+        return [added, _about(block, "content_part.added", part=part)]
+
+    def _grown(self, block: Block, text: str) -> list[JsonObject]:
+        if block.kind == "reasoning":
+            return [_about(block, "reasoning_text.delta", delta=text)]
+        if block.kind == "content":
+            return [_about(block, "output_text.delta", delta=text, logprobs=[])]
+        return [] if self._is_custom(block) else [_about(block, "function_call_arguments.delta", delta=text)]
+
+    def _closed(self, block: Block) -> list[JsonObject]:
+        item = self._item(block)
+        done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
+        if block.kind != "call":
+            text = _about(block, "reasoning_text.done", text=block.text)
+            if block.kind == "content":
+                text = _about(block, "output_text.done", text=block.text, logprobs=[])
+            return [text, _about(block, "content_part.done", part=item["content"][0]), done]
+        if block.cut:  # Codex runs any call that is done, whatever its status
+            return []
+        if self._is_custom(block):
+            return [_about(block, "custom_tool_call_input.done", input=item["input"]), done]
+        return [_about(block, "function_call_arguments.done", name=item["name"], arguments=block.text), done]
+
+    def _ended(self, ending: Ending, generation: Generation) -> list[JsonObject]:
+        response = self._reply(self._finished_blocks(), ending, generation)
+        return [{"type": f"response.{response['status']}", "response": response}]
+
+    def _reply(self, blocks: Sequence[Block], ending: Ending, generation: Generation) -> JsonObject:
+        timings = generation.timings
+        return self._started | {
+            "status": "incomplete" if ending == "length" else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if ending == "length" else None,
+            "output": [self._item(block) for block in blocks],
+            "usage": {
+                "input_tokens": generation.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": timings.cache_n, "cache_write_tokens": 0},
+                "output_tokens": generation.reply_tokens,
+                "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
+                "total_tokens": generation.prompt_tokens + generation.reply_tokens,
+            },
+            "timings": asdict(timings),
+        }
+
+    def _item(self, block: Block) -> JsonObject:
+        item = {"id": _item_id(block), "status": "incomplete" if block.cut else "completed"}
+        if block.kind == "reasoning":
+            thought = {"type": "reasoning_text", "text": block.text}
+            return {"type": "reasoning", **item, "summary": [], "content": [thought]}
+        if block.kind == "content":
+            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+            return {"type": "message", **item, "role": "assistant", "content": [part]}
+        tool = self._tools.get(block.name) or Tool(block.name)
+        item |= {"call_id": f"call{block.id}", "name": tool.bare_name}
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        if not self._is_custom(block):
+            return {"type": "function_call", **item, "arguments": block.text}
+        arguments = {} if block.cut else json.loads(block.text or "{}")
+        return {"type": "custom_tool_call", **item, "input": arguments.get("input", "")}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name].parameters is CUSTOM_PARAMETERS
+
+
+def _item_id(block: Block) -> str:
+    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+
+
+def _about(block: Block, event: str, **fields: object) -> JsonObject:
+    place = {} if block.kind == "call" else {"content_index": 0}
+    return {
+        "type": f"response.{event}",
+        "item_id": _item_id(block),
+        "output_index": block.index,
+        **place,
+        **fields,
+    }

@@ -1,0 +1,97 @@
+"""What a file is: a model, its MTP head alone, a drafter or a vision tower. Every fault shows before any work."""
+
+from dataclasses import dataclass, field, replace
+
+import mlx.core as mx
+
+from clover_serve.kernels import Kernels
+from clover_serve.model.config import TargetConfig
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import Fields
+from clover_serve.weights.target import LayerBuilder, build_target, target_tensors
+from clover_serve.weights.tensors import Tensors
+
+from .header import GgufFile, damaged, unsupported
+from .names import MTP, TargetNames, dflash_parts, vision_parts
+from .parts import Part
+from .settings import Json, dflash_config, generation_config, target_config, vision_config
+from .vocabulary import Vocabulary
+
+CAUSAL_ONLY = (
+    "This file lacks Clover's preview weights, which llama.cpp's converter drops. It decodes causally, with or "
+    "without a drafter; `spec` and `diffusion` need a Preview GGUF or the MLX pack."
+)
+UNKNOWN_CONVENTION = (
+    "This file has Clover's preview weights but no positive `ssm_a`, like no known release. It is read as raw "
+    "A_log; if replies are nonsense, use another file."
+)
+
+
+@dataclass(frozen=True)
+class Contents:
+    config: Json
+    parts: list[Part]
+    generation: Json | None = None
+    vocabulary: Vocabulary | None = None
+    notes: list[str] = field(default_factory=list)  # for the user
+
+
+def contents_of(file: GgufFile) -> Contents:
+    if rotated := next((key for key in file.fields.values if "hadamard" in key.lower()), None):
+        raise unsupported(file.path, f"has rotated weights ({rotated[:80]!r})")
+    match architecture := file.fields.get("general.architecture"):
+        case "qwen35moe" | "clover_moe":
+            contents = target_contents(file, architecture)
+        case "dflash" | "dflash-draft":
+            config = dflash_config(file, architecture)
+            second_version = "selector_rank" in config["dflash_config"]
+            contents = Contents(config, dflash_parts(file, config["num_hidden_layers"], second_version))
+        case "clip":
+            config = vision_config(file)
+            contents = Contents(config, vision_parts(file, config["vision_config"]["depth"]))
+        case _:
+            raise CloverError(
+                f"{file.path} has the architecture {str(architecture)[:80]!r}. "
+                "Give a GGUF of Clover (clover_moe), Qwen3.6 (qwen35moe) or their drafter (dflash)."
+            )
+    if len({part.name for part in contents.parts}) < len(contents.parts):
+        raise damaged(file.path, "it holds the same weights under two names")
+    return contents
+
+
+def target_contents(file: GgufFile, architecture: str) -> Contents:
+    if "token_embd.weight" not in file.tensors:
+        raise damaged(file.path, "tensor 'token_embd.weight' is missing")
+    vocabulary = Vocabulary(file.fields, file.tensors["token_embd.weight"].shape[0])
+    config = target_config(file, architecture, vocabulary)
+    shapes = TargetConfig.read(Fields(config, str(file.path)))
+    names = TargetNames(file, shapes)
+    parts = list(names.parts())
+    head = [part for part in parts if part.name.startswith(MTP)]
+    if head:
+        check_head(file, shapes, head)
+    if head and not any(".model.layers." in part.name for part in parts):
+        return Contents(config | {"model_type": "qwen3_5_mtp"}, head)
+    check_trunk(file, shapes, parts)
+    notes = [CAUSAL_ONLY] if config.get("causal_only") else []
+    notes += [UNKNOWN_CONVENTION] if shapes.preview and not names.positive_decay else []
+    generation = generation_config(file.fields, architecture == "clover_moe", vocabulary)
+    return Contents(config, parts, generation, vocabulary, notes)
+
+
+def check_trunk(file: GgufFile, config: TargetConfig, parts: list[Part]) -> None:
+    """The loader is the judge: it builds the network from arrays that are never evaluated."""
+    tensors = target_tensors(file.path, {part.name: mx.zeros(part.shape) for part in parts}, "auto")
+    build_target(config, tensors, Kernels(), history_decay=False)
+
+
+def check_head(file: GgufFile, config: TargetConfig, parts: list[Part]) -> None:
+    """An MTP head is a full-attention layer of the trunk's kind, with three norms and a matrix."""
+    tensors = Tensors(
+        file.path, {part.name.removeprefix(MTP): mx.zeros(part.shape) for part in parts}, mx.float32
+    )
+    LayerBuilder(replace(config, full_attention=(True,)), tensors, history_decay=False).layer(0)
+    tensors.matrix("fc", config.hidden, 2 * config.hidden)
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        tensors.float32(f"{norm}.weight", config.hidden)
+    tensors.finish()

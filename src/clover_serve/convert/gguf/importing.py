@@ -1,0 +1,190 @@
+"""An import from start to end: what each choice would give, and the writing of the pack."""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from clover_serve.convert.writing import RECORD, as_json, write_pack
+from clover_serve.util.disk import amount
+from clover_serve.util.errors import CloverError
+from clover_serve.util.home import clover_home
+from clover_serve.util.json_fields import Fields
+
+from .contents import contents_of
+from .forms import WIDTHS, Choice, Form, choose_forms, piece_of, sampled_error, slots_of
+from .header import GgufFile
+from .parts import Part
+from .settings import Json
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+"""Raise it when the same file and choice would give another pack. Earlier imports are then not reused."""
+
+CHOICES: tuple[Choice, ...] = ("default", *WIDTHS, "exact")
+SAMPLED_TENSORS = 4  # of each type and form
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a choice would give."""
+
+    size: int
+    errors: dict[str, float]  # by GGUF type: the RMS error added, as a share of the values' RMS
+
+    def __str__(self) -> str:
+        errors = ", ".join(f"{kind} {error:.2%}" for kind, error in self.errors.items() if error)
+        return f"{amount(self.size):>8}  {errors or 'none'}"
+
+
+class Import:
+    def __init__(self, file: GgufFile) -> None:
+        self.file = file
+        self.contents = contents_of(file)
+        self.outcome = cache(self._outcome)
+
+    @classmethod
+    def open(cls, path: Path) -> "Import":
+        return cls(GgufFile.open(path))
+
+    def plan(self, choice: Choice) -> list[tuple[Part, Form]]:
+        return list(zip(self.contents.parts, choose_forms(self.contents.parts, choice), strict=True))
+
+    @cached_property
+    def awkward_types(self) -> list[str]:
+        """Those that must be quantized again, or else grow."""
+        return sorted({part.stored.type.name for part, form in self.plan("default") if form.again})
+
+    @cached_property
+    def choices(self) -> tuple[Choice, ...]:
+        """Those that apply to this file."""
+        return CHOICES if any(form.again for _, form in self.plan(4)) else ("default", "exact")
+
+    def menu(self) -> str:
+        """Each choice, with its size and its error."""
+        lines = [f"{self.file.path.name} takes {amount(self.file.size)}."]
+        if self.awkward_types:
+            lines[0] += (
+                f" MLX cannot hold {' or '.join(self.awkward_types)} at that size without quantizing again."
+            )
+        lines.append(f"  {'choice':8}  {'size':>8}  added error (RMS, on a sample)")
+        for choice in self.choices:
+            lines.append(f"  {flag(choice):8}  {self.outcome(choice)}")
+        return "\n".join(lines)
+
+    def write(self, choice: Choice, out: Path | None = None) -> Path:
+        """Without `out`, the pack goes where `import_once` will find it, unless it is there already."""
+        if choice not in self.choices:
+            raise CloverError(f"Nothing in {self.file.path} would be quantized again. Leave out --bits.")
+        for note in self.contents.notes:
+            log.warning("%s", note)
+        if out is None:
+            out = home_folder(self.file, choice)
+            if out.exists():
+                check_whole(out)
+                with suppress(OSError):
+                    (out / RECORD).touch()  # now the latest choice
+                return out
+        plan = self.plan(choice)
+        record = {
+            "import_format": FORMAT,
+            "source": {
+                "gguf": self.file.path.name,
+                "size": self.file.size,
+                "fingerprint": self.file.fingerprint,
+            },
+            "recipe": {"choice": choice, "norms": "zero-centred"},
+        }
+        pieces, errors = [piece_of(part, form) for part, form in plan], self.outcome(choice).errors
+        write_pack(out, pieces, self._files(plan), record, lambda: {"sampled_error": errors}, "Importing")
+        return out
+
+    def _outcome(self, choice: Choice) -> Outcome:
+        plan = self.plan(choice)
+        alike: dict[tuple[str, Form], list[Part]] = defaultdict(list)
+        for part, form in plan:
+            alike[part.stored.type.name, form].append(part)
+        squares: dict[str, float] = defaultdict(float)
+        counts: dict[str, int] = defaultdict(int)
+        for (kind, form), parts in alike.items():
+            largest = sorted(parts, key=lambda part: part.size)[-SAMPLED_TENSORS:]
+            count = sum(part.size for part in parts)
+            squares[kind] += count * sum(sampled_error(part, form) for part in largest) / len(largest)
+            counts[kind] += count
+        size = sum(slot.nbytes for part, form in plan for slot in slots_of(part, form).values())
+        return Outcome(size, {kind: math.sqrt(squares[kind] / counts[kind]) for kind in sorted(counts)})
+
+    def _files(self, plan: list[tuple[Part, Form]]) -> dict[str, bytes]:
+        contents = self.contents
+        files = {"config.json": as_json(contents.config | quantization_settings(plan))}
+        if contents.generation:
+            files["generation_config.json"] = as_json(contents.generation)
+        return files | (contents.vocabulary.files() if contents.vocabulary else {})
+
+
+def quantization_settings(plan: list[tuple[Part, Form]]) -> Json:
+    """For other MLX programs. Our loader goes by the tensors' shapes."""
+    modules = {
+        part.module: {"group_size": form.group_size, "bits": form.bits, "mode": form.mode}
+        for part, form in plan
+        if form.bits
+    }
+    return {"quantization": {**next(iter(modules.values())), **modules}} if modules else {}
+
+
+def flag(choice: Choice) -> str:
+    return {"default": "default", "exact": "--exact"}.get(str(choice), f"--bits {choice}")
+
+
+def imports_folder() -> Path:
+    return clover_home() / "imports"
+
+
+def pack_suffix(file: GgufFile, choice: Choice) -> str:
+    return f"-{file.fingerprint[:12]}-v{FORMAT}-{choice}"
+
+
+def packs_of(file: GgufFile, choice: Choice) -> list[Path]:
+    """They are found by content, so a file may be moved or renamed."""
+    return sorted(imports_folder().glob(f"*{pack_suffix(file, choice)}"))
+
+
+def home_folder(file: GgufFile, choice: Choice) -> Path:
+    name = re.sub(r"[^\w.-]+", "_", file.path.stem, flags=re.ASCII)[:100].lstrip(".-")
+    return next(iter(packs_of(file, choice)), imports_folder() / (name + pack_suffix(file, choice)))
+
+
+def check_whole(folder: Path) -> None:
+    """A cache folder may lose files to a cleaner."""
+    with suppress(CloverError, OSError):
+        files = Fields.read(folder / RECORD).section("files")
+        sizes = {name: files.section(name).get("size") for name in files.values}
+        # The small files are there to be edited.
+        if sizes and all(
+            (folder / name).stat().st_size == size or not name.endswith(".safetensors")
+            for name, size in sizes.items()
+        ):
+            return
+    raise CloverError(
+        f"The earlier import in {folder} is damaged. Delete that folder, and it will be made again."
+    )
+
+
+def import_once(path: Path) -> Path:
+    """The pack for a model's or a drafter's GGUF: the one last imported or chosen, or else a new default one."""
+    file = GgufFile.open(path)
+    if packs := [pack for choice in CHOICES for pack in packs_of(file, choice)]:
+        latest = max(
+            packs, key=lambda pack: (pack / RECORD).stat().st_mtime_ns if (pack / RECORD).exists() else 0
+        )
+        check_whole(latest)
+        return latest
+    job = Import(file)
+    log.info("%s", job.menu())
+    log.info("Importing it once, by the default. To choose otherwise, run `clover-serve import` on it.")
+    return job.write("default")

@@ -1,0 +1,74 @@
+"""Reads a checkpoint's tensors a slice at a time. MLX and safetensors would each read or map a whole one."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clover_serve.util.errors import CloverError
+from clover_serve.weights.files import AGAIN, checked_header, weight_files
+
+from .quantize import Floats
+from .writing import DTYPES
+
+SLICE = 2**23  # values at a time; a multiple of every group size
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file, or a run of its rows."""
+
+    path: Path
+    start: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def split(self, count: int) -> list["Stored"]:
+        """Into equal runs of rows, with the leading axes taken as one."""
+        rows, width = math.prod(self.shape[:-1]) // count, self.shape[-1]
+        size = rows * width * np.dtype(DTYPES[self.dtype]).itemsize
+        return [Stored(self.path, self.start + n * size, self.dtype, (rows, width)) for n in range(count)]
+
+    def slices(self) -> Iterator[NDArray[Any]]:
+        """Flat and as stored, with bf16 as its bits."""
+        total, dtype = math.prod(self.shape), np.dtype(DTYPES[self.dtype])
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start)
+                for done in range(0, total, SLICE):
+                    count = min(SLICE, total - done)
+                    yield np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
+        except (OSError, ValueError) as error:
+            raise CloverError(
+                f"Reading {self.path} failed ({error}). Check it, then run the same command."
+            ) from None
+
+    def floats(self) -> Iterator[Floats]:
+        for values in self.slices():
+            if self.dtype == "BF16":
+                yield np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            else:
+                yield values.astype(np.float32)
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    tensors = {}
+    for path in weight_files(folder):
+        header = checked_header(path)
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            if entry["dtype"] not in ("BF16", "F16", "F32"):
+                raise CloverError(
+                    f"{folder} is already quantized: {name!r} holds {entry['dtype']}. Give the bf16 checkpoint."
+                )
+            if not math.prod(entry["shape"]):
+                raise CloverError(f"{path}: tensor {name!r} is empty. {AGAIN}")
+            start = 8 + len(header) + entry["data_offsets"][0]
+            tensors[name] = Stored(path, start, entry["dtype"], tuple(entry["shape"]))
+    return tensors

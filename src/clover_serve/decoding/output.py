@@ -1,0 +1,147 @@
+"""The reply as the host knows it. This is the one place where causal decoding waits for the device."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+import numpy.typing as npt
+
+from ..core import MAX_LOGPROBS, FinishReason, Logprobs, Timings
+from ..kernels import Kernels
+from .sampling.params import Settings
+from .sampling.sampler import pick
+
+
+class Scores(NamedTuple):
+    """Log-probabilities of a few rows' raw logits."""
+
+    chosen: mx.array  # [rows]
+    top_ids: mx.array  # [rows, MAX_LOGPROBS]
+    top: mx.array
+
+    @classmethod
+    def of(cls, kernels: Kernels, logits: mx.array, tokens: mx.array) -> "Scores":
+        ids, values = kernels.shortlist(logits, min(MAX_LOGPROBS, logits.shape[1]))
+        logits = logits.astype(mx.float32)
+        total = mx.logsumexp(logits, axis=-1)
+        return cls(pick(logits, tokens) - total, ids, values - total[:, None])
+
+    def read(self, alternatives: int) -> list[Logprobs]:
+        return [
+            Logprobs(chosen, tuple(zip(ids[:alternatives], top, strict=False)))
+            for chosen, ids, top in zip(*(to_list(array) for array in self), strict=True)
+        ]
+
+
+class Unread(NamedTuple):
+    """A cycle that the device may still be working on."""
+
+    tokens: mx.array
+    size: mx.array
+    live: mx.array
+    scores: Scores | None
+    alone: bool
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """What a cycle turned out to be."""
+
+    rows: int
+    live: int
+    seconds: float | None  # None if other requests took part of the time
+
+
+def to_list(array: mx.array) -> list[Any]:
+    values = array.tolist()
+    assert isinstance(values, list)
+    return values
+
+
+class Reply:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprobs] = []
+        self.were_drafts: list[bool] = []  # for each token
+        self.sketch: tuple[int | None, ...] | None = None  # diffusion's open block, until someone takes it
+        self.finish: FinishReason | None = None
+        self.cached = 0  # the prompt's tokens that were restored
+        self.cycles = self.drafted = self.accepted = 0
+        self.last_cycle: Cycle | None = None
+        self._unread: Unread | None = None
+        self._history = np.empty(len(settings.prompt) + settings.max_tokens, dtype=np.int32)
+        self._history[: len(settings.prompt)] = settings.prompt
+        self._started = self._prefilled = self._updated = time.perf_counter()
+
+    @property
+    def history(self) -> npt.NDArray[np.int32]:
+        """The prompt, and the reply as far as it has been read."""
+        return self._history[: len(self.settings.prompt) + len(self.tokens)]
+
+    @property
+    def most_unread(self) -> int:
+        return 0 if self._unread is None else self._unread.tokens.size
+
+    def expect(self, cycle: Unread) -> None:
+        assert self._unread is None
+        self._unread = cycle
+
+    def collect(self) -> None:
+        """Wait for the queued cycle, if there is one, and add its tokens."""
+        if (cycle := self._unread) is None:
+            return
+        self._unread = None
+        mx.eval(cycle.tokens, cycle.size, cycle.live, cycle.scores)
+        [count], [live] = to_list(cycle.size), to_list(cycle.live)
+        logprobs = cycle.scores.read(self.settings.logprobs or 0) if cycle.scores else []
+        before, first = self._updated, not self.tokens
+        added = self.extend(to_list(cycle.tokens)[:count], logprobs, drafts=count - 1)
+        if first:
+            self.mark_prefilled()
+            return
+        self.last_cycle = Cycle(cycle.tokens.size, live, self._updated - before if cycle.alone else None)
+        self.cycles += 1
+        self.drafted += live - 1
+        self.accepted += min(count - 1, added)
+
+    def extend(self, tokens: list[int], logprobs: list[Logprobs], drafts: int = 0) -> int:
+        """Add tokens as far as a stop id or the limit. Returns how many that was."""
+        before = len(self.tokens)
+        for token in tokens:
+            if self.finish:
+                break
+            self._history[self.history.size] = token
+            self.tokens.append(token)
+            if token in self.settings.stop_ids:
+                self.finish = "stop"
+            elif len(self.tokens) == self.settings.max_tokens:
+                self.finish = "length"
+        added = len(self.tokens) - before
+        self.logprobs += logprobs[:added]
+        self.were_drafts += [index < drafts for index in range(added)]
+        self._updated = time.perf_counter()
+        return added
+
+    def mark_started(self) -> None:
+        """The wait in the queue is not prompt time."""
+        if not self.tokens:
+            self._started = time.perf_counter()
+
+    def mark_prefilled(self) -> None:
+        self._prefilled = self._updated = time.perf_counter()
+
+    @property
+    def timings(self) -> Timings:
+        return Timings(
+            prompt_n=len(self.settings.prompt) - self.cached,
+            prompt_ms=(self._prefilled - self._started) * 1000,
+            predicted_n=len(self.tokens),
+            predicted_ms=(self._updated - self._prefilled) * 1000,
+            cycles=self.cycles,
+            draft_n=self.drafted,
+            draft_n_accepted=self.accepted,
+            cache_n=self.cached,
+        )

@@ -1,0 +1,149 @@
+"""Clover's generation controls: penalties, no mask token, and rising bonuses for `</think>` and for ending."""
+
+import hashlib
+import struct
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import Chance
+
+from .params import NO_PENALTIES, Defaults, Settings
+from .phases import Phase
+
+NO_TOKEN = -1
+
+
+class Slope(NamedTuple):
+    """A Ramp on the device. Its start is a position in the sequence, not in the reply."""
+
+    bonus: mx.array
+    start: mx.array
+    window: mx.array
+
+    def at(self, positions: mx.array) -> mx.array:
+        return self.bonus * mx.clip((positions - self.start) / self.window, 0.0, 1.0)
+
+
+class Steering(NamedTuple):
+    """One request's sampling, as a compiled function takes it."""
+
+    greedy: bool
+    chance: Chance
+    ending: Slope
+    think_end: Slope
+    phase_ends: tuple[mx.array, ...]  # int32 [1] each: tokens after which a verify accepts no further draft
+
+    @classmethod
+    def of(cls, settings: Settings, phase: Phase = Phase()) -> "Steering":  # noqa: B008 (it is immutable)
+        if penalizes_twice(settings, phase):
+            penalties = settings.default_penalties if phase.penalized else NO_PENALTIES
+        else:
+            penalties = settings.penalties if phase.penalized else settings.own_penalties
+        bonus, start, window = settings.ending
+        ending_ramp = (0 if phase.thinking or phase.in_call else bonus, phase.answer_start + start, window)
+        chance = Chance(
+            filters=floats(settings.temperature, settings.top_k, settings.top_p, settings.min_p),
+            penalties=floats(*penalties),
+            seed=seed_words(settings.seed),
+        )
+        ending, think_end = (
+            Slope(floats(bonus), floats(len(settings.prompt) - 1 + start), floats(window))
+            for bonus, start, window in (ending_ramp, settings.think_end)
+        )
+        return cls(settings.temperature == 0, chance, ending, think_end, phase_ends(settings, phase))
+
+    def reseeded(self, *address: int) -> "Steering":
+        return self._replace(chance=self.chance._replace(seed=seed_words(*address)))
+
+
+def forgotten(settings: Settings, phase: Phase) -> int:
+    """How many of the reply's first tokens the counts leave out. `</think>` stays, as its bonus reads it there."""
+    return 0 if settings.default_penalties == NO_PENALTIES else max(phase.answer_start - 1, 0)
+
+
+def penalizes_twice(settings: Settings, phase: Phase) -> bool:
+    """Whether the request's own penalties need counts of their own: they do not forget the reasoning."""
+    return settings.own_penalties != NO_PENALTIES and forgotten(settings, phase) > 0
+
+
+def phase_ends(settings: Settings, phase: Phase) -> tuple[mx.array, ...]:
+    tags, ends = settings.tags, list[int | None]((None, None))
+    if tags and (settings.default_penalties != NO_PENALTIES or settings.ending.bonus):
+        ends = [
+            tags.think_end if phase.thinking else None,
+            tags.call_end if phase.in_call else tags.call_start,
+        ]
+    return tuple(mx.array([NO_TOKEN if token is None else token]) for token in ends)
+
+
+def floats(*values: float) -> mx.array:
+    return mx.array([float(value) for value in values])
+
+
+def after_first(rows: int) -> mx.array:
+    """Made from a list, like every small constant here: `arange` would be a launch in each cycle."""
+    return mx.array([False] + [True] * (rows - 1))
+
+
+def seed_words(*address: int) -> mx.array:
+    digest = hashlib.blake2b(repr(address).encode(), digest_size=8).digest()
+    return mx.array(list(struct.unpack("<2I", digest)), dtype=mx.uint32)
+
+
+class Controls:
+    def __init__(self, kernels: Kernels, defaults: Defaults, mask_id: int | None) -> None:
+        self.kernels = kernels
+        self.think_end_id = defaults.think_end_id
+        ids = sorted(
+            {0, *defaults.ending_ids, *(i for i in (defaults.think_end_id, mask_id) if i is not None)}
+        )
+        self._ids = mx.array(ids, dtype=mx.int32)
+        self._ends = floats(*(i in defaults.ending_ids for i in ids))
+        self._ends_thinking = floats(*(i == defaults.think_end_id for i in ids))
+        self._banned = floats(*(-mx.inf if i == mask_id else 0 for i in ids))
+
+    def causal(
+        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering, fed: mx.array
+    ) -> mx.array:
+        """Each row as plain decoding would see it, had the drafts before it been accepted."""
+        thinking = mx.array(True)
+        if self.think_end_id is not None and fed.size > 1:
+            thinking = mx.cummax((fed == self.think_end_id) & after_first(fed.size)) == 0
+        return self._apply(logits, positions, counts, steering, fed, thinking)
+
+    def frozen(self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering) -> mx.array:
+        """DiffuSpace's speculation: all rows share the reply's counts, and one row is nudged to `</think>`."""
+        first_on_ramp = positions == mx.maximum(positions[:1], steering.think_end.start + 1)
+        return self._apply(logits, positions, counts, steering, None, first_on_ramp)
+
+    def in_block(
+        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering, block: list[int]
+    ) -> mx.array:
+        """Diffusion: all rows share the reply's counts, and are nudged until the block holds `</think>`."""
+        return self._apply(
+            logits, positions, counts, steering, None, mx.array(self.think_end_id not in block)
+        )
+
+    def penalize_only(
+        self, logits: mx.array, counts: mx.array, fed: mx.array | None, penalties: mx.array
+    ) -> mx.array:
+        """No bonuses, and the result in the logits' own type, so that what follows meets no new shape."""
+        bonuses = mx.zeros((logits.shape[0], self._ids.size))
+        return self.kernels.penalize(logits, counts, fed, penalties, self._ids, bonuses).astype(logits.dtype)
+
+    def _apply(
+        self,
+        logits: mx.array,
+        positions: mx.array,  # of the tokens that the rows predict
+        counts: mx.array,
+        steering: Steering,
+        fed: mx.array | None,
+        nudged: mx.array,
+    ) -> mx.array:
+        bonuses = self._banned + steering.ending.at(positions[:, None]) * self._ends
+        if self.think_end_id is not None:
+            nudged = nudged.reshape(-1, 1) & (counts[self.think_end_id : self.think_end_id + 1] == 0)
+            bonuses = bonuses + nudged * steering.think_end.at(positions[:, None]) * self._ends_thinking
+        return self.kernels.penalize(logits, counts, fed, steering.chance.penalties, self._ids, bonuses)

@@ -1,0 +1,106 @@
+"""Draws tokens and judges drafts, on the device. The methods are pure, so that they can be compiled."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from clover_serve.kernels import Kernels
+from clover_serve.model.state import int32
+
+from .controls import Controls, Steering
+
+THRESHOLD_SCALE = 0.6
+"""The threshold rule accepts a draft whose probability is at least this, times exp(-entropy)."""
+
+
+class Chain(NamedTuple):
+    """The rows of a verify."""
+
+    tokens: mx.array  # int32 [rows]: the anchor, then the drafts
+    live: mx.array  # int32 [1]: how many rows count. The device may choose fewer than the host made room for
+
+
+class Verdict(NamedTuple):
+    tokens: mx.array  # int32 [rows]; the first `size` continue the reply
+    size: mx.array  # int32 [1]: the accepted drafts, and one token of the target's own
+    anchor: mx.array  # int32 [1]: that last token
+    counts: mx.array  # int32 [vocabulary]: how often the reply now holds each token
+
+
+Rule = Callable[[mx.array, Chain, mx.array, mx.array, Steering], Verdict]
+"""Takes a verify's logits and chain, the anchor's position, the reply's counts and its steering."""
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, controls: Controls) -> None:
+        self.kernels = kernels
+        self.controls = controls
+
+    def draw(self, logits: mx.array, positions: mx.array, steering: Steering) -> mx.array:
+        return self.kernels.draw(logits, positions, None if steering.greedy else steering.chance)
+
+    def exact(
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
+    ) -> Verdict:
+        """Keep a draft if it is the very token that plain decoding would draw there."""
+        positions = following(position, logits.shape[0])
+        drawn = self.draw(
+            self.controls.causal(logits, positions, counts, steering, chain.tokens), positions, steering
+        )
+        return settle(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, steering), counts)
+
+    def threshold(
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
+    ) -> Verdict:
+        """DiffuSpace's lossy rule: keep a draft that is likely enough, given how unsure the target is."""
+        positions = following(position, logits.shape[0])
+        logits = self.controls.frozen(logits, positions, counts, steering)
+        count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain, steering)
+        drafts = mx.roll(chain.tokens, -1)
+        tokens = mx.where(ordinals(drafts.size) < count, drafts, self.draw(logits, positions, steering))
+        return settle(tokens, count, counts)
+
+    def plausible(self, logits: mx.array, drafts: mx.array) -> mx.array:
+        p = mx.softmax(logits, axis=-1)
+        entropy = -(p * mx.log(mx.maximum(p, 1e-12))).sum(axis=-1)
+        return pick(p, drafts) >= THRESHOLD_SCALE * mx.exp(-entropy)
+
+    def uncontrolled(
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
+    ) -> Verdict:
+        """The threshold rule's first token, which gets no bonus."""
+        off = steering.ending._replace(bonus=mx.array([0.0]))
+        return self.exact(logits, chain, position, counts, steering._replace(ending=off, think_end=off))
+
+
+def ordinals(rows: int) -> mx.array:
+    return int32(*range(1, rows + 1))
+
+
+def following(position: mx.array, rows: int) -> mx.array:
+    return position + ordinals(rows)
+
+
+def leading(accepted: mx.array, chain: Chain, steering: Steering) -> mx.array:
+    """How many tokens a verify gives: up to the first draft that is rejected, dead, or ends the phase."""
+    live = chain.live
+    if accepted.size == 0:
+        return live
+    for token in steering.phase_ends:
+        accepted = accepted & (chain.tokens[1:] != token)
+    return mx.where(accepted, live, mx.minimum(ordinals(accepted.size), live)).min(keepdims=True)
+
+
+def settle(tokens: mx.array, count: mx.array, counts: mx.array) -> Verdict:
+    kept = (ordinals(tokens.size) <= count).astype(mx.int32)
+    return Verdict(tokens, count, tokens[count - 1], counts.at[tokens].add(kept))
+
+
+def pick(values: mx.array, tokens: mx.array) -> mx.array:
+    """Each row's value for its token."""
+    return mx.take_along_axis(values, tokens[:, None], axis=-1).squeeze(-1)
+
+
+def probability(logits: mx.array, tokens: mx.array) -> mx.array:
+    return mx.exp(pick(logits, tokens) - mx.logsumexp(logits, axis=-1))

@@ -1,0 +1,152 @@
+"""Wraps a drafter, and verifies only as many drafts as are worth their rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+
+from clover_serve.decoding.output import to_list
+from clover_serve.decoding.sampling.sampler import Chain
+from clover_serve.decoding.sequence import Sequence
+from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.model.segment import Passes
+from clover_serve.model.state import Notes, int32
+
+from .base import BlockDrafter, Drafter, Guess, Rows
+from .calibration import CONFIDENCE_LIMIT
+from .copying import Copy, find_copy
+from .policy import Plan, WidthPolicy
+
+
+@dataclass
+class Bet:
+    """Drafts that were offered. The reply does not depend on them, so it grades even those never verified."""
+
+    start: int  # in the reply
+    tokens: list[int]
+    learn: Callable[[int, bool], None]  # takes a depth, and whether the draft there was right
+    depth: int = 0
+
+    def grade(self, reply: list[int]) -> bool:
+        """Learn from as much as the reply shows. Returns whether the bet is still open."""
+        while self.depth < len(self.tokens) and self.start + self.depth < len(reply):
+            right = self.tokens[self.depth] == reply[self.start + self.depth]
+            self.learn(self.depth, right)
+            self.depth = self.depth + 1 if right else len(self.tokens)
+        return self.depth < len(self.tokens)
+
+
+class AdaptiveDrafter(Drafter):
+    """If `free`, it may also rest the drafter, or copy from the conversation instead."""
+
+    def __init__(self, inner: BlockDrafter, policy: WidthPolicy, free: bool) -> None:
+        self.inner = inner
+        self.policy = policy
+        self.free = free
+        self._bets: list[Bet] = []
+        self._guesses: list[tuple[int, Guess]] = []  # with where in the reply each starts; not yet read
+        self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
+        self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
+        self._resting = False
+        self._unheard: list[Rows] = []  # the latest plain cycles, which the drafter has yet to absorb
+
+    def wait_for_guess(self) -> None:
+        self.inner.wait_for_guess()
+
+    def attach(self, seq: Sequence) -> None:
+        self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
+        self.inner.attach(seq)
+
+    def notes(self, length: int) -> Notes:
+        self.catch_up(length)
+        return self.inner.notes(length)
+
+    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+        self.inner.absorb_chunk(rows, start, horizon)
+
+    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+        """A resting drafter takes rows in batches: one by one, each would cost a read of its weights."""
+        plain = self._resting and rows.tokens.size == 1
+        if not plain or len(self._unheard) == MAX_STEP_ROWS:
+            self.catch_up(seq.least_position)
+            return self.inner.absorb_step(seq, rows, kept)
+        self._unheard.append(rows)
+        return rows
+
+    def catch_up(self, length: int) -> None:
+        if unheard := self._unheard:
+            self._unheard = []
+            self.inner.absorb_chunk(Rows.joined(unheard), length - len(unheard), length)
+
+    def propose(self, seq: Sequence) -> Passes[Chain]:
+        guess, self._resting = None, self.free and self.policy.rests()
+        if not self._resting:
+            if self._unheard:
+                seq.reply.collect()
+                self.catch_up(seq.least_position)
+            guess = yield from self.inner.queue_guess(seq)
+        self.review(seq)
+        self._drafted.append(guess is not None)
+        if guess is None and self.copy(seq) is None:
+            # The last cycle stays unread, so that the device never idles.
+            return Chain(seq.anchor, int32(1))
+
+        seq.reply.collect()
+        self.review(seq)
+        start, copy = len(seq.reply.tokens), self.copy(seq)
+        if guess is not None:
+            self._guesses.append((start, guess))
+        if copy is not None:
+            self._bets.append(Bet(start, copy.tokens, partial(self.policy.copy_odds.learn, copy)))
+        plan = self.policy.plan(guess is not None, copy, must_draft=not self.free)
+        return self.assemble(seq, plan, guess, copy)
+
+    def copy(self, seq: Sequence) -> Copy | None:
+        return find_copy(seq.reply.history, self.policy.rows - 1) if self.free else None
+
+    def assemble(self, seq: Sequence, plan: Plan, guess: Guess | None, copy: Copy | None) -> Chain:
+        copied = copy.tokens if copy else [0] * plan.rows
+        chain = Chain(int32(int(seq.reply.history[-1]), *copied[: plan.rows - 1]), int32(plan.fallback_rows))
+        if guess is not None and plan.rows > 1:
+            terms = mx.array(plan.terms, dtype=mx.float32)
+            chain = seq.kernels.compiled(choose_chain)(guess, terms, chain, mx.array([plan.fallback_gain]))
+        if seq.kernels.pipelined:
+            return chain
+        return Chain(chain.tokens[: to_list(chain.live)[0]], chain.live)
+
+    def review(self, seq: Sequence) -> None:
+        """Tell the policy what the cycles that have been read show. Nothing here waits for the device."""
+        reply = seq.reply
+        if reply.cycles == self._reviewed or reply.last_cycle is None:
+            return
+        drafted = self._drafted[reply.cycles - self._reviewed - 1]
+        del self._drafted[: reply.cycles - self._reviewed]
+        self.policy.observe(reply.last_cycle, drafted, len(reply.tokens) - self._known)
+        self._reviewed, self._known = reply.cycles, len(reply.tokens)
+
+        confidences = []
+        while self._guesses and self._guesses[0][0] < len(reply.tokens):
+            start, guess = self._guesses.pop(0)
+            confidences.append(to_list(guess.confidence))
+            learn = partial(self.policy.calibration.learn, confidences[-1])
+            self._bets.append(Bet(start, to_list(guess.tokens)[1 : self.policy.rows], learn))
+        self._bets = [bet for bet in self._bets if bet.grade(reply.tokens)]
+        for confidence in confidences:
+            self.policy.remember(confidence)
+
+
+def choose_chain(guess: Guess, terms: mx.array, fallback: Chain, fallback_gain: mx.array) -> Chain:
+    """The prefix of the guess with the most expected tokens over its price, unless the fallback gains more.
+
+    This runs on the device, as the guess is still being computed. See `Plan` for the terms.
+    """
+    rows = fallback.tokens.size
+    q = mx.clip(guess.confidence[: rows - 1], 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)
+    offset, slope, price = mx.split(terms.flatten(), 3)
+    gains = mx.cumsum(mx.cumprod(mx.sigmoid(offset + slope * mx.log(q / (1 - q))))) - price
+    better = gains.max(keepdims=True) > fallback_gain
+    live = mx.argmax(gains, keepdims=True).astype(mx.int32) + 2
+    return Chain(
+        mx.where(better, guess.tokens[:rows], fallback.tokens), mx.where(better, live, fallback.live)
+    )

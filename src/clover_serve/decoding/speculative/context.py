@@ -1,0 +1,50 @@
+"""A drafter's keys and values for one sequence: made room for, noted at restore points, and restored."""
+
+import mlx.core as mx
+
+from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.model.draft.common import NOTED_ROWS, Span, Window
+from clover_serve.model.state import Notes, State, copy_rows, int32
+
+
+class Context:
+    def __init__(self, span: Span, state: State) -> None:
+        self.span = span
+        self._state = state
+        self.first = 0  # the host's copy of window.first
+        self.window = span.new_window(self.first, state.capacity)
+
+    def restore(self, notes: Notes, end: int) -> None:
+        """Without notes, as after a request that did not draft, it sees only what comes from `end` on."""
+        rows = notes.get(self.span.name)
+        self.first = end - (0 if rows is None else rows.shape[3])
+        self.window = self.span.new_window(self.first, self._state.capacity)
+        if rows is not None:
+            self.window = self.window.written(rows, self.window.first)
+
+    def notes(self, end: int) -> Notes:
+        """The rows before `end` that a later draft can see, or the latest of them."""
+        most = NOTED_ROWS if self.span.reach is None else self.span.reach - 1
+        if end <= self.first:
+            return {}
+        rows = copy_rows(self.window.cache, max(end - most - self.first, 0), end - self.first)
+        if self.span.reach is None:
+            mx.eval(rows)  # or the next write would copy the whole cache
+        return {self.span.name: rows}
+
+    def make_room(self, least: int, most: int) -> None:
+        """For a pass's rows after an anchor that lies between these positions."""
+        cache, reach = self.window.cache, self.span.reach
+        if reach is None:
+            if (more := self._state.capacity - cache.shape[3]) > 0:
+                self.window = self.window._replace(cache=mx.pad(cache, [(0, 0)] * 3 + [(0, more), (0, 0)]))
+        elif most + MAX_STEP_ROWS - self.first > cache.shape[3]:
+            # The rows still in view move to the front. Keys stay in time order, which a ring would not give.
+            first = max(least - reach + 1, 0)
+            self.window, self.first = Window(mx.roll(cache, self.first - first, axis=3), int32(first)), first
+
+    def take_chunk(self, window: Window) -> None:
+        """A sliding window waits for the first draft. Any other would keep a whole prompt's rows alive meanwhile."""
+        self.window = window
+        if self.span.reach is None:
+            mx.async_eval(window)

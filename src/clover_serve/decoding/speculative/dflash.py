@@ -1,0 +1,74 @@
+"""Drafts with DFlash: a block of masks behind the anchor, filled in one pass."""
+
+import mlx.core as mx
+
+from clover_serve.decoding.sequence import Sequence
+from clover_serve.model.draft.common import Window
+from clover_serve.model.draft.dflash import DFlash, DraftState
+from clover_serve.model.segment import Passes, Segment
+from clover_serve.model.state import Notes, int32
+
+from .base import BlockDrafter, Guess, Rows
+from .context import Context
+from .selector import Selector
+
+SHORT_BLOCK = 8
+"""A drafter with a longer block also works with this one, at half the cost, and does if no more is verified."""
+
+
+class DFlashDrafter(BlockDrafter):
+    def __init__(self, network: DFlash, selector: Selector, seq: Sequence, width: int) -> None:
+        super().__init__(width)
+        self.network = network
+        self.selector = selector
+        self.contexts = [Context(span, seq.state) for span in network.spans]
+
+    @property
+    def windows(self) -> list[Window]:
+        return [context.window for context in self.contexts]
+
+    def attach(self, seq: Sequence) -> None:
+        for context in self.contexts:
+            context.restore(seq.notes, seq.prefilled)
+
+    def notes(self, length: int) -> Notes:
+        return {key: rows for context in self.contexts for key, rows in context.notes(length).items()}
+
+    def make_room(self, least: int, most: int) -> None:
+        for context in self.contexts:
+            context.make_room(least, most)
+
+    def guess(self, seq: Sequence) -> Passes[Guess]:
+        self.make_room(seq.least_position, seq.most_position)
+        config, head, position = self.network.config, self.selector.head_for(seq), seq.state.length
+        rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
+        block = seq.behind_anchor(config.mask_id, rows)
+        trace = yield Segment(
+            self.network, DraftState(self.windows, position, head), "block", block, seq.most_position
+        )
+        guess, _ = seq.kernels.compiled(self.selector.select)(
+            trace.logits, trace.hidden, [], head.tokens, seq.anchor, position, seq.counts, seq.steering.chance
+        )
+        return guess
+
+    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+        """Rows that will have left every window by the horizon are skipped."""
+        assert rows.taps is not None
+        self.make_room(horizon, horizon)
+        firsts, end = [max(context.first, start) for context in self.contexts], start + rows.tokens.size
+        if (earliest := min(firsts)) >= end:
+            return
+        shared = self.network.context(rows.taps[earliest - start :])
+        for span, (context, first) in enumerate(zip(self.contexts, firsts, strict=True)):
+            if first < end:
+                context.take_chunk(
+                    self.network.remember(span, context.window, shared[first - earliest :], int32(first))
+                )
+
+    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+        assert rows.taps is not None
+        self.make_room(seq.least_position, seq.most_position)
+        windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.taps, seq.state.length)
+        for context, window in zip(self.contexts, windows, strict=True):
+            context.window = window
+        return windows

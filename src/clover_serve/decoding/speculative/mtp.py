@@ -1,0 +1,84 @@
+"""Drafts with Qwen's MTP head, a token a pass."""
+
+import mlx.core as mx
+
+from clover_serve.decoding.sequence import Sequence
+from clover_serve.model.draft.mtp import Draft, Entries, Mtp
+from clover_serve.model.segment import Passes, Segment
+from clover_serve.model.state import Notes, int32
+
+from .base import BlockDrafter, Guess, Rows
+from .context import Context
+from .selector import Selector, Shortlists
+
+MOST_ROWS = 8
+"""The anchor and 7 drafts. Each costs a pass, and few are accepted beyond these."""
+
+LAST_ROW = "mtp_last"
+
+
+class MtpDrafter(BlockDrafter):
+    """An entry needs the token after it. So the cache ends one short of the target's, and the target's last
+    final row waits beside it: for the anchor, or after a restore, for whatever token comes next."""
+
+    def __init__(self, network: Mtp, selector: Selector, seq: Sequence, width: int) -> None:
+        super().__init__(width)
+        self.network = network
+        self.selector = selector
+        self.context = Context(network.span, seq.state)
+        self._stand_at(0, mx.zeros((1, seq.target.config.hidden), network.dtype))
+
+    def _stand_at(self, length: int, last: mx.array) -> None:
+        self.last = last
+        # A reply may end within a verify, and its notes then need an earlier row than the last one kept.
+        self._recent, self._recent_length = last, int32(length)
+
+    def attach(self, seq: Sequence) -> None:
+        """Without notes, the first entry has zeros for the target's row."""
+        self.context.restore(seq.notes, max(seq.prefilled - 1, 0))
+        self._stand_at(seq.prefilled, seq.notes.get(LAST_ROW, self.last))
+
+    def notes(self, length: int) -> Notes:
+        return {LAST_ROW: self._recent[length - self._recent_length], **self.context.notes(length - 1)}
+
+    def guess(self, seq: Sequence) -> Passes[Guess]:
+        self.context.make_room(seq.least_position, seq.most_position)
+        window, head, position = self.context.window, self.selector.head_for(seq), seq.state.length
+        entry = position - 1
+        draft = Draft(Entries(window.cache, entry - window.first, entry, self.last, []), head)
+        select, token = seq.kernels.compiled(self.selector.select), seq.anchor
+        earlier: list[Shortlists] = []
+        while True:
+            trace = yield Segment(self.network, draft, "step", token, seq.most_position)
+            guess, lists = select(
+                trace.logits,
+                trace.hidden,
+                earlier,
+                head.tokens,
+                seq.anchor,
+                position,
+                seq.counts,
+                seq.steering.chance,
+            )
+            if guess.tokens.size >= self.width:
+                return guess
+            token, earlier = guess.tokens[-1:], [lists]
+
+    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+        context = self.context
+        context.make_room(horizon, horizon)
+        skipped = int(start == 0)  # no row precedes the first token
+        if skipped < rows.tokens.size:
+            hidden = mx.concatenate([self.last, rows.final[:-1]])[skipped:]
+            position = int32(start + skipped - 1)
+            context.take_chunk(self.network.remember(context.window, rows.tokens[skipped:], hidden, position))
+        self._stand_at(start + rows.tokens.size, rows.final[-1:])
+
+    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+        """Even accepted drafts get new entries, made of the target's rows and not of the head's own."""
+        context, self._recent_length = self.context, seq.state.length
+        context.make_room(seq.least_position, seq.most_position)
+        context.window, self._recent, self.last = seq.kernels.compiled(self.network.absorb)(
+            context.window, self.last, rows.tokens, rows.final, seq.state.length, kept
+        )
+        return context.window, self._recent, self.last

@@ -1,0 +1,139 @@
+"""Chooses how wide to verify, and whether to draft at all. It handles numbers only, no tensors.
+
+Time has a price: `rate`, the tokens per second now being achieved. A draft is worth verifying if its chance
+of being accepted exceeds the price of its row.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from clover_serve.decoding.output import Cycle
+
+from .calibration import Calibration, Floats
+from .copying import Copy, CopyOdds
+from .costs import Costs
+
+REMEMBERED_GUESSES = 24
+HALF_LIFE = 48
+"""In tokens: how soon a guess stops being taken as a sample of the next ones."""
+
+PRIOR_CONFIDENCE = 0.9
+CLEAR_WIN, GUESSES_PER_REVIEW = 1.25, 4
+"""While drafting is that much faster than plain decoding, it is reconsidered only this often, to spare the host."""
+
+FIRST_PROBING_SHARE, PROBING_SHARE = 0.03, 0.01
+"""The share of time that goes on probing a drafter that has begun to lose, and one that keeps losing."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The host fixes a verify's shape before the guess is known. The device then chooses within it."""
+
+    rows: int
+    terms: Floats  # [3, rows - 1]: for each draft, its calibration's offset and slope, and the price up to it
+    fallback_rows: int  # how many rows of the copy to verify, if the guess gains less; 1 is no draft at all
+    fallback_gain: float
+
+
+class WidthPolicy:
+    """One for each drafter, shared by all requests."""
+
+    def __init__(self, costs: Costs, rows: int) -> None:
+        self.costs = costs
+        self.rows = rows
+        self.calibration = Calibration(rows - 1)
+        self.copy_odds = CopyOdds()
+        self._impossible = np.triu(np.full((rows, rows), math.inf), 1)  # more live rows than rows
+        self._clock = 0  # tokens so far
+        self._guesses = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_GUESSES)
+        self._rest = self._last_rest = 0
+        self.rate = 1 / costs.plain
+        self._reconsider()
+
+    def share(self, streams: int) -> None:
+        """In company a row delays everyone, so its price rises, and the rows go to the likeliest drafts of all."""
+        if streams != self.costs.streams:
+            if streams < self.costs.streams:
+                self._rest = 0
+            self.costs.streams = streams
+            self._reconsider()
+
+    def count_reads(self, reads: Callable[[], tuple[float, float]]) -> None:
+        """A rejected draft has its experts read like any other row, so drafts must be likelier to pay."""
+        self.costs.reads = reads
+        self.rate = 1 / self.costs.plain
+        self._reconsider()
+
+    def rests(self) -> bool:
+        """Whether this cycle goes without the drafter."""
+        self._rest -= 1
+        return self._rest >= 0
+
+    def plan(self, guessed: bool, copy: Copy | None, must_draft: bool) -> Plan:
+        price = self._prices(self.rate)
+        sure = expected_tokens(self.copy_odds.chances(copy) if copy else np.zeros(self.rows - 1)) - price
+        if copy is None:
+            sure[:, 1:] = -math.inf
+        best = sure.max(axis=-1)
+        if guessed:
+            best = self._weights @ np.maximum(best, (self._expected[:, None] - price).max(axis=-1))
+        if must_draft:
+            best[0] = -math.inf
+        row = int(best.argmax())
+        live = int(sure[row].argmax())
+        terms = np.vstack([self.calibration.terms[:, :row], price[row, 1 : row + 1] - price[row, 0]])
+        return Plan(
+            row + 1, terms, live + 1, -math.inf if must_draft else float(sure[row, live] - sure[row, 0])
+        )
+
+    def observe(self, cycle: Cycle, drafted: bool, tokens: int) -> None:
+        self._clock += tokens
+        if cycle.seconds is not None:
+            self.costs.observe(cycle.rows, cycle.live, drafted, cycle.seconds)
+
+    def remember(self, confidence: list[float]) -> None:
+        """Take a guess as a sample of those to come, and rest the drafter for longer each time that it loses."""
+        self._guesses.append((self._clock, confidence[: self.rows - 1]))
+        self._unconsidered += 1
+        if self._speed_up > CLEAR_WIN and self._unconsidered < GUESSES_PER_REVIEW:
+            return
+        self._reconsider()
+        if self._speed_up > 1:
+            self._rest = self._last_rest = 0
+        elif self._rest <= 0:
+            longest = math.ceil(self.costs.draft / (PROBING_SHARE * self.costs.plain))
+            first = (1 / self._speed_up - 1) / FIRST_PROBING_SHARE
+            self._rest = self._last_rest = min(math.ceil(max(2 * self._last_rest, first, 1)), longest)
+
+    def _reconsider(self) -> None:
+        """Replay the remembered guesses at the best width. That gives the rate, and drafting's gain."""
+        self._unconsidered = 0
+        ages = np.array([self._clock - clock for clock, _ in self._guesses])
+        weights = 0.5 ** ((ages - ages.min()) / HALF_LIFE)
+        self._weights = weights / weights.sum()
+        confidences = np.nan_to_num(np.array([confidence for _, confidence in self._guesses]))
+        self._expected = expected_tokens(self.calibration.chances(confidences))  # [guesses, live]
+
+        verify = self.costs.verify
+        gains = self._expected[:, None] - self._prices(self.rate)  # [guesses, rows, live]
+        row = int((self._weights @ gains.max(axis=-1)).argmax())
+        live = gains[:, row].argmax(axis=-1)
+        tokens = self._weights @ self._expected[np.arange(live.size), live]
+        drafting = float(tokens / (self._weights @ verify[row, live] + self.costs.draft))
+        self._speed_up = drafting * self.costs.plain
+        self.rate = max(drafting, 1 / self.costs.plain)
+
+    def _prices(self, rate: float) -> Floats:
+        """[rows, live], in tokens."""
+        seconds = self.costs.verify[: self.rows, : self.rows]
+        return np.asarray(rate * seconds + self._impossible)
+
+
+def expected_tokens(chances: Floats) -> Floats:
+    """[..., drafts] to [..., 1 + drafts]: what a cycle yields on average with none, one, two... of them."""
+    ones = np.ones((*chances.shape[:-1], 1))
+    return np.cumsum(np.cumprod(np.concatenate([ones, chances], axis=-1), axis=-1), axis=-1)

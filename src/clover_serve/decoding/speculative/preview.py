@@ -1,0 +1,61 @@
+"""Self-speculation: Clover drafts with its own preview pass."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from clover_serve.decoding.sampling.controls import Steering
+from clover_serve.decoding.sampling.sampler import Sampler, following, probability
+from clover_serve.decoding.sequence import Sequence
+from clover_serve.model.segment import Passes
+
+from .base import BlockDrafter, Guess
+
+AFTER_ANCHOR = slice(1, None)
+
+Reading = Callable[[mx.array, mx.array, mx.array, mx.array, Steering], Guess]
+
+
+class PreviewReader:
+    """Turns a preview's logits into drafts. One serves all sequences, so that its traces are shared."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    def drawn(
+        self, logits: mx.array, anchor: mx.array, position: mx.array, counts: mx.array, steering: Steering
+    ) -> Guess:
+        """With the noise that the exact rule will use, a draft that is sampled can still match."""
+        positions = following(position, logits.shape[0])
+        logits = self.sampler.controls.frozen(logits, positions, counts, steering)
+        drafts = self.sampler.draw(logits, positions, steering)
+        return Guess(mx.concatenate([anchor, drafts]), probability(logits, drafts))
+
+    def likeliest(
+        self, logits: mx.array, anchor: mx.array, position: mx.array, counts: mx.array, steering: Steering
+    ) -> Guess:
+        """The threshold rule drafts greedily at any temperature."""
+        return self.drawn(logits, anchor, position, counts, steering._replace(greedy=True))
+
+
+class PreviewDrafter(BlockDrafter):
+    def __init__(self, reading: Reading, mask_id: int, width: int) -> None:
+        super().__init__(width)
+        self.reading = reading
+        self.mask_id = mask_id
+        self._running: Guess | None = None
+
+    def queue_guess(self, seq: Sequence) -> Passes[Guess]:
+        self._running = guess = yield from super().queue_guess(seq)
+        return guess
+
+    def wait_for_guess(self) -> None:
+        guess, self._running = self._running, None
+        if guess is not None:
+            mx.eval(guess)
+
+    def guess(self, seq: Sequence) -> Passes[Guess]:
+        block = seq.behind_anchor(self.mask_id, self.width)
+        trace = yield seq.segment("block", block, seq.most_position, AFTER_ANCHOR)
+        read = seq.kernels.compiled(self.reading)
+        return read(trace.logits, seq.anchor, seq.state.length, seq.counts, seq.steering)

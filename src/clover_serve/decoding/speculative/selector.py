@@ -1,0 +1,75 @@
+"""From a drafter's logits to a chain, with the penalties and the noise that will judge it."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from clover_serve.decoding.sequence import Sequence
+from clover_serve.kernels.operands import MAX_STEP_ROWS, Chance, Codebooks
+from clover_serve.model.draft.common import Head
+from clover_serve.model.draft.dflash import DFlash
+from clover_serve.model.draft.mtp import Mtp
+
+from .base import Guess
+
+RECENT_TOKENS = 256
+MOST_UNCOVERED = 0.02
+"""The trimmed head saves about what it loses when this share of recent tokens lies outside it."""
+
+CANDIDATES = 16
+"""A draft is the best of this many tokens, which spares it a pass over the vocabulary."""
+
+LEAST_RANK = 8
+"""Of codebooks that every back end serves."""
+
+
+class Shortlists(NamedTuple):
+    columns: mx.array  # int32 [drafts, candidates], of the head
+    logits: mx.array
+
+
+class Selector:
+    """Takes each row's best candidate. One serves all sequences, so that its traces are shared."""
+
+    def __init__(self, network: DFlash | Mtp) -> None:
+        self.kernels = network.kernels
+        self.candidates = min(CANDIDATES, network.trimmed_head.tokens.size)
+        self._full, self._trimmed = network.full_head, network.trimmed_head
+        self._uncovered = np.ones(self._full.tokens.size, dtype=np.bool_)
+        self._uncovered[np.array(self._trimmed.tokens)] = False
+        self._zeros = mx.zeros((max(self._uncovered.size, MAX_STEP_ROWS), LEAST_RANK), network.dtype)
+        mx.eval(self._zeros)
+
+    def head_for(self, seq: Sequence) -> Head:
+        recent = seq.reply.history[-RECENT_TOKENS:]
+        covered = np.count_nonzero(self._uncovered.take(recent)) <= MOST_UNCOVERED * recent.size
+        return self._trimmed if covered else self._full
+
+    def edges(self, hidden: mx.array, drafts: int) -> tuple[mx.array, Codebooks]:
+        """What scores a candidate against the token before it. Here that token makes no difference."""
+        return self._zeros[:drafts], Codebooks(self._zeros, self._zeros)
+
+    def select(
+        self,
+        logits: mx.array,
+        hidden: mx.array,
+        earlier: list[Shortlists],
+        head_tokens: mx.array,
+        anchor: mx.array,
+        position: mx.array,
+        counts: mx.array,
+        chance: Chance,
+    ) -> tuple[Guess, Shortlists]:
+        """The chain after the anchor at `position`, through any `earlier` rows and then these. Also their shortlists.
+
+        Walking the earlier rows again gives the same drafts, and lets the penalties count them.
+        """
+        lists = Shortlists(*self.kernels.shortlist(logits, self.candidates))
+        if earlier:
+            lists = Shortlists(
+                *(mx.concatenate(list(arrays)) for arrays in zip(*earlier, lists, strict=True))
+            )
+        edges = self.edges(hidden, lists.columns.shape[0])
+        chain = self.kernels.select_chain(anchor, *lists, head_tokens, *edges, counts, position + 1, chance)
+        return Guess(*chain), lists

@@ -1,0 +1,1 @@
+"""Reuse of earlier work: the prefix cache in memory, and the disk cache behind it."""

@@ -1,0 +1,153 @@
+"""Starts each sequence from as much earlier work as can be found, and keeps its own work afterwards."""
+
+import logging
+from collections.abc import Sequence as Several
+
+import mlx.core as mx
+
+from clover_serve.decoding.sequence import Sequence
+from clover_serve.engine.job import Job
+from clover_serve.engine.memory import MemoryPlan
+from clover_serve.model.state import RestorePoint
+
+from .disk import DiskCache
+from .prefix import Match, Node, PrefixCache, TokenIds, common_length
+
+log = logging.getLogger(__name__)
+
+BEFORE_SYSTEM_END = 512
+"""Agents end their system prompt with the date and the folder, which differ between conversations."""
+
+STRIDE = 16384
+"""No edit to a long prompt loses more than this many tokens before it."""
+
+SHORT = 64
+"""Prefilling this many tokens costs less than a point, a wait or a read from disk."""
+
+
+class Warmth:
+    def __init__(self, plan: MemoryPlan, disk: DiskCache | None) -> None:
+        self.plan = plan
+        self.cache = PrefixCache()
+        self.disk = disk
+
+    def worth_waiting(self, job: Job, running: Several[Job]) -> bool:
+        """Whether a running prefill is about to leave a point that spares this job much of its own."""
+        tokens = reusable(job)
+        coming = 0
+        for other in running:
+            if marks := other.seq.marks:
+                shared = common_length(tokens, other.keys)
+                coming = max(coming, *(mark * (mark <= shared) for mark in marks))
+        if not coming:
+            return False
+        have = max(self.cache.match(tokens).length, lender_for(tokens, running)[0])
+        return coming - have > min(SHORT, tokens.size // 2)
+
+    def warm(self, job: Job, seq: Sequence, running: Several[Job], room: int) -> None:
+        """Restore the sequence, and plan its points. The cache and those points may take `room` bytes together."""
+        tokens = reusable(job)
+        match = self.cache.match(tokens)
+        keep = still_useful(match, job.order.marks)
+        moved = self._restore(job, seq, match, keep, running, room)
+        shared = max(match.shared, seq.prefilled)
+        if not job.wanted:  # it has not been paused
+            seq.reply.cached = seq.prefilled
+            if match.parted and match.shared >= seq.prefilled and tokens.size - seq.prefilled > SHORT:
+                message = (
+                    "Cache miss: the prompt departs from earlier ones at token %d of %d. Resuming from %d."
+                )
+                log.info(message, shared, tokens.size + 1, seq.prefilled)
+
+        job.wanted = [
+            seq.prefilled,
+            *marks_for(job.order.marks, len(seq.settings.prompt), seq.prefilled, shared),
+        ]
+        for mark in dict.fromkeys(mark for mark in job.wanted if mark > seq.prefilled):
+            if self.cache.shrink(room - self.plan.footprint.point, keep, worth=mark):
+                seq.marks.append(mark)
+                room -= self.plan.footprint.point
+        seq.marks.sort()
+        for point in moved:
+            if point.nbytes <= room:
+                seq.points.insert(0, point)
+                room -= point.nbytes
+
+    def keep(self, job: Job) -> None:
+        """Move the job's work into the cache, whether it finished, was cancelled or is being paused."""
+        seq = job.seq
+        last = seq.last_point()
+        points = [point for point in seq.points if point.length < last.length] + [last]
+        if last.length:
+            mx.eval([point.arrays for point in points])
+            job.release()  # its decoder may hold the caches too
+            new = self.cache.store(job.keys, points, job.wanted, seq.state)
+            if self.disk:
+                self.disk.save(new)
+
+    def _restore(
+        self, job: Job, seq: Sequence, match: Match, keep: list[Node], running: Several[Job], room: int
+    ) -> list[RestorePoint]:
+        """From memory, a running request or the disk, whichever has most.
+
+        If memory cannot hold the prefix twice, it is moved out of the cache. The points of `keep` are then
+        returned, for the sequence to hold.
+        """
+        state, tokens = seq.state, reusable(job)
+        path = match.node.path() if match.node else []
+        useful = [node.point for node in keep if node.point]
+        coming = max(sum(mark > match.length for mark in job.order.marks), 1) * self.plan.footprint.point
+        move = sum(n.row_bytes for n in path) + sum(point.nbytes for point in useful) + coming > room
+        lent, lender = lender_for(tokens, running)
+        fits = self.cache.shrink(room, keep)
+        point = None
+        if self.disk and fits:
+            point = self.disk.load(
+                tokens, max(match.length, lent) + SHORT * bool(match.node or lender), state
+            )
+        if point is None and lender and lent > match.length and fits:
+            point = next(point for point in lender.points if point.length == lent)
+            for slot, cache in enumerate(lender.state.caches):
+                state.write_rows(slot, cache[:, :, :, :lent], 0)
+                mx.eval(state.caches[slot])
+        if point is None and match.node:
+            self.cache.load(match.node, state, move)
+            seq.restore(useful[0])
+            return useful if move else []
+        if point:
+            seq.restore(point)
+        return []
+
+
+def reusable(job: Job) -> TokenIds:
+    """All but the newest token, which must be run for its logits."""
+    return job.keys[:-1]
+
+
+def still_useful(match: Match, marks: Several[int]) -> list[Node]:
+    """The point to resume from, and then those before it that the prompt asks for again, the deepest first."""
+    path = match.node.path() if match.node else []
+    return [node for node in reversed(path) if node is match.node or (node.point and node.end in marks)]
+
+
+def lender_for(tokens: TokenIds, running: Several[Job]) -> tuple[int, Sequence | None]:
+    """The deepest point on the tokens' path that a running sequence holds: its length, and that sequence."""
+    best: tuple[int, Sequence | None] = 0, None
+    for job in (job for job in running if job.seq.points):
+        seq, shared = job.seq, common_length(tokens, job.keys)
+        length = max(point.length * (point.length <= shared) for point in seq.points)
+        if length > best[0]:
+            best = length, seq
+    return best
+
+
+def marks_for(asked: Several[int], length: int, restored: int, shared: int) -> list[int]:
+    """Where a prompt should have restore points, the most useful first."""
+    marks = sorted((mark for mark in asked if 0 < mark < length), reverse=True)
+    if marks and marks[-1] > 2 * BEFORE_SYSTEM_END:
+        marks.append(marks[-1] - BEFORE_SYSTEM_END)
+    if not marks or marks[0] < length - SHORT:
+        marks.insert(0, length - 1)  # for the same prompt again
+    if restored + SHORT < shared < length and all(not 0 <= shared - mark <= SHORT for mark in marks):
+        marks.append(shared)  # prompts have parted ways here once, and may again
+    return [*marks, *range(STRIDE, length, STRIDE)]

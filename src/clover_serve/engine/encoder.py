@@ -1,0 +1,93 @@
+"""Encodes the images that waiting chunks need, between the other requests' passes."""
+
+import logging
+from collections.abc import Iterable
+from time import monotonic
+
+import mlx.core as mx
+
+from clover_serve.util.lru import Recent
+
+from ..core import Picture
+from ..model.positions import Inlay
+from ..model.vision import Encoding, Tower
+from ..weights.tensors import arrays_in
+from ..weights.vision import TowerFiles
+from .cache.disk import identity
+
+log = logging.getLogger(__name__)
+
+KEPT_BYTES = 128 * 2**20
+TURN_SECONDS = 0.05
+"""The tower works for this long between two passes, or for as long as the last one took."""
+
+
+class Sight:
+    """The tower's weights are read for the first image, and stay until their memory is wanted."""
+
+    def __init__(self, files: TowerFiles, borrowed: int = 0) -> None:
+        """The tower works between passes, so it may use `borrowed` bytes of their scratch."""
+        self.files = files
+        self._borrowed = borrowed
+        self.identity = identity([files.folder])
+        self.encoded: Recent[mx.array] = Recent(KEPT_BYTES)
+        self._unread = files.tower()  # for its sizes
+        self._weight_bytes = sum(array.nbytes for array in arrays_in(self._unread))
+        self._tower: Tower | None = None
+        self._work: tuple[bytes, Encoding] | None = None
+        self._paused = 0.0
+
+    def nbytes(self, coming: Iterable[Picture]) -> int:
+        """What it holds, and will need for pictures that have yet to be seen."""
+        largest = max((each.tokens for each in coming if each.digest not in self.encoded), default=0)
+        weights = self._weight_bytes if largest or self._tower else 0
+        return self.encoded.nbytes + weights + self._scratch(largest)
+
+    def room(self, tokens: int) -> int:
+        """What it needs to encode a picture of that many tokens, and hand over its rows."""
+        rows = tokens * self.files.config.out * self._unread.dtype.size
+        return self._weight_bytes + self._scratch(tokens) + 2 * rows
+
+    def _scratch(self, tokens: int) -> int:
+        return max(self._unread.scratch(tokens) - self._borrowed, 0)
+
+    def release(self, coming: Iterable[Picture]) -> bool:
+        """Give up the tower if none of the pictures needs it, or else spare encodings. Returns whether it did."""
+        wanted = {each.digest for each in coming}
+        if self._tower and all(digest in self.encoded for digest in wanted):
+            log.info("Memory is short, so the vision tower is unloaded until the next image.")
+            self._tower = self._work = None
+            return True
+        before = self.encoded.nbytes
+        self.encoded.shrink(sum(rows.nbytes for rows in map(self.encoded.get, wanted) if rows is not None))
+        return self.encoded.nbytes < before
+
+    def recall(self, inlay: Inlay) -> None:
+        for image in inlay.missing:
+            if (rows := self.encoded.get(image.picture.digest)) is not None:
+                inlay.encoded[image.picture.digest] = rows
+
+    def rest(self) -> None:
+        """Nobody waits for a picture, so any that is half done is dropped."""
+        self._work = None
+
+    def advance(self, inlay: Inlay) -> None:
+        """Take one turn at the first picture that the chunk lacks."""
+        picture, now = inlay.missing[0].picture, monotonic()
+        if self._tower is None:
+            log.info("Loading the vision tower: %.2f GB.", self._weight_bytes / 1e9)
+            self._tower = self.files.tower()
+        if self._work is None or self._work[0] != picture.digest:
+            self._work, self._paused = (picture.digest, self._tower.encode(picture)), now
+        deadline = now + max(TURN_SECONDS, now - self._paused)
+        try:
+            next(self._work[1])
+            while monotonic() < deadline:
+                next(self._work[1])
+        except StopIteration as end:
+            inlay.encoded[picture.digest], self._work = end.value, None
+            self.encoded.put(picture.digest, end.value)
+        except BaseException:
+            self._tower = self._work = None  # a weight may be half read
+            raise
+        self._paused = monotonic()

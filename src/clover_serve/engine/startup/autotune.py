@@ -1,0 +1,121 @@
+"""Times the Metal kernels that stock MLX might beat, once per machine, and keeps the faster of each pair."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from clover_serve import __version__
+from clover_serve.core import Mode
+from clover_serve.decoding.causal import first_token
+from clover_serve.decoding.speculative.base import Drafter
+from clover_serve.engine.device import device_name
+from clover_serve.kernels.check import signature
+from clover_serve.model.segment import run_alone
+from clover_serve.util.home import clover_home
+
+from .warmup import Filler, Rehearsal
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+CONTEXT = 3500
+"""Nearly a full cache of the smallest size: stock attention reads all of a cache, ours only what it holds."""
+
+MARGIN = 0.97
+"""Stock MLX must win by more than timing noise."""
+
+CONTESTED: dict[str, Mode] = {
+    "experts": "causal",
+    "delta_step": "causal",
+    "attend": "causal",
+    "gated_linear": "dflash",
+    "delta_preview": "spec",
+}
+"""Each is timed within whole cycles of a mode that uses it. Alone, with its weights cached, a kernel misleads."""
+
+Times = dict[str, dict[str, float]]  # operation -> seconds a cycle with "tuned" and with "stock"
+
+
+def hold_contests(rehearsal: Rehearsal) -> Times:
+    kernels, key = rehearsal.kernels, machine_key(rehearsal)
+    everything = recall()
+    times = everything.setdefault(key, {})
+    entered = [
+        name
+        for name, mode in CONTESTED.items()
+        if name in kernels.tuned and mode in rehearsal.modes.available
+    ]
+    if untimed := [name for name in entered if name not in times]:
+        log.info("Timing the kernels against stock MLX. This happens once: later starts reuse the times.")
+        timer = cycle_timer(rehearsal)
+        times.update((name, contest(rehearsal, name, timer)) for name in untimed)
+        remember(everything)
+    for name in entered:
+        if times[name]["stock"] < MARGIN * times[name]["tuned"]:
+            kernels.step_aside(name, "stock MLX is faster on this machine")
+    return times
+
+
+def cycle_timer(rehearsal: Rehearsal) -> Callable[[Mode], float]:
+    modes = rehearsal.modes
+    seq = rehearsal.sequence(min(CONTEXT, max(modes.context - 600, 8)))
+    drafters: dict[Mode, Drafter] = {"causal": Filler(4, 4)}
+    drafters |= {source: modes.drafter(source, seq, modes.adaptive_rows(source)) for source in modes.widths}
+    run_alone(first_token(seq, drafters.get("dflash", Drafter()), modes.sampler.exact))
+    return lambda mode: rehearsal.seconds(seq, drafters[mode])
+
+
+def contest(rehearsal: Rehearsal, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
+    """Tuned, stock, then tuned again, since a GPU speeds up as it warms."""
+    kernels, mode = rehearsal.kernels, CONTESTED[name]
+    before = timer(mode)
+    tuned = kernels.tuned.pop(name)
+    try:
+        kernels.forget_traces()
+        stock = timer(mode)
+    finally:
+        kernels.tuned[name] = tuned
+        kernels.forget_traces()
+    return {"tuned": min(before, timer(mode)), "stock": stock}
+
+
+def machine_key(rehearsal: Rehearsal) -> str:
+    target = rehearsal.modes.target
+    shapes = signature((target.layers[0].mlp, target.config.attention, target.config.delta))
+    digest = hashlib.sha256(repr((shapes, str(target.dtype), target.kv_bits)).encode()).hexdigest()[:12]
+    return f"{device_name()}, MLX {version('mlx')}, clover-serve {__version__}, shapes {digest}"
+
+
+def record_file() -> Path:
+    return clover_home() / "kernel-times.json"
+
+
+def recall() -> dict[str, Times]:
+    """A record that cannot be read is only measured again."""
+    try:
+        record = json.loads(record_file().read_bytes())
+        if record["format"] != FORMAT:
+            return {}
+        return {
+            key: {
+                name: {side: float(pair[side]) for side in ("tuned", "stock")} for name, pair in times.items()
+            }
+            for key, times in record["machines"].items()
+        }
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
+
+
+def remember(everything: dict[str, Times]) -> None:
+    path = record_file()
+    partial = path.with_suffix(f".{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(json.dumps({"format": FORMAT, "machines": everything}, indent=1))
+        partial.replace(path)
+    except OSError as error:
+        log.warning("Could not save the kernel timings (%s); the next start will measure them again.", error)

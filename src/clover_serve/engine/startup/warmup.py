@@ -1,0 +1,172 @@
+"""Practice runs at start-up: to meet every shape before a user does, and to time cycles."""
+
+import random
+import timeit
+
+import mlx.core as mx
+import numpy as np
+
+from clover_serve.core import Mode, Request
+from clover_serve.decoding.causal import cycle, first_token
+from clover_serve.decoding.diffusion import next_block
+from clover_serve.decoding.modes import ADAPTIVE_ROWS, Modes
+from clover_serve.decoding.prefill import prefill
+from clover_serve.decoding.sampling.params import Settings
+from clover_serve.decoding.sampling.sampler import Chain, Rule
+from clover_serve.decoding.sequence import Chunking, Sequence
+from clover_serve.decoding.speculative.adaptive import choose_chain
+from clover_serve.decoding.speculative.base import BlockDrafter, Drafter
+from clover_serve.decoding.speculative.calibration import Floats
+from clover_serve.decoding.speculative.costs import Costs
+from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.kernels.operands import TAPE_ROWS
+from clover_serve.model.config import BLOCK_SIZES
+from clover_serve.model.segment import Passes, run_alone
+from clover_serve.model.state import int32
+
+ROOM = 4096
+"""More tokens than a practice run takes. It ignores the served context, which may be smaller."""
+
+
+class Filler(Drafter):
+    """Proposes arbitrary tokens."""
+
+    def __init__(self, rows: int, live: int) -> None:
+        self.rows, self.live = rows, live
+        self._random = random.Random(0)
+
+    def propose(self, seq: Sequence) -> Passes[Chain]:
+        yield from ()
+        tokens = self._random.choices(range(seq.target.config.vocabulary), k=self.rows)
+        return Chain(int32(*tokens), int32(self.live))
+
+
+class Rehearsal:
+    def __init__(self, modes: Modes) -> None:
+        self.modes = modes
+        self.kernels = modes.target.kernels
+
+    def sequence(self, prompt_length: int, sampled: bool = False) -> Sequence:
+        """The sampled one uses every feature, and ids from all over the vocabulary, so the drafter's full head."""
+        vocabulary = self.modes.target.config.vocabulary
+        prompt = random.Random(0).choices(
+            range(vocabulary if sampled else min(vocabulary, 4096)), k=prompt_length
+        )
+        request = Request(
+            tuple(prompt),
+            max_tokens=ROOM,
+            ignore_eos=True,
+            logprobs=1 if sampled else None,
+            seed=0,
+            temperature=0.7 if sampled else 0,
+            top_k=20,
+            top_p=0.95,
+            presence_penalty=0.5,
+            repetition_penalty=1.05,
+        )
+        return self.modes.sequence(Settings.resolve(request, self.modes.defaults, vocabulary, 2 * ROOM))
+
+    def every_shape(self) -> None:
+        """Everything that a GPU would compile or trace on first meeting."""
+        sampler = self.modes.sampler
+        for prompt_length, sampled in ((1030, True), (70, False)):
+            self.drafted_cycles(prompt_length, sampled)
+            seq = self.started(5, sampled, Drafter(), sampler.uncontrolled)
+            for width in self.modes.widths.get("spec", ()):
+                for lossy, rule in ((False, sampler.exact), (True, sampler.threshold)):
+                    self.cycles(seq, self.modes.drafter("spec", seq, width, lossy), 2, rule)
+                    self.cycles(seq, Drafter(), 1)  # a wide verify leaves a longer tape; this ends it
+            self.blocks(BLOCK_SIZES, sampled)
+        for rows in range(1, BLOCK_SIZES[-1]):  # the undecided rows of a block
+            mx.eval(
+                self.modes.target.read_out(mx.ones((rows, self.modes.target.config.hidden), seq.target.dtype))
+            )
+
+    def every_kernel(self) -> None:
+        """Enough for a back end that compiles nothing per shape."""
+        self.drafted_cycles(40, sampled=True)
+        self.blocks(BLOCK_SIZES[-1:], sampled=False)
+
+    def drafted_cycles(self, prompt_length: int, sampled: bool) -> None:
+        modes = self.modes
+        for source in modes.selectors or [next(iter(modes.widths), None)]:
+            seq = self.sequence(prompt_length, sampled)
+            seq.chunking = Chunking(min(1024, seq.chunking.rows), seq.chunking.area)
+            drafter = modes.drafter(source, seq, modes.adaptive_rows(source)) if source else None
+            run_alone(first_token(seq, drafter or Drafter(), modes.sampler.exact))
+            for rows in range(1, ADAPTIVE_ROWS + 1):
+                self.cycles(seq, Filler(rows, max(rows - 1, 1)), 1)
+            if source and drafter:
+                self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
+
+    def widths(self, seq: Sequence, drafter: BlockDrafter, widths: tuple[int, ...]) -> None:
+        guess = run_alone(drafter.queue_guess(seq))
+        for rows in range(2, drafter.width + 1):
+            fallback = Chain(guess.tokens[:rows], int32(1))
+            mx.eval(self.kernels.compiled(choose_chain)(guess, mx.ones((3, rows - 1)), fallback, mx.zeros(1)))
+        for drafter.width in widths if self.kernels.backend.lazy else widths[-1:]:
+            self.cycles(seq, drafter, 1)
+            if drafter.width > TAPE_ROWS:  # it leaves a longer tape, which is met once and then ended
+                self.cycles(seq, drafter, 1)
+                self.cycles(seq, Drafter(), 1)
+
+    def blocks(self, sizes: tuple[int, ...], sampled: bool) -> None:
+        if preview := self.modes.preview:
+            seq = self.sequence(5, sampled)
+            run_alone(prefill(seq, Drafter(), seq.reply.history.size))
+            for size in sizes:
+                run_alone(next_block(seq, preview.mask_id, size, threshold=-1))  # one pass fixes every row
+
+    def started(self, prompt_length: int, sampled: bool, drafter: Drafter, rule: Rule) -> Sequence:
+        seq = self.sequence(prompt_length, sampled)
+        run_alone(first_token(seq, drafter, rule))
+        return seq
+
+    def cycles(self, seq: Sequence, drafter: Drafter, count: int, rule: Rule | None = None) -> list[float]:
+        """Run cycles back to back, as a request would. Returns the seconds of each."""
+        times: dict[int, float] = {}
+        before = seq.reply.cycles
+        for step in range(count + 1):
+            if step < count:
+                run_alone(cycle(seq, drafter, rule or self.modes.sampler.exact))
+            else:
+                seq.reply.collect()
+            if seq.reply.cycles > before and (last := seq.reply.last_cycle) and last.seconds:
+                times[seq.reply.cycles] = last.seconds
+        return list(times.values())
+
+    def seconds(self, seq: Sequence, drafter: Drafter) -> float:
+        """A typical cycle. In a pipeline, the first and last of a run are not typical."""
+        if not self.kernels.pipelined:
+            return min(self.cycles(seq, drafter, 2))
+        return float(np.median(self.cycles(seq, drafter, 7)[1:-1]))
+
+    def policies(self) -> dict[Mode, WidthPolicy]:
+        """A policy for each drafter, with this machine's costs."""
+        if not self.modes.widths:
+            return {}
+        seq = self.started(5, False, Drafter(), self.modes.sampler.exact)
+        verify = self.verify_seconds(seq)
+        policies = {}
+        for source in self.modes.widths:
+            rows = self.modes.adaptive_rows(source)
+            draft = self.draft_seconds(seq, self.modes.drafter(source, seq, rows), verify[rows - 1, rows - 1])
+            policies[source] = WidthPolicy(Costs(verify, max(draft, 0.05 * verify[0, 0])), rows)
+        return policies
+
+    def draft_seconds(self, seq: Sequence, drafter: BlockDrafter, verify: float) -> float:
+        """In a pipeline, only whole cycles can be timed. Elsewhere a wide verify's noise would swamp a draft."""
+        if self.kernels.pipelined:
+            return self.seconds(seq, drafter) - verify
+        return min(timeit.repeat(lambda: mx.eval(run_alone(drafter.guess(seq))), number=1, repeat=2))
+
+    def verify_seconds(self, seq: Sequence) -> Floats:
+        """[rows, live]. Without a pipeline the dead rows are cut off; with one, only their experts are skipped."""
+        widths = np.arange(1, ADAPTIVE_ROWS + 1)
+        full = np.array([self.seconds(seq, Filler(rows, rows)) for rows in widths.tolist()])
+        full = np.minimum.accumulate(full[::-1])[::-1]  # noise only adds time, and fewer rows never take more
+        if not self.kernels.pipelined:
+            return np.tile(full, (ADAPTIVE_ROWS, 1))
+        dead_row = max(full[-1] - self.seconds(seq, Filler(ADAPTIVE_ROWS, 1)), 0) / (ADAPTIVE_ROWS - 1)
+        table: Floats = np.maximum(full[:, None] - dead_row * (widths[:, None] - widths), full)
+        return table

@@ -1,0 +1,220 @@
+"""One running request: the engine's events become the stream of steps that every protocol writes from."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+
+from clover_serve.chat.deltas import Delta
+from clover_serve.chat.parser import Ending, Reply
+from clover_serve.chat.tokenizer import END_THINK, Detokenizer, Tokenizer
+from clover_serve.core import Event, Failed, Logprobs, Request, Sketch, Timings, Tokens
+from clover_serve.frontend.manager import Job, Served
+from clover_serve.frontend.record import Record
+from clover_serve.util.errors import CloverError
+
+log = logging.getLogger(__name__)
+
+MAX_BACKLOG = 8192
+"""Events that may wait for a slow reader. Beyond that the request fails, since the engine never waits."""
+
+
+class GenerationError(CloverError):
+    """A request failed after it was accepted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What an engine event adds to one of the replies."""
+
+    deltas: Sequence[Delta] = ()
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprobs] = ()  # one per token, if the request asked
+    ending: Ending | None = None  # set on the reply's last step
+    index: int = 0  # which reply
+    drafted: bool = False  # all its tokens were accepted drafts. Told only if the request asked for sketches
+    sketch: Sketch | None = None
+
+
+class Choice:
+    """One of a request's replies, as far as it has been read."""
+
+    def __init__(self, index: int, request: Request, reply: Reply, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.reply = reply
+        self.timings = Timings(len(request.prompt), 0.0, 0, 0.0, 0, 0, 0)
+        self.reply_tokens = self.reasoning_tokens = 0
+        self._thinking = not request.thinking_off
+        self._tells_drafts = request.sketches
+        self._tokenizer = tokenizer
+        self._text = Detokenizer(tokenizer)
+
+    def steps(self, event: Tokens) -> Iterator[Step]:
+        self.timings = event.timings
+        marks = event.drafted if self._tells_drafts else ()
+        runs = [(drafted, len(list(run))) for drafted, run in groupby(marks)] or [(False, len(event.ids))]
+        start = 0
+        for drafted, length in runs:
+            if not self.reply.ending:
+                yield self._step(event, start, start + length, drafted)
+            start += length
+
+    def _step(self, event: Tokens, start: int, end: int, drafted: bool) -> Step:
+        reply, tokenizer = self.reply, self._tokenizer
+        finish = event.finish if end == len(event.ids) else None
+        deltas: list[Delta] = []
+        # Token by token, so that a stop string ends the count at the same token in every decoding mode.
+        for at in range(start, end - (finish == "stop")):
+            token = event.ids[at]
+            self.reasoning_tokens += self._thinking
+            self._thinking &= token != tokenizer.control_id(END_THINK)
+            deltas += reply.add(self._text.add(token), spelled=not tokenizer.is_control(token))
+            if reply.ending:
+                end = at + 1
+                break
+        if finish and not reply.ending:
+            deltas += reply.add(self._text.flush())
+        if finish and not reply.ending:
+            deltas += reply.finish(cut=finish == "length")
+
+        self.reply_tokens += end - start
+        if end < len(event.ids):
+            self.timings = replace(event.timings, predicted_n=self.reply_tokens)
+        else:
+            self.timings = event.timings
+        logprobs = (event.logprobs or ())[start:end]
+        return Step(deltas, event.ids[start:end], logprobs, reply.ending, self.index, drafted)
+
+
+class Generation:
+    """Submits the requests, or raises the engine's refusal. It lives on the event loop, and must be closed."""
+
+    def __init__(self, served: Served, work: Sequence[tuple[Request, Reply]]) -> None:
+        self.choices = [Choice(index, *pair, served.tokenizer) for index, pair in enumerate(work)]
+        self.prompt_tokens = len(work[0][0].prompt)
+        self.abandoned = False
+        self._failure: str | None = None
+        self._submitted = time.monotonic()
+        self._first_token_seconds: float | None = None
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[tuple[Choice, Event] | None] = (
+            asyncio.Queue()
+        )  # None only wakes the reader
+        self._jobs: list[Job] = []
+        try:
+            for choice, (request, _) in zip(self.choices, work, strict=True):
+                self._jobs.append(served.engine.submit(request, partial(self._hand_over, choice)))
+        except BaseException:
+            self._cancel()
+            raise
+
+    @property
+    def unfinished(self) -> list[Choice]:
+        return [choice for choice in self.choices if not choice.reply.ending]
+
+    @property
+    def reply_tokens(self) -> int:
+        return sum(choice.reply_tokens for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
+    @property
+    def timings(self) -> Timings:
+        """The prompt counts once, as the reply that computed most of it saw it. The replies add up."""
+        each = [choice.timings for choice in self.choices]
+        return replace(
+            min(each, key=lambda timings: (not timings.predicted_n, timings.cache_n)),
+            predicted_n=sum(timings.predicted_n for timings in each),
+            predicted_ms=max(timings.predicted_ms for timings in each),
+            cycles=sum(timings.cycles for timings in each),
+            draft_n=sum(timings.draft_n for timings in each),
+            draft_n_accepted=sum(timings.draft_n_accepted for timings in each),
+        )
+
+    async def next_steps(self, seconds: float | None = None) -> Iterator[Step]:
+        """The steps of the next event, or none after `seconds` or `abandon`. Raises GenerationError."""
+        if not self._events.empty():
+            await asyncio.sleep(0)  # reading a backlog must not keep the loop from other requests
+        try:
+            async with asyncio.timeout(seconds):
+                entry = await self._events.get()
+        except TimeoutError:
+            entry = None
+        if self._failure:
+            raise GenerationError(self._failure)
+        if entry is None or entry[0].reply.ending:
+            return iter(())
+        choice, event = entry
+        if isinstance(event, Failed):
+            self._failure = event.message
+            raise GenerationError(event.message)
+        return self._read(choice, event)
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        self._cancel()
+        self._events.put_nowait(None)
+
+    def close(self, route: str) -> Record:
+        """Free the engine of any work that is left, and write the request's one log line."""
+        self._cancel()
+        ending = None if self.unfinished else self.choices[0].reply.ending
+        record = Record(
+            route,
+            ending or ("failed" if self._failure else "cancelled"),
+            self.prompt_tokens,
+            self.reply_tokens,
+            self.timings,
+            self._first_token_seconds,
+            time.monotonic() - self._submitted,
+        )
+        log.info("%s", _log_line(record))
+        return record
+
+    def _read(self, choice: Choice, event: Tokens | Sketch) -> Iterator[Step]:
+        if isinstance(event, Sketch):
+            yield Step(index=choice.index, sketch=event)
+            return
+        for step in choice.steps(event):
+            if step.ending:
+                self._jobs[choice.index].cancel()  # a stop string ends a reply without the engine's knowing
+            yield step
+
+    def _cancel(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+
+    def _hand_over(self, choice: Choice, event: Event) -> None:
+        with suppress(RuntimeError):  # the loop has closed, because the server is stopping
+            self._loop.call_soon_threadsafe(self._receive, choice, event)
+
+    def _receive(self, choice: Choice, event: Event) -> None:
+        if self._first_token_seconds is None and isinstance(event, Tokens):
+            self._first_token_seconds = time.monotonic() - self._submitted
+        if self._failure:
+            return
+        if self._events.qsize() < MAX_BACKLOG:
+            self._events.put_nowait((choice, event))
+            return
+        self._failure = "The client fell too far behind the stream; read it as it arrives."
+        self._cancel()
+        while self._events.qsize() > 1:
+            self._events.get_nowait()
+
+
+def _log_line(record: Record) -> str:
+    timings = record.timings
+    facts = [f"{record.prompt_tokens} tokens in ({timings.cache_n} cached)", f"{record.reply_tokens} out"]
+    if timings.prompt_ms:
+        facts.append(f"prefill {timings.prompt_n / timings.prompt_ms * 1000:.1f} tok/s")
+    if timings.cycles and timings.predicted_ms:
+        facts.append(f"decode {timings.predicted_n / timings.predicted_ms * 1000:.1f} tok/s")
+    if timings.draft_n:
+        facts.append(f"{timings.draft_n_accepted} of {timings.draft_n} drafts kept")
+    return f"{record.route} {record.outcome}: {', '.join(facts)}, {record.seconds:.1f} s"

@@ -1,0 +1,22 @@
+"""From a model's folders to something that can be served."""
+
+import logging
+
+from clover_serve.chat.template import ChatTemplate
+from clover_serve.chat.tokenizer import Tokenizer
+from clover_serve.core import EngineOptions
+from clover_serve.engine import Engine
+from clover_serve.frontend.manager import Served
+
+log = logging.getLogger(__name__)
+
+
+def start_serving(name: str, options: EngineOptions) -> Served:
+    """The small files come first, so that a fault in one does not cost a load. The caller closes the engine."""
+    tokenizer = Tokenizer.load(options.model)
+    template = ChatTemplate.load(options.model, tokenizer)
+    if template is None:
+        log.warning("%s has no chat template, so only /v1/completions will answer.", name)
+    engine = Engine(options)
+    engine.start()
+    return Served(name, engine, tokenizer, template, options.controls)

@@ -1,0 +1,128 @@
+"""The Python API: Chat Completions' fields in, and a reply out, with no HTTP between."""
+
+import os
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from queue import SimpleQueue
+from typing import Any, Literal, Self, get_args
+
+from pydantic import ValidationError
+
+from clover_serve.api.protocols.fields import first_fault
+from clover_serve.api.protocols.openai.chat import ChatBody, whole_message
+from clover_serve.chat.deltas import Content
+from clover_serve.core import BackendName, ControlsName, EngineOptions, Event, Failed, Mode, Precision, Tokens
+from clover_serve.frontend.generation import Choice, GenerationError, Step
+from clover_serve.frontend.loading import start_serving
+from clover_serve.frontend.manager import Served
+from clover_serve.frontend.request import prepare
+from clover_serve.store.resolve import resolve
+from clover_serve.util.errors import CloverError, RequestError
+
+Prompt = str | list[dict[str, Any]]
+
+ONLY_OVER_HTTP = {"model", "messages", "n", "stream", "stream_options", "logprobs", "top_logprobs"}
+FIELDS = {
+    name for name in ChatBody.model_fields if name not in ONLY_OVER_HTTP and not name.startswith("return_")
+}
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: dict[str, Any]  # as in Chat Completions, so it can be appended to the history
+    finish_reason: str
+    token_ids: list[int]
+    timings: dict[str, float]
+
+    @property
+    def text(self) -> str:
+        """The answer, without the reasoning."""
+        return self.message["content"] or ""
+
+
+class Model:
+    """Made by `load`. Any number of threads may use it at once, and their requests share passes."""
+
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._close = weakref.finalize(self, served.engine.close)
+
+    def generate(self, prompt: Prompt, **fields: Any) -> Reply:
+        """`prompt` is a user's message, or a list of messages. `fields` are those of Chat Completions."""
+        choice, stream = self._ask(prompt, fields)
+        steps = list(stream)
+        message = whole_message([delta for step in steps for delta in step.deltas])
+        tokens = [token for step in steps for token in step.tokens]
+        return Reply(message, str(choice.reply.ending), tokens, asdict(choice.timings))
+
+    def stream(self, prompt: Prompt, **fields: Any) -> Iterator[str]:
+        """The answer's text, piece by piece. Dropping the iterator cancels the request."""
+        with closing(self._ask(prompt, fields)[1]) as steps:
+            for step in steps:
+                yield from (delta.text for delta in step.deltas if isinstance(delta, Content))
+
+    def close(self) -> None:
+        """End all requests, and free the memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, prompt: Prompt, fields: dict[str, Any]) -> tuple[Choice, Generator[Step]]:
+        if unknown := fields.keys() - FIELDS:
+            raise RequestError(f"{min(unknown)} is not a field. The fields are {', '.join(sorted(FIELDS))}.")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        try:
+            order = ChatBody.model_validate({"messages": messages, **fields}).as_order()
+        except ValidationError as error:
+            param, message = first_fault(error)
+            raise RequestError(message, param=param) from None
+        [(request, reader)] = prepare(order, self._served)
+        choice = Choice(0, request, reader, self._served.tokenizer)
+
+        def steps() -> Generator[Step]:
+            events: SimpleQueue[Event] = SimpleQueue()
+            job = self._served.engine.submit(request, events.put)
+            try:
+                while not reader.ending:
+                    if isinstance(event := events.get(), Failed):
+                        raise GenerationError(event.message)
+                    if isinstance(event, Tokens):
+                        yield from choice.steps(event)
+            finally:
+                job.cancel()
+
+        return choice, steps()
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    drafter: str | os.PathLike[str] | None = None,
+    decode: Mode = "auto",
+    context: int | None = None,
+    dtype: Precision = "auto",
+    kernels: BackendName = "auto",
+    kv_bits: Literal[8, 4] | None = None,
+    controls: ControlsName | None = None,
+) -> Model:
+    """Download if need be, load and warm up. The arguments are the flags of `clover-serve serve`."""
+    for name, value, allowed in [
+        ("decode", decode, get_args(Mode)),
+        ("dtype", dtype, get_args(Precision)),
+        ("kernels", kernels, get_args(BackendName)),
+        ("kv_bits", kv_bits, (8, 4, None)),
+        ("controls", controls, (*get_args(ControlsName), None)),
+    ]:
+        if value not in allowed:
+            raise CloverError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+    found = resolve(os.fspath(model), None if drafter is None else os.fspath(drafter))
+    options = EngineOptions(
+        found.model, found.drafter, decode, kernels, dtype, context, kv_bits=kv_bits, controls=controls
+    )
+    return Model(start_serving(found.name, options))

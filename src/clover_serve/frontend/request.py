@@ -1,0 +1,141 @@
+"""The one request that every protocol is translated into, and how it becomes the engine's requests."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from clover_serve.chat.choice import ToolChoice
+from clover_serve.chat.conversation import Conversation, JsonObject
+from clover_serve.chat.grammar import reply_grammar
+from clover_serve.chat.parser import ChatReply, PlainReply, Reply
+from clover_serve.chat.template import Prompt
+from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
+from clover_serve.core import ControlsName, ReplyTags, Request, ThinkingBudget
+from clover_serve.frontend.manager import Served
+from clover_serve.util.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+TOOLS_WITHOUT_THINKING = (
+    "A request has tools, and thinking is off. Clover then tends to explain instead of calling: one published "
+    "test found 25% of its calls right without thinking, and 90% with it."
+)
+SUMMARY_ROOM = 4096  # tokens that recalled tools must leave for the reply
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request in no protocol's terms."""
+
+    prompt: Conversation | str | Sequence[int]  # text and tokens are continued as they are
+    settings: Request  # `prepare` adds the prompt, and all else that needs the tokenizer
+    stop: Sequence[str] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    schema: JsonObject | None = None  # the answer is JSON that fits it
+    schema_param: str = "response_format"  # the protocol's name for that field
+    thinking_budget: int | None = None
+    copies: int = 1
+    conversation_key: str | None = None
+    controls: ControlsName | None = None
+
+
+def prepare(order: Order, served: Served) -> list[tuple[Request, Reply]]:
+    """For each copy, the engine's request and the reader for its reply. Too slow for the event loop."""
+    served.check_ids([token for token, _ in order.settings.logit_bias], "logit_bias")
+    if isinstance(order.prompt, Conversation):
+        request, reader = _chat(order, order.prompt, served)
+    else:
+        request, reader = _completion(order, order.prompt, served)
+    if request.grammar and request.ignore_eos:
+        raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
+    if controls_of(order, served) == "agent":
+        ids = map(served.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
+        thinking = not request.thinking_off and served.tokenizer.last_thinking_tag(request.prompt) == THINK
+        request = replace(request, tags=ReplyTags(thinking, *ids))
+    seeds = [None if request.seed is None else request.seed + copy for copy in range(order.copies)]
+    return [(replace(request, seed=seed), reader()) for seed in seeds]
+
+
+def controls_of(order: Order, served: Served) -> ControlsName:
+    """Raw completions and the threshold rule are how people reproduce the authors' results."""
+    reproduces = not isinstance(order.prompt, Conversation) or order.settings.accept == "threshold"
+    return order.controls or served.controls or ("checkpoint" if reproduces else "agent")
+
+
+def _completion(
+    order: Order, prompt: str | Sequence[int], served: Served
+) -> tuple[Request, Callable[[], Reply]]:
+    tokens = tuple(served.encode(prompt) if isinstance(prompt, str) else prompt)
+    grammar = None
+    if order.schema is not None:
+        grammar = reply_grammar(served.tokenizer, thinking=False, schema=order.schema)
+    thinking_off = served.tokenizer.last_thinking_tag(tokens) == END_THINK
+    request = replace(order.settings, prompt=tokens, thinking_off=thinking_off, grammar=grammar)
+    return request, partial(PlainReply, order.stop)
+
+
+def _chat(order: Order, conversation: Conversation, served: Served) -> tuple[Request, Callable[[], Reply]]:
+    choice, tokenizer = order.tool_choice, served.tokenizer
+    tools = choice.callable(conversation.tools)
+    prompt, shows_tools = _render(conversation, order.conversation_key, served)
+    if tools and conversation.variables.get("enable_thinking") is False:
+        served.warn_once(log, TOOLS_WITHOUT_THINKING)
+
+    grammar = None
+    narrowed = tools and (choice.names is not None or any(tool.strict for tool in tools))
+    must_call = choice.mode == "required"
+    if must_call or narrowed or order.schema is not None:
+        if conversation.prefill and order.schema is not None:
+            message = "A reply that must fit a schema cannot be prefilled; end on a user message."
+            raise RequestError(message, param="messages")
+        grammar = reply_grammar(
+            tokenizer,
+            thinking=prompt.thinking,
+            schema=order.schema,
+            schema_param=order.schema_param,
+            tools=tools,
+            must_call=must_call,
+            parallel=choice.parallel,
+        )
+
+    bias = dict(order.settings.logit_bias)
+    if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
+        bias[call_id] = -math.inf
+    budget, end_id = None, tokenizer.control_id(END_THINK)
+    if prompt.thinking and order.thinking_budget is not None and end_id is not None:
+        budget = ThinkingBudget(order.thinking_budget, end_id)
+
+    request = replace(
+        order.settings,
+        prompt=prompt.tokens,
+        images=served.decode_images(prompt),
+        marks=prompt.marks,
+        thinking_off=not prompt.thinking,
+        thinking_budget=budget,
+        logit_bias=tuple(bias.items()),
+        grammar=grammar,
+    )
+    return request, partial(
+        ChatReply,
+        thinking=prompt.thinking,
+        tools=tools,
+        stop=order.stop,
+        max_calls=None if choice.parallel else 1,
+        constrained=grammar is not None,
+        prefilled=bool(conversation.prefill),
+    )
+
+
+def _render(conversation: Conversation, key: str | None, served: Served) -> tuple[Prompt, bool]:
+    """The prompt, and whether it shows any tools."""
+    context = served.engine.info.context
+    if key and not conversation.tools and (recalled := served.recall.tools(key, conversation)):
+        prompt = served.render(replace(conversation, tools=recalled))
+        if context - len(prompt.tokens) >= min(SUMMARY_ROOM, context // 8):
+            return prompt, True
+    prompt = served.render(conversation)
+    if key and conversation.tools and len(prompt.tokens) < context:  # which also bounds the memory kept
+        served.recall.note(key, conversation)
+    return prompt, bool(conversation.tools)

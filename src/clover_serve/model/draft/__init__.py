@@ -1,0 +1,1 @@
+"""The drafters' networks: DFlash, DFlash2 and Qwen's MTP head."""

@@ -1,0 +1,60 @@
+"""What the drafters' networks have in common: the target's head, and caches of their own."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from clover_serve.kernels.operands import Matrix
+from clover_serve.model.config import AttentionShape
+from clover_serve.model.state import CACHE_ROW_MULTIPLE, int32, whole_tiles
+
+NOTED_ROWS = 4096
+"""Every restore point holds a copy of the drafter's cache, so of one without a window it keeps only this many rows."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """Some or all rows of the target's head."""
+
+    matrix: Matrix
+    tokens: mx.array  # int32: the token of each row
+
+
+class Window(NamedTuple):
+    """The keys and values that some of a drafter's layers have made of a sequence's latest rows."""
+
+    cache: mx.array  # [layers, 2, KV heads, capacity, head dim]
+    first: mx.array  # int32 [1]: the position of the cache's first row
+
+    def written(self, fresh: mx.array, position: mx.array) -> "Window":
+        """With new rows from `position` on. Those of rejected drafts are never read, and get overwritten."""
+        return Window(mx.slice_update(self.cache, fresh, position - self.first, axes=(3,)), self.first)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Layers that see equally far back, and so share a Window. `--kv-bits` never rounds it."""
+
+    name: str  # its key in a restore point's notes
+    layers: int
+    shape: AttentionShape
+    reach: int | None  # a row sees the keys fewer than this many positions away. None: all of them
+    dtype: mx.Dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return self.layers * 2 * self.shape.kv_heads * self.shape.head_dim * self.dtype.size
+
+    @property
+    def noted_bytes(self) -> int:
+        """No less than a restore point keeps. With a reach, it is also the size of the Window."""
+        return self.capacity(NOTED_ROWS) * self.row_bytes
+
+    def capacity(self, target_capacity: int) -> int:
+        """Without a reach it grows with the target's cache, so both need new traces at the same time."""
+        return target_capacity if self.reach is None else whole_tiles(self.reach + CACHE_ROW_MULTIPLE)
+
+    def new_window(self, first: int, target_capacity: int) -> Window:
+        size = (self.layers, 2, self.shape.kv_heads, self.capacity(target_capacity), self.shape.head_dim)
+        return Window(mx.zeros(size, self.dtype), int32(first))

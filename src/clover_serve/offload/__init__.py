@@ -1,0 +1,1 @@
+"""Experts that stay on disk, and the cache of them that a pass reads through."""

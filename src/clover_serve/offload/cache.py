@@ -1,0 +1,173 @@
+"""A mixture of experts that holds a few of them, and reads the others when a pass wants them.
+
+The banks are allocated once and written by the host, through the memory that it shares with the device.
+MLX knows nothing of those writes, so `ExpertCache.last` must have been evaluated before each.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import cast
+
+import mlx.core as mx
+import numpy as np
+import numpy.typing as npt
+
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import MAX_STEP_ROWS, Matrix
+from clover_serve.model.layers import Moe
+from clover_serve.model.segment import Kind
+from clover_serve.model.state import Part
+from clover_serve.model.target import Target
+
+from .slots import NOWHERE, Ids, Slots
+
+Bytes = npt.NDArray[np.uint8]
+Entry = list[Bytes]
+"""One expert's place in a bank: its share of each of the gate and up's arrays, then of down's."""
+
+REMEMBERED_PASSES = 8
+
+
+class Bank:
+    def __init__(self, gate_up: Matrix, down: Matrix) -> None:
+        self.gate_up, self.down = gate_up, down
+        arrays = [*gate_up.arrays, *down.arrays]
+        mx.eval(arrays)
+        self.entries: list[Entry] = [list(entry) for entry in zip(*map(host_rows, arrays), strict=True)]
+
+
+def host_rows(array: mx.array) -> Bytes:
+    """The contiguous array's own memory, as [first axis, bytes]."""
+    return np.frombuffer(cast(bytearray, array), np.uint8).reshape(array.shape[0], -1)
+
+
+@dataclass
+class Pace:
+    """The time that recent passes of one kind spent on reading."""
+
+    seconds: float = 0.0
+    rows: float = 0.0
+
+
+@dataclass
+class ExpertCache:
+    """What the layers have in common."""
+
+    layers: int
+    last: mx.array | None = None  # the latest result that reads a bank
+    rehearsing: bool = False
+    hits: int = 0  # a pass counts each expert that it uses once
+    misses: int = 0
+    cold_row_seconds: float = 0.0  # the reading that a row would cause if routing were random
+    _paces: defaultdict[Kind, Pace] = field(default_factory=lambda: defaultdict(Pace))
+
+    @staticmethod
+    def of(target: Target) -> "ExpertCache | None":
+        mlp = target.layers[0].mlp
+        return mlp.cache if isinstance(mlp, CachedMoe) else None
+
+    def row_seconds(self, kind: Kind) -> float:
+        """The reading that one more row in such a segment is likely to cause, in all layers."""
+        pace = self._paces[kind]
+        return self.layers * pace.seconds / pace.rows if pace.rows else self.cold_row_seconds
+
+    def observe(self, parts: Sequence[Part], hits: int, misses: int, seconds: float) -> None:
+        """Told what one layer did."""
+        if self.rehearsing:
+            return
+        self.hits, self.misses = self.hits + hits, self.misses + misses
+        if len({part.kind for part in parts}) == 1:
+            pace, kept = self._paces[parts[0].kind], 1 - 1 / (REMEMBERED_PASSES * self.layers)
+            pace.seconds = kept * pace.seconds + seconds
+            pace.rows = kept * pace.rows + sum(part.rows for part in parts)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Routes are bent to the experts that were read at the start: wrong results, right shapes, no reads."""
+        self.rehearsing = True
+        try:
+            yield
+        finally:
+            self.rehearsing = False
+
+
+@dataclass(frozen=True)
+class CachedMoe(Moe):
+    """`gate_up` and `down` are those of `held`."""
+
+    cache: ExpertCache
+    slots: Slots
+    held: Bank  # the slots, then the shared expert unless it is apart
+    whole: Bank  # room for every expert, where the resident model has it. The layers take turns with it
+    read: Callable[[dict[int, Entry]], None]  # by expert. If it raises, the entries hold anything
+
+    def fill(self) -> None:
+        """Read the first experts, which also shows how fast the disk is."""
+        count, start = self.slots.count, time.perf_counter()
+        self.read(dict(zip([*range(count), self.experts], self.held.entries, strict=False)))
+        self.slots.place[:count] = np.arange(count)
+        misses = self.top_k * (1 - count / self.experts)
+        self.cache.cold_row_seconds += misses * (time.perf_counter() - start) / len(self.held.entries)
+
+    def weighted_sum(
+        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, parts: Sequence[Part]
+    ) -> mx.array:
+        cache, slots = self.cache, self.slots
+        last, cache.last = cache.last, None  # if it fails, it fails once
+        mx.eval(ids, weights, last)
+        chosen = np.array(ids).astype(np.intp)
+        shared = chosen == self.experts
+        routed = ~shared & (np.array(weights) != 0)
+        if cache.rehearsing:
+            chosen %= slots.count
+        wanted = slots.note(chosen, routed)
+        missing = wanted[slots.place[wanted] == NOWHERE]
+
+        # Slot numbers stand in for ids only where the result stays the same to the bit. The cpu kernel adds
+        # up in the order of ids, and for many rows a GPU's kernel is chosen by the size of the bank.
+        in_place = wanted.size <= slots.count and len(chosen) <= MAX_STEP_ROWS and kernels.backend.lazy
+        seconds = self._admit(wanted, missing) if in_place else self._lay_out(wanted, missing)
+        cache.observe(parts, wanted.size - missing.size, missing.size, seconds)
+
+        chosen[~routed] = wanted[0]  # a route of weight 0 may be computed, so it must not meet stale bytes
+        bank, places = (self.held, slots.place[chosen]) if in_place else (self.whole, chosen)
+        places[shared] = len(bank.entries) - 1
+        cache.last = kernels.experts(x, mx.array(places, mx.int32), weights, bank.gate_up, bank.down)
+        return cache.last
+
+    def _admit(self, wanted: Ids, missing: Ids) -> float:
+        """Read the missing experts into slots. Returns the seconds of reading."""
+        if not missing.size:
+            return 0.0
+        entering, places = self.slots.make_room(wanted)
+        seconds = self._timed_read(entering, self.held, places)
+        self.slots.place[entering] = places
+        return seconds
+
+    def _lay_out(self, wanted: Ids, missing: Ids) -> float:
+        """Put the wanted experts in the whole bank, and keep the most used. Returns the seconds of reading."""
+        held, whole, place = self.held.entries, self.whole.entries, self.slots.place
+        for expert in wanted[place[wanted] != NOWHERE]:
+            copy_entry(whole[expert], held[place[expert]])
+        if len(whole) > self.experts:
+            copy_entry(whole[-1], held[-1])
+        if not missing.size:
+            return 0.0
+        seconds = self._timed_read(missing, self.whole, missing)
+        for expert, slot in zip(*self.slots.make_room(wanted), strict=True):
+            copy_entry(held[slot], whole[expert])
+            place[expert] = slot
+        return seconds
+
+    def _timed_read(self, experts: Ids, bank: Bank, places: Ids) -> float:
+        start = time.perf_counter()
+        self.read({int(expert): bank.entries[place] for expert, place in zip(experts, places, strict=True)})
+        return time.perf_counter() - start
+
+
+def copy_entry(to: Entry, source: Entry) -> None:
+    for part, values in zip(to, source, strict=True):
+        part[:] = values

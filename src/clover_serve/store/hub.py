@@ -1,0 +1,243 @@
+"""Downloads from the Hugging Face Hub into its usual cache, so that other tools share the files.
+
+huggingface_hub supplies the listing, the credentials and the connection. The transfer is ours, because the
+library discards a partial file when its process ends, and a shard is 5 GB.
+"""
+
+import fcntl
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import httpx2
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_url,
+    hf_raise_for_status,
+)
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from tqdm import tqdm
+
+from clover_serve.util.disk import amount, file_size, sha256
+from clover_serve.util.errors import CloverError
+
+from .hub_errors import explained, is_passing
+from .names import is_weights
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+PARALLEL_FILES = 4
+RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds; the count starts again whenever bytes arrive
+LOOK_UP_RETRIES = 2  # few, so that a machine with no network hears of it at once
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """One file of a repository, and its two places in the cache."""
+
+    name: str
+    url: str
+    size: int
+    blob: Path  # holds the bytes; for a large file, its name is their SHA-256
+    link: Path  # its name in the snapshot; exists only once the bytes are all there
+
+    @property
+    def partial(self) -> Path:
+        return partial_file(self.blob)
+
+    @property
+    def bytes_on_disk(self) -> int:
+        if self.size in (file_size(self.link), file_size(self.blob)):
+            return self.size
+        return min(file_size(self.partial) or 0, self.size)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The data files of one commit of a repository."""
+
+    repo: str
+    folder: Path
+    files: tuple[RemoteFile, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def bytes_missing(self) -> int:
+        return self.size - sum(file.bytes_on_disk for file in self.files)
+
+
+def partial_file(blob: Path) -> Path:
+    return blob.with_name(f"{blob.name}.clover.incomplete")
+
+
+def look_up(repo: str, revision: str, choose: Callable[[list[str]], list[str]]) -> Snapshot:
+    """Ask the Hub what a download of the chosen files would fetch. Writes nothing."""
+    with explained(repo):
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        info = _retried(lambda: HfApi().model_info(repo, revision=revision, timeout=timeout))
+        names = choose([sibling.rfilename for sibling in info.siblings or ()])
+        storage = Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
+        folder = storage / "snapshots" / _plain_name(info.sha)
+
+        def describe(name: str) -> RemoteFile:
+            url = hf_hub_url(repo, name, revision=info.sha)
+            metadata = _retried(lambda: get_hf_file_metadata(url))
+            if metadata.size is None:
+                raise ValueError(f"no size for {name}")
+            if metadata.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+                raise CloverError(
+                    f"{name} is {amount(metadata.size)}, more than the Hub sends over plain HTTP. "
+                    f"Fetch it with `hf download {repo} {name}`, and give its path."
+                )
+            blob = storage / "blobs" / _plain_name(metadata.etag)
+            return RemoteFile(name, url, metadata.size, blob, folder / name)
+
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            return Snapshot(repo, folder, tuple(pool.map(describe, names)))
+
+
+def _retried(ask: Callable[[], Result]) -> Result:
+    """The library asks for a listing or a size only once."""
+    for pause in RETRY_PAUSES[:LOOK_UP_RETRIES]:
+        try:
+            return ask()
+        except (httpx2.RequestError, errors.HfHubHTTPError) as error:
+            if not is_passing(error):
+                raise
+            time.sleep(pause)
+    return ask()
+
+
+def download(snapshot: Snapshot) -> None:
+    """Make the snapshot whole, carrying on from whatever an earlier process left."""
+    wanted = [file for file in snapshot.files if file_size(file.link) != file.size]
+    if not wanted:
+        return
+    blobs = {file.blob: file for file in wanted}  # equal files share a blob
+    stop = threading.Event()
+    with explained(snapshot.repo), exclusive(snapshot.folder):
+        with _progress_bar(snapshot) as advance, ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            try:
+                for job in as_completed(
+                    [pool.submit(_fetch, file, advance, stop) for file in blobs.values()]
+                ):
+                    job.result()
+            finally:
+                stop.set()  # after a failure or Ctrl-C, the other files keep what they have
+        for file in wanted:
+            if file_size(file.link) != file.size:
+                file.link.parent.mkdir(parents=True, exist_ok=True)
+                file.link.unlink(missing_ok=True)
+                file.link.symlink_to(os.path.relpath(file.blob, file.link.parent))
+
+
+def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Event) -> None:
+    if file_size(file.blob) == file.size:
+        return
+    file.partial.parent.mkdir(parents=True, exist_ok=True)
+    file.partial.touch()
+    pauses = iter(RETRY_PAUSES)
+    while (before := file.bytes_on_disk) < file.size and not stop.is_set():
+        try:
+            _append_the_rest(file, advance, stop)
+        except (httpx2.RequestError, errors.HfHubHTTPError) as error:
+            if file.bytes_on_disk > before:
+                pauses = iter(RETRY_PAUSES)
+            if not is_passing(error) or (pause := next(pauses, None)) is None:
+                raise
+            stop.wait(pause)
+    if stop.is_set():
+        return
+    if not _is_intact(file):
+        file.partial.unlink()
+        raise CloverError(f"{file.link.name} arrived damaged and was discarded. Run the same command again.")
+    file.partial.replace(file.blob)
+
+
+def _append_the_rest(file: RemoteFile, advance: Callable[[int], None], stop: threading.Event) -> None:
+    start = file.bytes_on_disk
+    headers = build_hf_headers(library_name="clover-serve") | {"Accept-Encoding": "identity"}
+    if start:
+        headers["Range"] = f"bytes={start}-"
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with get_session().stream("GET", file.url, headers=headers, timeout=timeout) as response:
+        hf_raise_for_status(response)
+        resumed = response.status_code == httpx2.codes.PARTIAL_CONTENT  # a mirror may ignore the range
+        if not resumed:
+            advance(-start)
+        with file.partial.open("ab" if resumed else "wb") as out:
+            for chunk in response.iter_bytes():
+                if stop.is_set():
+                    return
+                out.write(chunk)
+                advance(len(chunk))
+    if file.bytes_on_disk < file.size:
+        raise httpx2.ReadError(f"{file.link.name} ended early")
+
+
+def _is_intact(file: RemoteFile) -> bool:
+    if file_size(file.partial) != file.size:
+        return False
+    if not re.fullmatch(r"[0-9a-f]{64}", file.blob.name):
+        return True
+    return sha256(file.partial) == file.blob.name
+
+
+def _plain_name(name: str | None) -> str:
+    """A commit or content hash. It comes from the server and becomes part of a path."""
+    if name is None or not re.fullmatch(r"[\w-]+", name):
+        raise ValueError(f"{name!r} is not a hash")
+    return name
+
+
+@contextmanager
+def exclusive(snapshot: Path) -> Iterator[None]:
+    """One process at a time changes a repository's files. The lock ends with its process."""
+    storage = snapshot.parent.parent
+    path = storage.parent / ".locks" / storage.name / "clover-serve.lock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.warning("Another process is downloading to %s; waiting for it.", storage)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _progress_bar(snapshot: Snapshot) -> Iterator[Callable[[int], None]]:
+    lock = threading.Lock()
+    with tqdm(
+        desc=f"Downloading {snapshot.repo}",
+        total=snapshot.size,
+        initial=snapshot.size - snapshot.bytes_missing,
+        unit="B",
+        unit_scale=True,
+        delay=0 if any(is_weights(file.name) for file in snapshot.files) else 3,
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+    ) as bar:
+
+        def advance(count: int) -> None:
+            with lock:
+                bar.update(count)
+
+        yield advance

@@ -1,0 +1,73 @@
+"""What went wrong between here and the Hub, as one line."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx2
+from huggingface_hub import constants, errors
+
+from clover_serve.util.errors import CloverError
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether trying again could help."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in (408, 429) or error.response.is_server_error
+    return True
+
+
+@contextmanager
+def explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, httpx2.HTTPError) as error:
+        raise CloverError(_explain(error, repo)) from error
+
+
+def _explain(error: Exception, repo: str) -> str:
+    hub, cache = constants.ENDPOINT, constants.HF_HUB_CACHE
+    again = "run the same command again; a download carries on where it stopped."
+    log_in = "set HF_TOKEN to a token that may read it."
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    match error:
+        case errors.HFValidationError():
+            return f"{repo} is not a valid repository name. Write it as OWNER/NAME, or give a folder."
+        case errors.GatedRepoError():
+            return f"{repo} is gated. Accept its terms at {hub}/{repo}, then {log_in}"
+        case errors.DisabledRepoError():
+            return f"{hub} has disabled {repo}. Choose another repository, or give a local folder."
+        case errors.EgressLimitError():
+            return f"Your account has used up its download allowance at {hub}. Once it is renewed, {again}"
+        case errors.RevisionNotFoundError():
+            return (
+                f"{repo} does not have the revision asked for. Give `{repo}` as the name to use its latest, "
+                "after `clover-serve rm` of any part that was downloaded."
+            )
+        case errors.RepositoryNotFoundError():
+            return (
+                f"{repo} is not a folder here or a repository on {hub}. Check the name; if private, {log_in}"
+            )
+        case errors.HfHubHTTPError() if is_passing(error):
+            return f"{hub} cannot serve {repo} now (HTTP {error.response.status_code}). Wait, then {again}"
+        case errors.HfHubHTTPError() if error.response.status_code == httpx2.codes.UNAUTHORIZED:
+            return f"{hub} does not accept your token. Unset or replace HF_TOKEN, or run `hf auth login`."
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            return (
+                f"{hub} refused {repo} (HTTP {status}). Check HF_TOKEN and any proxy, or give a local folder."
+            )
+        case errors.OfflineModeIsEnabled():
+            return (
+                f"{repo} is not fully downloaded and HF_HUB_OFFLINE is set. Unset it, or give a local folder."
+            )
+        case httpx2.HTTPError():
+            return f"Cannot reach {hub} to download {repo} ({detail}). Check the connection, then {again}"
+        case ValueError() | errors.FileMetadataError():
+            return f"{hub} gave an unreadable answer for {repo} ({detail}). Check HF_ENDPOINT and any proxy."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return f"The disk that holds {cache} filled up. Free some space, then {again}"
+        case _:
+            return (
+                f"Cannot store {repo} in {cache} ({detail}). Set HF_HUB_CACHE to a folder that you can write."
+            )

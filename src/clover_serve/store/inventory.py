@@ -1,0 +1,204 @@
+"""What the store holds, and the removal of it. Nothing else is ever deleted."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import DeleteCacheStrategy
+
+from clover_serve.util.disk import amount, as_path, file_size
+from clover_serve.util.errors import CloverError
+from clover_serve.util.home import clover_home
+
+from . import hub
+from .names import NAMED_MODELS, is_gguf
+from .receipts import Receipt, all_receipts
+from .tuned import RECORD as TUNING_RECORD
+from .tuned import tuned_roots
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`name` is what `remove` takes."""
+
+    name: str
+    kind: str
+    size: int
+    state: str
+
+
+def entries() -> Iterator[Entry]:
+    receipts = {receipt.source: receipt for receipt in all_receipts()}
+    for name, (source, drafter) in NAMED_MODELS.items():
+        if receipt := receipts.pop(source, None):
+            yield _download_entry(name, "model", receipt)
+        elif name == "demo":
+            yield Entry(name, "model", _folder_size(Path(source)) + _folder_size(Path(drafter)), "built in")
+        else:
+            yield Entry(name, "model", 0, "not downloaded")
+    drafters = {drafter for _, drafter in NAMED_MODELS.values()}
+    for source, receipt in receipts.items():
+        yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
+    for name, folder in made_here().items():
+        tuned = folder.parent in tuned_roots()
+        whole = (
+            folder / (TUNING_RECORD if tuned else "config.json")
+        ).exists() and folder.suffix != ".incomplete"
+        yield Entry(
+            name,
+            "tuned drafter" if tuned else "import",
+            _folder_size(folder),
+            "ready" if whole else "partial",
+        )
+
+
+def remove(name: str, say: Callable[[str], None]) -> None:
+    try:
+        _remove(name, say)
+    except OSError as error:
+        raise CloverError(
+            f"Cannot remove {error.filename}: {error.strerror}. Check its permissions."
+        ) from None
+
+
+def _remove(name: str, say: Callable[[str], None]) -> None:
+    if name == "demo":
+        raise CloverError("The demo is a part of the package, and goes when that is uninstalled.")
+    if folder := made_here().get(name):
+        return _remove_folder(folder, say)
+    if is_gguf(name) and (imports := _imports_of(as_path(name))):
+        for folder in imports:
+            _remove_folder(folder, say)
+        return say(f"Kept {name}, which is your own.")
+    source, drafter = NAMED_MODELS.get(name, (name, None))
+    receipt, own_drafter = Receipt.read(source), Receipt.read(drafter) if drafter else None
+    if receipt and (users := _users(source)):
+        raise CloverError(f"{name} is the drafter of {users}, so it was not removed. Remove that first.")
+    if not receipt and not (own_drafter and not _users(own_drafter.source)):
+        mine = name and os.path.lexists(as_path(name))
+        cause = "is your own, and is never deleted" if mine else "is not in the store"
+        raise CloverError(f"'{name}' {cause}. Give a name from `clover-serve list`.")
+    if receipt:
+        _remove_download(receipt, say)
+    if own_drafter and (users := _users(own_drafter.source)):
+        say(f"Kept the drafter, which {users} also uses.")
+    elif own_drafter:
+        _remove_download(own_drafter, say)
+    return None
+
+
+def _users(drafter: str) -> str:
+    """The stored models whose own drafter this is."""
+    return " and ".join(
+        name for name, (model, own) in NAMED_MODELS.items() if own == drafter and Receipt.read(model)
+    )
+
+
+def made_here() -> dict[str, Path]:
+    """Imports and tuned drafters, by the names that `entries` gives them."""
+    roots = (clover_home() / "imports", *reversed(tuned_roots()))  # of two with one name, the one in use
+    folders = [
+        path for root in roots for path in sorted(root.glob("*")) if path.is_dir() and not path.is_symlink()
+    ]
+    return {f"{folder.parent.name}/{folder.name}": folder for folder in folders}
+
+
+def _imports_of(gguf: Path) -> list[Path]:
+    """Whole or not, and by any choice of width."""
+    from clover_serve.convert.gguf.header import GgufFile  # these load MLX
+    from clover_serve.convert.gguf.importing import CHOICES, pack_suffix
+
+    try:
+        file = GgufFile.open(gguf)
+    except CloverError:
+        return []
+    endings = tuple(pack_suffix(file, choice) for choice in CHOICES)
+    return [
+        folder for name, folder in made_here().items() if name.removesuffix(".incomplete").endswith(endings)
+    ]
+
+
+def _download_entry(name: str, kind: str, receipt: Receipt) -> Entry:
+    blobs = receipt.blobs
+    size = 0
+    for file in receipt.sizes:
+        places = [
+            receipt.folder / file,
+            *((blobs[file], hub.partial_file(blobs[file])) if file in blobs else ()),
+        ]
+        size += next(filter(None, map(file_size, places)), 0)
+    return Entry(name, kind, size, "ready" if receipt.whole else f"partial, of {amount(receipt.size)}")
+
+
+def _folder_size(folder: Path) -> int:
+    return sum(file_size(path) or 0 for path in folder.glob("*"))
+
+
+def _remove_folder(folder: Path, say: Callable[[str], None]) -> None:
+    size = _folder_size(folder)
+    (folder / "config.json").unlink(missing_ok=True)  # first, so that what a kill leaves does not look whole
+    shutil.rmtree(folder)
+    say(f"Removed {folder.parent.name}/{folder.name} ({amount(size)}).")
+
+
+def _remove_download(receipt: Receipt, say: Callable[[str], None]) -> None:
+    others = [other for other in all_receipts() if other.source != receipt.source]
+    if is_gguf(receipt.entry.name) and all(other.entry != receipt.entry for other in others):
+        for folder in _imports_of(receipt.entry):  # first, as they are found through the file
+            _remove_folder(folder, say)
+    storage, freed, shared = receipt.folder.parent.parent, 0, False
+    if storage.is_dir():
+        with hub.exclusive(receipt.folder):
+            others = [other for other in all_receipts() if other.source != receipt.source]  # after any wait
+            shared = _another_program_uses(receipt, others)
+            links = set() if shared else receipt.links.difference(*(other.links for other in others))
+            freed = _delete(receipt, links, {blob for other in others for blob in other.blobs.values()})
+    receipt.delete()
+    if shared:
+        say(
+            f"Forgot {receipt.source} but kept its files, as another program also fetched that revision. "
+            f"To delete them: hf cache rm {receipt.folder.name}"
+        )
+    else:
+        say(f"Removed {receipt.source} ({amount(freed)}).")
+
+
+def _another_program_uses(receipt: Receipt, others: list[Receipt]) -> bool:
+    """The store writes no refs, and knows which of a snapshot's files it put there."""
+    ours = receipt.own_links.union(*(other.own_links for other in others))
+    refs = _files_under(receipt.folder.parent.parent / "refs")
+    return any(ref.read_bytes().strip() == receipt.folder.name.encode() for ref in refs) or bool(
+        _files_under(receipt.folder) - ours
+    )
+
+
+def _delete(receipt: Receipt, links: set[Path], claimed: set[Path]) -> int:
+    """Delete the links, and the blobs that nothing else leads to. Returns the bytes freed."""
+    storage = receipt.folder.parent.parent
+    remaining = _files_under(storage / "snapshots") - links
+    blobs = {*receipt.blobs.values(), *map(_blob_of, links)} - claimed - set(map(_blob_of, remaining))
+    blobs = {blob for blob in blobs if blob.parent == storage / "blobs" and blob.exists()}
+    partials = {hub.partial_file(blob) for blob in set(receipt.blobs.values()) - claimed}
+    freed = sum(file_size(path) or 0 for path in blobs | partials)
+    # The library also releases what a blob shares with other repositories.
+    none: frozenset[Path] = frozenset()
+    DeleteCacheStrategy(
+        freed, frozenset(blobs), none, none, none, frozenset(links | partials), storage.parent
+    ).execute()
+    for folder in (*sorted(receipt.folder.rglob("*"), reverse=True), receipt.folder):
+        with suppress(OSError):  # not empty
+            folder.rmdir()
+    if not _files_under(storage):
+        shutil.rmtree(storage)
+    return freed
+
+
+def _blob_of(link: Path) -> Path:
+    return Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else link
+
+
+def _files_under(folder: Path) -> set[Path]:
+    return {path for path in folder.rglob("*") if not path.is_dir() and path.name != ".DS_Store"}

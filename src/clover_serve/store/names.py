@@ -1,0 +1,97 @@
+"""What the words after `--model` and `--drafter` mean, and which of a repository's files they ask for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from clover_serve.util.errors import CloverError
+
+Role = Literal["model", "drafter"]
+
+DEMO = Path(__file__).parent.parent / "demo"
+DFLASH2 = "incoai/Qwen3.6-35B-A3B-DFlash2@51ef7b6923ad6c14cb1bb41c37a9041446496ab6"
+
+# name: (model, its drafter)
+NAMED_MODELS = {
+    "clover": (
+        "kapitsaprime/Clover-35B-A3B-Preview-MLX-4bit@5eb76824edaad168c420621feb9c6cb6648e47bf",
+        DFLASH2,
+    ),
+    "qwen3.6-35b-a3b": ("mlx-community/Qwen3.6-35B-A3B-4bit", DFLASH2),
+    "qwen3.6-35b-a3b-nvfp4": ("mudler/Qwen3.6-35B-A3B-NVFP4-GGUF:NVFP4", DFLASH2),
+    "demo": (str(DEMO / "model"), str(DEMO / "drafter")),
+}
+
+REFERENCE = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w./+-]+))?(@(?P<revision>[^\s:]+))?")
+PAPERS = re.compile(r"(LICEN[CS]E|NOTICE|ATTRIBUTIONS)(\.md|\.txt)?")
+DATA_FILE = re.compile(rf"[\w.-]+\.(json|jinja|safetensors)|merges\.txt|SHA256SUMS|{PAPERS.pattern}")
+"""Top-level data only: a model's code is never fetched."""
+
+GGUF_FILE = re.compile(
+    r"(?P<stem>(\w[\w.+-]*/)*\w[\w.+-]*?)(-\d{5}-of-(?P<parts>\d{5}))?\.gguf", re.IGNORECASE
+)
+NOT_A_NETWORK = re.compile(r"mmproj|(^|/)imatrix", re.IGNORECASE)
+DRAFTER_FILE = re.compile(r"dflash|draft|(^|/)mtp-", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`OWNER/REPO[:QUANT][@REVISION]`."""
+
+    repo: str
+    quant: str | None
+    revision: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Reference | None":
+        match = REFERENCE.fullmatch(text)
+        return cls(match["repo"], match["quant"], match["revision"] or "main") if match else None
+
+    def choose(self, names: Sequence[str], role: Role) -> list[str]:
+        """The files to fetch, out of the repository's."""
+        if not self.quant and "config.json" in names and any(name.endswith(".safetensors") for name in names):
+            return [name for name in names if DATA_FILE.fullmatch(name)]
+        return self._gguf(names, role) + [name for name in names if name == "SHA256SUMS"]
+
+    def _gguf(self, names: Sequence[str], role: Role) -> list[str]:
+        networks: dict[str, list[re.Match[str]]] = {}
+        for name in sorted(names):
+            if (match := GGUF_FILE.fullmatch(name)) and not NOT_A_NETWORK.search(name):
+                networks.setdefault(match["stem"], []).append(match)
+        if not networks:
+            kind = "GGUF" if self.quant else "safetensors or GGUF"
+            raise CloverError(f"{self.repo} holds no {kind} {role}. Check the name.")
+        stems = self._matching(networks)
+        stems = [stem for stem in stems if bool(DRAFTER_FILE.search(stem)) == (role == "drafter")] or stems
+        if len(stems) != 1:
+            found = f"{'several GGUF files' if stems else 'no GGUF file'}{f' for {self.quant}' if self.quant else ''}"
+            raise CloverError(
+                f"{self.repo} has {found}. Give {self.repo}:QUANT, with the type or the whole name of one of: "
+                f"{', '.join((stems or list(networks))[:40])}."
+            )
+        parts = networks[stems[0]]
+        parts = [
+            part for part in parts if not part["parts"]
+        ] or parts  # some offer a file both whole and split
+        if len(parts) != int(parts[0]["parts"] or 1):
+            raise CloverError(f"{self.repo} lacks some parts of {stems[0]}. Choose another of its files.")
+        return [part[0] for part in parts]
+
+    def _matching(self, networks: dict[str, list[re.Match[str]]]) -> list[str]:
+        if not self.quant:
+            return list(networks)
+        named = GGUF_FILE.fullmatch(self.quant)
+        wanted = (named["stem"] if named else self.quant).lower()
+        word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?!\w)")  # Q4_K is not Q4_K_M, nor F16 BF16
+        whole = [stem for stem in networks if stem.lower() == wanted]
+        return whole or [stem for stem in networks if word.search(stem.lower())]
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith(".safetensors") or is_gguf(name)

@@ -1,0 +1,104 @@
+"""A receipt for each download: which files of the Hugging Face cache it is made of.
+
+It is written before the first byte, so that a part can be listed and removed, and marked complete after the last
+check. While the files match a complete receipt, a start needs no network.
+"""
+
+import json
+import logging
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from clover_serve.util.disk import file_size
+from clover_serve.util.errors import CloverError
+from clover_serve.util.home import clover_home
+
+from .names import is_gguf, is_weights
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Receipt:
+    source: str
+    folder: Path  # a snapshot, named after its commit
+    sizes: dict[str, int]
+    hashes: dict[str, str] = field(default_factory=dict)  # the Hub's, which name the blobs
+    borrowed: list[str] = field(default_factory=list)  # files that another program had put there
+    complete: bool = True
+
+    @classmethod
+    def read(cls, source: str) -> "Receipt | None":
+        """None if there is none, or if it is damaged."""
+        try:
+            values = json.loads(_path(source).read_bytes())
+            if values.pop("format", FORMAT) > FORMAT:
+                raise CloverError(
+                    f"A newer clover-serve wrote {_path(source)}. Upgrade, or delete that file."
+                )
+            receipt = cls(**values | {"source": source, "folder": Path(values["folder"])})
+            names = [*receipt.sizes.keys(), *receipt.hashes.values(), *receipt.borrowed]
+            inside = not any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
+            sized = all(type(size) is int for size in receipt.sizes.values())
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+        return receipt if inside and sized and receipt.folder.parent.name == "snapshots" else None
+
+    def write(self) -> None:
+        path = _path(self.source)
+        draft = path.with_suffix(f".{os.getpid()}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, default=os.fspath, indent=2))
+            draft.replace(path)
+        except OSError as error:
+            log.warning(
+                "The next start will need the network (%s). Set CLOVER_HOME to a writable folder.", error
+            )
+
+    def delete(self) -> None:
+        _path(self.source).unlink(missing_ok=True)
+
+    @property
+    def whole(self) -> bool:
+        """Weights must have their size. The other files need only be there, as people edit them."""
+        found = {name: file_size(self.folder / name) for name in self.sizes}
+        return self.complete and all(
+            size == self.sizes[name] if is_weights(name) else size
+            for name, size in found.items()
+            if self.sizes[name]
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    @property
+    def entry(self) -> Path:
+        """What is opened: the folder, or the first part of a GGUF."""
+        return self.folder / min(filter(is_gguf, self.sizes), default="")
+
+    @property
+    def links(self) -> set[Path]:
+        return {self.folder / name for name in self.sizes}
+
+    @property
+    def own_links(self) -> set[Path]:
+        return self.links - {self.folder / name for name in self.borrowed}
+
+    @property
+    def blobs(self) -> dict[str, Path]:
+        return {name: self.folder.parent.parent / "blobs" / digest for name, digest in self.hashes.items()}
+
+
+def all_receipts() -> list[Receipt]:
+    paths = sorted((clover_home() / "downloads").glob("*.json"))
+    return [receipt for path in paths if (receipt := Receipt.read(unquote(path.stem)))]
+
+
+def _path(source: str) -> Path:
+    return clover_home() / "downloads" / f"{quote(source, safe='@')}.json"

@@ -1,0 +1,81 @@
+"""The drafters that `tune-drafter` has installed, one for each pair of a model and its base drafter.
+
+A pair is known by what its files hold, not by where they lie, so moving a folder loses nothing.
+"""
+
+import hashlib
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from clover_serve.util.home import clover_home, lasting_home
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+RECORD, CONFIG, WEIGHTS = "tuning.json", "config.json", "model.safetensors"
+SAMPLES, SAMPLE_BYTES = 256, 16_384
+"""A larger file is known by this many evenly spaced parts, as reading 20 GB twice would double the start."""
+
+
+def tuned_drafter(model: Path, drafter: Path) -> Path | None:
+    """The installed drafter that was tuned from `drafter` for `model`. A faulty one never stops a start."""
+    try:
+        if not any(any(root.glob(f"*/{RECORD}")) for root in tuned_roots()):
+            return None
+        folder = tuned_folder(model, drafter)
+        if not (folder / RECORD).exists():
+            return None
+    except OSError:
+        return None  # loading the pair will say what is wrong with it
+    try:
+        if json.loads((folder / RECORD).read_bytes())["format"] != FORMAT:
+            raise ValueError("another version of clover-serve wrote it")
+        json.loads((folder / CONFIG).read_bytes())
+        with safe_open(folder / WEIGHTS, framework="numpy"):
+            return folder
+    except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
+        log.warning("Ignoring the tuned drafter in %s (%s). Delete it, or tune again.", folder, error)
+        return None
+
+
+def tuned_roots() -> list[Path]:
+    """Where new ones go, then the cache folder, where the first release put them on a Mac too."""
+    return list(dict.fromkeys(home / "tuned" for home in (lasting_home(), clover_home())))
+
+
+def tuned_folder(model: Path, drafter: Path) -> Path:
+    """Where the pair's tuned drafter belongs. One that is tuned further stays where it is."""
+    prefix, roots = f"{fingerprint(model)}-", tuned_roots()
+    for root in roots:
+        if drafter.parent.resolve() == root.resolve() and drafter.name.startswith(prefix):
+            return root / drafter.name
+    name = prefix + fingerprint(drafter)
+    return next((root for root in roots if (root / name / RECORD).exists()), roots[0]) / name
+
+
+def install(built: Path, folder: Path, scores: dict[str, float]) -> None:
+    """Move a drafter's files into `folder`. Each move is atomic, and the record makes a first one visible."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (built / RECORD).write_text(json.dumps({"format": FORMAT, **scores}, indent=2) + "\n")
+    for name in (CONFIG, WEIGHTS, RECORD):
+        arriving = folder / f".{name}"  # the two folders may be on different disks
+        shutil.move(built / name, arriving)
+        arriving.replace(folder / name)
+
+
+def fingerprint(source: Path) -> str:
+    """Of a folder's config and weights, or of a single file."""
+    paths = [source / CONFIG, *sorted(source.glob("[!.]*.safetensors"))] if source.is_dir() else [source]
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""What every package may use: errors, folders, the machine, and files."""
