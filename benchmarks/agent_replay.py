@@ -28,7 +28,7 @@ from typing import Any, Literal
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.serving import Endpoint, serve, wait_for
+from tests.support.serving import Endpoint, serve, wait_for
 
 Json = dict[str, Any]
 

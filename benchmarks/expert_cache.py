@@ -23,7 +23,7 @@ from clover_serve.core import EngineOptions
 from clover_serve.kernels import Kernels
 from clover_serve.offload.on_demand import ExpertSizes
 from clover_serve.weights.checkpoint import Checkpoint
-from tests.serving import Endpoint, serve
+from tests.support.serving import Endpoint, serve
 
 DROP_SECONDS = 0.05
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.serving import Endpoint, serve
+from tests.support.serving import Endpoint, serve
 
 NEW_TOKENS = 24
 

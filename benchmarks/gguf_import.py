@@ -35,8 +35,8 @@ from clover_serve.util.disk import amount
 from clover_serve.util.json_fields import Fields
 from clover_serve.weights.synthetic import synthetic_checkpoint
 from clover_serve.weights.target import build_target, target_tensors
-from tests.gguf_import.files import gguf_name, random_blocks, start_writer, target_metadata
 from tests.kernels.case import matrix, normal
+from tests.support.gguf_files import gguf_name, random_blocks, start_writer, target_metadata
 
 POOL_ROWS = 257
 MLX_TYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32, "U32": mx.uint32, "U8": mx.uint8}

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.serving import Endpoint, serve
+from tests.support.serving import Endpoint, serve
 
 CLIENTS = 4
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tests.serving import Endpoint, serve
+from tests.support.serving import Endpoint, serve
 
 QUESTION = [{"role": "user", "content": "Explain how a hash table works."}]
 PARAMETERS = {

@@ -31,7 +31,7 @@ from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.segment import Passes, run_alone
 from clover_serve.model.state import int32
 from clover_serve.store.names import DEMO
-from tests.stack import load_modes
+from tests.support.stack import load_modes
 from tools.demo import tasks
 
 CYCLE = np.array([7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7]) / 1000

@@ -5,7 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.trained.standin"]
+pytest_plugins = ["tests.support.standin"]
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 would round the float32 tests' products
 

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.paths import ROOT
+from tests.support.paths import ROOT
 
 SOURCE = ROOT / "src" / "clover_serve"
 LAYERS = [

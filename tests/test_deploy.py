@@ -9,9 +9,9 @@ import httpx
 import pytest
 
 from clover_serve.cli import build_parser
-from tests.paths import CLOVER_MINI, ROOT
-from tests.programs import program
-from tests.serving import Endpoint, free_port, serve, wait_for
+from tests.support.paths import CLOVER_MINI, ROOT
+from tests.support.programs import program
+from tests.support.serving import Endpoint, free_port, serve, wait_for
 
 SYSTEM = {"role": "system", "content": "You keep bees. " * 10}
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.paths import ROOT
+from tests.support.paths import ROOT
 
 UV = r"""#!/bin/sh
 if [ "$1" = venv ]; then

@@ -4,8 +4,8 @@ import subprocess
 import sys
 import zipfile
 
-from tests.paths import ROOT
-from tests.serving import serve
+from tests.support.paths import ROOT
+from tests.support.serving import serve
 
 SOURCE = ROOT / "src"
 

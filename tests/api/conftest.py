@@ -1,6 +1,6 @@
 import pytest
 
-from tests.api.scripted import scripted_server
+from tests.support.scripted_engine import scripted_server
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from clover_serve.chat.recall import MAX_CONVERSATIONS
-from tests.api.scripted import TOKENIZER, prompt_text, sent_events
-from tests.chat.matching import accepts
-from tests.paths import shared
+from tests.support.matching import accepts
+from tests.support.paths import shared
+from tests.support.scripted_engine import TOKENIZER, prompt_text, sent_events
 
 CASES = {
     path.stem: json.loads(path.read_text(encoding="utf-8"))

@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from clover_serve.core import Failed
-from tests.api.scripted import HELLO, TOKENIZER, chat
-from tests.serving import wait_for
+from tests.support.scripted_engine import HELLO, TOKENIZER, chat
+from tests.support.serving import wait_for
 
 
 @pytest.mark.parametrize("stream", [False, True])

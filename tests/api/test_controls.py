@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from clover_serve.core import ReplyTags
-from tests.api.scripted import BASH, BASH_SCHEMA, CALL, HELLO, sent_events
+from tests.support.scripted_engine import BASH, BASH_SCHEMA, CALL, HELLO, sent_events
 
 THINKING, ANSWERING = ReplyTags(True, 511, 506, 507), ReplyTags(False, 511, 506, 507)
 MESSAGE = {"messages": HELLO, "max_tokens": 4096, "tools": [{"name": "bash", "input_schema": BASH_SCHEMA}]}

@@ -7,8 +7,8 @@ from pydantic import TypeAdapter
 
 from clover_serve.core import Failed
 from clover_serve.util.errors import RequestError, UnavailableError
-from tests.api.scripted import BASH, BASH_SCHEMA, CALL, HELLO, chat, prompt_text, sent_events
-from tests.chat.matching import accepts
+from tests.support.matching import accepts
+from tests.support.scripted_engine import BASH, BASH_SCHEMA, CALL, HELLO, chat, prompt_text, sent_events
 
 TOOL = {"name": "bash", "input_schema": BASH_SCHEMA}
 ADAPTIVE = {"type": "adaptive"}

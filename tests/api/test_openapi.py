@@ -7,8 +7,8 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from schemathesis.specs.openapi import checks
 
-from tests.api.scripted import BASH, CALL, HELLO
 from tests.api.test_refusals import POSTS, good
+from tests.support.scripted_engine import BASH, CALL, HELLO
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "6"))
 CHECKS = [

@@ -12,9 +12,9 @@ from clover_serve.chat.parser import PlainReply
 from clover_serve.core import Request, Sketch, Timings, Tokens
 from clover_serve.frontend.generation import MAX_BACKLOG, Generation, GenerationError
 from clover_serve.util.errors import BusyError
-from tests.api.scripted import BASH, CALL, HELLO, STOP, TOKENIZER, chat
-from tests.chat.matching import accepts
-from tests.serving import wait_for
+from tests.support.matching import accepts
+from tests.support.scripted_engine import BASH, CALL, HELLO, STOP, TOKENIZER, chat
+from tests.support.serving import wait_for
 
 OTHER = {"type": "function", "function": {"name": "other"}}
 OTHER_CALL = "<tool_call>\n<function=other>\n</function>\n</tool_call>"

@@ -12,7 +12,7 @@ from clover_serve.api.protocols.openai.chat import ChatBody
 from clover_serve.api.protocols.openai.items import ResponsesBody
 from clover_serve.chat.limits import MAX_BODY_BYTES, MAX_SCHEMA_BYTES, MAX_TOOLS, MAX_VALUES
 from clover_serve.util.errors import BusyError, RequestError
-from tests.api.scripted import BASH, HELLO, TOKENIZER, scripted_server
+from tests.support.scripted_engine import BASH, HELLO, TOKENIZER, scripted_server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

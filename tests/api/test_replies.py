@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from clover_serve.core import Request
-from tests.api.scripted import BASH, CALL, HELLO, NO_TOKEN, TOKENIZER, chat, prompt_text
+from tests.support.scripted_engine import BASH, CALL, HELLO, NO_TOKEN, TOKENIZER, chat, prompt_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says this of /v1/completions
 

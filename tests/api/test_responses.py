@@ -8,9 +8,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from clover_serve.core import Failed
-from tests.api.scripted import BASH, CALL, TOKENIZER, chat, prompt_text, sent_events
-from tests.chat.matching import accepts
-from tests.serving import wait_for
+from tests.support.matching import accepts
+from tests.support.scripted_engine import BASH, CALL, TOKENIZER, chat, prompt_text, sent_events
+from tests.support.serving import wait_for
 
 FUNCTION = {"type": "function", **BASH["function"], "strict": False}
 GROUP = {"type": "namespace", "name": "shell", "description": "Runs things.", "tools": [FUNCTION]}

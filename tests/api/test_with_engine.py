@@ -5,10 +5,10 @@ import json
 import jsonschema_rs
 import pytest
 
-from tests.api.scripted import HELLO
 from tests.api.test_agents import CASES
-from tests.paths import CLOVER_MINI
-from tests.serving import serve
+from tests.support.paths import CLOVER_MINI
+from tests.support.scripted_engine import HELLO
+from tests.support.serving import serve
 
 SCHEMA = {
     "type": "object",

@@ -14,8 +14,8 @@ from clover_serve.cli import build_parser
 from clover_serve.cli.bench import engine_flags
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.util.errors import CloverError
-from tests.paths import CLOVER_MINI
-from tests.serving import COMMAND, launch, wait_for
+from tests.support.paths import CLOVER_MINI
+from tests.support.serving import COMMAND, launch, wait_for
 
 PACK = CLOVER_MINI / "pack-kapitsa"
 

@@ -21,7 +21,7 @@ from clover_serve.bench.quality.material import MATERIAL
 from clover_serve.bench.quality.scorecard import Scorecard
 from clover_serve.cli import main
 from clover_serve.cli.report import anonymized
-from tests.serving import COMMAND
+from tests.support.serving import COMMAND
 
 
 def right_answer(body):

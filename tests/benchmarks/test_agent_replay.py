@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.agent_replay import replay, report
-from tests.serving import serve
+from tests.support.serving import serve
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from clover_serve.bench.mlx_lm_view import write_view
 from random_pack import folders, plan, q4_0, text
-from tests.paths import shared
+from tests.support.paths import shared
 
 TRUE = plan.model_config(40)
 NARROW = plan.model_config(4) | {

@@ -11,8 +11,8 @@ from clover_serve.chat.grammar import reply_grammar
 from clover_serve.chat.parser import ChatReply
 from clover_serve.chat.tokenizer import Detokenizer
 from clover_serve.util.errors import RequestError
-from tests.chat.matching import TOKENIZER, accepts, wander
-from tests.chat.test_reply import OUTPUTS, TOOLS, collected
+from tests.chat.test_parser import OUTPUTS, TOOLS, collected
+from tests.support.matching import TOKENIZER, accepts, wander
 
 POINT = {
     "type": "object",

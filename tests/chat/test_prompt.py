@@ -11,7 +11,7 @@ from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Detokenizer, Tokenizer
 from clover_serve.util.errors import CloverError, RequestError
-from tests.paths import CLOVER_MINI, shared
+from tests.support.paths import CLOVER_MINI, shared
 
 MINI = CLOVER_MINI / "hf"
 REAL_TEMPLATES = [

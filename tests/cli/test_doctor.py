@@ -12,7 +12,7 @@ from clover_serve.kernels import Kernels, cpu, reference
 from clover_serve.kernels.metal.probe import VIRTUAL_GPU, lacks_matrices
 from clover_serve.util import machine
 from clover_serve.weights import synthetic
-from tests.emulator import kernel_factory
+from tests.support.emulator import kernel_factory
 
 
 @pytest.fixture(autouse=True)

@@ -17,8 +17,8 @@ from clover_serve.cli import build_parser
 from clover_serve.cli.options import engine_options
 from clover_serve.core import EngineOptions
 from clover_serve.util.errors import CloverError
-from tests.paths import CLOVER_MINI, DRAFTERS_MINI
-from tests.serving import free_port, launch, serve, wait_for
+from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI
+from tests.support.serving import free_port, launch, serve, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says this of /v1/completions
 

@@ -15,9 +15,9 @@ from clover_serve.cli import main
 from clover_serve.clients.agents import AGENTS, hermes, openclaw, opencode, pi
 from clover_serve.clients.agents.base import Target, own_folder
 from clover_serve.util.errors import CloverError
-from tests.api.scripted import scripted_server
-from tests.paths import CLOVER_MINI
-from tests.serving import free_port, launch, wait_for
+from tests.support.paths import CLOVER_MINI
+from tests.support.scripted_engine import scripted_server
+from tests.support.serving import free_port, launch, wait_for
 
 STAND_IN = f"""#!{sys.executable} -S
 import json, os, signal, sys

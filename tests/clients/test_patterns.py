@@ -7,9 +7,9 @@ from itertools import pairwise
 import anthropic
 import pytest
 
-from tests.clients.scripted_model import scripted_model, write_mini_model, write_qwen_model
-from tests.paths import shared
-from tests.serving import Endpoint
+from tests.support.paths import shared
+from tests.support.scripted_model import scripted_model, write_mini_model, write_qwen_model
+from tests.support.serving import Endpoint
 
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}, "mode": {"type": "string"}}}
 READ = {"name": "read", "description": "Read a file.", "parameters": PARAMETERS}

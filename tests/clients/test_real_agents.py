@@ -13,10 +13,10 @@ import pytest
 
 from clover_serve.clients.agents import hermes
 from clover_serve.clients.agents.base import Target, own_folder
-from tests.clients.scripted_model import CONTEXT, scripted_model, write_mini_model, write_qwen_model
-from tests.paths import ROOT
-from tests.programs import program
-from tests.serving import COMMAND
+from tests.support.paths import ROOT
+from tests.support.programs import program
+from tests.support.scripted_model import CONTEXT, scripted_model, write_mini_model, write_qwen_model
+from tests.support.serving import COMMAND
 
 KEY = "s3$ame{!}"  # with what the agents' settings treat as syntax
 FIRST, SECOND, ANSWER = "Please mend the note.", "Thank you for that.", "The note is mended."

@@ -6,8 +6,8 @@ import pytest
 
 from clover_serve.cli import main
 from clover_serve.util.errors import RequestError
-from tests.api.scripted import TOKENIZER, scripted_server
-from tests.serving import launch, wait_for
+from tests.support.scripted_engine import TOKENIZER, scripted_server
+from tests.support.serving import launch, wait_for
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from clover_serve.decoding.sampling.phases import PhaseTracker, ends_in_loop
 from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.model.state import int32
-from tests.stack import CLOVER, QWEN, clover_prompt, drive, generate, load_modes, prefilled, run
+from tests.support.stack import CLOVER, QWEN, clover_prompt, drive, generate, load_modes, prefilled, run
 
 THINK_END, MASK, STOPS = 511, 300, [503, 505]
 DEFAULT = {"presence_penalty": 1.9, "frequency_penalty": 0.5, "repetition_penalty": 1.6}

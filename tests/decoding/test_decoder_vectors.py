@@ -9,8 +9,8 @@ from clover_serve.core import Request
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.sampling.sampler import Sampler, following
 from clover_serve.model.state import int32
-from tests.paths import CLOVER_MINI
-from tests.stack import BACKENDS, CLOVER, PACK, assert_close, drive, expected, generate, load_modes
+from tests.support.paths import CLOVER_MINI
+from tests.support.stack import BACKENDS, CLOVER, PACK, assert_close, drive, expected, generate, load_modes
 
 FILES = {CLOVER: CLOVER_MINI / "expected.json", PACK: CLOVER_MINI / "expected-pack.json"}
 MASK = 300

@@ -6,8 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.paths import CLOVER_MINI
-from tests.stack import CLOVER, DFLASH2, QWEN, clover_prompt, expected, generate, load_modes, qwen_sequence
+from tests.support.paths import CLOVER_MINI
+from tests.support.stack import (
+    CLOVER,
+    DFLASH2,
+    QWEN,
+    clover_prompt,
+    expected,
+    generate,
+    load_modes,
+    qwen_sequence,
+)
 
 CASES = expected(CLOVER_MINI / "expected.json")
 

@@ -18,7 +18,7 @@ from clover_serve.decoding.speculative.copying import find_copy
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.state import int32
-from tests.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes
+from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes
 
 ROW, DRAFT, LENGTH = 0.12, 0.4, 400
 VERIFY = np.tile(1 + ROW * np.arange(8), (8, 1))

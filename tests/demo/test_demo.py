@@ -10,7 +10,7 @@ from benchmarks.demo_accuracy import MODES, Chat, unseen
 from clover_serve.chat.conversation import Message, Tool, ToolCall
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.store.names import DEMO
-from tests.stack import load_modes
+from tests.support.stack import load_modes
 from tools.demo import tasks
 from tools.demo.vocabulary import TEMPLATE, build_vocabulary
 

@@ -13,7 +13,7 @@ from clover_serve.engine import Engine, device
 from clover_serve.engine.scheduler import Scheduler
 from clover_serve.model.target import Target
 from clover_serve.util.errors import BusyError, CloverError, UnavailableError
-from tests.stack import CLOVER, DFLASH2, QWEN, clover_prompt, qwen_sequence
+from tests.support.stack import CLOVER, DFLASH2, QWEN, clover_prompt, qwen_sequence
 
 ENDLESS = Request((1, 2, 3), max_tokens=4000, ignore_eos=True, decode="causal")
 

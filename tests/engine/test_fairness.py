@@ -1,6 +1,6 @@
 """Long prompts and other requests do not hold each other up."""
 
-from tests.engine.rig import Rig, ask, text
+from tests.support.engine_rig import Rig, ask, text
 
 
 def test_a_steady_flow_of_short_prompts_does_not_starve_a_long_one():

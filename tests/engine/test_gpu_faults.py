@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from clover_serve.core import Failed
-from tests.engine.rig import Rig, ask, text
+from tests.support.engine_rig import Rig, ask, text
 
 WATCHDOG = "[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)."
 

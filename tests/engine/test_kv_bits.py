@@ -13,7 +13,7 @@ from clover_serve.engine import startup
 from clover_serve.kernels import cpu, reference
 from clover_serve.model.state import int32
 from tests.engine.test_metal_path import counted, on_metal
-from tests.stack import (
+from tests.support.stack import (
     BACKENDS,
     CLOVER,
     DFLASH2,

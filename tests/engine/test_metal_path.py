@@ -7,9 +7,18 @@ import pytest
 
 from benchmarks import metal_graph
 from clover_serve.kernels import metal, reference
-from tests.emulator import kernel_factory
-from tests.paths import CLOVER_MINI
-from tests.stack import DFLASH2, PACK, QWEN, clover_prompt, expected, generate, load_modes, qwen_sequence
+from tests.support.emulator import kernel_factory
+from tests.support.paths import CLOVER_MINI
+from tests.support.stack import (
+    DFLASH2,
+    PACK,
+    QWEN,
+    clover_prompt,
+    expected,
+    generate,
+    load_modes,
+    qwen_sequence,
+)
 
 PACK_CASES = expected(CLOVER_MINI / "expected-pack.json")
 counted = pytest.mark.skipif(

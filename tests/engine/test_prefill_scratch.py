@@ -9,10 +9,10 @@ from benchmarks.prefill_scratch import WORKING_SETS, chunk_scratch, chunks, mac_
 from clover_serve.kernels import metal
 from clover_serve.model.scratch import ScratchBudget
 from clover_serve.model.segment import Segment
-from tests.emulator import kernel_factory
-from tests.engine.rig import text
 from tests.engine.test_metal_path import counted
-from tests.stack import QWEN, assert_close, load_modes
+from tests.support.emulator import kernel_factory
+from tests.support.engine_rig import text
+from tests.support.stack import QWEN, assert_close, load_modes
 
 
 @counted

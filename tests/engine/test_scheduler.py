@@ -14,8 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from clover_serve.core import Sketch
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.target import Target
-from tests.engine.rig import Rig, ask, solo, text
-from tests.stack import cheap_rows
+from tests.support.engine_rig import Rig, ask, solo, text
+from tests.support.stack import cheap_rows
 
 MODES = {
     "clover": [

@@ -33,7 +33,7 @@ RUNS = [
 def load(name: str) -> Backend:
     if name == "metal":
         from clover_serve.kernels import metal
-        from tests.emulator import kernel_factory
+        from tests.support.emulator import kernel_factory
 
         return metal.backend(kernel_factory())
     if name == "cpu":

@@ -6,8 +6,8 @@ import pytest
 from clover_serve.kernels.reference import moe
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
-from tests.paths import CLOVER_MINI
-from tests.stack import (
+from tests.support.paths import CLOVER_MINI
+from tests.support.stack import (
     BACKENDS,
     CLOVER,
     PACK,

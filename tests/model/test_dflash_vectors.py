@@ -11,8 +11,18 @@ from clover_serve.kernels.reference import sampling
 from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment, run_alone
 from clover_serve.model.state import int32
-from tests.paths import DRAFTERS_MINI
-from tests.stack import BACKENDS, DFLASH2, QWEN, assert_close, expected, generate, load_modes, record, run
+from tests.support.paths import DRAFTERS_MINI
+from tests.support.stack import (
+    BACKENDS,
+    DFLASH2,
+    QWEN,
+    assert_close,
+    expected,
+    generate,
+    load_modes,
+    record,
+    run,
+)
 
 CASES = expected(DRAFTERS_MINI / "expected" / "cases.json")
 TARGET = expected(DRAFTERS_MINI / "expected" / "target.safetensors")

@@ -12,8 +12,18 @@ from clover_serve.decoding.speculative.base import Rows
 from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment, run_alone
 from clover_serve.model.state import int32
-from tests.paths import DRAFTERS_MINI
-from tests.stack import BACKENDS, DFLASH, QWEN, assert_close, expected, generate, load_modes, record, run
+from tests.support.paths import DRAFTERS_MINI
+from tests.support.stack import (
+    BACKENDS,
+    DFLASH,
+    QWEN,
+    assert_close,
+    expected,
+    generate,
+    load_modes,
+    record,
+    run,
+)
 
 CASES = expected(DRAFTERS_MINI / "expected" / "cases.json")
 

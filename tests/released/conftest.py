@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.released.stored import HERE, NUMERICS, restore, with_fixed_paths
-from tests.serving import serve
+from tests.support.serving import serve
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from clover_serve.cli import main
 from clover_serve.engine.startup import autotune as contest
 from clover_serve.engine.startup.warmup import Rehearsal
 from tests.released.stored import LONG_PROMPT, NUMERICS, STORED, TUNING, WEIGHTS_DATE, complete
-from tests.stack import TOLERANCE, load_modes
+from tests.support.stack import TOLERANCE, load_modes
 
 RELEASED = json.loads((STORED / "replies.json").read_text())  # what the release answered
 

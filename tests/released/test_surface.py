@@ -10,8 +10,8 @@ import clover_serve
 from clover_serve.cli import main
 from tests.released import surface
 from tests.released.stored import STORED
-from tests.serving import COMMAND
-from tests.weights.fake_hub import FakeHub, Handler
+from tests.support.fake_hub import FakeHub, Handler
+from tests.support.serving import COMMAND
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the variable applies on Linux")
 

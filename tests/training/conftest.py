@@ -12,7 +12,7 @@ from clover_serve.training.scratch import random_weights
 from clover_serve.training.student import write_drafter
 from clover_serve.util.home import clover_home
 from clover_serve.util.json_fields import Fields
-from tests.stack import DFLASH2, QWEN
+from tests.support.stack import DFLASH2, QWEN
 
 RING = [40, 41, 42, 43, 44]
 

@@ -12,7 +12,7 @@ from clover_serve.training.data import read_entries
 from clover_serve.training.prompts import check_room, encode, split
 from clover_serve.training.teacher import Example
 from clover_serve.util.errors import CloverError
-from tests.stack import CLOVER
+from tests.support.stack import CLOVER
 
 PROMPTS = ["Où est\u2028le café?", "Sort 3, 1 and 2."]
 

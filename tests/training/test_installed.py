@@ -8,7 +8,7 @@ import pytest
 
 from clover_serve.store import inventory, tuned
 from clover_serve.store.tuned import fingerprint, install, tuned_drafter, tuned_folder
-from tests.stack import CLOVER, DFLASH2, QWEN
+from tests.support.stack import CLOVER, DFLASH2, QWEN
 
 
 @pytest.fixture

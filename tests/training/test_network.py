@@ -18,8 +18,8 @@ from clover_serve.training.network import Forward
 from clover_serve.training.objective import mark
 from clover_serve.training.samples import Sample
 from clover_serve.training.student import Student
-from tests.paths import DRAFTERS_MINI
-from tests.stack import DFLASH2, QWEN, assert_close, expected, open_checkpoint, qwen_sequence, run
+from tests.support.paths import DRAFTERS_MINI
+from tests.support.stack import DFLASH2, QWEN, assert_close, expected, open_checkpoint, qwen_sequence, run
 
 CASES = expected(DRAFTERS_MINI / "expected" / "cases.json")
 DRAFTS = expected(DRAFTERS_MINI / "expected" / "dflash2.safetensors")

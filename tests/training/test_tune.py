@@ -18,7 +18,7 @@ from clover_serve.training import batches
 from clover_serve.training.fit import Trainer
 from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example, Teacher
-from tests.stack import DFLASH, generate, load_modes
+from tests.support.stack import DFLASH, generate, load_modes
 from tests.training.conftest import RING, forget_tuning
 
 

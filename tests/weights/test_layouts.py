@@ -14,8 +14,8 @@ from clover_serve.util.json_fields import Fields
 from clover_serve.weights.files import open_tensors
 from clover_serve.weights.synthetic import CLOVER as CLOVER_NUMBERS
 from clover_serve.weights.synthetic import DFLASH2 as DFLASH2_NUMBERS
-from tests.paths import CLOVER_MINI, shared
-from tests.stack import BACKENDS, CLOVER, DFLASH2, QWEN, assert_close, expected, open_checkpoint, run
+from tests.support.paths import CLOVER_MINI, shared
+from tests.support.stack import BACKENDS, CLOVER, DFLASH2, QWEN, assert_close, expected, open_checkpoint, run
 
 TOKENS = list(range(3, 400, 37))
 CONFIG = json.loads((QWEN / "config.json").read_text())

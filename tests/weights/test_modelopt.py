@@ -9,7 +9,7 @@ import pytest
 
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import open_tensors
-from tests.stack import BACKENDS, QWEN, assert_close, open_checkpoint, run
+from tests.support.stack import BACKENDS, QWEN, assert_close, open_checkpoint, run
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 

@@ -13,9 +13,9 @@ from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import read_drafter_config
 from clover_serve.util.json_fields import Fields
 from clover_serve.weights.files import open_tensors
-from tests.gguf_import.files import drafter_file, target_file, write_gguf
-from tests.paths import shared
-from tests.stack import (
+from tests.support.gguf_files import drafter_file, target_file, write_gguf
+from tests.support.paths import shared
+from tests.support.stack import (
     DFLASH,
     QWEN,
     assert_first_cycles,

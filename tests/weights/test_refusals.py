@@ -12,7 +12,7 @@ from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import Fields
 from clover_serve.weights.files import open_tensors
-from tests.stack import CLOVER, DFLASH2, PACK, QWEN, open_checkpoint
+from tests.support.stack import CLOVER, DFLASH2, PACK, QWEN, open_checkpoint
 
 SHARD = "model-00002-of-00002.safetensors"
 LAYER = "language_model.model.layers.0."

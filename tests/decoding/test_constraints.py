@@ -1,0 +1,93 @@
+"""Grammars, biases and thinking budgets, in every mode."""
+
+import json
+import math
+import re
+
+import llguidance
+import pytest
+import tokenizers
+
+from clover_serve.core import ThinkingBudget
+from clover_serve.kernels import metal
+from clover_serve.util.errors import CloverError, RequestError
+from tests.support.emulator import kernel_factory
+from tests.support.stack import CLOVER, PACK, clover_prompt, generate, load_modes
+
+TEXT = tokenizers.Tokenizer.from_file(str(CLOVER / "tokenizer.json"))
+END_THINK = TEXT.token_to_id("</think>")
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 12}, "tags": {"enum": [[1, 2], "none"]}},
+    "required": ["name", "tags"],
+    "additionalProperties": False,
+}
+JSON = llguidance.LLMatcher.grammar_from_json_schema(SCHEMA, defaults={"whitespace_flexible": False})
+LOSSLESS = [{"decode": "causal"}, {"decode": "auto"}, {"decode": "spec", "draft_width": 8}]
+LOSSY = [
+    {"decode": "spec", "accept": "threshold"},
+    {"decode": "diffusion", "block_size": 8, "threshold": 0.3},
+]
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["plain", "pipelined"])
+def modes(request):
+    modes = load_modes(CLOVER)
+    modes.target.kernels.pipelined = request.param
+    return modes
+
+
+def replies(modes, kinds, **settings):
+    return [generate(modes, clover_prompt("think_bees"), seed=2, **kind, **settings) for kind in kinds]
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_every_mode_follows_a_schema_and_the_lossless_ones_agree(modes, temperature):
+    made = replies(modes, LOSSLESS + LOSSY, grammar=JSON, temperature=temperature)
+    for reply in made:
+        value = json.loads(TEXT.decode(reply.tokens[:-1]), strict=False)
+        assert (reply.finish, list(value)) == ("stop", ["name", "tags"])
+    assert made[0].tokens == made[1].tokens == made[2].tokens
+
+
+def test_drafts_are_still_accepted_under_a_grammar(modes):
+    free, bound = (
+        replies(modes, LOSSLESS[2:], max_tokens=40, **limit)[0]
+        for limit in ({}, {"grammar": "start: /[^0]*/"})
+    )
+    assert bound.accepted > 0
+    assert free.tokens[:5] == bound.tokens[:5]
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 11])
+def test_a_thinking_budget_closes_the_reasoning_once(modes, tokens):
+    budget = ThinkingBudget(tokens, END_THINK)
+    for reply in replies(modes, LOSSLESS + LOSSY, thinking_budget=budget, max_tokens=20, ignore_eos=True):
+        assert reply.tokens.index(END_THINK) == tokens
+        assert reply.tokens[tokens + 1 :].count(END_THINK) < 3
+
+
+def test_a_bias_forces_or_forbids_a_token_and_leaves_the_logprobs_raw(modes):
+    [free] = replies(modes, LOSSLESS[:1], max_tokens=12)
+    for reply in replies(modes, LOSSLESS + LOSSY, max_tokens=12, logit_bias=((free.tokens[0], -math.inf),)):
+        assert free.tokens[0] not in reply.tokens
+    for reply in replies(modes, LOSSLESS + LOSSY, max_tokens=5, logit_bias=((7, 100),), logprobs=0):
+        assert reply.tokens == [7] * 5
+        assert reply.logprobs[0].chosen < -1
+
+
+def test_the_metal_kernels_draw_from_rows_that_are_nearly_all_forbidden():
+    settings = {"grammar": "start: /[ab]{5}/", "temperature": 1.5, "top_p": 0.95, "top_k": 20}
+    metal_reply, cpu_reply = (
+        replies(load_modes(PACK, backend), LOSSLESS[:1], **settings)[0]
+        for backend in (metal.backend(kernel_factory()), "cpu")
+    )
+    assert re.fullmatch("[ab]{5}", TEXT.decode(metal_reply.tokens[:-1]))
+    assert metal_reply.tokens == cpu_reply.tokens
+
+
+def test_bad_limits_are_refused_by_name(modes):
+    with pytest.raises(RequestError, match="logit_bias must be from 0 to 511"):
+        replies(modes, LOSSLESS, logit_bias=((512, 1),))
+    with pytest.raises(CloverError, match="cannot follow its grammar"):
+        replies(modes, LOSSLESS, grammar="start: nowhere")

@@ -1,0 +1,63 @@
+import math
+
+import pytest
+
+from clover_serve.core import Request
+from clover_serve.util.errors import RequestError
+from tests.support.stack import CLOVER, DFLASH2, QWEN, load_modes
+
+
+@pytest.fixture(scope="module")
+def clover():
+    return load_modes(CLOVER, context=300)
+
+
+def test_the_models_own_defaults_apply(clover):
+    settings = clover.order(Request((1, 2)), "auto").settings
+    assert (settings.temperature, settings.penalties) == (0, (0.9, 0, 1.05))
+    assert (settings.max_tokens, settings.stop_ids) == (256, {503, 505})
+    qwen = load_modes(QWEN).order(Request((1, 2)), "auto").settings
+    assert (qwen.temperature, qwen.top_k, qwen.top_p, qwen.max_tokens) == (1, 20, 0.95, 4094)
+
+
+def test_an_output_limit_is_clamped_to_the_context(clover):
+    assert clover.order(Request((1,) * 290, max_tokens=10**12), "auto").settings.max_tokens == 10
+
+
+def test_an_overlong_prompt_is_refused_in_the_words_that_agents_know(clover):
+    with pytest.raises(RequestError, match=r"^prompt is too long: 400 tokens > 300 maximum$") as refusal:
+        clover.order(Request((1,) * 400), "auto")
+    assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("param", "settings"),
+    [
+        ("prompt", {"prompt": ()}),
+        ("prompt", {"prompt": (512,)}),
+        ("prompt", {"prompt": (-1,)}),
+        ("prompt", {"prompt": (1,) * 300}),
+        ("max_tokens", {"max_tokens": 0}),
+        ("temperature", {"temperature": math.nan}),
+        ("top_p", {"top_p": 1.5}),
+        ("repetition_penalty", {"repetition_penalty": 0}),
+        ("logprobs", {"logprobs": 21}),
+        ("decode", {"decode": "dflash"}),
+        ("decode", {"decode": "mtp"}),
+        ("accept", {"accept": "threshold"}),
+        ("draft_width", {"decode": "spec", "draft_width": 5}),
+        ("block_size", {"decode": "diffusion", "block_size": 12}),
+        ("threshold", {"decode": "diffusion", "threshold": 2}),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(clover, param, settings):
+    with pytest.raises(RequestError) as refusal:
+        clover.order(Request(**{"prompt": (1, 2), **settings}), "auto")
+    assert refusal.value.param == param
+
+
+def test_a_model_without_preview_weights_says_so():
+    modes = load_modes(QWEN, drafter=DFLASH2)
+    assert modes.available == ("auto", "causal", "dflash")
+    with pytest.raises(RequestError, match="preview weights"):
+        modes.order(Request((1,), decode="diffusion"), "auto")

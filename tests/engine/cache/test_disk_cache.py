@@ -1,0 +1,136 @@
+"""A restart resumes from disk, and no fault there costs more than a miss."""
+
+import errno
+import os
+import shutil
+import stat
+import tempfile
+
+import pytest
+
+from clover_serve.engine.cache import disk
+from clover_serve.util.errors import CloverError
+from clover_serve.util.home import clover_home
+from tests.engine.test_engine import outcome, running, submit
+from tests.support.engine_rig import Rig, ask, text
+from tests.support.stack import CLOVER
+
+FIRST = ask(text(300), marks=(298,))
+
+
+@pytest.fixture(autouse=True)
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(disk, "BLOCK_ROWS", 128)
+
+
+def session(folder, request=FIRST, **options):
+    """Start, serve one request and stop. Returns how many tokens were cached."""
+    rig = Rig("qwen", disk=folder, **options)
+    cached = rig.run(request).timings.cache_n
+    rig.close()
+    return cached
+
+
+def test_a_restart_resumes_and_later_turns_add_only_their_own_blocks(tmp_path):
+    assert session(tmp_path) == 0
+    blocks = {path: path.stat().st_ino for path in tmp_path.glob("*.rows")}
+    assert session(tmp_path, ask(text(400))) == 298
+    assert len(blocks) == 2
+    assert len(list(tmp_path.glob("*.rows"))) == 3
+    assert all(path.stat().st_ino == inode for path, inode in blocks.items())
+
+
+def test_only_the_owner_can_read_it(tmp_path):
+    tmp_path.chmod(0o755)
+    session(tmp_path)
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
+
+
+def flip(data, index):
+    return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
+
+
+DAMAGE = {
+    "cut": lambda data, other: data[: len(data) // 2],
+    "empty": lambda data, other: b"",
+    "a bit": lambda data, other: flip(data, len(data) - 9),
+    "another version": lambda data, other: flip(data, 15),
+    "another entry": lambda data, other: other,
+}
+
+
+@pytest.mark.parametrize("victim", ["298-*.point", "256-*.rows"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_costs_a_miss_and_is_written_again(tmp_path, victim, damage):
+    session(tmp_path)
+    [path], [other] = tmp_path.glob(victim), tmp_path.glob("128-*.rows")
+    path.write_bytes(DAMAGE[damage](path.read_bytes(), other.read_bytes()))
+    assert [session(tmp_path), session(tmp_path)] == [0, 298]
+
+
+def test_another_model_finds_nothing(tmp_path):
+    session(tmp_path)
+    assert [session(tmp_path, identity=b"other"), session(tmp_path)] == [0, 298]
+
+
+def test_the_cap_holds_and_the_latest_conversation_survives(tmp_path):
+    def size():
+        return sum(path.stat().st_size for path in tmp_path.iterdir())
+
+    session(tmp_path)
+    cap, latest = int(1.3 * size()), ask(text(300, 1), marks=(298,))
+    session(tmp_path, latest, cap=cap)
+    assert size() <= cap
+    assert [session(tmp_path, request, cap=cap) for request in (latest, FIRST)] == [298, 0]
+
+
+def test_a_full_disk_is_reported_once_and_leaves_nothing_behind(tmp_path, monkeypatch, caplog):
+    def onto_a_full_disk(handle, mode):
+        os.close(handle)
+        return open("/dev/full", mode)  # noqa: PTH123
+
+    def refuse(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if os.path.exists("/dev/full"):  # noqa: PTH110
+        monkeypatch.setattr(os, "fdopen", onto_a_full_disk)
+    else:
+        monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    session(tmp_path)
+    assert caplog.text.count("No space left") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_a_kill_left_is_removed_and_others_files_are_not(tmp_path):
+    for name in ("tmp1.partial", "notes.txt"):
+        (tmp_path / name).write_text("x")
+        os.utime(tmp_path / name, (0, 0))
+    session(tmp_path, cap=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_engine_keys_it_by_weights_and_numerics_and_writes_only_if_asked(tmp_path, monkeypatch):
+    (clover_home() / "kernels").mkdir(exist_ok=True)
+    (tmp_path / "kernels").symlink_to(clover_home() / "kernels")  # which spares a build
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
+    model = shutil.copytree(CLOVER, tmp_path / "model")
+
+    def cached(**options):
+        with running(model, decode="causal", **options) as engine:
+            job, events = submit(engine, FIRST)
+            outcome(events)
+        return job.reply.cached
+
+    cached()
+    assert not (tmp_path / "conversations").exists()
+    assert [cached(disk_cache=10**9), cached(disk_cache=10**9)] == [0, 298]
+    assert cached(disk_cache=10**9, kv_bits=8) == 0
+    next(model.glob("model-*")).touch()
+    assert cached(disk_cache=10**9) == 0
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CloverError, match="disk cache cannot use"):
+        Rig(disk=tmp_path / "file" / "cache")

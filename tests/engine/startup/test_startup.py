@@ -1,0 +1,182 @@
+"""The start-up check, the contests, and the path that only a GPU takes by itself."""
+
+import gc
+import io
+import json
+import os
+from dataclasses import replace
+from unittest import mock
+
+import mlx.core as mx
+import pytest
+
+from clover_serve.core import Request
+from clover_serve.decoding.causal import cycle, first_token
+from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
+from clover_serve.engine import device, startup
+from clover_serve.engine.startup import autotune as contest
+from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.kernels import choose, cpu, reference
+from clover_serve.kernels.backend import BackendUnavailableError
+from clover_serve.model.segment import run_alone
+from tests.support.paths import CLOVER_MINI
+from tests.support.stack import (
+    CLOVER,
+    DFLASH2,
+    PACK,
+    QWEN,
+    clover_prompt,
+    exact_sizes,
+    expected,
+    generate,
+    load_modes,
+)
+
+GREEDY = expected(CLOVER_MINI / "expected.json")["greedy"][6]
+
+
+def assert_serves(modes):
+    reply = generate(modes, clover_prompt(GREEDY["prompt"]), max_tokens=24)
+    assert reply.tokens == GREEDY["tokens"][:24]
+
+
+def cpu_with(**operations):
+    return replace(cpu.backend(), operations={**cpu.backend().operations, **operations})
+
+
+def does_not_compile(*_):
+    raise RuntimeError("[metal::Device] Unable to build metal library\nerror: no such thing")
+
+
+def wrong_at_seven_rows(x, *args):
+    return reference.experts(x, *args) * (1.01 if x.shape[0] == 7 else 1)
+
+
+def ignores_the_tape(projected, state, kept, weights):
+    return reference.delta_step(projected, state, kept * 0, weights)
+
+
+def test_faulty_kernels_are_logged_and_step_aside(caplog):
+    faulty = {"route": does_not_compile, "experts": wrong_at_seven_rows, "delta_step": ignores_the_tape}
+    modes = load_modes(CLOVER, cpu_with(**faulty))
+    startup.check_kernels(modes)
+    assert modes.target.kernels.set_aside.keys() == faulty.keys()
+    assert "route failed its check ([metal::Device] Unable to build metal library error" in caplog.text
+    assert_serves(modes)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize(("model", "drafter"), [(PACK, None), (QWEN, DFLASH2)])
+def test_sound_kernels_all_pass(model, drafter, dtype):
+    modes = load_modes(model, drafter=drafter, dtype=dtype)
+    passed = {call.name for call in startup.check_kernels(modes)}
+    assert not modes.target.kernels.set_aside
+    assert passed >= {
+        "linear",
+        "experts",
+        "delta_step",
+        "attend",
+        "draw",
+        "conv_in" if drafter else "delta_preview",
+    }
+
+
+def test_without_a_compiler_the_reference_kernels_serve(monkeypatch, caplog):
+    monkeypatch.setattr(cpu, "backend", mock.Mock(side_effect=BackendUnavailableError("No C compiler.")))
+    monkeypatch.setattr(mx, "set_default_device", mock.Mock())
+    assert choose.choose_backend("cpu").name == "reference"
+    assert "No C compiler." in caplog.text
+
+
+def test_a_failure_of_compiled_cycles_falls_back_to_plain_ones(monkeypatch, caplog):
+    modes = load_modes(CLOVER)
+    monkeypatch.setattr(mx, "compile", lambda _: does_not_compile)
+    startup.speed_up(modes)
+    assert "Compiled cycles failed" in caplog.text
+    assert_serves(modes)
+
+
+def test_the_faster_of_a_kernel_and_stock_mlx_is_kept_and_remembered(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
+    timed = []
+
+    def seconds(self, seq, drafter):
+        self.cycles(seq, drafter, 1)
+        timed.append(drafter)
+        return 1 + 0.5 * ("attend" in self.kernels.tuned) - 0.2 * ("experts" in self.kernels.tuned)
+
+    monkeypatch.setattr(Rehearsal, "seconds", seconds)
+
+    def start():
+        timed.clear()
+        modes = load_modes(CLOVER, context=300)
+        contest.hold_contests(Rehearsal(modes))
+        assert list(modes.target.kernels.set_aside) == ["attend"]
+        return bool(timed)
+
+    assert [start(), start()] == [True, False]
+    assert json.loads(contest.record_file().read_text())["format"] == 1
+    monkeypatch.setattr(contest, "device_name", lambda: "Another chip")
+    assert [start(), start()] == [True, False]
+    contest.record_file().write_text('{"format": 1, "machines": {"x": 3}}')
+    assert start()
+
+
+def test_a_mac_gets_larger_command_buffers_and_a_refusal_to_wire_is_only_logged(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"MLX_MAX_OPS_PER_BUFFER": "7"})
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    monkeypatch.setattr(
+        mx, "device_info", lambda: {"max_recommended_working_set_size": 48, "memory_size": 64}
+    )
+    monkeypatch.setattr(mx, "set_wired_limit", wired := mock.Mock(side_effect=[0, ValueError("no")]))
+    device.configure("float32", wired=False)
+    assert os.environ == {
+        "MLX_MAX_OPS_PER_BUFFER": "7",
+        "MLX_MAX_MB_PER_BUFFER": "2000",
+        "MLX_ENABLE_TF32": "0",
+        "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",
+    }
+    assert choose.choose_backend("auto").name == "metal"
+    device.wire_weights()
+    device.wire_weights()
+    assert wired.call_args_list == [mock.call(48)] * 2
+
+
+def pending_nodes(*arrays):
+    dot = io.StringIO()
+    mx.export_to_dot(dot, *arrays)
+    return dot.getvalue().count("rectangle")
+
+
+@exact_sizes
+def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
+    modes = load_modes(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
+    modes.target.kernels.pipelined = True
+    seq = modes.sequence(modes.order(Request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings)
+    inner = modes.drafter("dflash", seq, 8)
+    drafter = AdaptiveDrafter(inner, modes.policies["dflash"], free=True)
+    # Accepting every row gets there in a few thousand cycles.
+    rule = lambda *args: modes.sampler.exact(*args)._replace(size=args[1].live)  # noqa: E731
+    run_alone(first_token(seq, drafter, rule))
+
+    def held():
+        mx.synchronize()
+        gc.collect()
+        state = seq.state
+        arrays = [
+            *state.caches,
+            *(a for r in state.recurrent for a in r),
+            state.kept,
+            state.length,
+            seq.counts,
+        ]
+        return pending_nodes(*arrays, *inner.windows[0]), mx.get_active_memory() - state.caches[0].nbytes
+
+    samples = []
+    for goal in range(2000, 20001, 2000):
+        while len(seq.reply.tokens) < goal:
+            run_alone(cycle(seq, drafter, rule))
+        samples.append(held())
+    assert [nodes for nodes, _ in samples] == [0] * 10
+    assert max(size for _, size in samples[5:]) <= max(size for _, size in samples[:5]) + 4096

@@ -1,0 +1,170 @@
+"""The engine on trained weights, where a fault changes words and activations have real outliers.
+
+Each stand-in pass takes tens of milliseconds, so the replies are short.
+"""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+from clover_serve.bench.quality.material import MATERIAL
+from clover_serve.bench.quality.scoring import token_logprobs
+from clover_serve.chat.tokenizer import Tokenizer
+from clover_serve.core import Request
+from clover_serve.decoding.sequence import Chunking
+from clover_serve.engine.memory import plan_memory
+from clover_serve.engine.scheduler import Scheduler
+from clover_serve.kernels import metal, reference
+from clover_serve.kernels.check import disagreement
+from clover_serve.kernels.operands import Chance
+from clover_serve.model.state import int32
+from clover_serve.util.json_fields import Fields
+from clover_serve.weights.checkpoint import Checkpoint
+from tests.support.emulator import kernel_factory
+from tests.support.engine_rig import Call
+from tests.support.stack import TOLERANCE, generate, load_modes, prefilled, record, run
+
+CONTEXT = 1024
+SAMPLED = {"temperature": 0.9, "top_p": 0.95, "seed": 3, "max_tokens": 10}
+
+
+@pytest.fixture(scope="module")
+def modes(standin_with_penalties):
+    return load_modes(standin_with_penalties, context=CONTEXT)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(standin):
+    return Tokenizer.load(standin)
+
+
+@pytest.fixture(scope="module")
+def turn(tokenizer):
+    return lambda text: tuple(
+        tokenizer.encode(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n")
+    )
+
+
+@pytest.fixture(scope="module")
+def prose(tokenizer):
+    return tokenizer.encode(MATERIAL["prose"])
+
+
+@pytest.fixture(scope="module")
+def llama(smollm2):
+    model, _ = load_model(smollm2)
+    model.set_dtype(mx.float32)
+    return model
+
+
+@pytest.fixture
+def serve(modes):
+    """Runs requests together on one scheduler, which keeps its prefix cache between calls."""
+    plan = plan_memory(Checkpoint(modes.target, None, Fields({}, ""), {}), 10**11, CONTEXT, False)
+    scheduler = Scheduler(modes, replace(plan, chunking=Chunking(128, 10**9), shared_rows=96), None)
+
+    def together(*prompts):
+        calls = [Call(modes, Request(prompt, decode="causal", **SAMPLED)) for prompt in prompts]
+        for call in calls:
+            scheduler.add(call.job)
+        while scheduler.running or scheduler.queued:
+            scheduler.step()
+        return calls
+
+    yield together
+    scheduler.stop("stopped")
+
+
+def alone(modes, prompt):
+    return generate(modes, prompt, decode="causal", **SAMPLED).tokens
+
+
+@pytest.mark.parametrize(
+    ("question", "words"),
+    [("What is the capital of France?", "Paris"), ("Add a and b in Python.", "```python")],
+)
+def test_a_greedy_reply_is_that_of_mlx_lms_llama(modes, llama, tokenizer, turn, question, words):
+    prompt, off = turn(question), {"presence_penalty": 0.0, "repetition_penalty": 1.0}
+    reply = generate(modes, prompt, decode="causal", temperature=0, max_tokens=16, **off).tokens
+    logits = llama(mx.array([[*prompt, *reply[:-1]]]), cache=make_prompt_cache(llama))[0, len(prompt) - 1 :]
+    assert reply == mx.argmax(logits, axis=-1).tolist()
+    assert words in tokenizer.decode(reply)
+
+
+def test_evals_logprobs_are_those_of_mlx_lms_llama(modes, llama, prose):
+    tokens = prose[:60]
+    logits = llama(mx.array([tokens[:-1]]))[0]
+    wanted = logits[mx.arange(59), mx.array(tokens[1:])] - mx.logsumexp(logits, axis=-1)
+    np.testing.assert_allclose(token_logprobs(modes.target, tokens), np.array(wanted), rtol=0, atol=TOLERANCE)
+
+
+def test_a_follow_up_from_the_cache_is_the_cold_reply(modes, serve, tokenizer, turn, prose):
+    opening = turn(f"{tokenizer.decode(prose[:140])}\nWhat is this about?")
+    [first] = serve(opening)
+    longer = (*opening, *first.tokens, *turn("Who owns the cafe?"))
+    [second] = serve(longer)
+    assert second.timings.cache_n >= len(opening)
+    assert second.tokens == alone(modes, longer)
+
+
+def test_requests_that_share_passes_get_their_solo_replies(modes, serve, turn, monkeypatch):
+    prompts = [
+        turn(text) for text in ("Describe a river.", "Write a haiku about snow.", "How do I boil an egg?")
+    ]
+    solo, sizes, run_pass = [alone(modes, prompt) for prompt in prompts], [], modes.target.run
+    monkeypatch.setattr(
+        modes.target, "run", lambda segments: sizes.append(len(segments)) or run_pass(segments)
+    )
+    assert [call.tokens for call in serve(*prompts)] == solo
+    assert max(sizes) == 3
+
+
+def test_accepted_drafts_leave_the_reply_as_it_was(modes, turn):
+    prompt = turn("Repeat this exactly: The quick brown fox jumps over the lazy dog near the old mill.")
+    causal, auto = (generate(modes, prompt, decode=mode, max_tokens=16) for mode in ("causal", "auto"))
+    assert auto.tokens == causal.tokens
+    assert auto.accepted > 0
+
+
+def test_kv_bits_move_the_predictions_little_and_8_less_than_4(modes, prose):
+    def predictions(bits):
+        target = replace(modes.target, kv_bits=bits)
+        logits = run(target, prefilled(target, prose[:96]), "step", prose[96:112], 96).logits
+        return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+
+    exact = predictions(None)
+    kl = {bits: float((mx.exp(exact) * (exact - predictions(bits))).sum(axis=-1).mean()) for bits in (8, 4)}
+    assert 0 < kl[8] < 0.002 < kl[4] < 0.2
+
+
+@pytest.fixture(scope="module")
+def on_metal():
+    return metal.backend(kernel_factory()).operations
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_metal_attention_agrees_on_real_activations(modes, on_metal, prose, monkeypatch, bits):
+    target = replace(modes.target, kv_bits=bits)
+    state = prefilled(target, prose[:70])
+    monkeypatch.setattr(target.kernels, "attend", target.kernels.attend)  # so that `record` is undone
+    calls = record(target.kernels, "attend")
+    mx.eval(run(target, state, "step", prose[70:75], 70).logits)
+    assert len(calls) == 30
+    for args, _ in calls[::7]:
+        assert disagreement(on_metal["attend"](*args), reference.attend(*args), mx.float32) is None
+
+
+@pytest.mark.parametrize("filters", [(0.7, 20, 0.95, 0), (1.0, 0, 0.9, 0), (1.2, 0, 1, 0.02)])
+def test_the_metal_sampler_draws_the_same_tokens_from_real_logits(modes, on_metal, prose, filters):
+    logits = run(modes.target, modes.target.new_state(CONTEXT), "chunk", prose[:8], 0).logits
+    chance = Chance(
+        seed=mx.array([5, 9], mx.uint32), filters=mx.array(filters), penalties=mx.array([0.0, 0, 1])
+    )
+    args = logits, int32(*range(8)), chance
+    drawn = on_metal["draw"](*args).tolist()
+    assert drawn == reference.draw(*args).tolist()
+    assert drawn != mx.argmax(logits, axis=-1).tolist()
