@@ -17,7 +17,7 @@ from clover_serve.core import EngineOptions
 from clover_serve.decoding.causal import first_token
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine import startup
-from clover_serve.engine.startup.warmup import Filler, Rehearsal
+from clover_serve.engine.startup.warmup import DummyDrafter, Warmup
 from clover_serve.model.layers import DeltaNet
 from clover_serve.model.segment import run_alone
 from clover_serve.model.target import Target
@@ -63,7 +63,7 @@ def main() -> None:
     options, bandwidth = EngineOptions(parser.parse_args().model, kernels="cpu"), read_bandwidth()
     kernels = startup.start_kernels(options)
     modes, _ = startup.load(Checkpoint.open(options, kernels), options)
-    rehearsal, spent = Rehearsal(modes), Counter[str]()
+    rehearsal, spent = Warmup(modes), Counter[str]()
 
     def timed(name: str, operation: object, *args: object) -> object:
         start = time.perf_counter()
@@ -85,7 +85,7 @@ def main() -> None:
     seq = rehearsal.sequence(PROMPT)
     report("A prompt token", lambda: run_alone(first_token(seq, Drafter(), modes.sampler.exact)), PROMPT)
     one = report("A plain cycle", lambda: rehearsal.cycles(seq, Drafter(), CYCLES), CYCLES)
-    five = report("A cycle of 5 rows", lambda: rehearsal.cycles(seq, Filler(5, 5), CYCLES), CYCLES)
+    five = report("A cycle of 5 rows", lambda: rehearsal.cycles(seq, DummyDrafter(5, 5), CYCLES), CYCLES)
     moved = bytes_per_token(modes.target)
     print(f"5 rows cost {five / one:.2f} times one.")
     rate = moved / one

@@ -15,7 +15,7 @@ from typing import Any
 
 from clover_serve.chat.conversation import Message, ToolCall
 from clover_serve.chat.deltas import Arguments, CallStart, Content, Reasoning
-from clover_serve.chat.parser import ChatReply
+from clover_serve.chat.parser import ChatParser
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Detokenizer, Tokenizer
 from clover_serve.core import EngineOptions, Event, Failed, Request, Timings, Tokens
@@ -56,7 +56,7 @@ class Chat:
         while isinstance(event := events.get(), Tokens):
             text += "".join(map(detokenizer.add, event.ids))
             if event.finish:
-                parser = ChatReply(thinking=prompt.thinking, tools=exchange.tools)
+                parser = ChatParser(thinking=prompt.thinking, tools=exchange.tools)
                 return Answer(as_message(parser.add(text) + parser.finish(cut=False)), event.timings)
         raise RuntimeError(event.message if isinstance(event, Failed) else event)
 

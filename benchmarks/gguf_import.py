@@ -32,7 +32,7 @@ from clover_serve.convert.gguf.importing import flag
 from clover_serve.kernels import Kernels, cpu, metal, reference
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.disk import amount
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.synthetic import synthetic_checkpoint
 from clover_serve.weights.target import build_target, target_tensors
 from tests.kernels.case import matrix, normal
@@ -101,7 +101,7 @@ def verify_launches(job: Import, choice: Choice, rows: int) -> Launches:
 
     def imported(kernels: Kernels, shallow: bool) -> object:
         checkpoint = synthetic_checkpoint(kernels, shallow)
-        config = TargetConfig.read(Fields(job.contents.config, "imported"))
+        config = TargetConfig.read(JsonFields(job.contents.config, "imported"))
         target = build_target(config, target_tensors(Path(), arrays, "auto"), kernels, history_decay=False)
         target.taps, checkpoint.target = checkpoint.target.taps, target
         return checkpoint

@@ -22,7 +22,7 @@ from clover_serve.model.config import TargetConfig
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32, whole_tiles
 from clover_serve.model.target import Target
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.synthetic import CLOVER, RandomTensors
 from clover_serve.weights.target import build_target
@@ -46,7 +46,7 @@ def load(model: Path | None) -> Target:
         checkpoint = Checkpoint.open(EngineOptions(model, dtype="float32"), start_kernels())
         checkpoint.read()
         return checkpoint.target
-    config, tensors = TargetConfig.read(Fields(CLOVER | FEW_LAYERS, "Clover")), RandomTensors()
+    config, tensors = TargetConfig.read(JsonFields(CLOVER | FEW_LAYERS, "Clover")), RandomTensors()
     target = build_target(config, tensors, start_kernels(), history_decay=False)
     tensors.read("Making the model")
     target.dtype = mx.float32

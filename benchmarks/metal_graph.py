@@ -25,22 +25,22 @@ from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launch
 from clover_serve.core import Mode, ReplyTags, Request
 from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.modes import Modes
-from clover_serve.decoding.sampling.params import Defaults
+from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.decoding.sampling.sampler import Chain
-from clover_serve.decoding.sequence import Chunking, Sequence
+from clover_serve.decoding.sequence import ChunkLimits, Sequence
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter, choose_chain
-from clover_serve.decoding.speculative.base import Drafter, Guess, Rows
+from clover_serve.decoding.speculative.base import DraftBlock, Drafter, TargetRows
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.dflash import DFlashDrafter
 from clover_serve.decoding.speculative.mtp import MtpDrafter
 from clover_serve.decoding.speculative.policy import WidthPolicy
-from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
 from clover_serve.model.draft.dflash_config import DFlashConfig
 from clover_serve.model.segment import run_alone
 from clover_serve.model.state import int32
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.dflash import build_dflash
 from clover_serve.weights.mtp import build_mtp
 from clover_serve.weights.synthetic import DFLASH2, SHALLOW_DFLASH2, RandomTensors, synthetic_checkpoint
@@ -77,11 +77,11 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
     if family == "dflash":
         kinds = ["sliding_attention"] * (1 if shallow else 5) + ["full_attention"]
         numbers = (SHALLOW_DFLASH2 if shallow else DFLASH2) | ORIGINAL
-        fields = Fields(numbers | {"layer_types": kinds, "num_hidden_layers": len(kinds)}, "DFlash")
+        fields = JsonFields(numbers | {"layer_types": kinds, "num_hidden_layers": len(kinds)}, "DFlash")
         checkpoint.drafter = build_dflash(DFlashConfig.read(fields, target.config), RandomTensors(), target)
-    defaults = Defaults.read(checkpoint.generation, target.config)
+    defaults = GenerationConfig.read(checkpoint.generation, target.config)
     hollow((target, checkpoint.drafter, checkpoint.mtp))
-    return hollow(Modes.of(checkpoint, defaults, 131072, Chunking(4224, 10**9)))
+    return hollow(Modes.of(checkpoint, defaults, 131072, ChunkLimits(4224, 10**9)))
 
 
 def sequence(modes: Modes) -> Sequence:
@@ -108,7 +108,7 @@ def verify_launches(rows: int) -> Launches:
     """From the drafter's guess to the commit: the choice of width, the pass, the controls, sampling, acceptance."""
     base, modes = sequence(true_shape()), true_shape()
 
-    def verify(guess: Guess, terms: mx.array, chain: Chain, gain: mx.array) -> Any:
+    def verify(guess: DraftBlock, terms: mx.array, chain: Chain, gain: mx.array) -> Any:
         seq = fork(base)
         if rows > 1:
             chain = seq.kernels.compiled(choose_chain)(guess, terms, chain, gain)
@@ -117,7 +117,7 @@ def verify_launches(rows: int) -> Launches:
         seq.state.commit_step(trace, verdict.size)
         return verdict, trace.taps, seq.state.arrays
 
-    guess, chain = Guess(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
+    guess, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
     return count_launches(verify, guess, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))
 
 
@@ -128,7 +128,7 @@ def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
     base = sequence(modes)
     original = hollow(modes.drafter(next(iter(modes.widths)), base, width))
 
-    def draft(rows: Rows, kept: mx.array) -> Any:
+    def draft(rows: TargetRows, kept: mx.array) -> Any:
         drafter = copy.copy(original)
         if isinstance(drafter, MtpDrafter):
             drafter.context = copy.copy(drafter.context)
@@ -138,7 +138,7 @@ def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
         return run_alone(drafter.guess(base))
 
     final, taps = (mx.zeros((5, count * 2048), mx.bfloat16) for count in (1, 8))
-    return count_launches(draft, Rows(int32(*range(5)), final, taps), int32(3))
+    return count_launches(draft, TargetRows(int32(*range(5)), final, taps), int32(3))
 
 
 @seeming_metal()
@@ -217,7 +217,7 @@ def first_start() -> tuple[int, int]:
     variants: set[object] = set()
     modes = build(recording_variants(variants), shallow=True)
     with StandInDevice().installed():
-        with_metal_kernels(Rehearsal(modes).every_shape)
+        with_metal_kernels(Warmup(modes).every_shape)
     return modes.target.kernels.traces, len(variants)
 
 
@@ -252,7 +252,7 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
     drafted += [{"decode": "diffusion", "block_size": size} for size in (1, 4, 16) if modes.preview]
 
     def serve() -> tuple[int, set[object]]:
-        Rehearsal(modes).every_shape()
+        Warmup(modes).every_shape()
         modes.policies = {source: kapitsa_policy() for source in modes.widths}
         traces, known = kernels.traces, set(variants)
         prompts = rotate(

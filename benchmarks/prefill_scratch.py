@@ -22,7 +22,7 @@ from benchmarks.mlx_lm_graph import seeming_metal
 from clover_serve.core import Request
 from clover_serve.decoding.causal import LAST_ROW
 from clover_serve.decoding.prefill import prefill
-from clover_serve.decoding.sequence import Chunking
+from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.device import CACHE_THRESHOLD
 from clover_serve.engine.memory import GB, MemoryPlan, best_plan
 from clover_serve.kernels import Kernels
@@ -82,7 +82,7 @@ def chunk_scratch(plan: MemoryPlan, start: int, end: int, kv_bits: int | None = 
         mock.patch.object(modes, "context", plan.context + 1),
     ):
         seq = modes.sequence(modes.order(Request((1,) * end, max_tokens=1), "auto").settings)
-        seq.chunking, seq.marks = Chunking(end - start, end * end), [end]
+        seq.chunking, seq.marks = ChunkLimits(end - start, end * end), [end]
         seq.reach(start)
         drafter = modes.drafter("dflash", seq, 8)
         hollow((seq.state, drafter.windows))

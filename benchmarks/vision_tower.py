@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from clover_serve.chat.images import grid
-from clover_serve.core import EngineOptions, ImageRules, Picture
+from clover_serve.core import EngineOptions, Image, ImageRules
 from clover_serve.engine.startup import start_kernels
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.vision import VisionConfig
@@ -45,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
     width, height = map(int, args.size.split("x"))
     rows, columns = grid(height, width, ImageRules(32, 64, DEFAULT_TOKENS))
-    picture = Picture.of(rows, columns, np.random.default_rng(0).bytes(rows * columns * 32 * 32 * 3))
+    picture = Image.of(rows, columns, np.random.default_rng(0).bytes(rows * columns * 32 * 32 * 3))
 
     kernels = start_kernels(EngineOptions(Path()))
     tower = build_tower(VisionConfig(depth=args.depth, **QWEN), DenseTensors(), kernels)

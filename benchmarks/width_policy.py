@@ -22,10 +22,10 @@ from clover_serve.core import Mode, Request
 from clover_serve.decoding import sequence
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.modes import Modes
-from clover_serve.decoding.output import Cycle
-from clover_serve.decoding.sampling.params import Settings
+from clover_serve.decoding.output import CycleResult
+from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
-from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, Guess, Rows
+from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.segment import Passes, run_alone
@@ -50,9 +50,9 @@ def verify_seconds(dead_share: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Recording:
-    settings: Settings
+    settings: ResolvedParams
     reply: list[int]
-    guesses: list[Guess]  # guesses[n] has reply[n] as its anchor
+    guesses: list[DraftBlock]  # guesses[n] has reply[n] as its anchor
 
 
 class Recorder(Drafter):
@@ -60,15 +60,15 @@ class Recorder(Drafter):
 
     def __init__(self, inner: BlockDrafter) -> None:
         self.inner = inner
-        self.guesses: list[Guess] = []
+        self.guesses: list[DraftBlock] = []
 
     def attach(self, seq: sequence.Sequence) -> None:
         self.inner.attach(seq)
 
-    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         self.inner.absorb_chunk(rows, start, horizon)
 
-    def absorb_step(self, seq: sequence.Sequence, rows: Rows, kept: mx.array) -> object:
+    def absorb_step(self, seq: sequence.Sequence, rows: TargetRows, kept: mx.array) -> object:
         return self.inner.absorb_step(seq, rows, kept)
 
     def propose(self, seq: sequence.Sequence) -> Passes:
@@ -82,7 +82,7 @@ class Player(BlockDrafter):
         self.recording = recording
         self.passes = 0
 
-    def guess(self, seq: sequence.Sequence) -> Passes[Guess]:
+    def guess(self, seq: sequence.Sequence) -> Passes[DraftBlock]:
         yield from ()
         self.passes += 1
         return self.recording.guesses[len(seq.reply.tokens) - 1]
@@ -113,7 +113,7 @@ def replay(
             kept += 1
         seconds = verify[rows - 1, live - 1] + DRAFT * (player.passes - passes)
         reply.extend(truth[start : start + kept + 1], [])
-        reply.cycles, reply.last_cycle = reply.cycles + 1, Cycle(rows, live, seconds)
+        reply.cycles, reply.last_cycle = reply.cycles + 1, CycleResult(rows, live, seconds)
         total += seconds
     return total
 

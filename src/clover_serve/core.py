@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 Mode = Literal["auto", "causal", "dflash", "mtp", "spec", "diffusion"]
-Acceptance = Literal["exact", "threshold"]
+AcceptRule = Literal["exact", "threshold"]
 BackendName = Literal["auto", "reference", "metal", "cpu"]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 ControlsName = Literal["agent", "checkpoint"]
@@ -88,7 +88,7 @@ class ReplyTags(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Picture:
+class Image:
     """An image at the size that the model takes. Two are equal if their pixels are."""
 
     rows: int  # in tokens
@@ -109,11 +109,11 @@ class Picture:
         return len(self.pixels)
 
 
-class Placed(NamedTuple):
+class ImageSpan(NamedTuple):
     """A picture, and where the run of placeholders that it fills starts in the prompt."""
 
     start: int
-    picture: Picture
+    picture: Image
 
     @property
     def end(self) -> int:
@@ -125,7 +125,7 @@ class Request:
     """One reply to generate. A setting left at None takes the model's default."""
 
     prompt: tuple[int, ...]
-    images: tuple[Placed, ...] = field(default=(), kw_only=True)  # in order, by the rules in EngineInfo
+    images: tuple[ImageSpan, ...] = field(default=(), kw_only=True)  # in order, by the rules in EngineInfo
     max_tokens: int | None = None  # clamped to the room left in the context
     ignore_eos: bool = False
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`
@@ -149,7 +149,7 @@ class Request:
 
     decode: Mode | None = None
     draft_width: int | None = None  # rows per verify; given, it turns adaptation off
-    accept: Acceptance = "exact"
+    accept: AcceptRule = "exact"
     block_size: int | None = None
     threshold: float | None = None
 
@@ -188,7 +188,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class BlockProgress:
     """The block that diffusion is filling, after a pass. Its tokens come again, in order, once it is whole."""
 
     ids: tuple[int | None, ...]  # None: still undecided
@@ -201,4 +201,4 @@ class Failed:
     message: str
 
 
-Event = Tokens | Sketch | Failed
+Event = Tokens | BlockProgress | Failed

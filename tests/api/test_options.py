@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 from pydantic import BaseModel
 
-from clover_serve.chat.parser import PlainReply
-from clover_serve.core import Request, Sketch, Timings, Tokens
+from clover_serve.chat.parser import PlainParser
+from clover_serve.core import BlockProgress, Request, Timings, Tokens
 from clover_serve.frontend.generation import MAX_BACKLOG, Generation, GenerationError
 from clover_serve.util.errors import BusyError
 from tests.support.matching import accepts
@@ -114,7 +114,7 @@ def test_progress_tells_drafts_from_other_tokens_and_shows_sketches(server):
     digits, timings = TOKENIZER.encode("1234"), Timings(3, 1.0, 5, 2.0, 1, 4, 3)
     with chat(server, stream=True, reasoning_effort="none", extra_body={"return_progress": True}) as stream:
         (job,) = server.engine.jobs
-        job.listener(Sketch((digits[0], None)))
+        job.listener(BlockProgress((digits[0], None)))
         job.listener(Tokens((*digits, STOP), None, timings, "stop", (True, True, False, True, False)))
         _, sketch, *chunks = stream
     assert job.request.sketches
@@ -150,7 +150,7 @@ def test_a_reader_that_falls_far_behind_loses_its_request(server):
     server.engine.say("", finish=None)
 
     async def fall_behind():
-        generation = Generation(server.service.served, [(Request((1,)), PlainReply())])
+        generation = Generation(server.service.served, [(Request((1,)), PlainParser())])
         (job,) = server.engine.jobs
         event = Tokens((1,), None, generation.timings)
         for count in (MAX_BACKLOG, 1):

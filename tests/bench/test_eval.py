@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clover_serve.bench import servers
-from clover_serve.bench.client import Reply
+from clover_serve.bench.client import TimedReply
 from clover_serve.bench.quality import grading
 from clover_serve.bench.quality.checks import Evaluator
 from clover_serve.bench.quality.material import MATERIAL
@@ -145,8 +145,8 @@ def test_flags_that_would_have_no_effect_are_refused(server, capsys, flag, words
 @pytest.mark.parametrize(("gap", "theirs", "tied"), [(0.1, 8, True), (3.0, 8, False), (0.1, 9, False)])
 def test_modes_may_part_only_at_a_near_tie(gap, theirs, tied):
     entry = {"logprob": -1.0, "top_logprobs": [{"token": "token_id:8", "logprob": -1.0 - gap}]}
-    causal = Reply(token_ids=[1, 7], logprobs=[entry, entry])
-    assert grading.is_near_tie(causal, Reply(token_ids=[1, theirs]), 1.0) == tied
+    causal = TimedReply(token_ids=[1, 7], logprobs=[entry, entry])
+    assert grading.is_near_tie(causal, TimedReply(token_ids=[1, theirs]), 1.0) == tied
 
 
 def test_a_mode_that_changes_the_reply_is_suspect():
@@ -169,18 +169,18 @@ def test_a_mode_that_changes_the_reply_is_suspect():
 
 
 def test_near_misses_are_wrong():
-    assert not grading.is_json({"on": True}, Reply([(0, '{"on": 1}')]))
-    assert not grading.is_json({"rolls": [4, 4]}, Reply([(0, '{"rolls": [4]}')]))
-    assert not grading.holds_number("12345", Reply([(0, "12345 or 54321")]))
-    assert not grading.is_text("a\n    b", Reply([(0, "a\n  b")]))
+    assert not grading.is_json({"on": True}, TimedReply([(0, '{"on": 1}')]))
+    assert not grading.is_json({"rolls": [4, 4]}, TimedReply([(0, '{"rolls": [4]}')]))
+    assert not grading.holds_number("12345", TimedReply([(0, "12345 or 54321")]))
+    assert not grading.is_text("a\n    b", TimedReply([(0, "a\n  b")]))
 
 
 @given(st.text())
 def test_any_reply_can_be_graded(text):
-    assert grading.is_json({"text": text}, Reply([(0, f"```json\n{json.dumps({'text': text})}\n```")])) == (
-        not text.endswith("\n")
-    )
-    assert not grading.is_call("search", {}, Reply(calls={0: {"name": "other", "arguments": text}}))
+    assert grading.is_json(
+        {"text": text}, TimedReply([(0, f"```json\n{json.dumps({'text': text})}\n```")])
+    ) == (not text.endswith("\n"))
+    assert not grading.is_call("search", {}, TimedReply(calls={0: {"name": "other", "arguments": text}}))
 
 
 def test_the_report_names_no_folder_or_host(tmp_path, monkeypatch):

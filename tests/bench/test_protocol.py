@@ -10,7 +10,7 @@ import pytest
 
 from clover_serve.bench import plot
 from clover_serve.bench.client import Client
-from clover_serve.bench.protocol import QUICK, Plan, measure
+from clover_serve.bench.protocol import QUICK, BenchPlan, measure
 from clover_serve.bench.report import Report
 from clover_serve.util.errors import CloverError
 
@@ -65,7 +65,7 @@ def bench(server, plan=QUICK, key="key", modes=()):
 
 
 def test_the_full_protocol_asks_what_kapitsa_asks(server):
-    rows = bench(server, Plan()).rows
+    rows = bench(server, BenchPlan()).rows
     assert [(row.test, row.size, {len(runs) for runs in row.runs.values()}, row.notes) for row in rows] == [
         ("sampled", 0, {5}, []),
         ("greedy", 0, {5}, []),

@@ -5,32 +5,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clover_serve.bench import prompts, rates
-from clover_serve.bench.client import Reply
+from clover_serve.bench.client import TimedReply
 from clover_serve.bench.report import Report, Row
 
 
 def test_a_slow_start_and_end_stay_out_of_the_decode_rate():
     times = [*range(16), *(15 + step / 100 for step in range(1, 493)), 30, 31, 32, 33]
-    reply = Reply([(time, "x" * (1 + i % 7)) for i, time in enumerate(times)], tokens=512)
+    reply = TimedReply([(time, "x" * (1 + i % 7)) for i, time in enumerate(times)], tokens=512)
     assert rates.decode_rate(reply) == (pytest.approx(100), False)
 
 
 @given(st.lists(st.integers(1, 32), min_size=2, max_size=60))
 def test_the_rate_does_not_depend_on_how_tokens_are_grouped_into_events(groups):
     pieces = [(5 + sum(groups[: i + 1]) / 40, "abc" * size) for i, size in enumerate(groups)]
-    assert rates.decode_rate(Reply(pieces, tokens=sum(groups))) == (pytest.approx(40), False)
+    assert rates.decode_rate(TimedReply(pieces, tokens=sum(groups))) == (pytest.approx(40), False)
 
 
 @pytest.mark.parametrize("pieces", [[], [(2.0, "all at once")]])
 def test_a_reply_without_two_events_is_timed_whole_and_says_so(pieces):
-    assert rates.decode_rate(Reply(pieces, seconds=2.0, tokens=64)) == (32, True)
+    assert rates.decode_rate(TimedReply(pieces, seconds=2.0, tokens=64)) == (32, True)
 
 
 def test_the_token_that_prefill_chose_is_not_credited_to_a_cycle():
-    reply = Reply(timings={"predicted_n": 13, "predicted_ms": 40.0, "cycles": 4})
+    reply = TimedReply(timings={"predicted_n": 13, "predicted_ms": 40.0, "cycles": 4})
     assert rates.cycle_costs(reply, "dflash") == {"tokens_per_cycle": 3, "ms_per_cycle": 10}
     assert rates.cycle_costs(reply, "diffusion")["tokens_per_cycle"] == 3.25
-    assert rates.cycle_costs(Reply(timings={"predicted_n": 13}), None) == {}
+    assert rates.cycle_costs(TimedReply(timings={"predicted_n": 13}), None) == {}
 
 
 def test_a_loop_is_told_from_code():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.grammar import reply_grammar
-from clover_serve.chat.parser import ChatReply
+from clover_serve.chat.parser import ChatParser
 from clover_serve.chat.tokenizer import Detokenizer
 from clover_serve.util.errors import RequestError
 from tests.chat.test_parser import OUTPUTS, TOOLS, collected
@@ -64,7 +64,7 @@ def call(name, **arguments):
 
 
 def read(tokens, thinking, tools):
-    reply, text = ChatReply(thinking=thinking, tools=tools, constrained=True), Detokenizer(TOKENIZER)
+    reply, text = ChatParser(thinking=thinking, tools=tools, constrained=True), Detokenizer(TOKENIZER)
     deltas = [
         d for token in tokens for d in reply.add(text.add(token), spelled=not TOKENIZER.is_control(token))
     ]

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from clover_serve.chat.conversation import SentImage
-from clover_serve.chat.images import Pictures, count_tokens, grid
+from clover_serve.chat.images import ImageDecoder, count_tokens, grid
 from clover_serve.core import ImageRules
 from clover_serve.util.errors import RequestError
-from clover_serve.util.lru import Recent
+from clover_serve.util.lru import LRUCache
 from tests.support.images import RULES, in_base64, noise, picture, saved
 
 COLOURS = np.array(
@@ -32,7 +32,7 @@ def tiles(colours, side=32):
 
 def decoded(raw, rules=RULES):
     sent = SentImage(in_base64(raw))
-    found = Pictures().decode(sent, 1, rules)
+    found = ImageDecoder().decode(sent, 1, rules)
     assert found.tokens == count_tokens(sent, 1, rules)
     return found
 
@@ -159,12 +159,12 @@ def test_no_image_takes_more_than_the_cap_however_it_is_turned(height, width, ca
 
 
 def test_a_resent_image_is_not_decoded_again():
-    pictures, data = Pictures(), in_base64(saved(noise(32, 32)))
+    pictures, data = ImageDecoder(), in_base64(saved(noise(32, 32)))
     assert pictures.decode(SentImage(data), 1, RULES) is pictures.decode(SentImage(data), 2, RULES)
 
 
 def test_the_least_recent_value_leaves_a_full_cache():
-    recent = Recent(limit=20)
+    recent = LRUCache(limit=20)
     for key in (b"a", b"b", b"a", b"c"):
         if recent.get(key) is None:
             recent.put(key, np.zeros(10, np.uint8))

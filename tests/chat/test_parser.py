@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Reasoning
-from clover_serve.chat.parser import ChatReply, PlainReply
+from clover_serve.chat.parser import ChatParser, PlainParser
 from clover_serve.chat.values import parameter_types, to_json
 
 OUTPUTS = json.loads((Path(__file__).parent / "outputs.json").read_text(encoding="utf-8"))
@@ -43,11 +43,11 @@ def collected(reply, deltas):
 
 
 def reply_for(case):
-    return ChatReply(thinking=case["thinking"], tools=TOOLS[case["tools"]], stop=case.get("stop", ()))
+    return ChatParser(thinking=case["thinking"], tools=TOOLS[case["tools"]], stop=case.get("stop", ()))
 
 
 def answer(text, **options):
-    return read(ChatReply(thinking=False, tools=TOOLS["coding"], **options), text)
+    return read(ChatParser(thinking=False, tools=TOOLS["coding"], **options), text)
 
 
 def write_call(content):
@@ -95,7 +95,7 @@ def splits(data, text):
 @given(markup, st.booleans(), st.booleans(), st.sampled_from([(), ("ab", "\n<"), ("1a1", "a")]), st.data())
 def test_any_text_is_read_the_same_however_it_is_split(text, thinking, cut, stop, data):
     whole, *others = (
-        read(ChatReply(thinking=thinking, tools=TOOLS["coding"], stop=stop), pieces, cut)
+        read(ChatParser(thinking=thinking, tools=TOOLS["coding"], stop=stop), pieces, cut)
         for pieces in ([text], text, splits(data, text))
     )
     assert others == [whole, whole]
@@ -108,7 +108,7 @@ def test_a_string_value_arrives_unchanged(pieces):
 
 
 def test_a_string_value_streams_before_it_is_closed():
-    reply = ChatReply(thinking=False, tools=TOOLS["coding"])
+    reply = ChatParser(thinking=False, tools=TOOLS["coding"])
     reply.add("<tool_call>\n<function=write>\n<parameter=content>\n")
     assert reply.add("line one\n") == [Arguments("line one")]
 
@@ -127,7 +127,7 @@ def test_a_turn_that_ends_inside_a_value_is_reported_as_cut():
 
 
 def test_only_the_control_token_ends_the_reasoning():
-    reply = ChatReply(thinking=True, tools=TOOLS["coding"])
+    reply = ChatParser(thinking=True, tools=TOOLS["coding"])
     quotation = f"It says </think> and {write_call('a')}\n</think>"
     deltas = [delta for character in quotation for delta in reply.add(character, spelled=True)]
     result, _ = collected(
@@ -142,7 +142,7 @@ def test_a_limit_of_one_call_ends_the_reply_after_it():
 
 
 def test_a_stop_string_matches_neither_layout_nor_arguments():
-    result, _ = read(ChatReply(thinking=True, stop=["\n"]), "Hm.\n</think>\n\nOne.\nTwo.")
+    result, _ = read(ChatParser(thinking=True, stop=["\n"]), "Hm.\n</think>\n\nOne.\nTwo.")
     assert result["content"] == "One."
     assert answer(write_call("STOP"), stop=["STOP"])[0]["tool_calls"][0]["arguments"] == {"content": "STOP"}
 
@@ -154,7 +154,7 @@ def test_a_completion_ends_before_the_first_stop_string_to_be_completed(text, st
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
             break
-    result, _ = read(PlainReply(stops), splits(data, text), cut=True)
+    result, _ = read(PlainParser(stops), splits(data, text), cut=True)
     assert (result["content"] or "") == expected
     assert result["finish_reason"] == ("length" if expected == text else "stop")
 

@@ -13,7 +13,7 @@ import pytest
 
 from clover_serve.cli import main
 from clover_serve.clients.agents import AGENTS, hermes, openclaw, opencode, pi
-from clover_serve.clients.agents.base import Target, own_folder
+from clover_serve.clients.agents.base import ServerDetails, own_folder
 from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI
 from tests.support.scripted_engine import scripted_server
@@ -30,7 +30,7 @@ if "--call" in sys.argv:
 print(json.dumps({{"arguments": sys.argv[1:], "env": dict(os.environ)}}), flush=True)
 sys.exit(signal.sigwait([signal.SIGINT, signal.SIGTERM]) if "--call" in sys.argv else 7)
 """
-TARGET = Target("http://127.0.0.1:1", "sesame", "mini", 70_000)
+TARGET = ServerDetails("http://127.0.0.1:1", "sesame", "mini", 70_000)
 
 
 @pytest.fixture(scope="module")
@@ -173,5 +173,7 @@ def test_a_server_is_started_for_the_agent_and_outlives_ctrl_c(tmp_path):
 @pytest.mark.parametrize("images", [False, True])
 @pytest.mark.parametrize("agent", [pi, opencode])
 def test_an_agent_is_told_whether_the_model_reads_images(agent, images):
-    [settings] = agent.prepare(Target("http://localhost", "key", "name", 4096, images), []).env.values()
+    [settings] = agent.prepare(
+        ServerDetails("http://localhost", "key", "name", 4096, images), []
+    ).env.values()
     assert ('["text", "image"]' in settings) == images

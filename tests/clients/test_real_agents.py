@@ -12,7 +12,7 @@ from itertools import pairwise
 import pytest
 
 from clover_serve.clients.agents import hermes
-from clover_serve.clients.agents.base import Target, own_folder
+from clover_serve.clients.agents.base import ServerDetails, own_folder
 from tests.support.paths import ROOT
 from tests.support.programs import program
 from tests.support.scripted_model import CONTEXT, scripted_model, write_mini_model, write_qwen_model
@@ -183,7 +183,7 @@ def test_the_agent_edits_a_file_and_its_next_turns_hit_the_cache(request, tmp_pa
 def add_to_profile(agent, files):
     """As a user would, after a first launch has made it."""
     if agent == "hermes":
-        hermes.prepare(Target("", "", "", CONTEXT), [])
+        hermes.prepare(ServerDetails("", "", "", CONTEXT), [])
     for name, text in files.items():
         with (own_folder(agent) / name).open("a") as file:
             file.write(text)

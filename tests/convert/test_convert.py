@@ -15,7 +15,7 @@ from clover_serve.cli import main
 from clover_serve.convert import source
 from clover_serve.convert.job import convert
 from clover_serve.convert.plan import make_plan
-from clover_serve.convert.recipe import RECIPES, Recipe
+from clover_serve.convert.recipe import RECIPES, QuantizationRecipe
 from clover_serve.engine.memory import LEAST_SCRATCH, Footprint
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import open_tensors
@@ -60,7 +60,7 @@ def rewritten(folder, change):
 @pytest.fixture(scope="module")
 def pack(tmp_path_factory):
     out = tmp_path_factory.mktemp("convert") / "pack"
-    convert(str(CLOVER), str(out), Recipe())
+    convert(str(CLOVER), str(out), QuantizationRecipe())
     return out
 
 
@@ -127,7 +127,7 @@ def test_mtp_and_vision_are_kept(tmp_path):
     mx.save_safetensors(str(folder / "vision.safetensors"), vision)
     (folder / "preprocessor_config.json").write_text("{}")
     (folder / "modeling.py").write_text("exit()")
-    convert(str(folder), str(tmp_path / "out"), Recipe())
+    convert(str(folder), str(tmp_path / "out"), QuantizationRecipe())
     ours, checkpoint = open_tensors(tmp_path / "out"), open_tensors(QWEN)
     assert all(mx.array_equal(ours[name], vision[name]) for name in vision)
     assert mx.array_equal(ours["language_model.mtp.fc.weight"], checkpoint["mtp.fc.weight"])
@@ -154,13 +154,13 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
     )
     assert [path.name for path in tmp_path.iterdir()] == ["out.incomplete"]
     assert not list(tmp_path.rglob("config.json"))
-    convert(str(CLOVER), str(out), Recipe())
+    convert(str(CLOVER), str(out), QuantizationRecipe())
     assert contents(out) == contents(pack)
 
 
 def test_slices_change_nothing(pack, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "SLICE", 64 * 100)
-    convert(str(CLOVER), str(tmp_path / "out"), Recipe())
+    convert(str(CLOVER), str(tmp_path / "out"), QuantizationRecipe())
     assert contents(tmp_path / "out") == contents(pack)
 
 
@@ -183,14 +183,14 @@ def test_what_cannot_be_converted_is_refused_by_name(pack, tmp_path):
         (rewritten(tmp_path / "b", spoil), tmp_path / "out", "in language_model.lm_head, a value is NaN"),
     ]:
         with pytest.raises(CloverError, match=words):
-            convert(str(model), str(out), Recipe())
+            convert(str(model), str(out), QuantizationRecipe())
     assert not (tmp_path / "out").exists()
 
 
 def true_size_bytes(recipe):
     parameters = true_size.model_parameters(true_size.model_config(40))
     stored = {
-        p.name + ".weight" * bool(p.bits): source.Stored(Path(), 0, "BF16", p.shape) for p in parameters
+        p.name + ".weight" * bool(p.bits): source.SourceTensor(Path(), 0, "BF16", p.shape) for p in parameters
     }
     return sum(piece.nbytes for piece in make_plan(stored, recipe).pieces)
 

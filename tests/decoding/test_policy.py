@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from clover_serve.core import Request
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
-from clover_serve.decoding.speculative.base import BlockDrafter, Guess
+from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock
 from clover_serve.decoding.speculative.calibration import Calibration
 from clover_serve.decoding.speculative.copying import find_copy
 from clover_serve.decoding.speculative.costs import Costs
@@ -39,7 +39,7 @@ class Scripted(BlockDrafter):
         right, truth = self.right(start), (self.reply[start:] + [0] * 7)[:7]
         drafts = [token if depth < right else (token + 1) % 300 for depth, token in enumerate(truth)]
         confidence = [self.sure if depth < right else self.unsure for depth in range(7)]
-        return Guess(int32(seq.anchor.item(), *drafts), mx.array(confidence))
+        return DraftBlock(int32(seq.anchor.item(), *drafts), mx.array(confidence))
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from functools import cache
 import mlx.core as mx
 import pytest
 
-from clover_serve.core import EngineOptions, Failed, Picture, Placed
-from clover_serve.decoding.sequence import Chunking
+from clover_serve.core import EngineOptions, Failed, Image, ImageSpan
+from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine import encoder as sight
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.job import Job
@@ -29,8 +29,8 @@ CAT, DOG, WIDE = picture(3, 4, seed=1), picture(3, 4, seed=2), picture(6, 9, see
 def showing(*pieces, tokens=6, **settings):
     prompt, images = [], []
     for piece in pieces:
-        if isinstance(piece, Picture):
-            images.append(Placed(len(prompt) + 1, piece))
+        if isinstance(piece, Image):
+            images.append(ImageSpan(len(prompt) + 1, piece))
             piece = [START, *[PAD] * piece.tokens, END]
         prompt += piece
     return ask(prompt, tokens, images=tuple(images), logprobs=0, **settings)
@@ -40,9 +40,9 @@ class Seeing(Rig):
     def __init__(self, modes=None, chunk=128, **options):
         super().__init__("qwen", **options)
         self.modes = self.scheduler.modes = modes or self.modes
-        self.scheduler.plan = replace(self.plan, chunking=Chunking(chunk, 10**9))
+        self.scheduler.plan = replace(self.plan, chunking=ChunkLimits(chunk, 10**9))
         files = TowerFiles.find(EngineOptions(seeing_model()), self.modes.target)
-        self.sight = self.scheduler.sight = sight.Sight(files)
+        self.sight = self.scheduler.sight = sight.EncoderRunner(files)
 
     def budget(self, nbytes):
         self.scheduler.plan = replace(self.scheduler.plan, sequences=nbytes)

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from clover_serve.core import EngineOptions, Failed, Request
-from clover_serve.decoding.output import Reply
+from clover_serve.decoding.output import SequenceOutput
 from clover_serve.engine import Engine, device
 from clover_serve.engine.scheduler import Scheduler
 from clover_serve.model.target import Target
@@ -100,14 +100,14 @@ def test_a_cancelled_request_stops(engine):
 
 
 def test_an_error_ends_its_own_request_alone(engine, monkeypatch):
-    extend = Reply.extend
+    extend = SequenceOutput.extend
 
     def faulty(self, *args, **kwargs):
         if self.settings.prompt == (13,) and self.tokens:
             raise RuntimeError("unlucky")
         return extend(self, *args, **kwargs)
 
-    monkeypatch.setattr(Reply, "extend", faulty)
+    monkeypatch.setattr(SequenceOutput, "extend", faulty)
     streams = [submit(engine, Request((token,), max_tokens=9, ignore_eos=True))[1] for token in (12, 13)]
     assert len(outcome(streams[0])) == 9
     assert "unlucky" in outcome(streams[1]).message

@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from clover_serve.core import Sketch
+from clover_serve.core import BlockProgress
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.target import Target
 from tests.support.engine_rig import Rig, ask, solo, text
@@ -105,7 +105,9 @@ def test_keys_and_values_are_not_copied_from_step_to_step():
 
 def test_diffusion_sketches_its_block_only_if_asked():
     rig, mode = Rig(), {"decode": "diffusion", "block_size": 4, "threshold": 1}
-    assert not [event for event in rig.run(ask(text(9), 4, **mode)).events if isinstance(event, Sketch)]
+    assert not [
+        event for event in rig.run(ask(text(9), 4, **mode)).events if isinstance(event, BlockProgress)
+    ]
     call = rig.run(ask(text(9), 4, sketches=True, **mode))
     assert [sketch.ids.count(None) for sketch in call.events[:-1]] == [3, 2, 1, 0]
     assert list(call.events[-2].ids) == call.tokens

@@ -15,14 +15,14 @@ from clover_serve.bench.quality.material import MATERIAL
 from clover_serve.bench.quality.scoring import token_logprobs
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import Request
-from clover_serve.decoding.sequence import Chunking
+from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.memory import plan_memory
 from clover_serve.engine.scheduler import Scheduler
 from clover_serve.kernels import metal, reference
 from clover_serve.kernels.check import disagreement
-from clover_serve.kernels.operands import Chance
+from clover_serve.kernels.operands import SamplingArrays
 from clover_serve.model.state import int32
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.emulator import kernel_factory
 from tests.support.engine_rig import Call
@@ -64,8 +64,8 @@ def llama(smollm2):
 @pytest.fixture
 def serve(modes):
     """Runs requests together on one scheduler, which keeps its prefix cache between calls."""
-    plan = plan_memory(Checkpoint(modes.target, None, Fields({}, ""), {}), 10**11, CONTEXT, False)
-    scheduler = Scheduler(modes, replace(plan, chunking=Chunking(128, 10**9), shared_rows=96), None)
+    plan = plan_memory(Checkpoint(modes.target, None, JsonFields({}, ""), {}), 10**11, CONTEXT, False)
+    scheduler = Scheduler(modes, replace(plan, chunking=ChunkLimits(128, 10**9), shared_rows=96), None)
 
     def together(*prompts):
         calls = [Call(modes, Request(prompt, decode="causal", **SAMPLED)) for prompt in prompts]
@@ -161,7 +161,7 @@ def test_metal_attention_agrees_on_real_activations(modes, on_metal, prose, monk
 @pytest.mark.parametrize("filters", [(0.7, 20, 0.95, 0), (1.0, 0, 0.9, 0), (1.2, 0, 1, 0.02)])
 def test_the_metal_sampler_draws_the_same_tokens_from_real_logits(modes, on_metal, prose, filters):
     logits = run(modes.target, modes.target.new_state(CONTEXT), "chunk", prose[:8], 0).logits
-    chance = Chance(
+    chance = SamplingArrays(
         seed=mx.array([5, 9], mx.uint32), filters=mx.array(filters), penalties=mx.array([0.0, 0, 1])
     )
     args = logits, int32(*range(8)), chance

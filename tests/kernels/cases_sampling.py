@@ -5,7 +5,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from clover_serve.kernels.operands import Chance
+from clover_serve.kernels.operands import SamplingArrays
 from tests.kernels.case import DTYPES, Case
 
 VOCABULARY = 248_320
@@ -48,9 +48,9 @@ def logits_of(kind: str, rows: int, width: int) -> mx.array:
     return mx.array(logits)
 
 
-def chance(filters: tuple) -> Chance:
+def chance(filters: tuple) -> SamplingArrays:
     seed = mx.array([0x9E3779B9, 7], dtype=mx.uint32)
-    return Chance(mx.array(filters, dtype=mx.float32), mx.array([0.4, 0.3, 1.3]), seed)
+    return SamplingArrays(mx.array(filters, dtype=mx.float32), mx.array([0.4, 0.3, 1.3]), seed)
 
 
 def draw(kind: str, rows: int, width: int, setting: str) -> Case:

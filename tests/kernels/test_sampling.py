@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from clover_serve.kernels import reference
-from clover_serve.kernels.operands import Chance
+from clover_serve.kernels.operands import SamplingArrays
 from clover_serve.kernels.reference.sampling import gumbel, lowest_allowed
 
 DRAWS = 20_000
@@ -25,8 +25,8 @@ def filtered_softmax(logits, temperature, top_k, top_p, min_p):
     return relative * kept / relative[kept].sum()
 
 
-def settings(filters, seed=(1, 2)) -> Chance:
-    return Chance(
+def settings(filters, seed=(1, 2)) -> SamplingArrays:
+    return SamplingArrays(
         mx.array(filters, dtype=mx.float32), mx.array([0.0, 0.0, 1.0]), mx.array(seed, dtype=mx.uint32)
     )
 

@@ -5,8 +5,8 @@ import pytest
 
 from clover_serve.core import Request
 from clover_serve.decoding.causal import first_token
-from clover_serve.decoding.sampling.controls import Steering
-from clover_serve.decoding.speculative.base import Rows
+from clover_serve.decoding.sampling.controls import SamplingMetadata
+from clover_serve.decoding.speculative.base import TargetRows
 from clover_serve.kernels.reference import sampling
 from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment, run_alone
@@ -53,11 +53,11 @@ def test_the_targets_taps_and_logits_match(modes, name):
 def test_teacher_forced_cycles_match(modes, name):
     network, prompt = modes.dflash, CASES["sequences"][name]["prompt_ids"]
     settings = modes.order(Request(tuple(prompt), temperature=0), "auto").settings
-    seq, chance = modes.sequence(settings), Steering.of(settings).chance
+    seq, chance = modes.sequence(settings), SamplingMetadata.of(settings).chance
     drafter = modes.drafter("dflash", seq, 8)
     trace = run(modes.target, seq.state, "chunk", prompt, 0)
     seq.state.commit_chunk(trace, len(prompt))
-    drafter.absorb_chunk(Rows.of(int32(*prompt), trace), 0, len(prompt))
+    drafter.absorb_chunk(TargetRows.of(int32(*prompt), trace), 0, len(prompt))
 
     for index, cycle in enumerate(CASES["cycles"]["dflash2"][name]):
         position, anchor, key = cycle["anchor_position"], int32(cycle["anchor_id"]), f"{name}.{index}"
@@ -85,7 +85,9 @@ def test_teacher_forced_cycles_match(modes, name):
         assert_edges(network, draft.hidden, cycle, key)
 
         trace = run(modes.target, seq.state, "step", cycle["verify_ids"], position)
-        drafter.absorb_step(seq, Rows.of(int32(*cycle["verify_ids"]), trace), int32(cycle["accepted"] + 1))
+        drafter.absorb_step(
+            seq, TargetRows.of(int32(*cycle["verify_ids"]), trace), int32(cycle["accepted"] + 1)
+        )
         seq.state.commit_step(trace, int32(cycle["accepted"] + 1))
 
 
@@ -133,7 +135,7 @@ def test_the_context_and_the_first_layer_match(modes):
 
 def test_a_sampled_chain_uses_the_noise_of_the_positions_that_it_drafts(modes):
     seq, drafter = first_guess(modes, temperature=0)
-    seq.steering = Steering.of(modes.order(Request((1,), temperature=0.7, seed=5), "auto").settings)
+    seq.steering = SamplingMetadata.of(modes.order(Request((1,), temperature=0.7, seed=5), "auto").settings)
     path = run_alone(drafter.guess(seq)).tokens[1:].tolist()
     candidates = DRAFTS["short.0.candidates"]
     noise = sampling.gumbel(seq.steering.chance.seed, mx.arange(8, 15)[:, None], candidates)

@@ -8,7 +8,7 @@ import pytest
 
 from clover_serve.core import Request
 from clover_serve.decoding.prefill import prefill
-from clover_serve.decoding.speculative.base import Rows
+from clover_serve.decoding.speculative.base import TargetRows
 from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment, run_alone
 from clover_serve.model.state import int32
@@ -89,7 +89,7 @@ def test_teacher_forced_cycles_match(load, kind, name, backend):
 
         trace = run(modes.target, seq.state, "step", cycle["verify_ids"], cycle["anchor_position"])
         kept = int32(cycle["accepted"] + 1)
-        drafter.absorb_step(seq, Rows.of(int32(*cycle["verify_ids"]), trace), kept)
+        drafter.absorb_step(seq, TargetRows.of(int32(*cycle["verify_ids"]), trace), kept)
         seq.state.commit_step(trace, kept)
 
 

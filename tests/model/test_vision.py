@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from clover_serve.api.protocols.openai.messages import History
-from clover_serve.chat.images import Pictures, grid
+from clover_serve.chat.images import ImageDecoder, grid
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import EngineOptions, ImageRules, Placed, Request
+from clover_serve.core import EngineOptions, ImageRules, ImageSpan, Request
 from clover_serve.engine import Engine
 from clover_serve.model.positions import lag_at, positions
 from clover_serve.model.vision import cut_patches, pixel_values
@@ -39,7 +39,7 @@ def request_of(case, model, rules):
     ]
     conversation = History.model_validate({"messages": [message | {"content": content}]}).as_conversation()
     prompt = ChatTemplate.load(model, Tokenizer.load(model)).encode(conversation, rules=rules)
-    images = tuple(Placed(start, Pictures().decode(sent, 1, rules)) for start, sent in prompt.images)
+    images = tuple(ImageSpan(start, ImageDecoder().decode(sent, 1, rules)) for start, sent in prompt.images)
     return Request(prompt.tokens, images=images, max_tokens=8, temperature=0, logprobs=20, ignore_eos=True)
 
 
@@ -85,7 +85,7 @@ def test_sizes_follow_the_processor_at_its_real_limits():
 
 
 def test_text_after_an_image_goes_on_from_its_longer_side():
-    images = [Placed(1, picture(2, 3)), Placed(8, picture(2, 1))]
+    images = [ImageSpan(1, picture(2, 3)), ImageSpan(8, picture(2, 1))]
     whole = [
         [0, 1, 1, 1, 1, 1, 1, 4, 5, 5, 7],
         [0, 1, 1, 1, 2, 2, 2, 4, 5, 6, 7],

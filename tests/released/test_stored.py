@@ -13,7 +13,7 @@ import pytest
 import clover_serve
 from clover_serve.cli import main
 from clover_serve.engine.startup import autotune as contest
-from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.engine.startup.warmup import Warmup
 from tests.released.stored import LONG_PROMPT, NUMERICS, STORED, TUNING, WEIGHTS_DATE, complete
 from tests.support.stack import TOLERANCE, load_modes
 
@@ -85,8 +85,8 @@ def test_kernel_times_decide_without_a_new_race(tmp_path, monkeypatch):
     stored = (STORED / "home" / "kernel-times.json").read_text()
     (tmp_path / "kernel-times.json").write_text(re.sub("Test chip.*(?=, shapes)", today, stored))
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
-    monkeypatch.setattr(Rehearsal, "seconds", mock.Mock(side_effect=AssertionError("it was timed again")))
-    contest.hold_contests(Rehearsal(modes))
+    monkeypatch.setattr(Warmup, "seconds", mock.Mock(side_effect=AssertionError("it was timed again")))
+    contest.hold_contests(Warmup(modes))
     assert list(modes.target.kernels.set_aside) == ["attend"]
 
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import cache
 
 from clover_serve.core import Failed, Request, Tokens
-from clover_serve.decoding.sequence import Chunking
+from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.cache.disk import DiskCache
-from clover_serve.engine.cache.files import Shelf
+from clover_serve.engine.cache.files import FileCache
 from clover_serve.engine.job import Job
 from clover_serve.engine.memory import plan_memory
 from clover_serve.engine.scheduler import Scheduler
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_modes
 
@@ -63,11 +63,13 @@ class Rig:
         """`sequences` is the budget, in sequences that fill the context."""
         self.name, self.modes = name, small(name)
         self.modes.target.kernels.pipelined = pipelined
-        checkpoint = Checkpoint(self.modes.target, self.modes.dflash, Fields({}, ""), {}, mtp=self.modes.mtp)
+        checkpoint = Checkpoint(
+            self.modes.target, self.modes.dflash, JsonFields({}, ""), {}, mtp=self.modes.mtp
+        )
         plan = plan_memory(checkpoint, 10**11, CONTEXT, False)
         budget = int(sequences * plan.footprint.alone(CONTEXT)) if sequences else plan.sequences
-        self.plan = replace(plan, sequences=budget, chunking=Chunking(128, 10**9), shared_rows=96)
-        self.disk = disk and DiskCache(Shelf(disk, cap), identity)
+        self.plan = replace(plan, sequences=budget, chunking=ChunkLimits(128, 10**9), shared_rows=96)
+        self.disk = disk and DiskCache(FileCache(disk, cap), identity)
         self.scheduler = Scheduler(self.modes, self.plan, self.disk)
         self.cache = self.scheduler.warmth.cache
 

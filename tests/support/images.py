@@ -8,10 +8,10 @@ from functools import cache
 
 import mlx.core as mx
 import numpy as np
+import PIL.Image
 import tokenizers
-from PIL import Image
 
-from clover_serve.core import ImageRules, Picture
+from clover_serve.core import Image, ImageRules
 from clover_serve.util.home import clover_home
 from tests.support.stack import QWEN
 
@@ -28,11 +28,13 @@ TEMPLATE = """
 
 
 def noise(height, width, seed=0):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+    return PIL.Image.fromarray(
+        np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+    )
 
 
 def picture(rows, columns, seed=0):
-    return Picture.of(rows, columns, noise(32 * rows, 32 * columns, seed).tobytes())
+    return Image.of(rows, columns, noise(32 * rows, 32 * columns, seed).tobytes())
 
 
 def saved(image, kind="PNG", **options):

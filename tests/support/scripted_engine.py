@@ -10,7 +10,7 @@ from clover_serve.api.server import HttpServer
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineInfo, EngineStats, Logprobs, Timings, Tokens
-from clover_serve.frontend.manager import Served, Service
+from clover_serve.frontend.manager import LoadedModel, ModelManager
 from tests.support.paths import CLOVER_MINI
 from tests.support.serving import Endpoint
 
@@ -101,7 +101,9 @@ class ScriptedEngine:
 @contextmanager
 def scripted_server(api_key=None):
     engine = ScriptedEngine()
-    service = Service(Served("mini", engine, TOKENIZER, ChatTemplate.load(CLOVER_MINI / "hf", TOKENIZER)))
+    service = ModelManager(
+        LoadedModel("mini", engine, TOKENIZER, ChatTemplate.load(CLOVER_MINI / "hf", TOKENIZER))
+    )
     with (
         listen("127.0.0.1", 0, allow_remote=False) as port,
         HttpServer(create_app(service, api_key=api_key), port),

@@ -14,7 +14,7 @@ from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions, Request, Timings, Tokens
 from clover_serve.engine import Engine
-from clover_serve.frontend.manager import Served, Service
+from clover_serve.frontend.manager import LoadedModel, ModelManager
 from random_pack import folders, plan, text
 from tests.support.paths import CLOVER_MINI
 
@@ -86,7 +86,7 @@ def scripted_model(folder, api_key):
     tokenizer = Tokenizer.load(folder)
     engine = ScriptedEngine(EngineOptions(folder, decode="causal", context=CONTEXT), tokenizer)
     engine.start()
-    service = Service(Served("scripted", engine, tokenizer, ChatTemplate.load(folder, tokenizer)))
+    service = ModelManager(LoadedModel("scripted", engine, tokenizer, ChatTemplate.load(folder, tokenizer)))
     with (
         closing(engine),
         listen("127.0.0.1", 0, allow_remote=False) as port,

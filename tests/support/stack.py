@@ -10,8 +10,8 @@ import pytest
 
 from clover_serve.core import EngineOptions, Request
 from clover_serve.decoding.modes import Modes
-from clover_serve.decoding.sampling.params import Defaults
-from clover_serve.decoding.sequence import Chunking
+from clover_serve.decoding.sampling.params import GenerationConfig
+from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.kernels import Kernels, cpu
@@ -19,7 +19,7 @@ from clover_serve.kernels.backend import Backend
 from clover_serve.kernels.dispatch import REFERENCE
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI
 
@@ -72,9 +72,9 @@ class FixedCosts(Costs):
 
 def load_modes(model, backend="cpu", controls=None, chunk=64, context=4096, **options):
     checkpoint = open_checkpoint(model, backend, **options)
-    generation = Fields({**checkpoint.generation.values, **(controls or {})}, "test")
-    defaults = Defaults.read(generation, checkpoint.target.config)
-    modes = Modes.of(checkpoint, defaults, context, Chunking(chunk, 10**9))
+    generation = JsonFields({**checkpoint.generation.values, **(controls or {})}, "test")
+    defaults = GenerationConfig.read(generation, checkpoint.target.config)
+    modes = Modes.of(checkpoint, defaults, context, ChunkLimits(chunk, 10**9))
     modes.policies = {
         source: WidthPolicy(cheap_rows(), modes.adaptive_rows(source)) for source in modes.widths
     }

@@ -11,7 +11,7 @@ from clover_serve.model.draft.dflash_config import DFlash2Config
 from clover_serve.training.scratch import random_weights
 from clover_serve.training.student import write_drafter
 from clover_serve.util.home import clover_home
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from tests.support.stack import DFLASH2, QWEN
 
 RING = [40, 41, 42, 43, 44]
@@ -59,8 +59,8 @@ def drafter_config():
 
 @pytest.fixture(scope="session")
 def drafter(tmp_path_factory, model, drafter_config):
-    target = TargetConfig.read(Fields.read(model / "config.json"))
-    config = DFlash2Config.read(Fields(drafter_config, "test"), target)
+    target = TargetConfig.read(JsonFields.read(model / "config.json"))
+    config = DFlash2Config.read(JsonFields(drafter_config, "test"), target)
     folder = tmp_path_factory.mktemp("drafter")
     write_drafter(folder, drafter_config, random_weights(config, target.hidden, target.vocabulary, seed=0))
     return folder

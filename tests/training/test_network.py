@@ -9,7 +9,7 @@ import pytest
 
 from clover_serve.core import EngineOptions
 from clover_serve.decoding.speculative.dflash2 import EdgeSelector
-from clover_serve.kernels.operands import Chance
+from clover_serve.kernels.operands import SamplingArrays
 from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
@@ -105,7 +105,7 @@ def test_a_saved_drafter_serves_the_chains_that_training_saw(samples, tmp_path, 
     student.save(changes, tmp_path / "saved")
     network = open_checkpoint(QWEN, drafter=tmp_path / "saved").drafter
 
-    chance = Chance(mx.array([0.0, 0, 1, 0]), penalties, mx.zeros(2, mx.uint32))
+    chance = SamplingArrays(mx.array([0.0, 0, 1, 0]), penalties, mx.zeros(2, mx.uint32))
     anchors = np.array(sample.anchors[:-7:3], dtype=np.int32)
     batch = make_batch(student, [sample], [anchors])
     hidden = Forward(student, changes, batch).hidden()

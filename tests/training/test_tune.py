@@ -12,7 +12,7 @@ import pytest
 
 from clover_serve.cli import main
 from clover_serve.engine import startup
-from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.store.tuned import tuned_drafter
 from clover_serve.training import batches
 from clover_serve.training.fit import Trainer
@@ -27,7 +27,7 @@ def quick(monkeypatch):
     """Small passes, and no rehearsal at each of the many loads."""
     monkeypatch.setattr(batches, "BLOCKS_PER_PASS", 16)
     monkeypatch.setattr(startup, "check_kernels", lambda modes: [])
-    monkeypatch.setattr(Rehearsal, "seconds", lambda *args: 1.0)
+    monkeypatch.setattr(Warmup, "seconds", lambda *args: 1.0)
     handler = signal.getsignal(signal.SIGTERM)
     yield
     signal.signal(signal.SIGTERM, handler)

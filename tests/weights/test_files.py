@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from clover_serve.convert.source import stored_tensors
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.files import INDEX, open_tensors
 
 
@@ -66,13 +66,13 @@ def test_settings_that_never_end_are_not_read(tmp_path):
         file.truncate(2**30)
     for name, words in (("pipe", "not a plain file"), ("huge", "too large")):
         with pytest.raises(CloverError, match=words):
-            Fields.read(tmp_path / name)
+            JsonFields.read(tmp_path / name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_settings_are_read_as_editors_save_them(tmp_path, encoding):
     (tmp_path / "a").write_text('{\r\n\t"top_k": 20, "top_k": 20\r\n}\r\n', encoding=encoding)
-    assert Fields.read(tmp_path / "a").integer("top_k") == 20
+    assert JsonFields.read(tmp_path / "a").integer("top_k") == 20
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,11 @@ def test_settings_are_read_as_editors_save_them(tmp_path, encoding):
 def test_a_slip_in_editing_is_named(tmp_path, text, words):
     (tmp_path / "a").write_text(text)
     with pytest.raises(CloverError, match=words):
-        Fields.read(tmp_path / "a").integer("top_k")
+        JsonFields.read(tmp_path / "a").integer("top_k")
 
 
 def test_a_whole_number_may_have_a_point():
-    fields = Fields({"top_k": 20.0, "ids": [1.0, 2]}, "")
+    fields = JsonFields({"top_k": 20.0, "ids": [1.0, 2]}, "")
     assert repr((fields.integer("top_k"), fields.integers("ids", 9))) == "(20, (1, 2))"
 
 

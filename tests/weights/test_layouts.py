@@ -10,7 +10,7 @@ from mlx_lm.models import qwen3_5, qwen3_5_moe
 
 from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import DFlash2Config
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.files import open_tensors
 from clover_serve.weights.synthetic import CLOVER as CLOVER_NUMBERS
 from clover_serve.weights.synthetic import DFLASH2 as DFLASH2_NUMBERS
@@ -107,11 +107,11 @@ def test_the_drafter_is_quantized_unless_float32_is_asked_for(dtype, bits):
 
 @pytest.mark.parametrize("name", ["config.json", "config.mlx-4bit.reconstructed.json"])
 def test_the_real_configs_give_the_shapes_that_the_checks_use(name):
-    config = TargetConfig.read(Fields.read(shared(f"real/clover/{name}")))
-    assert config == TargetConfig.read(Fields(CLOVER_NUMBERS, "ours"))
-    drafter = DFlash2Config.read(Fields.read(shared("real/drafters/dflash2.config.json")), config)
-    assert drafter == DFlash2Config.read(Fields(DFLASH2_NUMBERS, "ours"), config)
-    qwen = TargetConfig.read(Fields.read(shared("real/qwen3.6/config.json")))
+    config = TargetConfig.read(JsonFields.read(shared(f"real/clover/{name}")))
+    assert config == TargetConfig.read(JsonFields(CLOVER_NUMBERS, "ours"))
+    drafter = DFlash2Config.read(JsonFields.read(shared("real/drafters/dflash2.config.json")), config)
+    assert drafter == DFlash2Config.read(JsonFields(DFLASH2_NUMBERS, "ours"), config)
+    qwen = TargetConfig.read(JsonFields.read(shared("real/qwen3.6/config.json")))
     assert (qwen.attention, qwen.delta, qwen.moe, qwen.preview) == (
         config.attention,
         config.delta,

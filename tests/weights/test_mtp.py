@@ -8,10 +8,10 @@ import pytest
 
 from clover_serve.convert.gguf import Import, import_once
 from clover_serve.convert.job import convert
-from clover_serve.convert.recipe import Recipe
+from clover_serve.convert.recipe import QuantizationRecipe
 from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import read_drafter_config
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.files import open_tensors
 from tests.support.gguf_files import drafter_file, target_file, write_gguf
 from tests.support.paths import shared
@@ -96,7 +96,7 @@ def test_the_head_but_for_its_router_is_quantized_unless_float32_is_asked_for(dt
 
 
 def test_a_converted_pack_drafts_with_its_head(tmp_path):
-    convert(str(QWEN), tmp_path / "pack", Recipe(8, 8, 8))
+    convert(str(QWEN), tmp_path / "pack", QuantizationRecipe(8, 8, 8))
     modes, prompt = load_modes(tmp_path / "pack"), qwen_sequence("long")["prompt_ids"]
     reply = generate(modes, prompt, decode="mtp", draft_width=4, temperature=0, max_tokens=7)
     assert reply.tokens == generate(modes, prompt, decode="causal", temperature=0, max_tokens=7).tokens
@@ -126,9 +126,9 @@ def test_the_nvfp4_ggufs_head_and_drafter_give_its_causal_reply():
 
 
 def test_the_real_dflash_configs_are_read():
-    target = TargetConfig.read(Fields.read(shared("real/qwen3.6/config.json")))
+    target = TargetConfig.read(JsonFields.read(shared("real/qwen3.6/config.json")))
     current, legacy = (
-        read_drafter_config(Fields.read(shared(f"real/drafters/{name}.json")), target)
+        read_drafter_config(JsonFields.read(shared(f"real/drafters/{name}.json")), target)
         for name in ("dflash.config.reconstructed", "dflash-legacy.config")
     )
     assert (current.sliding, current.window, current.yarn) == ((True,) * 5 + (False,), 4096, None)

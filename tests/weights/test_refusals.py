@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.files import open_tensors
 from tests.support.stack import CLOVER, DFLASH2, PACK, QWEN, open_checkpoint
 
@@ -112,7 +112,7 @@ json_values = st.recursive(
 @given(st.dictionaries(st.sampled_from(sorted(CONFIG)), json_values, min_size=1, max_size=3))
 def test_any_edit_of_a_config_is_read_or_refused_by_name(changes):
     try:
-        config = TargetConfig.read(Fields(CONFIG | changes, "config.json"))
+        config = TargetConfig.read(JsonFields(CONFIG | changes, "config.json"))
     except CloverError as error:
         assert str(error).startswith("config.json: ")
     else:

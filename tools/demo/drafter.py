@@ -14,7 +14,7 @@ from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.model.config import TargetConfig
 from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from . import tasks
 from .vocabulary import END
@@ -65,5 +65,5 @@ def fit_drafter(
         prompt = template.encode(exchange.conversation).tokens
         whole = template.encode(Conversation((*exchange.messages, exchange.reply), exchange.tools)).tokens
         examples.append(Example(prompt, whole[len(prompt) : whole.index(end, len(prompt)) + 1]))
-    target = TargetConfig.read(Fields.read(model / "config.json"))
+    target = TargetConfig.read(JsonFields.read(model / "config.json"))
     train_drafter(model, config(target), examples, out, epochs=epochs, seed=seed)

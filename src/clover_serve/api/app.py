@@ -16,7 +16,7 @@ from clover_serve.api.pages import page_routes
 from clover_serve.api.routes import protocol_routes
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.core import Mode
-from clover_serve.frontend.manager import Served, Service
+from clover_serve.frontend.manager import LoadedModel, ModelManager
 from clover_serve.util.machine import memory_use
 
 _ABOUT = (
@@ -26,7 +26,7 @@ _ABOUT = (
 
 
 def create_app(
-    service: Service,
+    service: ModelManager,
     *,
     api_key: str | None = None,
     hosts: Collection[str] = (),
@@ -61,7 +61,7 @@ def create_app(
     return app
 
 
-def _health_json(served: Served | None, decode: Mode) -> JsonObject:
+def _health_json(served: LoadedModel | None, decode: Mode) -> JsonObject:
     if served is None:
         return {"status": "loading", "version": __version__}
     memory = memory_use()

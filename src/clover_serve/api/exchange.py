@@ -12,11 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES, load_json
-from clover_serve.chat.parser import Reply
+from clover_serve.chat.parser import OutputParser
 from clover_serve.core import Request
-from clover_serve.frontend.generation import Generation, GenerationError, Step
-from clover_serve.frontend.manager import Served, Service
-from clover_serve.frontend.request import Order, prepare
+from clover_serve.frontend.generation import Generation, GenerationError, ReplyUpdate
+from clover_serve.frontend.manager import LoadedModel, ModelManager
+from clover_serve.frontend.request import GenerationRequest, prepare
 from clover_serve.util.errors import RequestError
 
 _STREAM_HEADERS = [
@@ -32,15 +32,15 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 class Translation(ABC):
     """One request in one protocol. The constructor reads the body, and the methods write the reply."""
 
-    order: Order
+    order: GenerationRequest
     stream: bool
 
     @abstractmethod
-    def __init__(self, body: JsonObject, served: Served) -> None:
+    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
         """Raises RequestError, or pydantic's ValidationError, for a body that cannot be served."""
 
     @abstractmethod
-    def whole(self, steps: Sequence[Step], generation: Generation) -> JsonObject:
+    def whole(self, steps: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
         """The reply to a request that is not streamed."""
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Translation(ABC):
         """The server-sent events that start a stream."""
 
     @abstractmethod
-    def events(self, step: Step, generation: Generation) -> str:
+    def events(self, step: ReplyUpdate, generation: Generation) -> str:
         """The events of a step, if it has any. Those of the last step close the stream."""
 
     @abstractmethod
@@ -64,12 +64,14 @@ def json_response(body: JsonObject, status: int = 200, **headers: str) -> fastap
     return fastapi.Response(to_json(body), status, headers, media_type="application/json")
 
 
-async def answer(http: fastapi.Request, service: Service, protocol: type[Translation]) -> fastapi.Response:
+async def answer(
+    http: fastapi.Request, service: ModelManager, protocol: type[Translation]
+) -> fastapi.Response:
     """Any refusal is raised here, before the first byte of a stream, so that it has a status of its own."""
     served = service.ready()
     raw = await _read_body(http)
 
-    def translate() -> tuple[Translation, list[tuple[Request, Reply]]]:
+    def translate() -> tuple[Translation, list[tuple[Request, OutputParser]]]:
         translation = protocol(_parse(raw), served)
         return translation, prepare(translation.order, served)
 
@@ -78,7 +80,7 @@ async def answer(http: fastapi.Request, service: Service, protocol: type[Transla
 
 
 async def compute(
-    http: fastapi.Request, service: Service, function: Callable[[JsonObject, Served], JsonObject]
+    http: fastapi.Request, service: ModelManager, function: Callable[[JsonObject, LoadedModel], JsonObject]
 ) -> fastapi.Response:
     """Answer a request that needs the tokenizer, and not the engine."""
     served = service.ready()
@@ -89,7 +91,7 @@ async def compute(
 class _Answer(fastapi.Response):
     """Sends a generation, and watches the connection meanwhile: a write alone would notice a hang-up late."""
 
-    def __init__(self, translation: Translation, generation: Generation, service: Service) -> None:
+    def __init__(self, translation: Translation, generation: Generation, service: ModelManager) -> None:
         super().__init__()
         self._translation = translation
         self._generation = generation
@@ -102,7 +104,7 @@ class _Answer(fastapi.Response):
             if self._translation.stream:
                 await self._stream(send)
                 return
-            steps: list[Step] = []
+            steps: list[ReplyUpdate] = []
             while generation.unfinished and not generation.abandoned:
                 steps += await generation.next_steps()
             if not generation.unfinished:

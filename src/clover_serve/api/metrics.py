@@ -7,12 +7,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from clover_serve.core import EngineStats
-from clover_serve.frontend.manager import Service
-from clover_serve.frontend.record import Record
+from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.record import RequestRecord
 from clover_serve.util.machine import memory_use
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-_TOTALS: dict[str, tuple[str, Callable[[Record], float]]] = {
+_TOTALS: dict[str, tuple[str, Callable[[RequestRecord], float]]] = {
     "prompt_tokens": ("Tokens in prompts, the cached ones included.", lambda r: r.prompt_tokens),
     "cached_tokens": ("Prompt tokens that came from the cache.", lambda r: r.timings.cache_n),
     "prefill_tokens": ("Prompt tokens that were computed.", lambda r: r.timings.prompt_n),
@@ -29,7 +29,7 @@ _TOTALS: dict[str, tuple[str, Callable[[Record], float]]] = {
 
 
 class Metrics(Collector):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: ModelManager) -> None:
         self._service = service
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
@@ -47,7 +47,7 @@ class Metrics(Collector):
         ]
         registry.register(self)
 
-    def observe(self, record: Record) -> None:
+    def observe(self, record: RequestRecord) -> None:
         self._requests.labels(record.route, record.outcome).inc()
         self._duration.observe(record.seconds)
         if record.first_token_seconds is not None:

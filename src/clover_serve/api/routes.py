@@ -19,7 +19,7 @@ from clover_serve.api.protocols.openai.responses import Responses
 from clover_serve.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES
-from clover_serve.frontend.manager import Served, Service
+from clover_serve.frontend.manager import LoadedModel, ModelManager
 
 Shape = type[BaseModel]
 
@@ -29,7 +29,7 @@ _GENERATING: list[tuple[str, str, Shape, Shape, type[Translation]]] = [
     ("/v1/responses", "OpenAI Responses", ResponsesBody, replies.Response, Responses),
     ("/v1/messages", "Anthropic Messages", MessagesBody, replies.Message, Messages),
 ]
-_COMPUTING: list[tuple[str, str, Shape, Shape, Callable[[JsonObject, Served], JsonObject]]] = [
+_COMPUTING: list[tuple[str, str, Shape, Shape, Callable[[JsonObject, LoadedModel], JsonObject]]] = [
     ("/v1/messages/count_tokens", "Count a Messages prompt", CountBody, replies.TokenCount, count_tokens),
     ("/tokenize", "Text or messages to tokens", TokenizeBody, replies.Tokenized, tokenize),
     ("/detokenize", "Tokens to text", DetokenizeBody, replies.Detokenized, detokenize),
@@ -46,7 +46,7 @@ _REFUSALS = {
 _STREAM = {"text/event-stream": {"schema": {"description": "The protocol's events, if `stream` is true."}}}
 
 
-def protocol_routes(service: Service) -> APIRouter:
+def protocol_routes(service: ModelManager) -> APIRouter:
     router = APIRouter()
 
     def post(
@@ -119,7 +119,7 @@ def _request_schema(body: Shape) -> JsonObject:
     return {**inlined(schema), "description": "Unknown fields are ignored, and null means absent."}
 
 
-def _model_json(served: Served) -> JsonObject:
+def _model_json(served: LoadedModel) -> JsonObject:
     context = served.engine.info.context
     return {
         "id": served.name,

@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from clover_serve.api.protocols.fields import Fields, Many
+from clover_serve.api.protocols.fields import BodyObject, Many
 from clover_serve.api.protocols.openai.messages import History, SentMessage
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.manager import LoadedModel
 from clover_serve.util.errors import RequestError
 
 
@@ -19,11 +19,11 @@ class TokenizeBody(History):
     messages: Many[SentMessage] = Field(default=[], description="Rendered as /v1/chat/completions would.")
 
 
-class DetokenizeBody(Fields):
+class DetokenizeBody(BodyObject):
     tokens: Many[int]
 
 
-def tokenize(body: JsonObject, served: Served) -> JsonObject:
+def tokenize(body: JsonObject, served: LoadedModel) -> JsonObject:
     fields = TokenizeBody.model_validate(body)
     texts = [text for text in (fields.prompt, fields.content) if text is not None]
     if len(texts) + bool(fields.messages) != 1:
@@ -32,7 +32,7 @@ def tokenize(body: JsonObject, served: Served) -> JsonObject:
     return {"tokens": tokens, "count": len(tokens), "max_model_len": served.engine.info.context}
 
 
-def detokenize(body: JsonObject, served: Served) -> JsonObject:
+def detokenize(body: JsonObject, served: LoadedModel) -> JsonObject:
     tokens = DetokenizeBody.model_validate(body).tokens
     served.check_ids(tokens, "tokens")
     text = served.tokenizer.decode(tokens)

@@ -31,7 +31,7 @@ class RefusedError(CloverError):
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """Times are seconds since the request was sent."""
 
     pieces: list[tuple[float, str]] = field(default_factory=list)
@@ -118,12 +118,12 @@ class Client:
                 raise CloverError(f"{self.url} lists no model. Load one, or name it with --model.")
             return {"id": models[0]["id"], **models[0]}
 
-    def chat(self, messages: list[Json], settings: Json) -> Reply:
+    def chat(self, messages: list[Json], settings: Json) -> TimedReply:
         if self.standard_only:
             settings = {name: value for name, value in settings.items() if name in STANDARD_FIELDS}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         body = {"model": self.model, "messages": messages, **streaming, **settings}
-        reply, start = Reply(), time.perf_counter()
+        reply, start = TimedReply(), time.perf_counter()
         with (
             self._explained(),
             self._http.stream("POST", f"{self.url}/chat/completions", json=body) as response,

@@ -8,7 +8,7 @@ from clover_serve.core import Precision
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 MODEL_FILE = Path(__file__).with_name("mlx_lm_model.py")
 LINKED = ("model*.safetensors", "tokenizer.json", "chat_template.jinja", "generation_config.json")
@@ -16,7 +16,7 @@ LINKED = ("model*.safetensors", "tokenizer.json", "chat_template.jinja", "genera
 
 def require_runnable(model: Path, dtype: Precision) -> None:
     """Refuses what mlx-lm would load, and then fail on."""
-    config = Fields.read(model / "config.json")
+    config = JsonFields.read(model / "config.json")
     target = TargetConfig.read(config)
     interval = config.section("text_config").over(config).integer("full_attention_interval", 4)
     if any(full != (number % interval == 0) for number, full in enumerate(target.full_attention, 1)):

@@ -10,7 +10,7 @@ from functools import partial
 from tqdm import tqdm
 
 from clover_serve.bench import prompts, rates
-from clover_serve.bench.client import Client, Json, RefusedError, Reply
+from clover_serve.bench.client import Client, Json, RefusedError, TimedReply
 from clover_serve.bench.report import TITLES, Report, Row, Test
 from clover_serve.util.errors import CloverError
 
@@ -30,7 +30,7 @@ CONTEXT_SLACK = 64  # for a prompt that comes out a little long, and diffusion's
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     """Lengths are in tokens."""
 
     task: str = prompts.LONG_TASK
@@ -46,7 +46,7 @@ class Plan:
     concurrency: tuple[int, ...] = ()
 
 
-QUICK = Plan(
+QUICK = BenchPlan(
     task=prompts.SHORT_TASK,
     reply=64,
     runs=1,
@@ -60,7 +60,7 @@ QUICK = Plan(
 Step = tuple[str, Callable[[], object]]
 
 
-def measure(client: Client, plan: Plan, report: Report, name: str, modes: Sequence[str] = ()) -> None:
+def measure(client: Client, plan: BenchPlan, report: Report, name: str, modes: Sequence[str] = ()) -> None:
     """Add one server's rows to the report: a set for each mode of clover-serve, or one set under `name`."""
     health = client.health() or {}
     offered = health.get("modes") or []
@@ -90,7 +90,7 @@ def measure(client: Client, plan: Plan, report: Report, name: str, modes: Sequen
 class _Run:
     """`mode` is None for a server that is not ours, which gets none of our request extras."""
 
-    def __init__(self, client: Client, plan: Plan, report: Report, context: int | None) -> None:
+    def __init__(self, client: Client, plan: BenchPlan, report: Report, context: int | None) -> None:
         self.client, self.plan, self.report, self.context = client, plan, report, context
         self.ruler = prompts.Ruler(overhead=0)
 
@@ -183,7 +183,7 @@ class _Run:
             row.add(total_tps=sum(reply.tokens for reply in replies) / seconds)
             row.runs["first_token_s"] = [reply.first_token_seconds for reply in replies]
 
-    def _add_decode(self, row: Row, mode: str | None, reply: Reply) -> None:
+    def _add_decode(self, row: Row, mode: str | None, reply: TimedReply) -> None:
         if not _counts(row, reply):
             return
         rate = rates.decode_rate(reply)
@@ -195,7 +195,7 @@ class _Run:
         if rates.loops(reply.text):
             row.note("A reply mostly repeated itself, which makes drafting look better than it is.")
 
-    def _add_prefill(self, row: Row, reply: Reply) -> None:
+    def _add_prefill(self, row: Row, reply: TimedReply) -> None:
         if reply.cached_tokens > MAX_CACHED_TOKENS:
             row.note("Void: part of the prompt came from the server's cache.")
         elif _counts(row, reply):
@@ -204,18 +204,18 @@ class _Run:
             if abs(reply.prompt_tokens - row.size) > max(row.size / 100, 32):
                 row.note(f"The prompt came to {reply.prompt_tokens:,} tokens.")
 
-    def _write(self, mode: str | None, sampling: Json, characters: int = 0) -> Reply:
+    def _write(self, mode: str | None, sampling: Json, characters: int = 0) -> TimedReply:
         settings = sampling | ({"ignore_eos": True} if mode else {})
         return self._chat(mode, prompts.conversation(self.plan.task, characters), settings, self.plan.reply)
 
-    def _read(self, mode: str | None, size: int, max_tokens: int) -> tuple[list[Json], Reply]:
+    def _read(self, mode: str | None, size: int, max_tokens: int) -> tuple[list[Json], TimedReply]:
         characters = self.ruler.characters_for(size)
         messages = prompts.conversation(prompts.QUESTION, characters)
         reply = self._chat(mode, messages, SAMPLED, max_tokens)
         self.ruler.learn(characters, reply.prompt_tokens)
         return messages, reply
 
-    def _chat(self, mode: str | None, messages: list[Json], settings: Json, max_tokens: int) -> Reply:
+    def _chat(self, mode: str | None, messages: list[Json], settings: Json, max_tokens: int) -> TimedReply:
         extras = {"decode": mode} if mode else {}
         return self.client.chat(messages, {**COMMON, **settings, **extras, "max_tokens": max_tokens})
 
@@ -234,7 +234,7 @@ class _Run:
         return True
 
 
-def _counts(row: Row, reply: Reply) -> bool:
+def _counts(row: Row, reply: TimedReply) -> bool:
     if reply.reasoned:
         row.note("Void: a reply held reasoning, although thinking was switched off. That run is left out.")
     return not reply.reasoned

@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from clover_serve.bench.client import Reply
+from clover_serve.bench.client import TimedReply
 
 # Left out of a decode rate: the ramp up, and a last cycle that was cut short.
 HEAD_TOKENS, TAIL_TOKENS = 16, 4
@@ -15,7 +15,7 @@ class Rate(NamedTuple):
     includes_prompt: bool = False
 
 
-def decode_rate(reply: Reply) -> Rate:
+def decode_rate(reply: TimedReply) -> Rate:
     """Between the first event that reaches token 16 and the last that ends 4 before the end.
 
     A reply with too few events for that is timed from its first event to its last, or else as a whole.
@@ -29,11 +29,11 @@ def decode_rate(reply: Reply) -> Rate:
     return Rate(reply.tokens / reply.seconds, includes_prompt=True)
 
 
-def prefill_rate(reply: Reply) -> float:
+def prefill_rate(reply: TimedReply) -> float:
     return reply.prompt_tokens / reply.first_token_seconds
 
 
-def cycle_costs(reply: Reply, mode: str | None) -> dict[str, float]:
+def cycle_costs(reply: TimedReply, mode: str | None) -> dict[str, float]:
     """From the server's `timings`, if it counts cycles. Only diffusion spends a cycle on the first token."""
     if not (cycles := reply.timings.get("cycles")):
         return {}
@@ -48,7 +48,7 @@ def loops(text: str) -> bool:
     return len(set(runs)) < LOOP_RATIO * len(runs)
 
 
-def _tokens_so_far(reply: Reply) -> list[tuple[float, float]]:
+def _tokens_so_far(reply: TimedReply) -> list[tuple[float, float]]:
     """Each event's time and the tokens up to its end. If events hold several, characters apportion them."""
     one_each = len(reply.pieces) == reply.tokens
     sizes = list(itertools.accumulate(1 if one_each else len(text) for _, text in reply.pieces))

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+import PIL.Image
+from PIL import ImageCms, ImageOps, UnidentifiedImageError
 
 from clover_serve.chat.conversation import SentImage
 from clover_serve.chat.limits import MAX_ASPECT, MAX_JPEG_PIXELS, MAX_PIXELS
-from clover_serve.core import ImageRules, Picture
+from clover_serve.core import Image, ImageRules
 from clover_serve.util.errors import RequestError
-from clover_serve.util.lru import Recent
+from clover_serve.util.lru import LRUCache
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 KEPT_BYTES = 256 * 2**20
@@ -28,7 +29,7 @@ _NOT_INLINE = (
 _TOO_LARGE = f"has over {MAX_PIXELS // 10**6} megapixels ({MAX_JPEG_PIXELS // 10**6} for JPEG); scale it down"
 
 # Our own limits take the place of this warning.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
 
 
 def grid(height: int, width: int, rules: ImageRules) -> tuple[int, int]:
@@ -53,14 +54,14 @@ def count_tokens(sent: SentImage, number: int, rules: ImageRules) -> int:
         return math.prod(grid(image.height, image.width, rules))
 
 
-class Pictures:
+class ImageDecoder:
     """Decodes images. Agents resend theirs with every turn, so the latest are kept."""
 
     def __init__(self) -> None:
-        self._recent: Recent[Picture] = Recent(KEPT_BYTES)
+        self._recent: LRUCache[Image] = LRUCache(KEPT_BYTES)
         self._decoding = threading.Lock()  # one large image at a time is held at its full size
 
-    def decode(self, sent: SentImage, number: int, rules: ImageRules) -> Picture:
+    def decode(self, sent: SentImage, number: int, rules: ImageRules) -> Image:
         key = hashlib.sha256(f"{rules}{sent.data}".encode(errors="replace")).digest()
         if (picture := self._recent.get(key)) is None:
             with self._decoding, _opened(sent, number) as image:
@@ -70,7 +71,7 @@ class Pictures:
 
 
 @contextmanager
-def _opened(sent: SentImage, number: int) -> Iterator[Image.Image]:
+def _opened(sent: SentImage, number: int) -> Iterator[PIL.Image.Image]:
     """No pixel has been decoded yet. Whatever goes wrong with them later is a refusal too."""
 
     def refusal(cause: str) -> RequestError:
@@ -85,7 +86,7 @@ def _opened(sent: SentImage, number: int) -> Iterator[Image.Image]:
     except ValueError as error:
         raise refusal("is not valid base64; encode it again") from error
     try:
-        with Image.open(io.BytesIO(raw), formats=FORMATS) as image:
+        with PIL.Image.open(io.BytesIO(raw), formats=FORMATS) as image:
             short, long = sorted(image.size)
             if short * long > (MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS):
                 raise refusal(_TOO_LARGE)
@@ -94,7 +95,7 @@ def _opened(sent: SentImage, number: int) -> Iterator[Image.Image]:
             yield image
     except RequestError:
         raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning) as error:
         raise refusal(_TOO_LARGE) from error
     except UnidentifiedImageError as error:
         raise refusal("is not a readable PNG, JPEG, WebP or GIF; save it as one of those") from error
@@ -102,7 +103,7 @@ def _opened(sent: SentImage, number: int) -> Iterator[Image.Image]:
         raise refusal("is cut short or damaged; save it again") from error
 
 
-def _picture(image: Image.Image, rules: ImageRules) -> Picture:
+def _picture(image: PIL.Image.Image, rules: ImageRules) -> Image:
     side, profile = rules.token_side, image.info.get("icc_profile")
     rows, columns = grid(image.height, image.width, rules)
     image.draft(None, (2 * columns * side, 2 * rows * side))  # a large JPEG is decoded at a part of its size
@@ -112,26 +113,26 @@ def _picture(image: Image.Image, rules: ImageRules) -> Picture:
         ImageOps.exif_transpose(image, in_place=True)
     if image.size != stored:
         rows, columns = columns, rows
-    scaled = _opaque(image).resize((columns * side, rows * side), Image.Resampling.BICUBIC)
-    return Picture.of(rows, columns, _in_srgb(scaled, profile).tobytes())
+    scaled = _opaque(image).resize((columns * side, rows * side), PIL.Image.Resampling.BICUBIC)
+    return Image.of(rows, columns, _in_srgb(scaled, profile).tobytes())
 
 
-def _opaque(image: Image.Image) -> Image.Image:
+def _opaque(image: PIL.Image.Image) -> PIL.Image.Image:
     """As grey, RGB or CMYK in 8 bits, on white where it is transparent."""
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
         levels = np.asarray(image)
         grey = (levels >> 8).astype(np.uint8)
         if "transparency" in image.info:
             grey[levels == image.info["transparency"]] = 255
-        return Image.fromarray(grey)
+        return PIL.Image.fromarray(grey)
     if image.has_transparency_data:
-        page, layer = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        page, layer = PIL.Image.new("RGB", image.size, "white"), image.convert("RGBA")
         page.paste(layer, mask=layer)
         return page
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
 
 
-def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def _in_srgb(image: PIL.Image.Image, profile: bytes | None) -> PIL.Image.Image:
     """Phones and Macs save in wider gamuts. A profile that is damaged, or of another mode, is ignored."""
     if profile:
         with suppress(ImageCms.PyCMSError):

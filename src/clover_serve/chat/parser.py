@@ -13,7 +13,7 @@ from clover_serve.chat.tokenizer import END_THINK, TOOL_CALL
 Ending = Literal["stop", "length", "tool_calls"]
 
 
-class Reply(Protocol):
+class OutputParser(Protocol):
     """Reads one reply. Once `ending` is set, it takes no more text."""
 
     ending: Ending | None
@@ -29,7 +29,7 @@ class Reply(Protocol):
         """All that was held back. `cut`: the token limit ended the reply, and not the model."""
 
 
-class PlainReply:
+class PlainParser:
     """A raw completion: everything up to a stop string is content."""
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
@@ -48,7 +48,7 @@ class PlainReply:
         return [Content(text)] if text else []
 
 
-class ChatReply:
+class ChatParser:
     """An assistant's turn. Reasoning and content lose the whitespace around them, as in the templates."""
 
     def __init__(
@@ -117,7 +117,7 @@ class ChatReply:
         end = yield from scanner.find_control(END_THINK)
         if not (yield from scanner.ends_at(end + len(END_THINK))):
             return False
-        trial = ChatReply(thinking=False, tools=self._tools)
+        trial = ChatParser(thinking=False, tools=self._tools)
         deltas = trial.add(scanner.text[:end]) + trial.finish(cut=False)
         if deltas[-1:] != [CallEnd()] or any(isinstance(delta, Content) for delta in deltas):
             return False

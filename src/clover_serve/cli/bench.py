@@ -102,7 +102,7 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
     from clover_serve.bench.mlx_lm_view import require_runnable
     from clover_serve.store.resolve import resolve
 
-    plan = protocol.QUICK if args.quick else protocol.Plan()
+    plan = protocol.QUICK if args.quick else protocol.BenchPlan()
     plan = replace(plan, contexts=args.context_sweep, concurrency=args.concurrency_sweep)
     modes = args.modes or (() if args.decode == "auto" else (args.decode,))
     if args.url is not None:

@@ -13,7 +13,7 @@ from clover_serve.cli.options import Subparsers, add_engine_flags, engine_option
 
 if TYPE_CHECKING:
     from clover_serve.api.server import HttpServer
-    from clover_serve.frontend.manager import Served
+    from clover_serve.frontend.manager import LoadedModel
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -75,9 +75,9 @@ def serving(args: argparse.Namespace) -> Iterator[tuple["HttpServer", str]]:
     with listen(args.host, args.port, allow_remote=bool(args.api_key) or args.allow_unauthenticated) as port:
         from clover_serve.api.app import create_app
         from clover_serve.api.server import HttpServer
-        from clover_serve.frontend.manager import Service
+        from clover_serve.frontend.manager import ModelManager
 
-        service = Service()
+        service = ModelManager()
         hosts = [*own_names(args.host, port), *args.allow_host]
         app = create_app(
             service, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import httpx
 
 from clover_serve.bench.client import Client, Json
-from clover_serve.clients.agents.base import Target
+from clover_serve.clients.agents.base import ServerDetails
 from clover_serve.util.errors import CloverError
 
 
@@ -33,8 +33,8 @@ class Connection(Client):
         self._api_key = api_key
 
     @property
-    def target(self) -> Target:
-        return Target(
+    def target(self) -> ServerDetails:
+        return ServerDetails(
             self.root, self._api_key or "none", self.served.model, self.served.context, self.served.images
         )
 

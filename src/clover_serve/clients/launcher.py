@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from clover_serve.bench.client import LOOPBACK
-from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, Target
+from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, ServerDetails
 from clover_serve.util.errors import CloverError
 
 
@@ -20,7 +20,7 @@ def find_program(agent: Agent) -> str:
     return program
 
 
-def run_agent(agent: Agent, program: str, target: Target, arguments: Sequence[str]) -> int:
+def run_agent(agent: Agent, program: str, target: ServerDetails, arguments: Sequence[str]) -> int:
     """Returns the agent's exit status."""
     try:
         launch = agent.prepare(target, arguments)
@@ -36,7 +36,7 @@ def run_agent(agent: Agent, program: str, target: Target, arguments: Sequence[st
     return status if status >= 0 else 128 - status
 
 
-def _proxy_exception(target: Target) -> dict[str, str]:
+def _proxy_exception(target: ServerDetails) -> dict[str, str]:
     """An agent that honours HTTP_PROXY would send its prompts for a local server through the proxy."""
     host = urlsplit(target.url).hostname or ""
     if host not in LOOPBACK:

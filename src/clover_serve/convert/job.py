@@ -20,11 +20,11 @@ from clover_serve.store.resolve import locate
 from clover_serve.store.tuned import fingerprint
 from clover_serve.util.disk import amount, as_path, same_disk
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields, read_small
+from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.checkpoint import Checkpoint
 
 from .plan import Module, make_plan
-from .recipe import GROUP_SIZE, ROUTER_BITS, Recipe
+from .recipe import GROUP_SIZE, ROUTER_BITS, QuantizationRecipe
 from .source import stored_tensors
 from .writing import as_json, check_destination, write_pack
 
@@ -46,7 +46,7 @@ class Share:
     error: float
 
 
-def convert(source: str, out: str, recipe: Recipe) -> list[Share]:
+def convert(source: str, out: str, recipe: QuantizationRecipe) -> list[Share]:
     """`source` is a folder or `OWNER/REPO[@REVISION]`, and `out` a folder that does not exist yet."""
     destination = as_path(out)
     check_destination(destination, 0)
@@ -82,7 +82,7 @@ def convert(source: str, out: str, recipe: Recipe) -> list[Share]:
     return _shares(plan.modules)
 
 
-def _checkpoint(source: str, destination: Path, recipe: Recipe) -> tuple[Path, dict[str, str]]:
+def _checkpoint(source: str, destination: Path, recipe: QuantizationRecipe) -> tuple[Path, dict[str, str]]:
     """Its folder, and how conversion.json names it. A folder's path is private, so only its name is given."""
     located = locate(source, "model")
     if isinstance(located, Download):
@@ -104,8 +104,8 @@ def _checkpoint(source: str, destination: Path, recipe: Recipe) -> tuple[Path, d
     return located.folder, {"source": source.partition("@")[0], "revision": located.folder.name}
 
 
-def _unquantized_config(folder: Path) -> Fields:
-    config = Fields.read(folder / "config.json")
+def _unquantized_config(folder: Path) -> JsonFields:
+    config = JsonFields.read(folder / "config.json")
     TargetConfig.read(config)
     if (
         config.get("quantization")
@@ -116,7 +116,7 @@ def _unquantized_config(folder: Path) -> Fields:
     return config
 
 
-def _pack_config(config: Fields, recipe: Recipe, modules: Sequence[Module]) -> dict[str, Any]:
+def _pack_config(config: JsonFields, recipe: QuantizationRecipe, modules: Sequence[Module]) -> dict[str, Any]:
     """No code goes into the pack, so neither do the keys that point to it."""
     quantization: dict[str, Any] = {"group_size": GROUP_SIZE, "bits": recipe.bits, "mode": "affine"}
     for module in modules:

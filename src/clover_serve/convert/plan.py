@@ -12,8 +12,8 @@ from clover_serve.weights.files import AGAIN
 from clover_serve.weights.target import PREFIX
 
 from .quantize import GROUP_SIZES, FloatType, quantize
-from .recipe import Kind, Recipe
-from .source import Stored
+from .recipe import Kind, QuantizationRecipe
+from .source import SourceTensor
 from .writing import Piece, Slot, affine_slots
 
 VISION = ("visual.", "vision_tower.")
@@ -36,7 +36,7 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    runs: list[Stored]
+    runs: list[SourceTensor]
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,15 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PackPlan:
     pieces: list[Piece]
     modules: list[Module]
 
 
-def make_plan(stored: Mapping[str, Stored], recipe: Recipe) -> Plan:
+def make_plan(stored: Mapping[str, SourceTensor], recipe: QuantizationRecipe) -> PackPlan:
     tensors = sorted(_renamed(stored), key=lambda tensor: _natural(tensor.name))
     tied = not any(tensor.name.endswith("lm_head.weight") for tensor in tensors)
-    plan = Plan([], [])
+    plan = PackPlan([], [])
     for tensor in tensors:
         if module := _quantized(tensor, recipe, tied):
             plan.modules.append(module)
@@ -67,9 +67,9 @@ def make_plan(stored: Mapping[str, Stored], recipe: Recipe) -> Plan:
     return plan
 
 
-def _renamed(stored: Mapping[str, Stored]) -> Iterator[Tensor]:
+def _renamed(stored: Mapping[str, SourceTensor]) -> Iterator[Tensor]:
     """With the pack's prefix, and the experts as three stacks. The vision tower stays wholly as it is."""
-    apart: dict[str, list[Stored]] = {}
+    apart: dict[str, list[SourceTensor]] = {}
     for old in sorted(stored, key=_natural):
         tensor, name = stored[old], PREFIX.sub("", old)
         if name.startswith(VISION):
@@ -108,7 +108,7 @@ def _copied(tensor: Tensor) -> Piece:
     )
 
 
-def _quantized(tensor: Tensor, recipe: Recipe, tied: bool) -> Module | None:
+def _quantized(tensor: Tensor, recipe: QuantizationRecipe, tied: bool) -> Module | None:
     kind = next(
         (kind for ending, kind in KINDS.items() if re.search(rf"{ending}\.weight$", tensor.name)), None
     )

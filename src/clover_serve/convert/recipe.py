@@ -10,7 +10,7 @@ ROUTER_BITS = 8  # a small error here picks another expert
 
 
 @dataclass(frozen=True)
-class Recipe:
+class QuantizationRecipe:
     bits: int = 4
     expert_bits: int = 4
     head_bits: int = 4
@@ -24,7 +24,7 @@ class Recipe:
 
     def changed(self, bits: int | None, expert_bits: int | None, head_bits: int | None) -> "Recipe":
         """A width of its own wins over `bits`, which wins over the recipe."""
-        return Recipe(
+        return QuantizationRecipe(
             bits or self.bits,
             expert_bits or bits or self.expert_bits,
             head_bits or bits or self.head_bits,
@@ -33,7 +33,7 @@ class Recipe:
 
 
 RECIPES = {
-    "published": Recipe(),
+    "published": QuantizationRecipe(),
     # A 24 GB Mac lends its GPU 17.2 GB. In groups of 64, 3-bit experts would leave no room for the drafter.
-    "24gb": Recipe(expert_bits=3, expert_group_size=128),
+    "24gb": QuantizationRecipe(expert_bits=3, expert_group_size=128),
 }

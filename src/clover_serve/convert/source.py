@@ -20,7 +20,7 @@ SLICE = 2**23  # values at a time; a multiple of every group size
 
 
 @dataclass(frozen=True)
-class Stored:
+class SourceTensor:
     """A tensor in a file, or a run of its rows."""
 
     path: Path
@@ -28,11 +28,13 @@ class Stored:
     dtype: str
     shape: tuple[int, ...]
 
-    def split(self, count: int) -> list["Stored"]:
+    def split(self, count: int) -> list["SourceTensor"]:
         """Into equal runs of rows, with the leading axes taken as one."""
         rows, width = math.prod(self.shape[:-1]) // count, self.shape[-1]
         size = rows * width * np.dtype(DTYPES[self.dtype]).itemsize
-        return [Stored(self.path, self.start + n * size, self.dtype, (rows, width)) for n in range(count)]
+        return [
+            SourceTensor(self.path, self.start + n * size, self.dtype, (rows, width)) for n in range(count)
+        ]
 
     def slices(self) -> Iterator[NDArray[Any]]:
         """Flat and as stored, with bf16 as its bits."""
@@ -56,7 +58,7 @@ class Stored:
                 yield values.astype(np.float32)
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
+def stored_tensors(folder: Path) -> dict[str, SourceTensor]:
     tensors = {}
     for path in weight_files(folder):
         header = checked_header(path)
@@ -70,5 +72,5 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
             if not math.prod(entry["shape"]):
                 raise CloverError(f"{path}: tensor {name!r} is empty. {AGAIN}")
             start = 8 + len(header) + entry["data_offsets"][0]
-            tensors[name] = Stored(path, start, entry["dtype"], tuple(entry["shape"]))
+            tensors[name] = SourceTensor(path, start, entry["dtype"], tuple(entry["shape"]))
     return tensors

@@ -5,7 +5,7 @@ from ..model.state import int32
 from .prefill import prefill
 from .sampling.sampler import Chain, Rule
 from .sequence import Sequence
-from .speculative.base import Drafter, Rows
+from .speculative.base import Drafter, TargetRows
 
 LAST_ROW = slice(-1, None)
 
@@ -31,7 +31,7 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     if seq.follow_phase():  # seldom: the last cycle ended the reasoning, say
         verdict = seq.judge(rule, trace, chain, seq.state.length)
     if not seq.reply.finish:
-        absorbed = drafter.absorb_step(seq, Rows.of(chain.tokens, trace), verdict.size)
+        absorbed = drafter.absorb_step(seq, TargetRows.of(chain.tokens, trace), verdict.size)
         seq.state.commit_step(trace, verdict.size)
         seq.advance(trace, chain, verdict, absorbed)
 

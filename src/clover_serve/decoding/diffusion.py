@@ -6,7 +6,7 @@ import numpy as np
 from ..core import Logprobs
 from ..model.segment import Passes
 from ..model.state import int32
-from .output import Scores, to_list
+from .output import LogprobArrays, to_list
 from .prefill import prefill
 from .sampling.constraints import Allowed
 from .sampling.sampler import probability
@@ -53,7 +53,7 @@ def denoise(
         logits = seq.sampler.controls.in_block(logits, positions, seq.counts, steering, block)
         drawn = seq.sampler.draw(logits, positions, steering)
         sureness = probability(logits, drawn)
-        scores = None if seq.settings.logprobs is None else Scores.of(seq.kernels, trace.logits, drawn)
+        scores = None if seq.settings.logprobs is None else LogprobArrays.of(seq.kernels, trace.logits, drawn)
         mx.eval(drawn, sureness, scores)
         seq.reply.cycles += 1
 

@@ -16,19 +16,19 @@ from ..model.target import Target
 from ..weights.checkpoint import Checkpoint
 from .causal import decode_causal
 from .diffusion import decode_diffusion
-from .output import Reply
-from .sampling.constraints import Grammars, Guide
+from .output import SequenceOutput
+from .sampling.constraints import Grammars, LogitConstraints
 from .sampling.controls import Controls
-from .sampling.params import Defaults, Settings, within
+from .sampling.params import GenerationConfig, ResolvedParams, within
 from .sampling.sampler import Sampler
-from .sequence import Chunking, Sequence
+from .sequence import ChunkLimits, Sequence
 from .speculative.adaptive import AdaptiveDrafter
 from .speculative.base import BlockDrafter, Drafter
 from .speculative.dflash import DFlashDrafter
 from .speculative.dflash2 import EdgeSelector
 from .speculative.mtp import MOST_ROWS, MtpDrafter
 from .speculative.policy import WidthPolicy
-from .speculative.prefill_only import Listening
+from .speculative.prefill_only import PrefillOnlyDrafter
 from .speculative.preview import PreviewDrafter, PreviewReader
 from .speculative.selector import Selector
 
@@ -51,10 +51,10 @@ WHY_NOT: dict[Mode, str] = {
 
 
 @dataclass(frozen=True)
-class Order:
+class ResolvedRequest:
     """A request that has passed every check."""
 
-    settings: Settings
+    settings: ResolvedParams
     decoder: Callable[[Sequence], Passes[None]]
     marks: tuple[int, ...]
     sketches: bool
@@ -65,9 +65,9 @@ class Modes:
         self,
         target: Target,
         dflash: DFlash | None,
-        defaults: Defaults,
+        defaults: GenerationConfig,
         context: int,
-        chunking: Chunking,
+        chunking: ChunkLimits,
         tokenizer: Path | None = None,
         mtp: Mtp | None = None,
     ) -> None:
@@ -100,7 +100,9 @@ class Modes:
         self.available: tuple[Mode, ...] = ("auto", "causal", *self.widths, *diffusion)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, defaults: Defaults, context: int, chunking: Chunking) -> "Modes":
+    def of(
+        cls, checkpoint: Checkpoint, defaults: GenerationConfig, context: int, chunking: ChunkLimits
+    ) -> "Modes":
         return cls(
             checkpoint.target,
             checkpoint.drafter,
@@ -111,9 +113,9 @@ class Modes:
             checkpoint.mtp,
         )
 
-    def order(self, request: Request, default_mode: Mode) -> Order:
+    def order(self, request: Request, default_mode: Mode) -> ResolvedRequest:
         """Raises RequestError. It touches no array, so any thread may call it."""
-        settings = Settings.resolve(request, self.defaults, self.target.config.vocabulary, self.context)
+        settings = ResolvedParams.resolve(request, self.defaults, self.target.config.vocabulary, self.context)
         mode = request.decode or default_mode
         if mode not in self.available:
             raise RequestError(
@@ -125,12 +127,12 @@ class Modes:
         within("threshold", request.threshold, None, 0, 1)
         within("draft_width", request.draft_width, None, 1, BLOCK_SIZES[-1])
         decoder = self._diffusion(request) if mode == "diffusion" else self._causal(request, mode)
-        return Order(settings, decoder, request.marks, request.sketches)
+        return ResolvedRequest(settings, decoder, request.marks, request.sketches)
 
-    def sequence(self, settings: Settings, reply: Reply | None = None) -> Sequence:
-        guide = Guide(settings, self.grammars)
+    def sequence(self, settings: ResolvedParams, reply: SequenceOutput | None = None) -> Sequence:
+        guide = LogitConstraints(settings, self.grammars)
         return Sequence(
-            self.target, self.sampler, guide, reply or Reply(settings), self.context, self.chunking
+            self.target, self.sampler, guide, reply or SequenceOutput(settings), self.context, self.chunking
         )
 
     def share(self, streams: int) -> None:
@@ -183,7 +185,7 @@ class Modes:
 
     def _listening(self, seq: Sequence, drafter: Drafter) -> Drafter:
         source = next(iter(self.selectors), None)
-        return Listening(drafter, self.drafter(source, seq, 1)) if source and seq.marks else drafter
+        return PrefillOnlyDrafter(drafter, self.drafter(source, seq, 1)) if source and seq.marks else drafter
 
 
 def one_of(name: str, value: int | None, allowed: tuple[int, ...]) -> None:

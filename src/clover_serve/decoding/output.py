@@ -10,11 +10,11 @@ import numpy.typing as npt
 
 from ..core import MAX_LOGPROBS, FinishReason, Logprobs, Timings
 from ..kernels import Kernels
-from .sampling.params import Settings
+from .sampling.params import ResolvedParams
 from .sampling.sampler import pick
 
 
-class Scores(NamedTuple):
+class LogprobArrays(NamedTuple):
     """Log-probabilities of a few rows' raw logits."""
 
     chosen: mx.array  # [rows]
@@ -35,18 +35,18 @@ class Scores(NamedTuple):
         ]
 
 
-class Unread(NamedTuple):
+class PendingCycle(NamedTuple):
     """A cycle that the device may still be working on."""
 
     tokens: mx.array
     size: mx.array
     live: mx.array
-    scores: Scores | None
+    scores: LogprobArrays | None
     alone: bool
 
 
 @dataclass(frozen=True)
-class Cycle:
+class CycleResult:
     """What a cycle turned out to be."""
 
     rows: int
@@ -60,8 +60,8 @@ def to_list(array: mx.array) -> list[Any]:
     return values
 
 
-class Reply:
-    def __init__(self, settings: Settings) -> None:
+class SequenceOutput:
+    def __init__(self, settings: ResolvedParams) -> None:
         self.settings = settings
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
@@ -70,8 +70,8 @@ class Reply:
         self.finish: FinishReason | None = None
         self.cached = 0  # the prompt's tokens that were restored
         self.cycles = self.drafted = self.accepted = 0
-        self.last_cycle: Cycle | None = None
-        self._unread: Unread | None = None
+        self.last_cycle: CycleResult | None = None
+        self._unread: PendingCycle | None = None
         self._history = np.empty(len(settings.prompt) + settings.max_tokens, dtype=np.int32)
         self._history[: len(settings.prompt)] = settings.prompt
         self._started = self._prefilled = self._updated = time.perf_counter()
@@ -85,7 +85,7 @@ class Reply:
     def most_unread(self) -> int:
         return 0 if self._unread is None else self._unread.tokens.size
 
-    def expect(self, cycle: Unread) -> None:
+    def expect(self, cycle: PendingCycle) -> None:
         assert self._unread is None
         self._unread = cycle
 
@@ -102,7 +102,9 @@ class Reply:
         if first:
             self.mark_prefilled()
             return
-        self.last_cycle = Cycle(cycle.tokens.size, live, self._updated - before if cycle.alone else None)
+        self.last_cycle = CycleResult(
+            cycle.tokens.size, live, self._updated - before if cycle.alone else None
+        )
         self.cycles += 1
         self.drafted += live - 1
         self.accepted += min(count - 1, added)

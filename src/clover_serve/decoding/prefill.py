@@ -4,15 +4,15 @@ from itertools import pairwise
 
 import mlx.core as mx
 
-from ..model.segment import Passes, Segment, Trace
+from ..model.segment import ForwardOutput, Passes, Segment
 from ..model.state import RestorePoint
 from .sequence import Sequence
-from .speculative.base import Drafter, Rows
+from .speculative.base import Drafter, TargetRows
 
 
 def prefill(
     seq: Sequence, drafter: Drafter, end: int, last_logits: slice | None = None
-) -> Passes[Trace | None]:
+) -> Passes[ForwardOutput | None]:
     """Commit the history up to `end`, chunk by chunk. Returns the last chunk's trace, if any was needed."""
     drafter.attach(seq)
     seq.notes, seq.take_notes = {}, drafter.notes
@@ -30,7 +30,7 @@ def prefill(
         # A mark costs no pass of its own: the chunk is cut there only for the recurrence and the drafter.
         pieces = zip(pairwise((0, *cuts, tokens.size)), (*trace.at_cuts, trace.recurrent), strict=True)
         for (first, last), recurrent in pieces:
-            rows = Rows.of(tokens, trace).between(first, last)
+            rows = TargetRows.of(tokens, trace).between(first, last)
             drafter.absorb_chunk(rows, start + first, seq.marks[0] if seq.marks else end)
             if seq.marks and seq.marks[0] == start + last:
                 length = seq.marks.pop(0)

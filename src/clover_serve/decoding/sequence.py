@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from ..core import Picture
-from ..model.positions import Inlay, lag_at
-from ..model.segment import ALL_ROWS, Kind, Segment, Trace
-from ..model.state import Notes, RestorePoint, int32
+from ..core import Image
+from ..model.positions import ImageEmbeddings, lag_at
+from ..model.segment import ALL_ROWS, ForwardOutput, Kind, Segment
+from ..model.state import DrafterState, RestorePoint, int32
 from ..model.target import Target
-from .output import Reply, Scores, Unread, to_list
-from .sampling.constraints import Allowed, Guide
-from .sampling.controls import Steering, after_first, floats, forgotten, penalizes_twice
+from .output import LogprobArrays, PendingCycle, SequenceOutput, to_list
+from .sampling.constraints import Allowed, LogitConstraints
+from .sampling.controls import SamplingMetadata, after_first, floats, forgotten, penalizes_twice
 from .sampling.phases import PhaseTracker
-from .sampling.sampler import Chain, Rule, Sampler, Verdict
+from .sampling.sampler import Acceptance, Chain, Rule, Sampler
 
 
 @dataclass(frozen=True)
-class Chunking:
+class ChunkLimits:
     """Limits on a prompt chunk. Attention's time grows with its area: rows times context."""
 
     rows: int
@@ -38,7 +38,13 @@ class Sequence:
     """
 
     def __init__(
-        self, target: Target, sampler: Sampler, guide: Guide, reply: Reply, context: int, chunking: Chunking
+        self,
+        target: Target,
+        sampler: Sampler,
+        guide: LogitConstraints,
+        reply: SequenceOutput,
+        context: int,
+        chunking: ChunkLimits,
     ) -> None:
         self.target = target
         self.kernels = target.kernels
@@ -54,10 +60,10 @@ class Sequence:
         self._enter_phase()
 
         self.prefilled = 0  # how much of the history the prefill has behind it
-        self.notes: Notes = {}  # from the point that it was restored to, until its drafter has read them
+        self.notes: DrafterState = {}  # from the point that it was restored to, until its drafter has read them
         self.marks: list[int] = []  # the rising lengths at which the prefill has yet to leave a point
         self.points: list[RestorePoint] = []
-        self.take_notes: Callable[[int], Notes] = lambda length: {}
+        self.take_notes: Callable[[int], DrafterState] = lambda length: {}
         self.encoded: dict[
             bytes, mx.array
         ] = {}  # by digest: the rows of the images that the prefill has reached
@@ -74,12 +80,12 @@ class Sequence:
         ahead = {image.picture.digest for image in self.settings.images if image.start < length < image.end}
         self.encoded = {digest: rows for digest, rows in self.encoded.items() if digest in ahead}
 
-    def inlay(self, start: int, stop: int) -> Inlay | None:
-        inlay = Inlay(self.settings.images, start, stop, self.encoded)
+    def inlay(self, start: int, stop: int) -> ImageEmbeddings | None:
+        inlay = ImageEmbeddings(self.settings.images, start, stop, self.encoded)
         return inlay if inlay.own else None
 
     @property
-    def unseen(self) -> list[Picture]:
+    def unseen(self) -> list[Image]:
         """The pictures whose rows the prefill has yet to be given."""
         ahead = (image.picture for image in self.settings.images if image.end > self.prefilled)
         return [picture for picture in ahead if picture.digest not in self.encoded]
@@ -127,7 +133,7 @@ class Sequence:
         """No cycle is unread when the phase changes, so the host's tokens are all that there is to count."""
         tokens, phase = self.reply.tokens, self.phases.phase
         first = forgotten(self.settings, phase)
-        self.steering = Steering.of(self.settings, phase)
+        self.steering = SamplingMetadata.of(self.settings, phase)
         self.counts = self._count(tokens[first:])
         self._reasoning_counts = (
             self._count(tokens[:first]) if penalizes_twice(self.settings, phase) else None
@@ -144,7 +150,7 @@ class Sequence:
         counts, penalties = self.counts + self._reasoning_counts, floats(*self.settings.own_penalties)
         return self.sampler.controls.penalize_only(logits, counts, fed, penalties)
 
-    def judge(self, rule: Rule, trace: Trace, chain: Chain, position: mx.array) -> Verdict:
+    def judge(self, rule: Rule, trace: ForwardOutput, chain: Chain, position: mx.array) -> Acceptance:
         allowed = self._allowed(trace, chain)
         self.follow_phase()
         if (end := self.phases.penalties_return) is not None:
@@ -152,7 +158,7 @@ class Sequence:
         logits = self.constrain(trace.logits, allowed, chain.tokens)
         return self.kernels.compiled(rule)(logits, chain, position, self.counts, self.steering)
 
-    def _allowed(self, trace: Trace, chain: Chain) -> Allowed | None:
+    def _allowed(self, trace: ForwardOutput, chain: Chain) -> Allowed | None:
         """A grammar runs on the host, so the host must catch up. The device verifies meanwhile."""
         reply = self.reply
         self.guide.follow(reply.tokens)
@@ -163,12 +169,12 @@ class Sequence:
         mx.async_eval(trace.logits)
         return self.guide.allowed(reply.tokens, drafts)
 
-    def advance(self, trace: Trace, chain: Chain, verdict: Verdict, also: object = None) -> None:
+    def advance(self, trace: ForwardOutput, chain: Chain, verdict: Acceptance, also: object = None) -> None:
         """Start the device on a cycle, and on whatever else outlives it: lazy state would grow without end."""
         wants_scores = self.settings.logprobs is not None
-        scores = Scores.of(self.kernels, trace.logits, verdict.tokens) if wants_scores else None
+        scores = LogprobArrays.of(self.kernels, trace.logits, verdict.tokens) if wants_scores else None
         self.anchor, self.counts = verdict.anchor, verdict.counts
-        self.reply.expect(Unread(verdict.tokens, verdict.size, chain.live, scores, trace.alone))
+        self.reply.expect(PendingCycle(verdict.tokens, verdict.size, chain.live, scores, trace.alone))
         mx.async_eval(verdict, scores, self.state.arrays, also)
         if not self.kernels.pipelined:
             self.reply.collect()

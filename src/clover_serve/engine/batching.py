@@ -1,6 +1,6 @@
 """Which of the waiting segments share the next pass. It handles counts only."""
 
-from ..decoding.sequence import Chunking
+from ..decoding.sequence import ChunkLimits
 from ..kernels.operands import MAX_STEP_ROWS
 from ..model.segment import Network, Segment
 from .job import Job
@@ -35,9 +35,9 @@ def is_prompt(segment: Segment) -> bool:
     return segment.kind == "chunk" and segment.tokens.size > MAX_STEP_ROWS
 
 
-def prompt_limit(decoding_rows: int, plan: MemoryPlan) -> Chunking:
+def prompt_limit(decoding_rows: int, plan: MemoryPlan) -> ChunkLimits:
     """Prompts get what decoding leaves of a short pass, but never nothing; or a long pass, if nobody decodes."""
     if not decoding_rows:
         return plan.chunking
     rows = max(plan.shared_rows - decoding_rows, plan.shared_rows // 2)
-    return Chunking(rows, plan.shared_area)
+    return ChunkLimits(rows, plan.shared_area)

@@ -6,10 +6,10 @@ from time import monotonic
 
 import mlx.core as mx
 
-from clover_serve.util.lru import Recent
+from clover_serve.util.lru import LRUCache
 
-from ..core import Picture
-from ..model.positions import Inlay
+from ..core import Image
+from ..model.positions import ImageEmbeddings
 from ..model.vision import Encoding, Tower
 from ..weights.tensors import arrays_in
 from ..weights.vision import TowerFiles
@@ -22,7 +22,7 @@ TURN_SECONDS = 0.05
 """The tower works for this long between two passes, or for as long as the last one took."""
 
 
-class Sight:
+class EncoderRunner:
     """The tower's weights are read for the first image, and stay until their memory is wanted."""
 
     def __init__(self, files: TowerFiles, borrowed: int = 0) -> None:
@@ -30,14 +30,14 @@ class Sight:
         self.files = files
         self._borrowed = borrowed
         self.identity = identity([files.folder])
-        self.encoded: Recent[mx.array] = Recent(KEPT_BYTES)
+        self.encoded: LRUCache[mx.array] = LRUCache(KEPT_BYTES)
         self._unread = files.tower()  # for its sizes
         self._weight_bytes = sum(array.nbytes for array in arrays_in(self._unread))
         self._tower: Tower | None = None
         self._work: tuple[bytes, Encoding] | None = None
         self._paused = 0.0
 
-    def nbytes(self, coming: Iterable[Picture]) -> int:
+    def nbytes(self, coming: Iterable[Image]) -> int:
         """What it holds, and will need for pictures that have yet to be seen."""
         largest = max((each.tokens for each in coming if each.digest not in self.encoded), default=0)
         weights = self._weight_bytes if largest or self._tower else 0
@@ -51,7 +51,7 @@ class Sight:
     def _scratch(self, tokens: int) -> int:
         return max(self._unread.scratch(tokens) - self._borrowed, 0)
 
-    def release(self, coming: Iterable[Picture]) -> bool:
+    def release(self, coming: Iterable[Image]) -> bool:
         """Give up the tower if none of the pictures needs it, or else spare encodings. Returns whether it did."""
         wanted = {each.digest for each in coming}
         if self._tower and all(digest in self.encoded for digest in wanted):
@@ -62,7 +62,7 @@ class Sight:
         self.encoded.shrink(sum(rows.nbytes for rows in map(self.encoded.get, wanted) if rows is not None))
         return self.encoded.nbytes < before
 
-    def recall(self, inlay: Inlay) -> None:
+    def recall(self, inlay: ImageEmbeddings) -> None:
         for image in inlay.missing:
             if (rows := self.encoded.get(image.picture.digest)) is not None:
                 inlay.encoded[image.picture.digest] = rows
@@ -71,7 +71,7 @@ class Sight:
         """Nobody waits for a picture, so any that is half done is dropped."""
         self._work = None
 
-    def advance(self, inlay: Inlay) -> None:
+    def advance(self, inlay: ImageEmbeddings) -> None:
         """Take one turn at the first picture that the chunk lacks."""
         picture, now = inlay.missing[0].picture, monotonic()
         if self._tower is None:

@@ -19,7 +19,7 @@ from ..weights.checkpoint import Checkpoint
 from ..weights.vision import TowerFiles
 from . import startup
 from .device import device_name, gpu_fault
-from .encoder import Sight
+from .encoder import EncoderRunner
 from .job import Job, Listener
 from .memory import smallest_scratch
 from .scheduler import Scheduler
@@ -121,7 +121,7 @@ class Engine:
         tower = TowerFiles.find(self.options, checkpoint.target)
         sight, room = None, 0
         if tower:
-            sight = Sight(tower, smallest_scratch(checkpoint) // 2)
+            sight = EncoderRunner(tower, smallest_scratch(checkpoint) // 2)
             room = sight.room(
                 tower.rules(self.options.image_tokens, checkpoint.target.config.context).max_tokens
             )

@@ -8,14 +8,14 @@ from contextlib import suppress
 import mlx.core as mx
 import numpy as np
 
-from clover_serve.decoding.output import Reply
-from clover_serve.decoding.sampling.params import Settings
+from clover_serve.decoding.output import SequenceOutput
+from clover_serve.decoding.sampling.params import ResolvedParams
 
-from ..core import Event, Failed, Sketch, Tokens
-from ..decoding.modes import Order
+from ..core import BlockProgress, Event, Failed, Tokens
+from ..decoding.modes import ResolvedRequest
 from ..decoding.sequence import Sequence
-from ..model.positions import Inlay
-from ..model.segment import Passes, Segment, Trace
+from ..model.positions import ImageEmbeddings
+from ..model.segment import ForwardOutput, Passes, Segment
 from ..model.state import cache_capacity
 from .cache.prefix import TokenIds
 from .memory import Footprint
@@ -28,10 +28,10 @@ Listener = Callable[[Event], None]
 class Job:
     """Any thread may call `cancel`. The rest belongs to the engine's thread."""
 
-    def __init__(self, order: Order, listener: Listener, tower: bytes = b"") -> None:
+    def __init__(self, order: ResolvedRequest, listener: Listener, tower: bytes = b"") -> None:
         """`tower` identifies the weights that will encode its images."""
         self.order = order
-        self.reply = Reply(order.settings)  # all that a pause keeps
+        self.reply = SequenceOutput(order.settings)  # all that a pause keeps
         self.over = self.failed = False
         self.waiting_for: Segment | None = None
         self.served = 0  # the number of the last pass that it had rows in
@@ -57,7 +57,7 @@ class Job:
         return history if prompt is None else np.concatenate([prompt, history[prompt.size :]])
 
     @property
-    def blocked_on(self) -> Inlay | None:
+    def blocked_on(self) -> ImageEmbeddings | None:
         """Its next segment's images, while any has yet to be encoded."""
         inlay = self.waiting_for.inlay if self.waiting_for else None
         return inlay if inlay and inlay.missing else None
@@ -82,7 +82,7 @@ class Job:
         self._evaluated = 0
         self.waiting_for = next(self._running[0])
 
-    def resume(self, trace: Trace) -> None:
+    def resume(self, trace: ForwardOutput) -> None:
         """Run the decoder to its next segment, and pass on any tokens that it has read."""
         assert self._running is not None
         decoder, seq = self._running
@@ -97,7 +97,7 @@ class Job:
     def report(self) -> None:
         reply, sent = self.reply, self._sent
         if reply.sketch and self.order.sketches:
-            self._tell(Sketch(reply.sketch), last=False)
+            self._tell(BlockProgress(reply.sketch), last=False)
         reply.sketch = None
         if len(reply.tokens) > sent:
             self._sent = len(reply.tokens)
@@ -130,7 +130,7 @@ class Job:
             self.over = True
 
 
-def image_keys(settings: Settings, tower: bytes) -> TokenIds:
+def image_keys(settings: ResolvedParams, tower: bytes) -> TokenIds:
     """All images have the same tokens, so their rows get negative ids that are drawn from their content."""
     keys = np.array(settings.prompt, dtype=np.int32)
     for image in settings.images:

@@ -8,7 +8,7 @@ from clover_serve.offload.on_demand import ExpertSizes
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 
-from ..decoding.sequence import Chunking
+from ..decoding.sequence import ChunkLimits
 from ..model.scratch import score_bytes
 from ..model.state import cache_capacity
 from ..weights.checkpoint import Checkpoint
@@ -84,7 +84,7 @@ class MemoryPlan:
     sequences: int  # what running requests and the prefix cache may hold together
     footprint: Footprint
     context: int
-    chunking: Chunking  # the most prompt that a pass may take
+    chunking: ChunkLimits  # the most prompt that a pass may take
     shared_rows: int  # the rows of a pass in which someone decodes, beyond which no prompt joins it
     shared_area: int  # the rows times context of the prompts in such a pass
     logit_rows: int  # the most rows with logits in one pass
@@ -170,7 +170,7 @@ def plan_memory(
         sequences=limit - weights - scratch,
         footprint=footprint,
         context=context,
-        chunking=Chunking(rows, rows * context if on_gpu else area),
+        chunking=ChunkLimits(rows, rows * context if on_gpu else area),
         shared_rows=min(rows, GPU_SHARED_ROWS if on_gpu else CPU_SHARED_ROWS),
         shared_area=area,
         logit_rows=scratch // 2 // (SCRATCH_PER_LOGIT * config.vocabulary),

@@ -11,14 +11,14 @@ import mlx.core as mx
 
 from clover_serve.util.errors import CloverError
 
-from ..core import EngineStats, Picture
+from ..core import EngineStats, Image
 from ..decoding.modes import Modes
 from ..model.state import cache_capacity
 from . import device
 from .batching import next_batch, prompt_limit
 from .cache.disk import DiskCache
-from .cache.manager import Warmth
-from .encoder import Sight
+from .cache.manager import CacheManager
+from .encoder import EncoderRunner
 from .job import Job
 from .memory import MemoryPlan
 
@@ -36,11 +36,15 @@ TOWER_TOO_LARGE = (
 
 class Scheduler:
     def __init__(
-        self, modes: Modes, plan: MemoryPlan, disk: DiskCache | None = None, sight: Sight | None = None
+        self,
+        modes: Modes,
+        plan: MemoryPlan,
+        disk: DiskCache | None = None,
+        sight: EncoderRunner | None = None,
     ) -> None:
         self.modes = modes
         self.plan = plan
-        self.warmth = Warmth(plan, disk)
+        self.warmth = CacheManager(plan, disk)
         self.sight = sight
         self.queued: deque[Job] = deque()
         self.running: list[Job] = []  # the oldest first
@@ -150,21 +154,21 @@ class Scheduler:
         )
         return self.plan.footprint.fixed + rows * self.plan.footprint.token
 
-    def _free(self, coming: Sequence[Picture] = ()) -> int:
+    def _free(self, coming: Sequence[Image] = ()) -> int:
         """What the running requests and the vision tower leave for the cache, if it also has to encode `coming`."""
         seeing = self.sight.nbytes(self._with_running(coming)) if self.sight else 0
         return self.plan.sequences - seeing - sum(job.nbytes(self.plan.footprint) for job in self.running)
 
-    def _unseen(self, job: Job) -> list[Picture]:
+    def _unseen(self, job: Job) -> list[Image]:
         """The pictures of a job that is about to start, but for those in its cached prefix."""
         images = job.order.settings.images
         cached = self.warmth.cache.match(job.keys[:-1]).length if images else 0
         return [image.picture for image in images if image.end > cached]
 
-    def _with_running(self, coming: Sequence[Picture]) -> list[Picture]:
+    def _with_running(self, coming: Sequence[Image]) -> list[Image]:
         return [*coming, *(picture for job in self.running for picture in job.seq.unseen)]
 
-    def _release_sight(self, coming: Sequence[Picture] = ()) -> bool:
+    def _release_sight(self, coming: Sequence[Image] = ()) -> bool:
         return self.sight is not None and self.sight.release(self._with_running(coming))
 
     def _make_room(self) -> None:

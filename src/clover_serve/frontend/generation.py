@@ -10,11 +10,11 @@ from functools import partial
 from itertools import groupby
 
 from clover_serve.chat.deltas import Delta
-from clover_serve.chat.parser import Ending, Reply
+from clover_serve.chat.parser import Ending, OutputParser
 from clover_serve.chat.tokenizer import END_THINK, Detokenizer, Tokenizer
-from clover_serve.core import Event, Failed, Logprobs, Request, Sketch, Timings, Tokens
-from clover_serve.frontend.manager import Job, Served
-from clover_serve.frontend.record import Record
+from clover_serve.core import BlockProgress, Event, Failed, Logprobs, Request, Timings, Tokens
+from clover_serve.frontend.manager import Cancellable, LoadedModel
+from clover_serve.frontend.record import RequestRecord
 from clover_serve.util.errors import CloverError
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class GenerationError(CloverError):
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ReplyUpdate:
     """What an engine event adds to one of the replies."""
 
     deltas: Sequence[Delta] = ()
@@ -37,13 +37,13 @@ class Step:
     ending: Ending | None = None  # set on the reply's last step
     index: int = 0  # which reply
     drafted: bool = False  # all its tokens were accepted drafts. Told only if the request asked for sketches
-    sketch: Sketch | None = None
+    sketch: BlockProgress | None = None
 
 
-class Choice:
+class ChoiceState:
     """One of a request's replies, as far as it has been read."""
 
-    def __init__(self, index: int, request: Request, reply: Reply, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, request: Request, reply: OutputParser, tokenizer: Tokenizer) -> None:
         self.index = index
         self.reply = reply
         self.timings = Timings(len(request.prompt), 0.0, 0, 0.0, 0, 0, 0)
@@ -53,7 +53,7 @@ class Choice:
         self._tokenizer = tokenizer
         self._text = Detokenizer(tokenizer)
 
-    def steps(self, event: Tokens) -> Iterator[Step]:
+    def steps(self, event: Tokens) -> Iterator[ReplyUpdate]:
         self.timings = event.timings
         marks = event.drafted if self._tells_drafts else ()
         runs = [(drafted, len(list(run))) for drafted, run in groupby(marks)] or [(False, len(event.ids))]
@@ -63,7 +63,7 @@ class Choice:
                 yield self._step(event, start, start + length, drafted)
             start += length
 
-    def _step(self, event: Tokens, start: int, end: int, drafted: bool) -> Step:
+    def _step(self, event: Tokens, start: int, end: int, drafted: bool) -> ReplyUpdate:
         reply, tokenizer = self.reply, self._tokenizer
         finish = event.finish if end == len(event.ids) else None
         deltas: list[Delta] = []
@@ -87,24 +87,24 @@ class Choice:
         else:
             self.timings = event.timings
         logprobs = (event.logprobs or ())[start:end]
-        return Step(deltas, event.ids[start:end], logprobs, reply.ending, self.index, drafted)
+        return ReplyUpdate(deltas, event.ids[start:end], logprobs, reply.ending, self.index, drafted)
 
 
 class Generation:
     """Submits the requests, or raises the engine's refusal. It lives on the event loop, and must be closed."""
 
-    def __init__(self, served: Served, work: Sequence[tuple[Request, Reply]]) -> None:
-        self.choices = [Choice(index, *pair, served.tokenizer) for index, pair in enumerate(work)]
+    def __init__(self, served: LoadedModel, work: Sequence[tuple[Request, OutputParser]]) -> None:
+        self.choices = [ChoiceState(index, *pair, served.tokenizer) for index, pair in enumerate(work)]
         self.prompt_tokens = len(work[0][0].prompt)
         self.abandoned = False
         self._failure: str | None = None
         self._submitted = time.monotonic()
         self._first_token_seconds: float | None = None
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[tuple[Choice, Event] | None] = (
+        self._events: asyncio.Queue[tuple[ChoiceState, Event] | None] = (
             asyncio.Queue()
         )  # None only wakes the reader
-        self._jobs: list[Job] = []
+        self._jobs: list[Cancellable] = []
         try:
             for choice, (request, _) in zip(self.choices, work, strict=True):
                 self._jobs.append(served.engine.submit(request, partial(self._hand_over, choice)))
@@ -113,7 +113,7 @@ class Generation:
             raise
 
     @property
-    def unfinished(self) -> list[Choice]:
+    def unfinished(self) -> list[ChoiceState]:
         return [choice for choice in self.choices if not choice.reply.ending]
 
     @property
@@ -137,7 +137,7 @@ class Generation:
             draft_n_accepted=sum(timings.draft_n_accepted for timings in each),
         )
 
-    async def next_steps(self, seconds: float | None = None) -> Iterator[Step]:
+    async def next_steps(self, seconds: float | None = None) -> Iterator[ReplyUpdate]:
         """The steps of the next event, or none after `seconds` or `abandon`. Raises GenerationError."""
         if not self._events.empty():
             await asyncio.sleep(0)  # reading a backlog must not keep the loop from other requests
@@ -161,11 +161,11 @@ class Generation:
         self._cancel()
         self._events.put_nowait(None)
 
-    def close(self, route: str) -> Record:
+    def close(self, route: str) -> RequestRecord:
         """Free the engine of any work that is left, and write the request's one log line."""
         self._cancel()
         ending = None if self.unfinished else self.choices[0].reply.ending
-        record = Record(
+        record = RequestRecord(
             route,
             ending or ("failed" if self._failure else "cancelled"),
             self.prompt_tokens,
@@ -177,9 +177,9 @@ class Generation:
         log.info("%s", _log_line(record))
         return record
 
-    def _read(self, choice: Choice, event: Tokens | Sketch) -> Iterator[Step]:
-        if isinstance(event, Sketch):
-            yield Step(index=choice.index, sketch=event)
+    def _read(self, choice: ChoiceState, event: Tokens | BlockProgress) -> Iterator[ReplyUpdate]:
+        if isinstance(event, BlockProgress):
+            yield ReplyUpdate(index=choice.index, sketch=event)
             return
         for step in choice.steps(event):
             if step.ending:
@@ -190,11 +190,11 @@ class Generation:
         for job in self._jobs:
             job.cancel()
 
-    def _hand_over(self, choice: Choice, event: Event) -> None:
+    def _hand_over(self, choice: ChoiceState, event: Event) -> None:
         with suppress(RuntimeError):  # the loop has closed, because the server is stopping
             self._loop.call_soon_threadsafe(self._receive, choice, event)
 
-    def _receive(self, choice: Choice, event: Event) -> None:
+    def _receive(self, choice: ChoiceState, event: Event) -> None:
         if self._first_token_seconds is None and isinstance(event, Tokens):
             self._first_token_seconds = time.monotonic() - self._submitted
         if self._failure:
@@ -208,7 +208,7 @@ class Generation:
             self._events.get_nowait()
 
 
-def _log_line(record: Record) -> str:
+def _log_line(record: RequestRecord) -> str:
     timings = record.timings
     facts = [f"{record.prompt_tokens} tokens in ({timings.cache_n} cached)", f"{record.reply_tokens} out"]
     if timings.prompt_ms:

@@ -6,12 +6,12 @@ from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions
 from clover_serve.engine import Engine
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.manager import LoadedModel
 
 log = logging.getLogger(__name__)
 
 
-def start_serving(name: str, options: EngineOptions) -> Served:
+def start_serving(name: str, options: EngineOptions) -> LoadedModel:
     """The small files come first, so that a fault in one does not cost a load. The caller closes the engine."""
     tokenizer = Tokenizer.load(options.model)
     template = ChatTemplate.load(options.model, tokenizer)
@@ -19,4 +19,4 @@ def start_serving(name: str, options: EngineOptions) -> Served:
         log.warning("%s has no chat template, so only /v1/completions will answer.", name)
     engine = Engine(options)
     engine.start()
-    return Served(name, engine, tokenizer, template, options.controls)
+    return LoadedModel(name, engine, tokenizer, template, options.controls)

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from clover_serve.chat.conversation import Conversation
-from clover_serve.chat.images import Pictures
+from clover_serve.chat.images import ImageDecoder
 from clover_serve.chat.recall import ToolRecall
 from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, Placed, Request
-from clover_serve.frontend.record import Record
+from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request
+from clover_serve.frontend.record import RequestRecord
 from clover_serve.util.errors import RequestError, UnavailableError
 
 
-class Job(Protocol):
+class Cancellable(Protocol):
     def cancel(self) -> None: ...
 
 
-class Engine(Protocol):
+class EngineClient(Protocol):
     """The part of the engine that the server uses."""
 
     @property
@@ -32,21 +32,21 @@ class Engine(Protocol):
     @property
     def stats(self) -> EngineStats: ...
 
-    def submit(self, request: Request, listener: Callable[[Event], None]) -> Job: ...
+    def submit(self, request: Request, listener: Callable[[Event], None]) -> Cancellable: ...
 
     def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
-class Served:
+class LoadedModel:
     name: str
-    engine: Engine
+    engine: EngineClient
     tokenizer: Tokenizer
     template: ChatTemplate | None
     controls: ControlsName | None = None  # for requests that name none
     created: int = field(default_factory=lambda: int(time.time()))
     recall: ToolRecall = field(default_factory=ToolRecall)
-    pictures: Pictures = field(default_factory=Pictures)
+    pictures: ImageDecoder = field(default_factory=ImageDecoder)
     warned: set[str] = field(default_factory=set)
 
     def warn_once(self, log: logging.Logger, message: str) -> None:
@@ -59,12 +59,12 @@ class Served:
             raise RequestError(f"{self.name} has no chat template; use /v1/completions.", param="messages")
         return self.template.encode(conversation, self.engine.info.context, self.engine.info.images)
 
-    def decode_images(self, prompt: Prompt) -> tuple[Placed, ...]:
+    def decode_images(self, prompt: Prompt) -> tuple[ImageSpan, ...]:
         info = self.engine.info
         if info.images is None or len(prompt.tokens) >= info.context:  # the engine will refuse such a prompt
             return ()
         return tuple(
-            Placed(start, self.pictures.decode(image, number, info.images))
+            ImageSpan(start, self.pictures.decode(image, number, info.images))
             for number, (start, image) in enumerate(prompt.images, 1)
         )
 
@@ -79,14 +79,16 @@ class Served:
 
 
 @dataclass
-class Service:
+class ModelManager:
     """The server's state. It answers before there is a model, to say that one is loading."""
 
-    served: Served | None = None
+    served: LoadedModel | None = None
     keep_alive_seconds: float = 10.0  # agents give up on a silent stream
-    observers: list[Callable[[Record], None]] = field(default_factory=list)  # told of each ended generation
+    observers: list[Callable[[RequestRecord], None]] = field(
+        default_factory=list
+    )  # told of each ended generation
 
-    def ready(self) -> Served:
+    def ready(self) -> LoadedModel:
         if self.served is None:
             raise UnavailableError("The model is still loading; try again when /health answers 200.")
         return self.served

@@ -14,9 +14,9 @@ from clover_serve.api.protocols.fields import first_fault
 from clover_serve.api.protocols.openai.chat import ChatBody, whole_message
 from clover_serve.chat.deltas import Content
 from clover_serve.core import BackendName, ControlsName, EngineOptions, Event, Failed, Mode, Precision, Tokens
-from clover_serve.frontend.generation import Choice, GenerationError, Step
+from clover_serve.frontend.generation import ChoiceState, GenerationError, ReplyUpdate
 from clover_serve.frontend.loading import start_serving
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.manager import LoadedModel
 from clover_serve.frontend.request import prepare
 from clover_serve.store.resolve import resolve
 from clover_serve.util.errors import CloverError, RequestError
@@ -45,7 +45,7 @@ class Reply:
 class Model:
     """Made by `load`. Any number of threads may use it at once, and their requests share passes."""
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: LoadedModel) -> None:
         self._served = served
         self._close = weakref.finalize(self, served.engine.close)
 
@@ -73,7 +73,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, prompt: Prompt, fields: dict[str, Any]) -> tuple[Choice, Generator[Step]]:
+    def _ask(self, prompt: Prompt, fields: dict[str, Any]) -> tuple[ChoiceState, Generator[ReplyUpdate]]:
         if unknown := fields.keys() - FIELDS:
             raise RequestError(f"{min(unknown)} is not a field. The fields are {', '.join(sorted(FIELDS))}.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -83,9 +83,9 @@ class Model:
             param, message = first_fault(error)
             raise RequestError(message, param=param) from None
         [(request, reader)] = prepare(order, self._served)
-        choice = Choice(0, request, reader, self._served.tokenizer)
+        choice = ChoiceState(0, request, reader, self._served.tokenizer)
 
-        def steps() -> Generator[Step]:
+        def steps() -> Generator[ReplyUpdate]:
             events: SimpleQueue[Event] = SimpleQueue()
             job = self._served.engine.submit(request, events.put)
             try:

@@ -6,7 +6,7 @@ from clover_serve.core import Timings
 
 
 @dataclass(frozen=True)
-class Record:
+class RequestRecord:
     route: str
     outcome: str  # the reply's ending, or "cancelled" or "failed"
     prompt_tokens: int

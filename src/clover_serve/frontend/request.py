@@ -9,11 +9,11 @@ from functools import partial
 from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation, JsonObject
 from clover_serve.chat.grammar import reply_grammar
-from clover_serve.chat.parser import ChatReply, PlainReply, Reply
+from clover_serve.chat.parser import ChatParser, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
 from clover_serve.core import ControlsName, ReplyTags, Request, ThinkingBudget
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.manager import LoadedModel
 from clover_serve.util.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ SUMMARY_ROOM = 4096  # tokens that recalled tools must leave for the reply
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerationRequest:
     """A request in no protocol's terms."""
 
     prompt: Conversation | str | Sequence[int]  # text and tokens are continued as they are
@@ -41,7 +41,7 @@ class Order:
     controls: ControlsName | None = None
 
 
-def prepare(order: Order, served: Served) -> list[tuple[Request, Reply]]:
+def prepare(order: GenerationRequest, served: LoadedModel) -> list[tuple[Request, OutputParser]]:
     """For each copy, the engine's request and the reader for its reply. Too slow for the event loop."""
     served.check_ids([token for token, _ in order.settings.logit_bias], "logit_bias")
     if isinstance(order.prompt, Conversation):
@@ -58,25 +58,27 @@ def prepare(order: Order, served: Served) -> list[tuple[Request, Reply]]:
     return [(replace(request, seed=seed), reader()) for seed in seeds]
 
 
-def controls_of(order: Order, served: Served) -> ControlsName:
+def controls_of(order: GenerationRequest, served: LoadedModel) -> ControlsName:
     """Raw completions and the threshold rule are how people reproduce the authors' results."""
     reproduces = not isinstance(order.prompt, Conversation) or order.settings.accept == "threshold"
     return order.controls or served.controls or ("checkpoint" if reproduces else "agent")
 
 
 def _completion(
-    order: Order, prompt: str | Sequence[int], served: Served
-) -> tuple[Request, Callable[[], Reply]]:
+    order: GenerationRequest, prompt: str | Sequence[int], served: LoadedModel
+) -> tuple[Request, Callable[[], OutputParser]]:
     tokens = tuple(served.encode(prompt) if isinstance(prompt, str) else prompt)
     grammar = None
     if order.schema is not None:
         grammar = reply_grammar(served.tokenizer, thinking=False, schema=order.schema)
     thinking_off = served.tokenizer.last_thinking_tag(tokens) == END_THINK
     request = replace(order.settings, prompt=tokens, thinking_off=thinking_off, grammar=grammar)
-    return request, partial(PlainReply, order.stop)
+    return request, partial(PlainParser, order.stop)
 
 
-def _chat(order: Order, conversation: Conversation, served: Served) -> tuple[Request, Callable[[], Reply]]:
+def _chat(
+    order: GenerationRequest, conversation: Conversation, served: LoadedModel
+) -> tuple[Request, Callable[[], OutputParser]]:
     choice, tokenizer = order.tool_choice, served.tokenizer
     tools = choice.callable(conversation.tools)
     prompt, shows_tools = _render(conversation, order.conversation_key, served)
@@ -118,7 +120,7 @@ def _chat(order: Order, conversation: Conversation, served: Served) -> tuple[Req
         grammar=grammar,
     )
     return request, partial(
-        ChatReply,
+        ChatParser,
         thinking=prompt.thinking,
         tools=tools,
         stop=order.stop,
@@ -128,7 +130,7 @@ def _chat(order: Order, conversation: Conversation, served: Served) -> tuple[Req
     )
 
 
-def _render(conversation: Conversation, key: str | None, served: Served) -> tuple[Prompt, bool]:
+def _render(conversation: Conversation, key: str | None, served: LoadedModel) -> tuple[Prompt, bool]:
     """The prompt, and whether it shows any tools."""
     context = served.engine.info.context
     if key and not conversation.tools and (recalled := served.recall.tools(key, conversation)):

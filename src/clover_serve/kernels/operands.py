@@ -151,7 +151,7 @@ class Codebooks:
     successor: mx.array
 
 
-class Chance(NamedTuple):
+class SamplingArrays(NamedTuple):
     """A request's sampling settings, as arrays so that new values need no new trace."""
 
     filters: mx.array  # float32 [4]: temperature, top-k (0: off), top-p, min-p

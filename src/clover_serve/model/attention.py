@@ -9,10 +9,10 @@ from ..kernels import Kernels
 from ..kernels.operands import HeadWeights, Matrix, Projection
 from ..kernels.packed import packed_bits, packed_width
 from ..kernels.reference.dense import rms_norm
-from .positions import Turns
+from .positions import RopeAngles
 from .scratch import score_bytes
 from .segment import join_rows
-from .state import Part
+from .state import SegmentInputs
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Attention:
         width, dtype = (packed_width(dim, bits), mx.uint32) if bits else (dim, dtype)
         return mx.zeros((1, 2, self.heads.kv_heads, capacity, width), dtype)
 
-    def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
+    def mix(self, kernels: Kernels, projected: mx.array, part: SegmentInputs) -> mx.array:
         if part.turns is None:
             queries, fresh = kernels.split_heads(projected, part.position, self.heads)
         else:
@@ -44,7 +44,7 @@ class Attention:
             return attend_in_tiles(kernels, queries, cache, projected, part)
         return kernels.attend(queries, fresh, cache, part.length, projected, 0, part.kind == "step", None)
 
-    def split_turned(self, projected: mx.array, turns: Turns) -> tuple[mx.array, mx.array]:
+    def split_turned(self, projected: mx.array, turns: RopeAngles) -> tuple[mx.array, mx.array]:
         """As `split_heads`, for rows whose positions do not simply count up."""
         heads, dtype = self.heads, projected.dtype
         cut = projected.reshape(projected.shape[0], -1, heads.key_norm.size).swapaxes(0, 1)
@@ -55,7 +55,7 @@ class Attention:
 
 
 def attend_in_tiles(
-    kernels: Kernels, queries: mx.array, cache: mx.array, gates: mx.array, part: Part
+    kernels: Kernels, queries: mx.array, cache: mx.array, gates: mx.array, part: SegmentInputs
 ) -> mx.array:
     """A chunk's attention, for as many queries at a time as the budget has room for the scores of.
 

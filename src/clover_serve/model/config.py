@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 MODEL_TYPES = ("clover_moe", "qwen3_5_moe", "qwen3_5")
 BLOCK_SIZES = (1, 2, 4, 8, 16, 32)
@@ -25,7 +25,7 @@ class AttentionShape:
     ]  # how many pairs turn by an image row's time, its place down, and its place across
 
     @classmethod
-    def read(cls, fields: Fields, rotated_share: float) -> "AttentionShape":
+    def read(cls, fields: JsonFields, rotated_share: float) -> "AttentionShape":
         fields.one_of("attention_bias", False)
         fields.one_of("hidden_act", "silu")
         rope = fields.section("rope_parameters").over(fields.section("rope_scaling")).over(fields)
@@ -53,7 +53,7 @@ class DeltaShape:
     taps: int
 
     @classmethod
-    def read(cls, fields: Fields) -> "DeltaShape":
+    def read(cls, fields: JsonFields) -> "DeltaShape":
         key_heads, value_heads = (
             fields.integer("linear_num_key_heads"),
             fields.integer("linear_num_value_heads"),
@@ -72,7 +72,7 @@ class MoeShape:
     shared_width: int  # 0: no shared expert
 
     @classmethod
-    def read(cls, fields: Fields) -> "MoeShape":
+    def read(cls, fields: JsonFields) -> "MoeShape":
         experts, top_k = fields.integer("num_experts"), fields.integer("num_experts_per_tok")
         fields.require(top_k <= experts, "num_experts_per_tok", "at most num_experts")
         fields.one_of("norm_topk_prob", True)
@@ -92,7 +92,7 @@ class PreviewConfig:
     coreset_top_p: float | None
 
     @classmethod
-    def read(cls, fields: Fields) -> "PreviewConfig":
+    def read(cls, fields: JsonFields) -> "PreviewConfig":
         top_p = fields.number("moe_block_coreset_top_p", 0.9, least=1e-6, most=1)
         return cls(
             mask_id=read_mask_id(fields),
@@ -126,7 +126,7 @@ class TargetConfig:
         )
 
     @classmethod
-    def read(cls, top: Fields) -> "TargetConfig":
+    def read(cls, top: JsonFields) -> "TargetConfig":
         kind = str(top.get("model_type")).removesuffix("_text")
         top.require(kind in MODEL_TYPES, "model_type", "one of " + ", ".join(MODEL_TYPES))
         fields = top.section("text_config").over(top)
@@ -150,19 +150,19 @@ class TargetConfig:
         )
 
 
-def read_mask_id(fields: Fields) -> int:
+def read_mask_id(fields: JsonFields) -> int:
     mask_id = fields.integer("mask_token_id", least=0)
     fields.require(mask_id < fields.integer("vocab_size"), "mask_token_id", "below vocab_size")
     return mask_id
 
 
-def read_layer_count(fields: Fields) -> int:
+def read_layer_count(fields: JsonFields) -> int:
     layers = fields.integer("num_hidden_layers")
     fields.require(layers <= 1024, "num_hidden_layers", "at most 1024")
     return layers
 
 
-def read_layer_kinds(fields: Fields) -> tuple[bool, ...]:
+def read_layer_kinds(fields: JsonFields) -> tuple[bool, ...]:
     layers, kinds = read_layer_count(fields), fields.get("layer_types")
     if kinds is None:
         interval = fields.integer("full_attention_interval", 4)

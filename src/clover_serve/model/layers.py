@@ -10,7 +10,7 @@ from ..kernels import Kernels
 from ..kernels.operands import TAPE_ROWS, DeltaWeights, Matrix, PreviewWeights, Projection, Recurrent
 from .attention import Attention
 from .segment import join_rows, split_rows
-from .state import Part, int32
+from .state import SegmentInputs, int32
 
 
 def project(kernels: Kernels, x: mx.array, projection: Projection) -> mx.array:
@@ -18,7 +18,7 @@ def project(kernels: Kernels, x: mx.array, projection: Projection) -> mx.array:
     return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
 
 
-def by_part(x: mx.array, parts: Sequence[Part]) -> list[tuple[mx.array, Part]]:
+def by_part(x: mx.array, parts: Sequence[SegmentInputs]) -> list[tuple[mx.array, SegmentInputs]]:
     return list(zip(split_rows(x, [part.rows for part in parts]), parts, strict=True))
 
 
@@ -37,7 +37,7 @@ class DeltaNet:
             tape=mx.zeros((weights.history + TAPE_ROWS, weights.tape_columns), dtype),
         )
 
-    def mix(self, kernels: Kernels, projected: mx.array, part: Part) -> mx.array:
+    def mix(self, kernels: Kernels, projected: mx.array, part: SegmentInputs) -> mx.array:
         state = part.recurrent[self.slot]
         if part.kind == "block":
             assert self.preview is not None
@@ -59,7 +59,7 @@ class Mlp:
     gate_up: Matrix
     down: Matrix
 
-    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[Part] = ()) -> mx.array:
+    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[SegmentInputs] = ()) -> mx.array:
         return kernels.linear(kernels.gated_linear(x, self.gate_up), self.down)
 
 
@@ -76,7 +76,7 @@ class Moe:
     shared: bool
     coreset_top_p: float | None
 
-    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[Part] = ()) -> mx.array:
+    def __call__(self, kernels: Kernels, x: mx.array, parts: Sequence[SegmentInputs] = ()) -> mx.array:
         """Without parts, the rows are causal and all live."""
         logits = project(kernels, x, self.router)
         routes = [
@@ -89,11 +89,13 @@ class Moe:
         return (routed + weights[:, -1:] * self.apart(kernels, x)).astype(x.dtype)
 
     def weighted_sum(
-        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, parts: Sequence[Part]
+        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, parts: Sequence[SegmentInputs]
     ) -> mx.array:
         return kernels.experts(x, ids, weights, self.gate_up, self.down)
 
-    def route(self, kernels: Kernels, logits: mx.array, part: Part | None) -> tuple[mx.array, mx.array]:
+    def route(
+        self, kernels: Kernels, logits: mx.array, part: SegmentInputs | None
+    ) -> tuple[mx.array, mx.array]:
         top_p = self.coreset_top_p if part and part.kind == "block" else None
         return kernels.route(
             logits, part.live if part else None, self.experts, self.top_k, self.shared, top_p

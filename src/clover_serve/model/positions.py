@@ -13,11 +13,11 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from ..core import Placed
+from ..core import ImageSpan
 from .config import AttentionShape
 
 
-class Turns(NamedTuple):
+class RopeAngles(NamedTuple):
     """A rotary embedding with an angle of its own for each row and pair."""
 
     cos: mx.array  # [rows, pairs]
@@ -35,7 +35,7 @@ class Turns(NamedTuple):
         return mx.concatenate([*(half.astype(x.dtype) for half in turned), rest], axis=-1)
 
 
-def lag_at(images: Sequence[Placed], index: int) -> int:
+def lag_at(images: Sequence[ImageSpan], index: int) -> int:
     """How far behind its index the text there stands."""
     return sum(
         image.picture.tokens - max(image.picture.rows, image.picture.columns)
@@ -44,7 +44,7 @@ def lag_at(images: Sequence[Placed], index: int) -> int:
     )
 
 
-def positions(images: Sequence[Placed], start: int, stop: int) -> npt.NDArray[np.int_]:
+def positions(images: Sequence[ImageSpan], start: int, stop: int) -> npt.NDArray[np.int_]:
     """[3, rows] for the prompt's rows from `start` to `stop`."""
     places = np.tile(np.arange(start, stop) - lag_at(images, start), (3, 1))
     for image in images:
@@ -58,20 +58,20 @@ def positions(images: Sequence[Placed], start: int, stop: int) -> npt.NDArray[np
 
 
 @dataclass(frozen=True)
-class Inlay:
+class ImageEmbeddings:
     """The images in a chunk of the prompt. It cannot run until the engine has put their rows in `encoded`."""
 
-    images: Sequence[Placed]  # all of the prompt's
+    images: Sequence[ImageSpan]  # all of the prompt's
     start: int
     stop: int
     encoded: dict[bytes, mx.array]  # by digest: [tokens, hidden]
 
     @property
-    def own(self) -> list[Placed]:
+    def own(self) -> list[ImageSpan]:
         return [image for image in self.images if image.start < self.stop and self.start < image.end]
 
     @property
-    def missing(self) -> list[Placed]:
+    def missing(self) -> list[ImageSpan]:
         return [image for image in self.own if image.picture.digest not in self.encoded]
 
     def laid_into(self, embedded: mx.array) -> mx.array:
@@ -84,9 +84,11 @@ class Inlay:
             done = last
         return mx.concatenate([*pieces, embedded[done - self.start :]])
 
-    def turns(self, shape: AttentionShape) -> Turns:
+    def turns(self, shape: AttentionShape) -> RopeAngles:
         """The three positions take turns along a head's pairs, and time has those that are left over."""
         pairs = np.arange(shape.rotated_dims // 2)
         axes = np.where(pairs < 3 * np.take(shape.sections, pairs % 3), pairs % 3, 0)
         places = positions(self.images, self.start, self.stop)[axes].T
-        return Turns.by(places.astype(np.float32) * (1 / np.array(shape.periods())))  # rounded as for text
+        return RopeAngles.by(
+            places.astype(np.float32) * (1 / np.array(shape.periods()))
+        )  # rounded as for text

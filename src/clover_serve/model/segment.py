@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import mlx.core as mx
 
 from ..kernels.operands import Recurrent
-from .positions import Inlay
+from .positions import ImageEmbeddings
 
 Kind = Literal["chunk", "step", "block"]
 """chunk: causal rows that are certain. step: causal rows that may be rejected. block: rows that see each other."""
@@ -17,7 +17,7 @@ ALL_ROWS = slice(None)
 
 
 class Network(Protocol):
-    def run(self, segments: Sequence["Segment"]) -> list["Trace"]:
+    def run(self, segments: Sequence["Segment"]) -> list["ForwardOutput"]:
         """One pass over the segments' rows, unpadded. It changes no committed state, and may be lazy."""
 
 
@@ -35,11 +35,11 @@ class Segment:
     cuts: tuple[
         int, ...
     ] = ()  # rising counts of a chunk's rows, after which its recurrent state is wanted too
-    inlay: Inlay | None = None  # the images among a chunk's rows
+    inlay: ImageEmbeddings | None = None  # the images among a chunk's rows
 
 
 @dataclass(frozen=True)
-class Trace:
+class ForwardOutput:
     """What a pass computed for one segment."""
 
     logits: mx.array  # [logit rows, vocabulary]
@@ -52,7 +52,7 @@ class Trace:
 
 
 Result = TypeVar("Result")
-Passes = Generator[Segment, Trace, Result]
+Passes = Generator[Segment, ForwardOutput, Result]
 """Work that needs passes, and ends in a result."""
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ..kernels.operands import MAX_STEP_ROWS, Recurrent
-from .positions import Inlay, Turns
+from .positions import ImageEmbeddings, RopeAngles
 from .scratch import ScratchBudget
-from .segment import Kind, Trace
+from .segment import ForwardOutput, Kind
 
 CACHE_ROW_MULTIPLE = 256
 
@@ -37,7 +37,7 @@ def cache_capacity(rows: int, smallest: int, context: int) -> int:
     return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_STEP_ROWS, rows))
 
 
-Notes = dict[str, mx.array]
+DrafterState = dict[str, mx.array]
 """What a drafter needs to carry on from a position, under keys of its own."""
 
 
@@ -51,7 +51,7 @@ class RestorePoint:
     length: int
     recurrent: Sequence[Recurrent]
     kept: int
-    notes: Notes
+    notes: DrafterState
 
     @property
     def arrays(self) -> list[mx.array]:
@@ -63,7 +63,7 @@ class RestorePoint:
 
 
 @dataclass
-class State:
+class SequenceState:
     """A pass writes its keys and values past `length`, where they mean nothing until a commit moves it."""
 
     recurrent: list[Recurrent]  # per DeltaNet layer
@@ -78,10 +78,10 @@ class State:
         """int32 [1]: where the next row stands, for the rotary embedding."""
         return self.length - self.lag if self.lag else self.length
 
-    def commit_chunk(self, trace: Trace, end: int) -> None:
+    def commit_chunk(self, trace: ForwardOutput, end: int) -> None:
         self.recurrent, self.kept, self.length = list(trace.recurrent), int32(0), int32(end)
 
-    def commit_step(self, trace: Trace, count: mx.array) -> None:
+    def commit_step(self, trace: ForwardOutput, count: mx.array) -> None:
         """Keep the first `count` rows. The rest need no undoing."""
         self.recurrent, self.kept, self.length = list(trace.recurrent), count, self.length + count
 
@@ -109,7 +109,7 @@ class State:
         return [self.recurrent, self.caches, self.length]
 
 
-class Part(NamedTuple):
+class SegmentInputs(NamedTuple):
     """A segment as a compiled pass takes it: arrays and plain values. Layers replace the lists' entries."""
 
     kind: Kind
@@ -123,8 +123,8 @@ class Part(NamedTuple):
     caches: list[mx.array]
     cuts: tuple[int, ...]
     at_cuts: list[list[Recurrent]]  # [cut][layer], filled as the pass goes
-    inlay: Inlay | None  # only a chunk has these two, and no chunk is compiled
-    turns: Turns | None  # in place of `position`
+    inlay: ImageEmbeddings | None  # only a chunk has these two, and no chunk is compiled
+    turns: RopeAngles | None  # in place of `position`
     budget: ScratchBudget | None  # the whole pass's. A compiled pass is short, and has none
 
     @property

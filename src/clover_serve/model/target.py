@@ -11,8 +11,8 @@ from .attention import Attention
 from .config import TargetConfig
 from .layers import DeltaNet, Layer, by_part, project
 from .scratch import ScratchBudget
-from .segment import Segment, Trace, join_rows, split_rows, take_rows
-from .state import CACHE_ROW_MULTIPLE, Part, State, cache_capacity, int32
+from .segment import ForwardOutput, Segment, join_rows, split_rows, take_rows
+from .state import CACHE_ROW_MULTIPLE, SegmentInputs, SequenceState, cache_capacity, int32
 
 COMPILED_CACHE_ROWS = 4096
 """Where passes are compiled, caches start this large, so that a short exchange meets only warmed-up traces."""
@@ -35,7 +35,7 @@ class Target:
     def smallest_cache(self) -> int:
         return COMPILED_CACHE_ROWS if self.kernels.compiling else CACHE_ROW_MULTIPLE
 
-    def new_state(self, context: int, rows: int = 0) -> State:
+    def new_state(self, context: int, rows: int = 0) -> SequenceState:
         capacity = cache_capacity(rows, self.smallest_cache, context)
         mixers = [layer.mixer for layer in self.layers]
         recurrent = [mixer.empty_state(self.dtype) for mixer in mixers if isinstance(mixer, DeltaNet)]
@@ -44,9 +44,9 @@ class Target:
             for mixer in mixers
             if isinstance(mixer, Attention)
         ]
-        return State(recurrent, caches, kept=int32(0), length=int32(0), context=context)
+        return SequenceState(recurrent, caches, kept=int32(0), length=int32(0), context=context)
 
-    def run(self, segments: Sequence[Segment]) -> list[Trace]:
+    def run(self, segments: Sequence[Segment]) -> list[ForwardOutput]:
         alone = len(segments) == 1
         repeats = alone and segments[0].kind != "chunk"  # other shapes vary too much to be worth a trace
         budget = None if repeats else ScratchBudget(self.most_pending)
@@ -61,13 +61,13 @@ class Target:
         for segment, part in zip(segments, parts, strict=True):
             segment.state.caches = part.caches
         return [
-            Trace(logits, h, tapped, part.recurrent, alone, part.at_cuts, final)
+            ForwardOutput(logits, h, tapped, part.recurrent, alone, part.at_cuts, final)
             for logits, h, tapped, part, final in zip(
                 all_logits, wanted, all_taps, parts, finals, strict=True
             )
         ]
 
-    def forward(self, parts: list[Part]) -> tuple[mx.array, mx.array | None, list[Part]]:
+    def forward(self, parts: list[SegmentInputs]) -> tuple[mx.array, mx.array | None, list[SegmentInputs]]:
         """All rows after the final norm, their taps, and the parts with their layers' new states."""
         kernels, eps = self.kernels, self.config.eps
         x = kernels.embed(join_rows([part.tokens for part in parts]), self.embedding, self.dtype)
@@ -106,10 +106,10 @@ class Target:
         return self.kernels.linear(hidden, self.head)
 
 
-def open_part(segment: Segment, config: TargetConfig, budget: ScratchBudget | None = None) -> Part:
-    state: State = segment.state
+def open_part(segment: Segment, config: TargetConfig, budget: ScratchBudget | None = None) -> SegmentInputs:
+    state: SequenceState = segment.state
     state.reserve(segment.start + segment.tokens.shape[0])
-    return Part(
+    return SegmentInputs(
         kind=segment.kind,
         tokens=segment.tokens,
         live=segment.live,

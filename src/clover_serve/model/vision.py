@@ -8,12 +8,12 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
-from ..core import Picture
+from ..core import Image
 from ..kernels import Kernels
 from ..kernels.operands import Matrix
-from .positions import Turns
+from .positions import RopeAngles
 from .state import int32
 
 EPS = 1e-6
@@ -41,7 +41,7 @@ class VisionConfig:
     out: int
 
     @classmethod
-    def read(cls, fields: Fields) -> "VisionConfig":
+    def read(cls, fields: JsonFields) -> "VisionConfig":
         fields.one_of("hidden_act", "gelu_pytorch_tanh")
         fields.one_of("deepstack_visual_indexes", [])
         fields.one_of("in_channels", CHANNELS)
@@ -79,7 +79,7 @@ class LayerNorm:
 
 
 @dataclass(frozen=True)
-class Block:
+class VisionBlock:
     norm1: LayerNorm
     qkv: Linear
     proj: Linear
@@ -103,7 +103,7 @@ class Tower:
     on_gpu: bool
     patch_embed: Linear
     pos_embed: mx.array  # [table side, table side, hidden]
-    blocks: list[Block]
+    blocks: list[VisionBlock]
     merger: Merger
 
     @property
@@ -120,7 +120,7 @@ class Tower:
             config.heads * patches + 8 * config.mlp_width
         )
 
-    def encode(self, picture: Picture) -> Encoding:
+    def encode(self, picture: Image) -> Encoding:
         """A large picture takes seconds, so each layer goes piece by piece, and others may run in between."""
         config, kernels = self.config, self.kernels
         patches, places = cut_patches(picture, config)
@@ -169,7 +169,7 @@ class Tower:
             x = x + self.pos_embed[row, column] * mx.array(weight.astype(np.float32))
         return x.astype(self.dtype)
 
-    def split_heads(self, projected: mx.array, turns: Turns) -> tuple[mx.array, mx.array]:
+    def split_heads(self, projected: mx.array, turns: RopeAngles) -> tuple[mx.array, mx.array]:
         """The queries [heads, patches, head dim], and the keys and values stacked on a new first axis."""
         q, k, v = projected.reshape(projected.shape[0], 3, self.config.heads, -1).transpose(1, 2, 0, 3)
         q, kv = turns.rotate(q), mx.stack([turns.rotate(k), v])
@@ -192,7 +192,7 @@ class Tower:
         )
 
 
-def cut_patches(picture: Picture, config: VisionConfig) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.int_]]:
+def cut_patches(picture: Image, config: VisionConfig) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.int_]]:
     """[patches, channels, pixels] with each token's patches together, and each one's row and column."""
     rows, columns, merge, side = picture.rows, picture.columns, config.merge, config.patch
     pixels = np.frombuffer(picture.pixels, np.uint8).reshape(
@@ -211,10 +211,10 @@ def pixel_values(patches: npt.NDArray[np.uint8]) -> mx.array:
     return mx.array(frames.astype(np.float32) / 127.5 - 1)
 
 
-def patch_turns(places: npt.NDArray[np.int_], head_dim: int) -> Turns:
+def patch_turns(places: npt.NDArray[np.int_], head_dim: int) -> RopeAngles:
     """Half of a head's pairs turn by the patch's row, and half by its column."""
     count = head_dim // 4
-    return Turns.by((places[:, :, None] * THETA ** (-np.arange(count) / count)).reshape(len(places), -1))
+    return RopeAngles.by((places[:, :, None] * THETA ** (-np.arange(count) / count)).reshape(len(places), -1))
 
 
 def tanh_gelu(x: mx.array) -> mx.array:

@@ -19,7 +19,7 @@ from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import MAX_STEP_ROWS, Matrix
 from clover_serve.model.layers import Moe
 from clover_serve.model.segment import Kind
-from clover_serve.model.state import Part
+from clover_serve.model.state import SegmentInputs
 from clover_serve.model.target import Target
 
 from .slots import NOWHERE, Ids, Slots
@@ -74,7 +74,7 @@ class ExpertCache:
         pace = self._paces[kind]
         return self.layers * pace.seconds / pace.rows if pace.rows else self.cold_row_seconds
 
-    def observe(self, parts: Sequence[Part], hits: int, misses: int, seconds: float) -> None:
+    def observe(self, parts: Sequence[SegmentInputs], hits: int, misses: int, seconds: float) -> None:
         """Told what one layer did."""
         if self.rehearsing:
             return
@@ -113,7 +113,7 @@ class CachedMoe(Moe):
         self.cache.cold_row_seconds += misses * (time.perf_counter() - start) / len(self.held.entries)
 
     def weighted_sum(
-        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, parts: Sequence[Part]
+        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, parts: Sequence[SegmentInputs]
     ) -> mx.array:
         cache, slots = self.cache, self.slots
         last, cache.last = cache.last, None  # if it fails, it fails once

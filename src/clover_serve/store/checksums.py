@@ -9,7 +9,7 @@ from pathlib import Path
 
 from clover_serve.util.disk import sha256
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields, read_small
+from clover_serve.util.json_fields import JsonFields, read_small
 
 from .names import is_weights
 
@@ -26,7 +26,7 @@ def listed(folder: Path) -> dict[str, str]:
         text = read_small(folder / "SHA256SUMS").decode("utf-8-sig", errors="replace")
         sums = {name: digest.lower() for digest, name in SUMS_LINE.findall(text)}
     with suppress(CloverError):
-        files = Fields.read(folder / "conversion.json").get("files")
+        files = JsonFields.read(folder / "conversion.json").get("files")
         for name, entry in files.items() if isinstance(files, dict) else ():
             if isinstance(entry, dict) and SHA256.fullmatch(str(entry.get("sha256"))):
                 sums[name] = entry["sha256"]

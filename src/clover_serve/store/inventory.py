@@ -21,7 +21,7 @@ from .tuned import tuned_roots
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoreEntry:
     """`name` is what `remove` takes."""
 
     name: str
@@ -30,15 +30,17 @@ class Entry:
     state: str
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[StoreEntry]:
     receipts = {receipt.source: receipt for receipt in all_receipts()}
     for name, (source, drafter) in NAMED_MODELS.items():
         if receipt := receipts.pop(source, None):
             yield _download_entry(name, "model", receipt)
         elif name == "demo":
-            yield Entry(name, "model", _folder_size(Path(source)) + _folder_size(Path(drafter)), "built in")
+            yield StoreEntry(
+                name, "model", _folder_size(Path(source)) + _folder_size(Path(drafter)), "built in"
+            )
         else:
-            yield Entry(name, "model", 0, "not downloaded")
+            yield StoreEntry(name, "model", 0, "not downloaded")
     drafters = {drafter for _, drafter in NAMED_MODELS.values()}
     for source, receipt in receipts.items():
         yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
@@ -47,7 +49,7 @@ def entries() -> Iterator[Entry]:
         whole = (
             folder / (TUNING_RECORD if tuned else "config.json")
         ).exists() and folder.suffix != ".incomplete"
-        yield Entry(
+        yield StoreEntry(
             name,
             "tuned drafter" if tuned else "import",
             _folder_size(folder),
@@ -121,7 +123,7 @@ def _imports_of(gguf: Path) -> list[Path]:
     ]
 
 
-def _download_entry(name: str, kind: str, receipt: Receipt) -> Entry:
+def _download_entry(name: str, kind: str, receipt: Receipt) -> StoreEntry:
     blobs = receipt.blobs
     size = 0
     for file in receipt.sizes:
@@ -130,7 +132,7 @@ def _download_entry(name: str, kind: str, receipt: Receipt) -> Entry:
             *((blobs[file], hub.partial_file(blobs[file])) if file in blobs else ()),
         ]
         size += next(filter(None, map(file_size, places)), 0)
-    return Entry(name, kind, size, "ready" if receipt.whole else f"partial, of {amount(receipt.size)}")
+    return StoreEntry(name, kind, size, "ready" if receipt.whole else f"partial, of {amount(receipt.size)}")
 
 
 def _folder_size(folder: Path) -> int:

@@ -4,7 +4,7 @@ import tomllib
 from importlib.resources import files
 
 from ..chat.conversation import Conversation, Message, Tool, ToolCall
-from .data import Entry
+from .data import PromptEntry
 
 AGENT = (
     "You are a coding agent working in the user's repository. Look before you edit, and keep answers short."
@@ -24,7 +24,7 @@ TOOLS = (
 )
 
 
-def builtin_entries() -> list[Entry]:
+def builtin_entries() -> list[PromptEntry]:
     sets = tomllib.loads(files(__package__).joinpath("prompts.toml").read_text(encoding="utf-8"))
     turns: list[tuple[tuple[Message, ...], tuple[Tool, ...]]] = []
     for name in ("code", "reasoning", "writing"):
@@ -37,7 +37,7 @@ def builtin_entries() -> list[Entry]:
         turns.append(((*asked, call, Message("tool", edit["text"])), TOOLS))
     # A reply that thinks is often cut off before its answer, so every other one is asked not to.
     return [
-        Entry(
+        PromptEntry(
             Conversation(messages, tools, {"enable_thinking": index % 2 == 0}), f"built-in prompt {index + 1}"
         )
         for index, (messages, tools) in enumerate(turns)

@@ -34,19 +34,19 @@ SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 EXPECTED = 'Write it as {"prompt": "..."} or {"messages": [...]}, or remove it.'
 
 
-class Entry(NamedTuple):
+class PromptEntry(NamedTuple):
     conversation: Conversation  # it ends where the target is to answer
     place: str  # for messages: the file and the line
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[PromptEntry]:
     text = read_text(path)
     is_json = path.suffix.lower() in JSON_SUFFIXES or LOOKS_LIKE_JSON.match(text)
     entries = []
     for line, record in json_records(path, text) if is_json else text_records(path, text):
         place = f"{path}, line {line}"
         try:
-            entries.append(Entry(as_conversation(record), place))
+            entries.append(PromptEntry(as_conversation(record), place))
         except ValidationError as error:
             fault = error.errors()[0]
             field = ".".join(map(str, fault["loc"])) or "a message or tool"

@@ -13,12 +13,12 @@ DECAY = 0.75
 """Each draft counts this much of the one before it, since it is of use only if that one is accepted."""
 
 
-class Marks(NamedTuple):
+class DraftScores(NamedTuple):
     loss: mx.array
     accepted: mx.array  # [samples, blocks]: how many drafts of the greedy chain the target would keep
 
 
-def mark(student: Student, changes: Changes, batch: Batch, penalties: mx.array) -> Marks:
+def mark(student: Student, changes: Changes, batch: Batch, penalties: mx.array) -> DraftScores:
     """Two cross-entropies: the head's, which puts the right token on the shortlist, and the selector's.
 
     Both take the shortlist's scores after the penalties, as the server does, so the drafter need not learn those.
@@ -43,7 +43,7 @@ def mark(student: Student, changes: Changes, batch: Batch, penalties: mx.array) 
     weights = batch.real * DECAY ** mx.arange(batch.real.shape[-1])
     chosen = mx.take_along_axis(right, mx.stop_gradient(scores).argmax(axis=-1, keepdims=True), axis=-1)
     hits = chosen.squeeze(-1) & listed & batch.real
-    return Marks(
+    return DraftScores(
         loss=((head_loss + selector_loss) * weights).sum() / weights.sum(),
         accepted=mx.cumprod(hits.astype(mx.int32), axis=-1).sum(axis=-1),
     )

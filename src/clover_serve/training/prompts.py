@@ -10,7 +10,7 @@ from clover_serve.util.errors import CloverError, RequestError
 
 from ..chat.template import ChatTemplate
 from ..chat.tokenizer import Tokenizer
-from .data import Entry
+from .data import PromptEntry
 from .teacher import Example
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Split(NamedTuple):
     held_out: list[Example]
 
 
-def encode(model: Path, entries: Sequence[Entry], context: int) -> dict[Example, str]:
+def encode(model: Path, entries: Sequence[PromptEntry], context: int) -> dict[Example, str]:
     """As the server would render them, each once, with its place. One that fills the context is left out."""
     if (template := ChatTemplate.load(model, Tokenizer.load(model))) is None:
         raise CloverError(

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from clover_serve.model.draft.dflash_config import DFlash2Config
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from ..core import EngineOptions
 from ..model.config import TargetConfig
@@ -33,8 +33,8 @@ def train_drafter(
     The target answers those examples that have no reply, in up to `max_tokens`. A step takes 64 of the replies'
     tokens as anchors, or up to 512 if samples are long, so `epochs` sets the time.
     """
-    target = TargetConfig.read(Fields.read(model / "config.json"))
-    shape = DFlash2Config.read(Fields(config, "the drafter's config"), target)
+    target = TargetConfig.read(JsonFields.read(model / "config.json"))
+    shape = DFlash2Config.read(JsonFields(config, "the drafter's config"), target)
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         write_drafter(work / "random", config, random_weights(shape, target.hidden, target.vocabulary, seed))

@@ -14,7 +14,7 @@ import numpy as np
 from clover_serve.model.draft.dflash2 import DFlash2
 from clover_serve.store.tuned import CONFIG, WEIGHTS
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from ..core import EngineOptions
 from ..kernels import Kernels
@@ -42,7 +42,7 @@ class Student:
         checkpoint = Checkpoint.open(options, Kernels())  # never read, but for the embedding and the head
         assert isinstance(checkpoint.drafter, DFlash2)
         self.config = checkpoint.drafter.config
-        self.config_json = dict(Fields.read(options.drafter / CONFIG).values)
+        self.config_json = dict(JsonFields.read(options.drafter / CONFIG).values)
         self.hidden = checkpoint.target.config.hidden
         # MLX's CPU back end has a fast product for float32 only.
         self.dtype = mx.bfloat16 if on_gpu() and options.dtype != "float32" else mx.float32

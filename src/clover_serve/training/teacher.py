@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from tqdm import tqdm
 
-from clover_serve.decoding.output import Reply
+from clover_serve.decoding.output import SequenceOutput
 from clover_serve.model.draft.dflash2 import DFlash2
 
 from ..core import EngineOptions, Request
@@ -47,7 +47,7 @@ class Teacher:
         del self.modes
         release_memory()
 
-    def answer(self, example: Example, width: int | None = None) -> Reply:
+    def answer(self, example: Example, width: int | None = None) -> SequenceOutput:
         """With the model's own sampling and controls. With a `width`, every cycle verifies that many rows."""
         request = Request(
             example.prompt,

@@ -10,12 +10,12 @@ from clover_serve.model.draft.dflash_config import DFlash2Config, is_dflash2
 from clover_serve.store.tuned import fingerprint, install, tuned_drafter, tuned_folder
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from ..core import EngineOptions
 from ..model.config import TargetConfig
 from ..weights.files import weight_files
-from .data import Entry
+from .data import PromptEntry
 from .fit import Recipe, Trainer
 from .prompts import Split, check_room, encode, split
 from .samples import Sample, sample_bytes
@@ -27,19 +27,21 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     before: float  # tokens per cycle
     after: float
     prompts: int  # that they were measured on
     installed: Path | None
 
 
-def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_tokens: int) -> Outcome:
+def tune(
+    options: EngineOptions, entries: Sequence[PromptEntry], recipe: Recipe, max_tokens: int
+) -> TuningResult:
     """Training starts from the pair's installed drafter if there is one, as that is the one to beat."""
     if options.drafter is None:
         raise CloverError("This model has no drafter to tune. Give a DFlash2 drafter with --drafter.")
-    target = TargetConfig.read(Fields.read(options.model / "config.json"))
-    if not is_dflash2(fields := Fields.read(options.drafter / "config.json")):
+    target = TargetConfig.read(JsonFields.read(options.model / "config.json"))
+    if not is_dflash2(fields := JsonFields.read(options.drafter / "config.json")):
         raise CloverError(
             f"{options.drafter} is not a DFlash2 drafter, and no other kind can be tuned. Give one with --drafter."
         )
@@ -71,7 +73,7 @@ def tune(options: EngineOptions, entries: Sequence[Entry], recipe: Recipe, max_t
         else:
             shutil.rmtree(built)
             log.info("The replies (%s) stay in %s for another try.", amount(bytes_in(work)), work)
-    return Outcome(before, after, len(prompts.held_out), destination if after > before else None)
+    return TuningResult(before, after, len(prompts.held_out), destination if after > before else None)
 
 
 def study(

@@ -58,7 +58,7 @@ def _whole(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Fields:
+class JsonFields:
     """A JSON object. `null` means absent, and a value without a default is required."""
 
     values: Mapping[str, Any]
@@ -83,12 +83,12 @@ class Fields:
     def section(self, key: str) -> "Fields":
         values = self.get(key, {})
         self.require(isinstance(values, dict), key, "an object")
-        return Fields(values, self.source)
+        return JsonFields(values, self.source)
 
     def over(self, other: "Fields") -> "Fields":
         """These values, with the other's where they are absent."""
         given = {key: value for key, value in self.values.items() if value is not None}
-        return Fields({**other.values, **given}, self.source)
+        return JsonFields({**other.values, **given}, self.source)
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = _whole(self.get(key, default))

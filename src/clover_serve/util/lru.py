@@ -13,7 +13,7 @@ class Sized(Protocol):
 Value = TypeVar("Value", bound=Sized)
 
 
-class Recent(Generic[Value]):
+class LRUCache(Generic[Value]):
     """Values by digest. The least recently used go first. Any thread may call it."""
 
     def __init__(self, limit: int) -> None:

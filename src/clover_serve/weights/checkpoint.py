@@ -9,7 +9,7 @@ from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.dflash_config import read_drafter_config
 from clover_serve.model.draft.mtp import Mtp
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from ..core import EngineOptions
 from ..kernels import Kernels
@@ -28,14 +28,14 @@ log = logging.getLogger(__name__)
 class Checkpoint:
     target: Target
     drafter: DFlash | None
-    generation: Fields  # generation_config.json, empty if there is none
+    generation: JsonFields  # generation_config.json, empty if there is none
     unread: dict[str, Tensors]
     tokenizer: Path | None = None
     mtp: Mtp | None = None
 
     @classmethod
     def open(cls, options: EngineOptions, kernels: Kernels) -> "Checkpoint":
-        config = TargetConfig.read(Fields.read(options.model / "config.json"))
+        config = TargetConfig.read(JsonFields.read(options.model / "config.json"))
         stored = open_tensors(options.model)
         tensors = target_tensors(options.model, stored, options.dtype)
         target = build_target(config, tensors, kernels, options.history_decay)
@@ -55,7 +55,7 @@ class Checkpoint:
         return checkpoint
 
     def _open_drafter(self, folder: Path) -> None:
-        fields = Fields.read(folder / "config.json")
+        fields = JsonFields.read(folder / "config.json")
         if fields.get("model_type") == MODEL_TYPE:
             self._open_mtp(folder, open_tensors(folder), trunk={})
             return
@@ -95,5 +95,5 @@ class Checkpoint:
             self.unread.pop(part).read(f"Loading the {part}")
 
 
-def read_optional(path: Path) -> Fields:
-    return Fields.read(path) if path.exists() or path.is_symlink() else Fields({}, str(path))
+def read_optional(path: Path) -> JsonFields:
+    return JsonFields.read(path) if path.exists() or path.is_symlink() else JsonFields({}, str(path))

@@ -6,7 +6,7 @@ import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import LARGEST_FILE, Fields
+from clover_serve.util.json_fields import LARGEST_FILE, JsonFields
 
 INDEX = "model.safetensors.index.json"
 AGAIN = "Download or convert the model again."
@@ -35,7 +35,7 @@ def weight_files(folder: Path) -> list[Path]:
         if files := sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(".")):
             return files
         raise CloverError(f"{folder} has no .safetensors files. Give a model's folder, or download it again.")
-    index = Fields.read(folder / INDEX)
+    index = JsonFields.read(folder / INDEX)
     names = list(index.section("weight_map").values.values())
     plain = all(isinstance(name, str) and name.isprintable() and Path(name).name == name for name in names)
     index.require(bool(names) and plain, "weight_map", "a map to files in the same folder")

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from clover_serve.model.draft.dflash_config import DFlash2Config
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from ..kernels import Kernels
 from ..kernels.operands import Matrix
@@ -70,12 +70,14 @@ POOL = 1_000_003
 
 def synthetic_checkpoint(kernels: Kernels, shallow: bool) -> Checkpoint:
     """In the published pack's formats. As with any checkpoint, nothing takes memory until it is read."""
-    config = TargetConfig.read(Fields(SHALLOW_CLOVER if shallow else CLOVER, "Clover"))
-    drafter_config = DFlash2Config.read(Fields(SHALLOW_DFLASH2 if shallow else DFLASH2, "DFlash2"), config)
+    config = TargetConfig.read(JsonFields(SHALLOW_CLOVER if shallow else CLOVER, "Clover"))
+    drafter_config = DFlash2Config.read(
+        JsonFields(SHALLOW_DFLASH2 if shallow else DFLASH2, "DFlash2"), config
+    )
     unread: dict[str, Tensors] = {"model": RandomTensors(), "drafter": RandomTensors()}
     target = build_target(config, unread["model"], kernels, history_decay=False)
     drafter = build_dflash(drafter_config, unread["drafter"], target)
-    return Checkpoint(target, drafter, Fields(CONTROLS, "Clover"), unread)
+    return Checkpoint(target, drafter, JsonFields(CONTROLS, "Clover"), unread)
 
 
 class RandomTensors(Tensors):

@@ -9,14 +9,14 @@ import mlx.core as mx
 from clover_serve.convert.gguf import import_once
 from clover_serve.convert.gguf.header import GgufFile
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from ..core import EngineOptions, ImageRules
 from ..kernels import Kernels
 from ..kernels.backend import on_gpu
 from ..kernels.operands import Matrix
 from ..model.target import Target
-from ..model.vision import CHANNELS, FRAMES, Block, LayerNorm, Linear, Merger, Tower, VisionConfig
+from ..model.vision import CHANNELS, FRAMES, LayerNorm, Linear, Merger, Tower, VisionBlock, VisionConfig
 from .checkpoint import read_optional
 from .files import open_tensors
 from .target import PREFIX
@@ -49,7 +49,7 @@ class TowerFiles:
             if target.config.mask_id is not None:
                 raise CloverError("Clover reads text only. Leave out --mmproj, or serve Qwen3.6.")
             return cls.open(mmproj_folder(options.mmproj), options, target)
-        declared = Fields.read(options.model / "config.json").get("vision_config")
+        declared = JsonFields.read(options.model / "config.json").get("vision_config")
         if declared and tower_arrays(options.model):
             try:
                 return cls.open(options.model, options, target)
@@ -61,7 +61,7 @@ class TowerFiles:
 
     @classmethod
     def open(cls, folder: Path, options: EngineOptions, target: Target) -> "TowerFiles":
-        config = VisionConfig.read(Fields.read(folder / "config.json").section("vision_config"))
+        config = VisionConfig.read(JsonFields.read(folder / "config.json").section("vision_config"))
         if config.out != target.config.hidden:
             raise CloverError(
                 f"The vision tower in {options.mmproj or folder} is for a model of width {config.out}, and this "
@@ -113,8 +113,8 @@ def build_tower(config: VisionConfig, tensors: Tensors, kernels: Kernels) -> Tow
     def norm(name: str) -> LayerNorm:
         return LayerNorm(vector(f"{name}.weight", hidden), vector(f"{name}.bias", hidden))
 
-    def block(name: str) -> Block:
-        return Block(
+    def block(name: str) -> VisionBlock:
+        return VisionBlock(
             norm(f"{name}.norm1"),
             linear(f"{name}.attn.qkv", 3 * hidden, hidden),
             linear(f"{name}.attn.proj", hidden, hidden),

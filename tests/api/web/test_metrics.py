@@ -3,7 +3,7 @@ from dataclasses import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from clover_serve.core import EngineStats, Timings
-from clover_serve.frontend.record import Record
+from clover_serve.frontend.record import RequestRecord
 from tests.support.scripted_engine import HELLO, scripted_server
 from tests.support.serving import wait_for
 
@@ -31,7 +31,9 @@ def test_a_request_is_counted_as_its_reply_reports_it():
 
 
 def test_each_figure_reaches_its_own_metric():
-    record = Record("/v1/completions", "length", 30, 9, Timings(10, 500.0, 9, 250.0, 4, 7, 5, 20), 0.6, 0.9)
+    record = RequestRecord(
+        "/v1/completions", "length", 30, 9, Timings(10, 500.0, 9, 250.0, 4, 7, 5, 20), 0.6, 0.9
+    )
     with scripted_server() as server:
         server.engine.stats = EngineStats(1, 2, 3, 4, 5, 6)
         for observe in server.service.observers:

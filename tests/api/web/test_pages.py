@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import Failed, Sketch, Timings, Tokens
+from clover_serve.core import BlockProgress, Failed, Timings, Tokens
 from clover_serve.util.errors import RequestError
 from tests.support.browser import PHONE, chromium, say
 from tests.support.images import RULES, in_base64, noise, picture, saved, seeing_model
@@ -150,9 +150,9 @@ def test_the_settings_reach_the_engine_and_a_diffusion_block_fills_in(server, vi
     )
     assert "system\nBe brief." in prompt_of(job)
     a, b = (TOKENIZER.encode(letter)[0] for letter in "ab")
-    job.listener(Sketch((None, b, None)))
+    job.listener(BlockProgress((None, b, None)))
     expect(page.locator(".block span")).to_have_text(["", "b", ""])
-    job.listener(Sketch((a, b, None)))
+    job.listener(BlockProgress((a, b, None)))
     expect(page.locator(".block .fresh")).to_have_text(["a"])
     write(job, "abc")
     expect(page.get_by_text("abc")).to_be_visible()

@@ -177,7 +177,7 @@ def test_an_exact_import_of_each_type_loses_nothing(tmp_path, kind):
 
 
 def test_slices_may_end_anywhere(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts.Part.slices, "__defaults__", (37 * 256,))
+    monkeypatch.setattr(parts.TensorView.slices, "__defaults__", (37 * 256,))
     metadata, tensors, plain = wide_file(lambda index, _: (Type.Q4_K, Type.NVFP4, Type.Q6_K)[index % 3])
     assert_same_values(stored_again(imported(tmp_path, metadata, tensors)), plain)
 

@@ -16,7 +16,7 @@ from clover_serve.engine import device, startup
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.memory import GB
 from clover_serve.engine.startup import autotune as contest
-from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.store import resolve as store
 from clover_serve.util import machine
 from clover_serve.weights.checkpoint import Checkpoint
@@ -119,7 +119,7 @@ def test_each_phase_is_logged_with_its_seconds_and_a_second_start_races_nothing(
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
     monkeypatch.setattr(mx, "compile", lambda function: function)  # the cpu kernels cannot be traced
     monkeypatch.setattr(startup, "on_gpu", lambda: True)
-    monkeypatch.setattr(Rehearsal, "every_shape", mock.Mock())
+    monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
     monkeypatch.setattr(contest, "contest", race := mock.Mock(return_value={"tuned": 1, "stock": 2}))
     options = EngineOptions(QWEN, DFLASH2, kernels="cpu", context=128)
     for first in (True, False):
@@ -149,7 +149,7 @@ def test_a_pipelined_cycle_that_fails_on_the_device_leaves_a_plain_server(monkey
     monkeypatch.setattr(startup, "check_kernels", mock.Mock())
     monkeypatch.setattr(startup, "hold_contests", mock.Mock())
     if stage == "policies":
-        monkeypatch.setattr(Rehearsal, "every_shape", mock.Mock())
+        monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
     startup.warm_up(modes)
 
     assert "failed at warm-up ([metal::Device] Unable to build metal library error: no such" in caplog.text

@@ -15,7 +15,7 @@ from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.engine import device, startup
 from clover_serve.engine.startup import autotune as contest
-from clover_serve.engine.startup.warmup import Rehearsal
+from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import choose, cpu, reference
 from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.model.segment import run_alone
@@ -105,12 +105,12 @@ def test_the_faster_of_a_kernel_and_stock_mlx_is_kept_and_remembered(monkeypatch
         timed.append(drafter)
         return 1 + 0.5 * ("attend" in self.kernels.tuned) - 0.2 * ("experts" in self.kernels.tuned)
 
-    monkeypatch.setattr(Rehearsal, "seconds", seconds)
+    monkeypatch.setattr(Warmup, "seconds", seconds)
 
     def start():
         timed.clear()
         modes = load_modes(CLOVER, context=300)
-        contest.hold_contests(Rehearsal(modes))
+        contest.hold_contests(Warmup(modes))
         assert list(modes.target.kernels.set_aside) == ["attend"]
         return bool(timed)
 

@@ -10,13 +10,13 @@ from clover_serve.api.exchange import Translation, to_json
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Reasoning
 from clover_serve.chat.parser import Ending
-from clover_serve.frontend.generation import Generation, Step
+from clover_serve.frontend.generation import Generation, ReplyUpdate
 
 Kind = Literal["reasoning", "content", "call"]
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Kind
     index: int
     name: str = ""  # of the function that a call names
@@ -34,41 +34,43 @@ class Block:
 class BlockTranslation(Translation):
     """Each hook gives its events as objects, whose `type` also names the event."""
 
-    _blocks: list[Block]
-    _open: Block | None = None
+    _blocks: list[ContentBlock]
+    _open: ContentBlock | None = None
     _sends_reasoning = True
 
     @abstractmethod
-    def _opened(self, block: Block) -> list[JsonObject]: ...
+    def _opened(self, block: ContentBlock) -> list[JsonObject]: ...
 
     @abstractmethod
-    def _grown(self, block: Block, text: str) -> list[JsonObject]: ...
+    def _grown(self, block: ContentBlock, text: str) -> list[JsonObject]: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> list[JsonObject]: ...
+    def _closed(self, block: ContentBlock) -> list[JsonObject]: ...
 
     @abstractmethod
     def _ended(self, ending: Ending, generation: Generation) -> list[JsonObject]: ...
 
     @abstractmethod
-    def _reply(self, blocks: Sequence[Block], ending: Ending, generation: Generation) -> JsonObject: ...
+    def _reply(
+        self, blocks: Sequence[ContentBlock], ending: Ending, generation: Generation
+    ) -> JsonObject: ...
 
-    def whole(self, steps: Sequence[Step], generation: Generation) -> JsonObject:
+    def whole(self, steps: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
         for step in steps:
             list(self._advance(step))
         return self._reply(self._finished_blocks(), steps[-1].ending or "stop", generation)
 
-    def events(self, step: Step, generation: Generation) -> str:
+    def events(self, step: ReplyUpdate, generation: Generation) -> str:
         events = list(self._advance(step))
         return self._frame(*events, *(self._ended(step.ending, generation) if step.ending else ()))
 
-    def _finished_blocks(self) -> list[Block]:
+    def _finished_blocks(self) -> list[ContentBlock]:
         return [block for block in self._blocks if not (block.cut and block.kind == "call")]
 
     def _frame(self, *events: JsonObject) -> str:
         return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
 
-    def _advance(self, step: Step) -> Iterator[JsonObject]:
+    def _advance(self, step: ReplyUpdate) -> Iterator[JsonObject]:
         for delta in step.deltas:
             if isinstance(delta, CallStart):
                 yield from self._start("call", delta.name)
@@ -87,7 +89,7 @@ class BlockTranslation(Translation):
 
     def _start(self, kind: Kind, name: str = "") -> Iterator[JsonObject]:
         yield from self._close()
-        self._open = Block(kind, len(self._blocks), name)
+        self._open = ContentBlock(kind, len(self._blocks), name)
         self._blocks.append(self._open)
         yield from self._opened(self._open)
 

@@ -18,7 +18,7 @@ from pydantic import (
 
 from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
 from clover_serve.chat.limits import MAX_SCHEMA_BYTES
-from clover_serve.core import Acceptance, ControlsName, Mode, Request
+from clover_serve.core import AcceptRule, ControlsName, Mode, Request
 from clover_serve.util.errors import RequestError
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def or_text(full_form: Any, field: str) -> BeforeValidator:
     )
 
 
-class Fields(BaseModel):
+class BodyObject(BaseModel):
     """An object in a request. Types are not coerced, unknown fields are ignored, and null means absent."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -70,7 +70,7 @@ class Fields(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
-class Part(Fields):
+class ContentPart(BodyObject):
     """A piece of a message. One that the model cannot read becomes the note `[TYPE omitted]`."""
 
     known_types: ClassVar[tuple[str, ...]] = ("text", "refusal", *IMAGE_TYPES)
@@ -101,24 +101,26 @@ def _as_part(part: Any) -> Any:
     return {"text": part} if isinstance(part, str) else part
 
 
-Parts = Annotated[Many[Annotated[Part, BeforeValidator(_as_part)]], or_text(list[Part], "text")]
+ContentParts = Annotated[
+    Many[Annotated[ContentPart, BeforeValidator(_as_part)]], or_text(list[ContentPart], "text")
+]
 
 
-def text_of(parts: Sequence[Part], separator: str = "\n") -> str:
+def text_of(parts: Sequence[ContentPart], separator: str = "\n") -> str:
     return separator.join(part.as_text() for part in parts)
 
 
-def message_of(role: Role, parts: Sequence[Part], separator: str = "\n", **more: Any) -> Message:
+def message_of(role: Role, parts: Sequence[ContentPart], separator: str = "\n", **more: Any) -> Message:
     """The templates take images only from users and tools."""
     pieces: list[str | SentImage] = []
     if role in ("user", "tool") and any(part.type in IMAGE_TYPES for part in parts):
         for are_images, group in groupby(parts, lambda part: part.type in IMAGE_TYPES):
             run = list(group)
-            pieces += map(Part.as_image, run) if are_images else [text_of(run, separator)]
+            pieces += map(ContentPart.as_image, run) if are_images else [text_of(run, separator)]
     return Message(role, text_of(parts, separator), pieces=tuple(pieces), **more)
 
 
-class OutputFormat(Fields):
+class OutputFormat(BodyObject):
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Schema | None = Field(default=None, alias="schema")
 
@@ -128,7 +130,7 @@ class OutputFormat(Fields):
         return None if self.type == "text" else {"type": "object"} if self.schema_ is None else self.schema_
 
 
-class Settings(Fields):
+class SamplingFields(BodyObject):
     """The fields that pass to the engine's request, under its names."""
 
     seed: int | None = None
@@ -144,7 +146,7 @@ class Settings(Fields):
     draft_width: int | None = Field(
         default=None, description="Rows per verify. Given, it turns adaptation off."
     )
-    accept: Acceptance = Field(
+    accept: AcceptRule = Field(
         default="exact", description="`threshold` keeps more drafts, and changes the reply."
     )
     block_size: int | None = Field(default=None, description="Diffusion's block length.")
@@ -153,7 +155,7 @@ class Settings(Fields):
     )
 
 
-class Controlled(Fields):
+class ControlsField(BodyObject):
     controls: ControlsName | None = Field(
         default=None,
         description="`agent` fits the model's default penalties and bonuses to long turns with tools. "
@@ -161,7 +163,7 @@ class Controlled(Fields):
     )
 
 
-class Body(Controlled, Settings):
+class RequestBody(ControlsField, SamplingFields):
     """What every generating request may hold."""
 
     model: str = Field(default="", description="Any name is accepted.")
@@ -169,13 +171,13 @@ class Body(Controlled, Settings):
     repeat_penalty: float | None = Field(default=None, description="Another name for repetition_penalty.")
 
     def engine_request(self, max_tokens: int | None, **more: Any) -> Request:
-        settings = {name: getattr(self, name) for name in Settings.model_fields}
+        settings = {name: getattr(self, name) for name in SamplingFields.model_fields}
         if self.repetition_penalty is None:
             settings["repetition_penalty"] = self.repeat_penalty
         return Request(prompt=(), max_tokens=max_tokens, **settings, **more)
 
 
-class Thinking(Fields):
+class ThinkingFields(BodyObject):
     """The extras that steer the reasoning, beside each protocol's own."""
 
     thinking_budget: int | None = Field(default=None, ge=0, description="The most tokens of reasoning.")

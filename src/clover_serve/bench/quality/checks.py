@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from clover_serve.bench.client import Client, Json, RefusedError, Reply
+from clover_serve.bench.client import Client, Json, RefusedError, TimedReply
 from clover_serve.bench.prompts import Ruler
 from clover_serve.bench.quality import CheckName, grading, material
 from clover_serve.bench.quality.material import MATERIAL, TOOLS
@@ -29,7 +29,7 @@ DRAFT_WIDTH = 8  # fixed, so that tokens a cycle follow the model and not the ma
 
 class Question(NamedTuple):
     messages: list[Json]
-    is_right: Callable[[Reply], bool]
+    is_right: Callable[[TimedReply], bool]
     max_tokens: int
     settings: Json
 
@@ -171,7 +171,7 @@ class Evaluator:
             [other.text for _, other in differing],
         )
 
-    def _write(self, mode: str) -> list[Reply]:
+    def _write(self, mode: str) -> list[TimedReply]:
         """The penalties are off, since logprobs come before them and must show which tokens nearly tied."""
         settings: Json = {"decode": mode, "return_token_ids": True, **NO_PENALTIES}
         if mode == "causal":
@@ -194,7 +194,7 @@ class Evaluator:
         if with_tools.prompt_tokens <= self._probe(False, False).prompt_tokens:
             raise UnableError("the model is not shown tools")
 
-    def _probe_once(self, thinking: bool, tools: bool) -> Reply:
+    def _probe_once(self, thinking: bool, tools: bool) -> TimedReply:
         """A few tokens, which show whether the model reasons and how long its prompt is."""
         settings: Json = (THINKING if thinking else {}) | ({"tools": TOOLS} if tools else {})
         send = partial(self._send, material.chat("What is 17 times 23?"), 8, settings)
@@ -204,12 +204,12 @@ class Evaluator:
             self.client.standard_only = True
         return send()
 
-    def _ask(self, messages: list[Json], max_tokens: int, settings: Json) -> Reply:
+    def _ask(self, messages: list[Json], max_tokens: int, settings: Json) -> TimedReply:
         thinks = self._probe(False, False).reasoned or THINKING.items() <= settings.items()
         room = min(THINKING_TOKENS, (self.context or 2 * THINKING_TOKENS) // 2) if thinks else 0
         return self._send(messages, max_tokens + room, settings)
 
-    def _send(self, messages: list[Json], max_tokens: int, settings: Json) -> Reply:
+    def _send(self, messages: list[Json], max_tokens: int, settings: Json) -> TimedReply:
         thinking = {} if "chat_template_kwargs" in settings else NO_THINKING
         fixed = {"temperature": 0.0, "max_tokens": max_tokens}
         return self.client.chat(messages, fixed | thinking | self.settings | settings)

@@ -3,7 +3,7 @@
 import json
 import re
 
-from clover_serve.bench.client import Json, Reply
+from clover_serve.bench.client import Json, TimedReply
 
 
 def unfenced(text: str) -> str:
@@ -12,26 +12,26 @@ def unfenced(text: str) -> str:
     return fenced[1] if fenced else text.strip()
 
 
-def is_text(answer: str, reply: Reply) -> bool:
+def is_text(answer: str, reply: TimedReply) -> bool:
     return unfenced(reply.text) == answer
 
 
-def is_json(answer: Json, reply: Reply) -> bool:
+def is_json(answer: Json, reply: TimedReply) -> bool:
     return _same(_parsed(unfenced(reply.text)), answer)
 
 
-def holds_number(answer: str, reply: Reply) -> bool:
+def holds_number(answer: str, reply: TimedReply) -> bool:
     """It must be the only one, or a list of every PIN would pass."""
     return set(re.findall(r"\d{5,}", reply.text)) == {answer}
 
 
-def is_call(name: str | None, arguments: Json | None, reply: Reply) -> bool:
+def is_call(name: str | None, arguments: Json | None, reply: TimedReply) -> bool:
     """Exactly that call; or with no name, an answer and no call."""
     made = [[call["name"], _parsed(call["arguments"])] for call in reply.calls.values()]
     return _same(made, [[name, arguments]]) if name else bool(reply.text.strip()) and not made
 
 
-def is_near_tie(causal: Reply, other: Reply, margin: float) -> bool:
+def is_near_tie(causal: TimedReply, other: TimedReply, margin: float) -> bool:
     """Whether the replies first part where the causal one rated both tokens within `margin` nats."""
     for entry, ours, theirs in zip(causal.logprobs, causal.token_ids, other.token_ids, strict=False):
         if ours != theirs:

@@ -14,7 +14,7 @@ KEY_VARIABLE = "CLOVER_API_KEY"
 
 
 @dataclass(frozen=True)
-class Target:
+class ServerDetails:
     url: str  # without /v1
     key: str
     name: str
@@ -32,7 +32,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Launch:
+class AgentCommand:
     arguments: Sequence[str]
     env: Mapping[str, str | None] = field(default_factory=dict)  # None removes a variable
 
@@ -42,7 +42,7 @@ class Agent:
     command: str
     title: str
     install: str
-    prepare: Callable[[Target, Sequence[str]], Launch]  # given the user's own arguments
+    prepare: Callable[[ServerDetails, Sequence[str]], AgentCommand]  # given the user's own arguments
 
 
 def own_folder(command: str) -> Path:

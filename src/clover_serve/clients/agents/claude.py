@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from clover_serve.clients.agents.base import MODEL, Agent, Launch, Target
+from clover_serve.clients.agents.base import MODEL, Agent, AgentCommand, ServerDetails
 
 
-def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     env = {
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key,
@@ -17,7 +17,7 @@ def prepare(target: Target, arguments: Sequence[str]) -> Launch:
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # a fingerprint at the head of the prompt defeats the cache
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
-    return Launch(["--model", MODEL, *arguments], env)
+    return AgentCommand(["--model", MODEL, *arguments], env)
 
 
 AGENT = Agent("claude", "Claude Code", "npm install -g @anthropic-ai/claude-code", prepare)

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target
+from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails
 
 
-def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     settings = {
         "model": MODEL,
         "model_provider": "clover",
@@ -20,7 +20,7 @@ def prepare(target: Target, arguments: Sequence[str]) -> Launch:
     }
     # The values are TOML, which spells these as JSON does.
     flags = [word for name, value in settings.items() for word in ("-c", f"{name}={json.dumps(value)}")]
-    return Launch([*flags, *arguments])
+    return AgentCommand([*flags, *arguments])
 
 
 AGENT = Agent("codex", "Codex", "npm install -g @openai/codex", prepare)

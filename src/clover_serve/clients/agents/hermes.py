@@ -2,7 +2,14 @@
 
 from collections.abc import Sequence
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, own_folder
+from clover_serve.clients.agents.base import (
+    KEY_VARIABLE,
+    MODEL,
+    Agent,
+    AgentCommand,
+    ServerDetails,
+    own_folder,
+)
 from clover_serve.util.errors import CloverError
 
 _LEAST_CONTEXT = 64_000
@@ -17,7 +24,7 @@ model:
 """
 
 
-def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     if target.context < _LEAST_CONTEXT:
         raise CloverError(
             f"Hermes needs a context of {_LEAST_CONTEXT} tokens, and the server has {target.context}; "
@@ -32,7 +39,7 @@ def prepare(target: Target, arguments: Sequence[str]) -> Launch:
         "CLOVER_CONTEXT": str(target.context),
         "CUSTOM_BASE_URL": None,  # it would win over the settings
     }
-    return Launch(arguments, env)
+    return AgentCommand(arguments, env)
 
 
 AGENT = Agent("hermes", "Hermes Agent", "pip install hermes-agent", prepare)

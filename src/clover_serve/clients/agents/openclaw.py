@@ -4,12 +4,20 @@ import json
 import os
 from collections.abc import Sequence
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, merged, own_folder
+from clover_serve.clients.agents.base import (
+    KEY_VARIABLE,
+    MODEL,
+    Agent,
+    AgentCommand,
+    ServerDetails,
+    merged,
+    own_folder,
+)
 from clover_serve.clients.agents.pi import provider
 from clover_serve.util.errors import CloverError
 
 
-def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     folder = own_folder("openclaw")
     path = folder / "openclaw.json"
     try:
@@ -25,7 +33,7 @@ def prepare(target: Target, arguments: Sequence[str]) -> Launch:
     draft.write_text(json.dumps(merged(merged(defaults, own), settings), indent=2), encoding="utf-8")
     draft.replace(path)
     env = {"OPENCLAW_STATE_DIR": str(folder), "OPENCLAW_CONFIG_PATH": str(path)}
-    return Launch(arguments or ["tui", "--local"], env)
+    return AgentCommand(arguments or ["tui", "--local"], env)
 
 
 AGENT = Agent("openclaw", "OpenClaw", "npm install -g openclaw", prepare)

@@ -4,13 +4,13 @@ import json
 import os
 from collections.abc import Sequence
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target, merged
+from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails, merged
 from clover_serve.util.errors import CloverError
 
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
 
 
-def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     model = {
         "name": target.name,
         "reasoning": True,
@@ -42,7 +42,7 @@ def prepare(target: Target, arguments: Sequence[str]) -> Launch:
         own = json.loads(os.environ.get(_VARIABLE) or "{}")
     except ValueError as error:
         raise CloverError(f"{_VARIABLE} is not plain JSON ({error}); correct it, or unset it.") from error
-    return Launch(arguments, {_VARIABLE: json.dumps(merged(own, settings))})
+    return AgentCommand(arguments, {_VARIABLE: json.dumps(merged(own, settings))})
 
 
 AGENT = Agent("opencode", "opencode", "npm install -g opencode-ai", prepare)

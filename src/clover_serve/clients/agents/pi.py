@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, Launch, Target
+from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails
 
 
-def provider(target: Target, key: str) -> dict[str, object]:
+def provider(target: ServerDetails, key: str) -> dict[str, object]:
     model = {
         "id": MODEL,
         "name": target.name,
@@ -21,9 +21,9 @@ def provider(target: Target, key: str) -> dict[str, object]:
     return {"baseUrl": f"{target.url}/v1", "api": "openai-completions", "apiKey": key, "models": [model]}
 
 
-def prepare(target: Target, arguments: Sequence[str]) -> Launch:
+def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     extension = Path(__file__).with_suffix(".js")
-    return Launch(
+    return AgentCommand(
         ["-e", str(extension), "--provider", "clover", "--model", MODEL, *arguments],
         {"CLOVER_PI_PROVIDER": json.dumps(provider(target, f"${KEY_VARIABLE}"))},
     )

@@ -7,13 +7,13 @@ import mlx.core as mx
 from clover_serve.kernels import Kernels
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.target import LayerBuilder, build_target, target_tensors
 from clover_serve.weights.tensors import Tensors
 
 from .header import GgufFile, damaged, unsupported
 from .names import MTP, TargetNames, dflash_parts, vision_parts
-from .parts import Part
+from .parts import TensorView
 from .settings import Json, dflash_config, generation_config, target_config, vision_config
 from .vocabulary import Vocabulary
 
@@ -30,7 +30,7 @@ UNKNOWN_CONVENTION = (
 @dataclass(frozen=True)
 class Contents:
     config: Json
-    parts: list[Part]
+    parts: list[TensorView]
     generation: Json | None = None
     vocabulary: Vocabulary | None = None
     notes: list[str] = field(default_factory=list)  # for the user
@@ -64,7 +64,7 @@ def target_contents(file: GgufFile, architecture: str) -> Contents:
         raise damaged(file.path, "tensor 'token_embd.weight' is missing")
     vocabulary = Vocabulary(file.fields, file.tensors["token_embd.weight"].shape[0])
     config = target_config(file, architecture, vocabulary)
-    shapes = TargetConfig.read(Fields(config, str(file.path)))
+    shapes = TargetConfig.read(JsonFields(config, str(file.path)))
     names = TargetNames(file, shapes)
     parts = list(names.parts())
     head = [part for part in parts if part.name.startswith(MTP)]
@@ -79,13 +79,13 @@ def target_contents(file: GgufFile, architecture: str) -> Contents:
     return Contents(config, parts, generation, vocabulary, notes)
 
 
-def check_trunk(file: GgufFile, config: TargetConfig, parts: list[Part]) -> None:
+def check_trunk(file: GgufFile, config: TargetConfig, parts: list[TensorView]) -> None:
     """The loader is the judge: it builds the network from arrays that are never evaluated."""
     tensors = target_tensors(file.path, {part.name: mx.zeros(part.shape) for part in parts}, "auto")
     build_target(config, tensors, Kernels(), history_decay=False)
 
 
-def check_head(file: GgufFile, config: TargetConfig, parts: list[Part]) -> None:
+def check_head(file: GgufFile, config: TargetConfig, parts: list[TensorView]) -> None:
     """An MTP head is a full-attention layer of the trunk's kind, with three norms and a matrix."""
     tensors = Tensors(
         file.path, {part.name.removeprefix(MTP): mx.zeros(part.shape) for part in parts}, mx.float32

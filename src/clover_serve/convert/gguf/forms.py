@@ -15,7 +15,7 @@ from clover_serve.convert.writing import Piece, Slot, affine_slots
 
 from .blocks import LAYOUTS
 from .header import damaged
-from .parts import Indices, Part
+from .parts import Indices, TensorView
 
 Choice = Literal["default", "exact", 4, 5, 6, 8]
 """What becomes of the types that MLX cannot hold at their size.
@@ -46,7 +46,7 @@ class Form:
     again: bool = False  # quantized again, where otherwise the file's own codes are kept
 
 
-def form_of(part: Part, choice: Choice) -> Form:
+def form_of(part: TensorView, choice: Choice) -> Form:
     kind, floats = part.stored.type, float_type(choice)
     if part.undo or part.next_frame:
         return Form("F32")
@@ -71,7 +71,7 @@ def float_type(choice: Choice) -> FloatType:
     return "F32" if choice == "exact" else "BF16"
 
 
-def choose_forms(parts: Sequence[Part], choice: Choice) -> list[Form]:
+def choose_forms(parts: Sequence[TensorView], choice: Choice) -> list[Form]:
     """A matrix that is quantized again takes the format of a neighbour that is not, if that is no coarser."""
     forms = {part.module: form_of(part, choice) for part in parts}
 
@@ -86,7 +86,7 @@ def choose_forms(parts: Sequence[Part], choice: Choice) -> list[Form]:
     return [matched(part.module) for part in parts]
 
 
-def slots_of(part: Part, form: Form) -> dict[str, Slot]:
+def slots_of(part: TensorView, form: Form) -> dict[str, Slot]:
     if form.mode == "dense":
         return {part.name: Slot(form.floats, part.shape)}
     slots = affine_slots(part.module, part.shape, form.bits, form.group_size, form.floats)
@@ -97,7 +97,7 @@ def slots_of(part: Part, form: Form) -> dict[str, Slot]:
     return slots
 
 
-def piece_of(part: Part, form: Form) -> Piece:
+def piece_of(part: TensorView, form: Form) -> Piece:
     slots = slots_of(part, form)
 
     def rows() -> Iterator[dict[str, NDArray[Any]]]:
@@ -109,7 +109,7 @@ def piece_of(part: Part, form: Form) -> Piece:
     return Piece(slots, rows)
 
 
-def encode(part: Part, form: Form, rows: Indices) -> list[NDArray[Any]]:
+def encode(part: TensorView, form: Form, rows: Indices) -> list[NDArray[Any]]:
     """These rows of the weight, then of the scales and biases if the form has them."""
     if form.mode == "dense":
         return [part.values(rows)]
@@ -120,14 +120,14 @@ def encode(part: Part, form: Form, rows: Indices) -> list[NDArray[Any]]:
     return [pack(codes, form.bits), *(array for array in per_group if array is not None)]
 
 
-def quantized_again(part: Part, form: Form, rows: Indices) -> Quantized:
+def quantized_again(part: TensorView, form: Form, rows: Indices) -> Quantized:
     try:
         return quantize(part.values(rows), form.bits, form.group_size, form.floats)
     except ValueError as error:
         raise damaged(part.stored.path, f"in tensor {part.stored.name!r}, {error}") from None
 
 
-def sampled_error(part: Part, form: Form) -> float:
+def sampled_error(part: TensorView, form: Form) -> float:
     """The relative squared error that the form adds, on some rows from the tensor's middle."""
     rows = next(islice(part.slices(SAMPLE_VALUES), part.size // max(SAMPLE_VALUES, part.width) // 2, None))
     values = part.values(rows).astype(np.float64)

@@ -19,7 +19,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 MAX_HEADER_BYTES = 2**26  # the real ones take 11 MB
 MAX_ENTRIES = 2**21  # keys, tensors and array items together; the real ones have 750,000
@@ -53,7 +53,7 @@ def unsupported(path: Path, cause: str) -> CloverError:
 
 
 @dataclass(frozen=True)
-class Stored:
+class GgufTensor:
     """A tensor in a file. Its rows are counted through all axes but the last."""
 
     name: str
@@ -91,8 +91,8 @@ class Stored:
 @dataclass(frozen=True)
 class GgufFile:
     path: Path  # of the first part
-    fields: Fields
-    tensors: dict[str, Stored]
+    fields: JsonFields
+    tensors: dict[str, GgufTensor]
     size: int
     fingerprint: str  # of each part's header, size and time of change
 
@@ -108,7 +108,7 @@ class GgufFile:
             raise CloverError(
                 f"{path} is one of {count} parts. Name them NAME-00001-of-{count:05}.gguf and so on."
             )
-        tensors: dict[str, Stored] = {}
+        tensors: dict[str, GgufTensor] = {}
         first, size, digest = file, 0, hashlib.sha256()
         for index in range(count):
             sibling = path.with_name(f"{name['stem']}-{index + 1:05}-of-{count:05}{name['suffix']}")
@@ -161,10 +161,10 @@ class _Header:
         entries = [self.tensor() for _ in range(tensor_count)]
         if len(values) < key_count or len({name for name, *_ in entries}) < tensor_count:
             raise damaged(self.path, "its header lists a name twice")
-        fields, end = Fields(values, str(self.path)), self.file.tell()
+        fields, end = JsonFields(values, str(self.path)), self.file.tell()
         data = end + -end % fields.integer("general.alignment", 32)
         tensors = [
-            Stored(name, kind, shape, self.path, data + offset) for name, kind, shape, offset in entries
+            GgufTensor(name, kind, shape, self.path, data + offset) for name, kind, shape, offset in entries
         ]
         in_order = sorted(tensors, key=lambda tensor: tensor.start)
         if beyond := next((tensor for tensor in in_order if tensor.end > self.size), None):

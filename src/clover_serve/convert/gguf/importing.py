@@ -13,12 +13,12 @@ from clover_serve.convert.writing import RECORD, as_json, write_pack
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from .contents import contents_of
 from .forms import WIDTHS, Choice, Form, choose_forms, piece_of, sampled_error, slots_of
 from .header import GgufFile
-from .parts import Part
+from .parts import TensorView
 from .settings import Json
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ SAMPLED_TENSORS = 4  # of each type and form
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ImportEstimate:
     """What a choice would give."""
 
     size: int
@@ -52,7 +52,7 @@ class Import:
     def open(cls, path: Path) -> "Import":
         return cls(GgufFile.open(path))
 
-    def plan(self, choice: Choice) -> list[tuple[Part, Form]]:
+    def plan(self, choice: Choice) -> list[tuple[TensorView, Form]]:
         return list(zip(self.contents.parts, choose_forms(self.contents.parts, choice), strict=True))
 
     @cached_property
@@ -104,9 +104,9 @@ class Import:
         write_pack(out, pieces, self._files(plan), record, lambda: {"sampled_error": errors}, "Importing")
         return out
 
-    def _outcome(self, choice: Choice) -> Outcome:
+    def _outcome(self, choice: Choice) -> ImportEstimate:
         plan = self.plan(choice)
-        alike: dict[tuple[str, Form], list[Part]] = defaultdict(list)
+        alike: dict[tuple[str, Form], list[TensorView]] = defaultdict(list)
         for part, form in plan:
             alike[part.stored.type.name, form].append(part)
         squares: dict[str, float] = defaultdict(float)
@@ -117,9 +117,11 @@ class Import:
             squares[kind] += count * sum(sampled_error(part, form) for part in largest) / len(largest)
             counts[kind] += count
         size = sum(slot.nbytes for part, form in plan for slot in slots_of(part, form).values())
-        return Outcome(size, {kind: math.sqrt(squares[kind] / counts[kind]) for kind in sorted(counts)})
+        return ImportEstimate(
+            size, {kind: math.sqrt(squares[kind] / counts[kind]) for kind in sorted(counts)}
+        )
 
-    def _files(self, plan: list[tuple[Part, Form]]) -> dict[str, bytes]:
+    def _files(self, plan: list[tuple[TensorView, Form]]) -> dict[str, bytes]:
         contents = self.contents
         files = {"config.json": as_json(contents.config | quantization_settings(plan))}
         if contents.generation:
@@ -127,7 +129,7 @@ class Import:
         return files | (contents.vocabulary.files() if contents.vocabulary else {})
 
 
-def quantization_settings(plan: list[tuple[Part, Form]]) -> Json:
+def quantization_settings(plan: list[tuple[TensorView, Form]]) -> Json:
     """For other MLX programs. Our loader goes by the tensors' shapes."""
     modules = {
         part.module: {"group_size": form.group_size, "bits": form.bits, "mode": form.mode}
@@ -162,7 +164,7 @@ def home_folder(file: GgufFile, choice: Choice) -> Path:
 def check_whole(folder: Path) -> None:
     """A cache folder may lose files to a cleaner."""
     with suppress(CloverError, OSError):
-        files = Fields.read(folder / RECORD).section("files")
+        files = JsonFields.read(folder / RECORD).section("files")
         sizes = {name: files.section(name).get("size") for name in files.values}
         # The small files are there to be edited.
         if sizes and all(

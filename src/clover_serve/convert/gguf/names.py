@@ -13,8 +13,8 @@ import numpy as np
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
 
-from .header import GgufFile, Stored, damaged, unsupported
-from .parts import HeadOrder, Part, RowRun, all_values
+from .header import GgufFile, GgufTensor, damaged, unsupported
+from .parts import HeadOrder, RowRun, TensorView, all_values
 
 TRUNK, MTP = "language_model.model.", "language_model.mtp."
 BLOCK = re.compile(r"(?:v\.)?blk\.(0|[1-9][0-9]{0,3})\.(.+)")
@@ -111,7 +111,7 @@ VISION_LAYER = with_biases(
 )
 
 
-def plain_parts(file: GgufFile) -> Iterator[Part]:
+def plain_parts(file: GgufFile) -> Iterator[TensorView]:
     """Each tensor under its GGUF name, with its second scale. Scales for activations are dropped."""
     for name, stored in file.tensors.items():
         stem, _, suffix = name.rpartition(".")
@@ -119,17 +119,17 @@ def plain_parts(file: GgufFile) -> Iterator[Part]:
             continue
         matrix = suffix == "weight" and len(stored.shape) > 1
         scale = file.tensors.get(f"{stem}.scale") if suffix == "weight" else None
-        part = Part(name, stored, stored.shape, matrix, second_scale=scale)
+        part = TensorView(name, stored, stored.shape, matrix, second_scale=scale)
         if scale and math.prod(scale.shape) not in (1, part.experts):
             raise misshapen(scale)
         yield part
 
 
-def unknown(stored: Stored) -> CloverError:
+def unknown(stored: GgufTensor) -> CloverError:
     return unsupported(stored.path, f"holds a tensor {stored.name!r}")
 
 
-def misshapen(stored: Stored) -> CloverError:
+def misshapen(stored: GgufTensor) -> CloverError:
     return damaged(
         stored.path, f"tensor {stored.name!r} has shape {list(stored.shape)}, against the metadata"
     )
@@ -148,7 +148,7 @@ class TargetNames:
         zero = any((all_values(stored) == 0).any() for stored in decays)
         self.raw_decay = config.preview is not None or self.positive_decay or zero
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[TensorView]:
         layers = len(self.config.full_attention)
         blocks = layers + mtp_layers(self.file)
         for part in plain_parts(self.file):
@@ -167,7 +167,7 @@ class TargetNames:
                         raise unknown(part.stored)
                     yield self.restored(replace(each, name=f"{prefix}.{TARGET_LAYER[each.name]}"))
 
-    def unfused(self, part: Part, full_attention: bool) -> Iterator[Part]:
+    def unfused(self, part: TensorView, full_attention: bool) -> Iterator[TensorView]:
         if part.name == "ffn_gate_up_exps.weight":
             sizes = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), self.config.mlp_width)
         elif part.name == "attn_qkv.weight" and full_attention:
@@ -185,7 +185,7 @@ class TargetNames:
             yield replace(part, name=f"{name}.weight", shape=own_shape, rows=RowRun(first, rows, total))
             first += rows
 
-    def restored(self, part: Part) -> Part:
+    def restored(self, part: TensorView) -> TensorView:
         delta, (_, within, name) = self.config.delta, part.module.partition(".linear_attn.")
         if not within:
             if "norm" in part.name:
@@ -220,7 +220,7 @@ def mtp_layers(file: GgufFile) -> int:
     return file.fields.integer(f"{file.fields.get('general.architecture')}.nextn_predict_layers", 0, least=0)
 
 
-def renamed(file: GgufFile, parts: list[Part], names: Mapping[str, str]) -> list[Part]:
+def renamed(file: GgufFile, parts: list[TensorView], names: Mapping[str, str]) -> list[TensorView]:
     """The file must hold exactly these tensors."""
     for part in parts:
         if part.name not in names:
@@ -234,7 +234,7 @@ def in_layers(names: Mapping[str, str], count: int, gguf: str, hub: str) -> dict
     return {f"{gguf}.{i}.{old}": f"{hub}.{i}.{new}" for i in range(count) for old, new in names.items()}
 
 
-def dflash_parts(file: GgufFile, layers: int, second_version: bool) -> list[Part]:
+def dflash_parts(file: GgufFile, layers: int, second_version: bool) -> list[TensorView]:
     """Nothing is permuted, and its norms have no 1 added."""
     top, layer = (DFLASH2_TOP, DFLASH2_LAYER) if second_version else (DFLASH_TOP, DFLASH_LAYER)
     parts = [replace(part, name=FORK_NAMES.get(part.name, part.name)) for part in plain_parts(file)]
@@ -242,12 +242,12 @@ def dflash_parts(file: GgufFile, layers: int, second_version: bool) -> list[Part
     return [replace(part, matrix=part.matrix and part.name.endswith(".weight")) for part in parts]
 
 
-def vision_parts(file: GgufFile, layers: int) -> list[Part]:
+def vision_parts(file: GgufFile, layers: int) -> list[TensorView]:
     second_frame = file.tensors.get("v.patch_embd.weight.1")
     parts = [part for part in plain_parts(file) if part.stored != second_frame]
     parts = renamed(file, parts, VISION_TOP | in_layers(VISION_LAYER, layers, "v.blk", "blocks"))
 
-    def restored(part: Part) -> Part:
+    def restored(part: TensorView) -> TensorView:
         if part.name == "patch_embed.proj.weight":
             if second_frame is None or second_frame.shape != part.shape or len(part.shape) != 4:
                 raise damaged(file.path, "the patch embedding is not two frames of one shape")

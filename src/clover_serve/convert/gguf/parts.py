@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from clover_serve.convert.quantize import Floats
 
 from .blocks import LAYOUTS, Codes
-from .header import Stored, damaged, unsupported
+from .header import GgufTensor, damaged, unsupported
 
 Indices = NDArray[np.int64]
 Order = Callable[[Indices], Indices]
@@ -54,16 +54,16 @@ class RowRun:
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorView:
     name: str  # in the pack
-    stored: Stored
+    stored: GgufTensor
     shape: tuple[int, ...]  # in the pack
     matrix: bool  # whether the loader would take it quantized
     rows: Order = as_stored
     columns: HeadOrder | None = None
     undo: Callable[[Floats], Floats] | None = None  # of what the converter did to each value
-    second_scale: Stored | None = None  # one multiplier, or one for each expert
-    next_frame: Stored | None = None  # the vision tower's patch kernel is stored as two tensors
+    second_scale: GgufTensor | None = None  # one multiplier, or one for each expert
+    next_frame: GgufTensor | None = None  # the vision tower's patch kernel is stored as two tensors
 
     @property
     def module(self) -> str:
@@ -115,7 +115,7 @@ class Part:
         return np.broadcast_to(all_values(self.second_scale).reshape(-1), (self.experts,))
 
 
-def decode(stored: Stored, rows: Indices) -> Floats:
+def decode(stored: GgufTensor, rows: Indices) -> Floats:
     try:
         values: Floats = dequantize(stored.read(rows), stored.type)
     except NotImplementedError:
@@ -123,13 +123,13 @@ def decode(stored: Stored, rows: Indices) -> Floats:
     return values.astype(np.float32, copy=False)
 
 
-def all_values(stored: Stored) -> Floats:
+def all_values(stored: GgufTensor) -> Floats:
     """For small tensors."""
     with np.errstate(all="ignore"):
         return finite(decode(stored, np.arange(stored.rows)), stored).reshape(stored.shape)
 
 
-def finite(values: Floats, stored: Stored) -> Floats:
+def finite(values: Floats, stored: GgufTensor) -> Floats:
     if not np.isfinite(values).all():
         raise damaged(stored.path, f"tensor {stored.name!r} holds a value that is not a number")
     return values

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 from .header import GgufFile
 from .names import PREVIEW_MARK, mtp_layers
@@ -143,7 +143,7 @@ def stop_ids(vocabulary: Vocabulary) -> list[int]:
     return vocabulary.find("eos", "<|im_end|>", "<|endoftext|>")
 
 
-def generation_config(fields: Fields, clover: bool, vocabulary: Vocabulary) -> Json:
+def generation_config(fields: JsonFields, clover: bool, vocabulary: Vocabulary) -> Json:
     config = dict(CLOVER_GENERATION if clover else QWEN_GENERATION)
     if clover and "</think>" in vocabulary.ids:
         config |= CLOVER_THINKING | {"dllm_think_end_token_id": vocabulary.ids["</think>"]}
@@ -203,7 +203,7 @@ def dflash_config(file: GgufFile, architecture: str) -> Json:
     }
 
 
-def first_given(fields: Fields, *keys: str) -> str:
+def first_given(fields: JsonFields, *keys: str) -> str:
     return next((key for key in keys if fields.get(key) is not None), keys[0])
 
 

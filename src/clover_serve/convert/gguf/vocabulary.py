@@ -4,7 +4,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from clover_serve.convert.writing import as_json
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 TOKENS, TYPES, MERGES = (f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges"))
 
@@ -16,7 +16,7 @@ WORDS = (
 
 
 class Vocabulary:
-    def __init__(self, fields: Fields, size: int) -> None:
+    def __init__(self, fields: JsonFields, size: int) -> None:
         """`size` is the number of the embedding's rows."""
         fields.require(fields.get("tokenizer.ggml.model") == "gpt2", "tokenizer.ggml.model", '"gpt2"')
         fields.one_of("tokenizer.ggml.pre", "qwen35")

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from clover_serve.util.errors import CloverError
 
-from .params import Settings
+from .params import ResolvedParams
 
 Allowed = npt.NDArray[np.bool_]  # [rows, vocabulary]
 
@@ -36,10 +36,10 @@ class Grammars:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
 
 
-class Guide:
+class LogitConstraints:
     """One reply's limits. It follows the reply that it is shown, which may only grow."""
 
-    def __init__(self, settings: Settings, grammars: Grammars) -> None:
+    def __init__(self, settings: ResolvedParams, grammars: Grammars) -> None:
         self._vocabulary, self._stop_ids = grammars.vocabulary, grammars.stop_ids
         self._matcher = None if settings.grammar is None else grammars.matcher(settings.grammar)
         self._budget = settings.thinking_budget

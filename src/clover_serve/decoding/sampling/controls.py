@@ -7,15 +7,15 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from clover_serve.kernels import Kernels
-from clover_serve.kernels.operands import Chance
+from clover_serve.kernels.operands import SamplingArrays
 
-from .params import NO_PENALTIES, Defaults, Settings
+from .params import NO_PENALTIES, GenerationConfig, ResolvedParams
 from .phases import Phase
 
 NO_TOKEN = -1
 
 
-class Slope(NamedTuple):
+class RampArrays(NamedTuple):
     """A Ramp on the device. Its start is a position in the sequence, not in the reply."""
 
     bonus: mx.array
@@ -26,30 +26,30 @@ class Slope(NamedTuple):
         return self.bonus * mx.clip((positions - self.start) / self.window, 0.0, 1.0)
 
 
-class Steering(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """One request's sampling, as a compiled function takes it."""
 
     greedy: bool
-    chance: Chance
-    ending: Slope
-    think_end: Slope
+    chance: SamplingArrays
+    ending: RampArrays
+    think_end: RampArrays
     phase_ends: tuple[mx.array, ...]  # int32 [1] each: tokens after which a verify accepts no further draft
 
     @classmethod
-    def of(cls, settings: Settings, phase: Phase = Phase()) -> "Steering":  # noqa: B008 (it is immutable)
+    def of(cls, settings: ResolvedParams, phase: Phase = Phase()) -> "Steering":  # noqa: B008 (it is immutable)
         if penalizes_twice(settings, phase):
             penalties = settings.default_penalties if phase.penalized else NO_PENALTIES
         else:
             penalties = settings.penalties if phase.penalized else settings.own_penalties
         bonus, start, window = settings.ending
         ending_ramp = (0 if phase.thinking or phase.in_call else bonus, phase.answer_start + start, window)
-        chance = Chance(
+        chance = SamplingArrays(
             filters=floats(settings.temperature, settings.top_k, settings.top_p, settings.min_p),
             penalties=floats(*penalties),
             seed=seed_words(settings.seed),
         )
         ending, think_end = (
-            Slope(floats(bonus), floats(len(settings.prompt) - 1 + start), floats(window))
+            RampArrays(floats(bonus), floats(len(settings.prompt) - 1 + start), floats(window))
             for bonus, start, window in (ending_ramp, settings.think_end)
         )
         return cls(settings.temperature == 0, chance, ending, think_end, phase_ends(settings, phase))
@@ -58,17 +58,17 @@ class Steering(NamedTuple):
         return self._replace(chance=self.chance._replace(seed=seed_words(*address)))
 
 
-def forgotten(settings: Settings, phase: Phase) -> int:
+def forgotten(settings: ResolvedParams, phase: Phase) -> int:
     """How many of the reply's first tokens the counts leave out. `</think>` stays, as its bonus reads it there."""
     return 0 if settings.default_penalties == NO_PENALTIES else max(phase.answer_start - 1, 0)
 
 
-def penalizes_twice(settings: Settings, phase: Phase) -> bool:
+def penalizes_twice(settings: ResolvedParams, phase: Phase) -> bool:
     """Whether the request's own penalties need counts of their own: they do not forget the reasoning."""
     return settings.own_penalties != NO_PENALTIES and forgotten(settings, phase) > 0
 
 
-def phase_ends(settings: Settings, phase: Phase) -> tuple[mx.array, ...]:
+def phase_ends(settings: ResolvedParams, phase: Phase) -> tuple[mx.array, ...]:
     tags, ends = settings.tags, list[int | None]((None, None))
     if tags and (settings.default_penalties != NO_PENALTIES or settings.ending.bonus):
         ends = [
@@ -93,7 +93,7 @@ def seed_words(*address: int) -> mx.array:
 
 
 class Controls:
-    def __init__(self, kernels: Kernels, defaults: Defaults, mask_id: int | None) -> None:
+    def __init__(self, kernels: Kernels, defaults: GenerationConfig, mask_id: int | None) -> None:
         self.kernels = kernels
         self.think_end_id = defaults.think_end_id
         ids = sorted(
@@ -105,7 +105,12 @@ class Controls:
         self._banned = floats(*(-mx.inf if i == mask_id else 0 for i in ids))
 
     def causal(
-        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering, fed: mx.array
+        self,
+        logits: mx.array,
+        positions: mx.array,
+        counts: mx.array,
+        steering: SamplingMetadata,
+        fed: mx.array,
     ) -> mx.array:
         """Each row as plain decoding would see it, had the drafts before it been accepted."""
         thinking = mx.array(True)
@@ -113,13 +118,20 @@ class Controls:
             thinking = mx.cummax((fed == self.think_end_id) & after_first(fed.size)) == 0
         return self._apply(logits, positions, counts, steering, fed, thinking)
 
-    def frozen(self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering) -> mx.array:
+    def frozen(
+        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: SamplingMetadata
+    ) -> mx.array:
         """DiffuSpace's speculation: all rows share the reply's counts, and one row is nudged to `</think>`."""
         first_on_ramp = positions == mx.maximum(positions[:1], steering.think_end.start + 1)
         return self._apply(logits, positions, counts, steering, None, first_on_ramp)
 
     def in_block(
-        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: Steering, block: list[int]
+        self,
+        logits: mx.array,
+        positions: mx.array,
+        counts: mx.array,
+        steering: SamplingMetadata,
+        block: list[int],
     ) -> mx.array:
         """Diffusion: all rows share the reply's counts, and are nudged until the block holds `</think>`."""
         return self._apply(
@@ -138,7 +150,7 @@ class Controls:
         logits: mx.array,
         positions: mx.array,  # of the tokens that the rows predict
         counts: mx.array,
-        steering: Steering,
+        steering: SamplingMetadata,
         fed: mx.array | None,
         nudged: mx.array,
     ) -> mx.array:

@@ -5,10 +5,10 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from clover_serve.core import MAX_LOGPROBS, Placed, ReplyTags, Request, ThinkingBudget
+from clover_serve.core import MAX_LOGPROBS, ImageSpan, ReplyTags, Request, ThinkingBudget
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import RequestError, too_long
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Ramp(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Defaults:
+class GenerationConfig:
     max_tokens: int | None
     temperature: float
     top_k: int
@@ -58,7 +58,7 @@ class Defaults:
     think_end_id: int | None
 
     @classmethod
-    def read(cls, fields: Fields, config: TargetConfig) -> "Defaults":
+    def read(cls, fields: JsonFields, config: TargetConfig) -> "Defaults":
         # Clover's config.json names one stop id, and it is not the one that ends a turn.
         stop_ids = frozenset(fields.integers("eos_token_id", config.vocabulary) or config.stop_ids)
         think_end_ids = fields.integers("dllm_think_end_token_id", config.vocabulary)
@@ -92,9 +92,9 @@ class Defaults:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ResolvedParams:
     prompt: tuple[int, ...]
-    images: tuple[Placed, ...]
+    images: tuple[ImageSpan, ...]
     max_tokens: int
     stop_ids: frozenset[int]
     logprobs: int | None
@@ -114,7 +114,9 @@ class Settings:
     thinking_budget: ThinkingBudget | None
 
     @classmethod
-    def resolve(cls, request: Request, defaults: Defaults, vocabulary: int, context: int) -> "Settings":
+    def resolve(
+        cls, request: Request, defaults: GenerationConfig, vocabulary: int, context: int
+    ) -> "Settings":
         check_prompt(request.prompt, vocabulary, context)
         for token, bias in request.logit_bias:
             within("logit_bias", token, None, 0, vocabulary - 1)
@@ -163,7 +165,7 @@ class Settings:
         )
 
 
-def is_unfiltered(request: Request, defaults: Defaults) -> bool:
+def is_unfiltered(request: Request, defaults: GenerationConfig) -> bool:
     """A request that names a filter has chosen, even if it chose to let everything through."""
     unnamed = request.top_k is None and request.top_p is None and request.min_p is None
     return unnamed and defaults.top_k <= 0 and defaults.top_p == 1 and defaults.min_p == 0

@@ -8,7 +8,7 @@ import mlx.core as mx
 from clover_serve.kernels import Kernels
 from clover_serve.model.state import int32
 
-from .controls import Controls, Steering
+from .controls import Controls, SamplingMetadata
 
 THRESHOLD_SCALE = 0.6
 """The threshold rule accepts a draft whose probability is at least this, times exp(-entropy)."""
@@ -21,14 +21,14 @@ class Chain(NamedTuple):
     live: mx.array  # int32 [1]: how many rows count. The device may choose fewer than the host made room for
 
 
-class Verdict(NamedTuple):
+class Acceptance(NamedTuple):
     tokens: mx.array  # int32 [rows]; the first `size` continue the reply
     size: mx.array  # int32 [1]: the accepted drafts, and one token of the target's own
     anchor: mx.array  # int32 [1]: that last token
     counts: mx.array  # int32 [vocabulary]: how often the reply now holds each token
 
 
-Rule = Callable[[mx.array, Chain, mx.array, mx.array, Steering], Verdict]
+Rule = Callable[[mx.array, Chain, mx.array, mx.array, SamplingMetadata], Acceptance]
 """Takes a verify's logits and chain, the anchor's position, the reply's counts and its steering."""
 
 
@@ -37,12 +37,12 @@ class Sampler:
         self.kernels = kernels
         self.controls = controls
 
-    def draw(self, logits: mx.array, positions: mx.array, steering: Steering) -> mx.array:
+    def draw(self, logits: mx.array, positions: mx.array, steering: SamplingMetadata) -> mx.array:
         return self.kernels.draw(logits, positions, None if steering.greedy else steering.chance)
 
     def exact(
-        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
-    ) -> Verdict:
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: SamplingMetadata
+    ) -> Acceptance:
         """Keep a draft if it is the very token that plain decoding would draw there."""
         positions = following(position, logits.shape[0])
         drawn = self.draw(
@@ -51,8 +51,8 @@ class Sampler:
         return settle(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, steering), counts)
 
     def threshold(
-        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
-    ) -> Verdict:
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: SamplingMetadata
+    ) -> Acceptance:
         """DiffuSpace's lossy rule: keep a draft that is likely enough, given how unsure the target is."""
         positions = following(position, logits.shape[0])
         logits = self.controls.frozen(logits, positions, counts, steering)
@@ -67,8 +67,8 @@ class Sampler:
         return pick(p, drafts) >= THRESHOLD_SCALE * mx.exp(-entropy)
 
     def uncontrolled(
-        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: Steering
-    ) -> Verdict:
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: SamplingMetadata
+    ) -> Acceptance:
         """The threshold rule's first token, which gets no bonus."""
         off = steering.ending._replace(bonus=mx.array([0.0]))
         return self.exact(logits, chain, position, counts, steering._replace(ending=off, think_end=off))
@@ -82,7 +82,7 @@ def following(position: mx.array, rows: int) -> mx.array:
     return position + ordinals(rows)
 
 
-def leading(accepted: mx.array, chain: Chain, steering: Steering) -> mx.array:
+def leading(accepted: mx.array, chain: Chain, steering: SamplingMetadata) -> mx.array:
     """How many tokens a verify gives: up to the first draft that is rejected, dead, or ends the phase."""
     live = chain.live
     if accepted.size == 0:
@@ -92,9 +92,9 @@ def leading(accepted: mx.array, chain: Chain, steering: Steering) -> mx.array:
     return mx.where(accepted, live, mx.minimum(ordinals(accepted.size), live)).min(keepdims=True)
 
 
-def settle(tokens: mx.array, count: mx.array, counts: mx.array) -> Verdict:
+def settle(tokens: mx.array, count: mx.array, counts: mx.array) -> Acceptance:
     kept = (ordinals(tokens.size) <= count).astype(mx.int32)
-    return Verdict(tokens, count, tokens[count - 1], counts.at[tokens].add(kept))
+    return Acceptance(tokens, count, tokens[count - 1], counts.at[tokens].add(kept))
 
 
 def pick(values: mx.array, tokens: mx.array) -> mx.array:

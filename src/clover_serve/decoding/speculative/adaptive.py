@@ -11,16 +11,16 @@ from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.kernels.operands import MAX_STEP_ROWS
 from clover_serve.model.segment import Passes
-from clover_serve.model.state import Notes, int32
+from clover_serve.model.state import DrafterState, int32
 
-from .base import BlockDrafter, Drafter, Guess, Rows
+from .base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from .calibration import CONFIDENCE_LIMIT
 from .copying import Copy, find_copy
-from .policy import Plan, WidthPolicy
+from .policy import VerifyPlan, WidthPolicy
 
 
 @dataclass
-class Bet:
+class Proposal:
     """Drafts that were offered. The reply does not depend on them, so it grades even those never verified."""
 
     start: int  # in the reply
@@ -44,12 +44,12 @@ class AdaptiveDrafter(Drafter):
         self.inner = inner
         self.policy = policy
         self.free = free
-        self._bets: list[Bet] = []
-        self._guesses: list[tuple[int, Guess]] = []  # with where in the reply each starts; not yet read
+        self._bets: list[Proposal] = []
+        self._guesses: list[tuple[int, DraftBlock]] = []  # with where in the reply each starts; not yet read
         self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
         self._resting = False
-        self._unheard: list[Rows] = []  # the latest plain cycles, which the drafter has yet to absorb
+        self._unheard: list[TargetRows] = []  # the latest plain cycles, which the drafter has yet to absorb
 
     def wait_for_guess(self) -> None:
         self.inner.wait_for_guess()
@@ -58,14 +58,14 @@ class AdaptiveDrafter(Drafter):
         self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
         self.inner.attach(seq)
 
-    def notes(self, length: int) -> Notes:
+    def notes(self, length: int) -> DrafterState:
         self.catch_up(length)
         return self.inner.notes(length)
 
-    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         self.inner.absorb_chunk(rows, start, horizon)
 
-    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """A resting drafter takes rows in batches: one by one, each would cost a read of its weights."""
         plain = self._resting and rows.tokens.size == 1
         if not plain or len(self._unheard) == MAX_STEP_ROWS:
@@ -77,7 +77,7 @@ class AdaptiveDrafter(Drafter):
     def catch_up(self, length: int) -> None:
         if unheard := self._unheard:
             self._unheard = []
-            self.inner.absorb_chunk(Rows.joined(unheard), length - len(unheard), length)
+            self.inner.absorb_chunk(TargetRows.joined(unheard), length - len(unheard), length)
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
         guess, self._resting = None, self.free and self.policy.rests()
@@ -98,14 +98,14 @@ class AdaptiveDrafter(Drafter):
         if guess is not None:
             self._guesses.append((start, guess))
         if copy is not None:
-            self._bets.append(Bet(start, copy.tokens, partial(self.policy.copy_odds.learn, copy)))
+            self._bets.append(Proposal(start, copy.tokens, partial(self.policy.copy_odds.learn, copy)))
         plan = self.policy.plan(guess is not None, copy, must_draft=not self.free)
         return self.assemble(seq, plan, guess, copy)
 
     def copy(self, seq: Sequence) -> Copy | None:
         return find_copy(seq.reply.history, self.policy.rows - 1) if self.free else None
 
-    def assemble(self, seq: Sequence, plan: Plan, guess: Guess | None, copy: Copy | None) -> Chain:
+    def assemble(self, seq: Sequence, plan: VerifyPlan, guess: DraftBlock | None, copy: Copy | None) -> Chain:
         copied = copy.tokens if copy else [0] * plan.rows
         chain = Chain(int32(int(seq.reply.history[-1]), *copied[: plan.rows - 1]), int32(plan.fallback_rows))
         if guess is not None and plan.rows > 1:
@@ -130,16 +130,16 @@ class AdaptiveDrafter(Drafter):
             start, guess = self._guesses.pop(0)
             confidences.append(to_list(guess.confidence))
             learn = partial(self.policy.calibration.learn, confidences[-1])
-            self._bets.append(Bet(start, to_list(guess.tokens)[1 : self.policy.rows], learn))
+            self._bets.append(Proposal(start, to_list(guess.tokens)[1 : self.policy.rows], learn))
         self._bets = [bet for bet in self._bets if bet.grade(reply.tokens)]
         for confidence in confidences:
             self.policy.remember(confidence)
 
 
-def choose_chain(guess: Guess, terms: mx.array, fallback: Chain, fallback_gain: mx.array) -> Chain:
+def choose_chain(guess: DraftBlock, terms: mx.array, fallback: Chain, fallback_gain: mx.array) -> Chain:
     """The prefix of the guess with the most expected tokens over its price, unless the fallback gains more.
 
-    This runs on the device, as the guess is still being computed. See `Plan` for the terms.
+    This runs on the device, as the guess is still being computed. See `VerifyPlan` for the terms.
     """
     rows = fallback.tokens.size
     q = mx.clip(guess.confidence[: rows - 1], 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)

@@ -7,11 +7,11 @@ import mlx.core as mx
 
 from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import Sequence
-from clover_serve.model.segment import Passes, Trace, join_rows
-from clover_serve.model.state import Notes, int32
+from clover_serve.model.segment import ForwardOutput, Passes, join_rows
+from clover_serve.model.state import DrafterState, int32
 
 
-class Rows(NamedTuple):
+class TargetRows(NamedTuple):
     """Rows that the target has computed, as a drafter may read them."""
 
     tokens: mx.array  # int32 [rows]
@@ -19,19 +19,19 @@ class Rows(NamedTuple):
     taps: mx.array | None  # [rows, taps * hidden]
 
     @classmethod
-    def of(cls, tokens: mx.array, trace: Trace) -> "Rows":
+    def of(cls, tokens: mx.array, trace: ForwardOutput) -> "Rows":
         assert trace.final is not None
         return cls(tokens, trace.final, trace.taps)
 
     @classmethod
-    def joined(cls, runs: list["Rows"]) -> "Rows":
+    def joined(cls, runs: list["TargetRows"]) -> "Rows":
         taps = [run.taps for run in runs if run.taps is not None]
         tokens, final = join_rows([run.tokens for run in runs]), join_rows([run.final for run in runs])
         return cls(tokens, final, join_rows(taps) if taps else None)
 
     def between(self, start: int, end: int) -> "Rows":
         taps = None if self.taps is None else self.taps[start:end]
-        return Rows(self.tokens[start:end], self.final[start:end], taps)
+        return TargetRows(self.tokens[start:end], self.final[start:end], taps)
 
 
 class Drafter:
@@ -48,19 +48,19 @@ class Drafter:
     def attach(self, seq: Sequence) -> None:
         """Told where the sequence starts: at `seq.prefilled`, with any `seq.notes` that were taken there."""
 
-    def notes(self, length: int) -> Notes:
+    def notes(self, length: int) -> DrafterState:
         """What `attach` would need at `length`, which the drafter has just reached."""
         return {}
 
-    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         """Told of the prompt's rows. It will neither draft nor take notes before the position `horizon`."""
 
-    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """Told of each verify, before `kept` of its rows are committed. Returns its own arrays, for evaluation."""
         return None
 
 
-class Guess(NamedTuple):
+class DraftBlock(NamedTuple):
     tokens: mx.array  # int32 [1 + drafts]: the anchor, then the drafts
     confidence: mx.array  # float32 [drafts]: the drafter's own probability for each, given those before it
 
@@ -75,11 +75,11 @@ class BlockDrafter(Drafter, ABC):
         guess = yield from self.queue_guess(seq)
         return Chain(guess.tokens[: self.width], int32(self.width))
 
-    def queue_guess(self, seq: Sequence) -> Passes[Guess]:
+    def queue_guess(self, seq: Sequence) -> Passes[DraftBlock]:
         """The device drafts while the host reads the last verdict and builds the next verify."""
         guess = yield from self.guess(seq)
         mx.async_eval(guess)
         return guess
 
     @abstractmethod
-    def guess(self, seq: Sequence) -> Passes[Guess]: ...
+    def guess(self, seq: Sequence) -> Passes[DraftBlock]: ...

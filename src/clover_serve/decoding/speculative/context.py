@@ -4,17 +4,17 @@ import mlx.core as mx
 
 from clover_serve.kernels.operands import MAX_STEP_ROWS
 from clover_serve.model.draft.common import NOTED_ROWS, Span, Window
-from clover_serve.model.state import Notes, State, copy_rows, int32
+from clover_serve.model.state import DrafterState, SequenceState, copy_rows, int32
 
 
 class Context:
-    def __init__(self, span: Span, state: State) -> None:
+    def __init__(self, span: Span, state: SequenceState) -> None:
         self.span = span
         self._state = state
         self.first = 0  # the host's copy of window.first
         self.window = span.new_window(self.first, state.capacity)
 
-    def restore(self, notes: Notes, end: int) -> None:
+    def restore(self, notes: DrafterState, end: int) -> None:
         """Without notes, as after a request that did not draft, it sees only what comes from `end` on."""
         rows = notes.get(self.span.name)
         self.first = end - (0 if rows is None else rows.shape[3])
@@ -22,7 +22,7 @@ class Context:
         if rows is not None:
             self.window = self.window.written(rows, self.window.first)
 
-    def notes(self, end: int) -> Notes:
+    def notes(self, end: int) -> DrafterState:
         """The rows before `end` that a later draft can see, or the latest of them."""
         most = NOTED_ROWS if self.span.reach is None else self.span.reach - 1
         if end <= self.first:

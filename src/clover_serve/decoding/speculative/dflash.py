@@ -6,9 +6,9 @@ from clover_serve.decoding.sequence import Sequence
 from clover_serve.model.draft.common import Window
 from clover_serve.model.draft.dflash import DFlash, DraftState
 from clover_serve.model.segment import Passes, Segment
-from clover_serve.model.state import Notes, int32
+from clover_serve.model.state import DrafterState, int32
 
-from .base import BlockDrafter, Guess, Rows
+from .base import BlockDrafter, DraftBlock, TargetRows
 from .context import Context
 from .selector import Selector
 
@@ -31,14 +31,14 @@ class DFlashDrafter(BlockDrafter):
         for context in self.contexts:
             context.restore(seq.notes, seq.prefilled)
 
-    def notes(self, length: int) -> Notes:
+    def notes(self, length: int) -> DrafterState:
         return {key: rows for context in self.contexts for key, rows in context.notes(length).items()}
 
     def make_room(self, least: int, most: int) -> None:
         for context in self.contexts:
             context.make_room(least, most)
 
-    def guess(self, seq: Sequence) -> Passes[Guess]:
+    def guess(self, seq: Sequence) -> Passes[DraftBlock]:
         self.make_room(seq.least_position, seq.most_position)
         config, head, position = self.network.config, self.selector.head_for(seq), seq.state.length
         rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
@@ -51,7 +51,7 @@ class DFlashDrafter(BlockDrafter):
         )
         return guess
 
-    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         """Rows that will have left every window by the horizon are skipped."""
         assert rows.taps is not None
         self.make_room(horizon, horizon)
@@ -65,7 +65,7 @@ class DFlashDrafter(BlockDrafter):
                     self.network.remember(span, context.window, shared[first - earliest :], int32(first))
                 )
 
-    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         assert rows.taps is not None
         self.make_room(seq.least_position, seq.most_position)
         windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.taps, seq.state.length)

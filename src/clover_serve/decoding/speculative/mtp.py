@@ -5,9 +5,9 @@ import mlx.core as mx
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.model.draft.mtp import Draft, Entries, Mtp
 from clover_serve.model.segment import Passes, Segment
-from clover_serve.model.state import Notes, int32
+from clover_serve.model.state import DrafterState, int32
 
-from .base import BlockDrafter, Guess, Rows
+from .base import BlockDrafter, DraftBlock, TargetRows
 from .context import Context
 from .selector import Selector, Shortlists
 
@@ -38,10 +38,10 @@ class MtpDrafter(BlockDrafter):
         self.context.restore(seq.notes, max(seq.prefilled - 1, 0))
         self._stand_at(seq.prefilled, seq.notes.get(LAST_ROW, self.last))
 
-    def notes(self, length: int) -> Notes:
+    def notes(self, length: int) -> DrafterState:
         return {LAST_ROW: self._recent[length - self._recent_length], **self.context.notes(length - 1)}
 
-    def guess(self, seq: Sequence) -> Passes[Guess]:
+    def guess(self, seq: Sequence) -> Passes[DraftBlock]:
         self.context.make_room(seq.least_position, seq.most_position)
         window, head, position = self.context.window, self.selector.head_for(seq), seq.state.length
         entry = position - 1
@@ -64,7 +64,7 @@ class MtpDrafter(BlockDrafter):
                 return guess
             token, earlier = guess.tokens[-1:], [lists]
 
-    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         context = self.context
         context.make_room(horizon, horizon)
         skipped = int(start == 0)  # no row precedes the first token
@@ -74,7 +74,7 @@ class MtpDrafter(BlockDrafter):
             context.take_chunk(self.network.remember(context.window, rows.tokens[skipped:], hidden, position))
         self._stand_at(start + rows.tokens.size, rows.final[-1:])
 
-    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """Even accepted drafts get new entries, made of the target's rows and not of the head's own."""
         context, self._recent_length = self.context, seq.state.length
         context.make_room(seq.least_position, seq.most_position)

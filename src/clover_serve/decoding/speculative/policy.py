@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clover_serve.decoding.output import Cycle
+from clover_serve.decoding.output import CycleResult
 
 from .calibration import Calibration, Floats
 from .copying import Copy, CopyOdds
@@ -30,7 +30,7 @@ FIRST_PROBING_SHARE, PROBING_SHARE = 0.03, 0.01
 
 
 @dataclass(frozen=True)
-class Plan:
+class VerifyPlan:
     """The host fixes a verify's shape before the guess is known. The device then chooses within it."""
 
     rows: int
@@ -73,7 +73,7 @@ class WidthPolicy:
         self._rest -= 1
         return self._rest >= 0
 
-    def plan(self, guessed: bool, copy: Copy | None, must_draft: bool) -> Plan:
+    def plan(self, guessed: bool, copy: Copy | None, must_draft: bool) -> VerifyPlan:
         price = self._prices(self.rate)
         sure = expected_tokens(self.copy_odds.chances(copy) if copy else np.zeros(self.rows - 1)) - price
         if copy is None:
@@ -86,11 +86,11 @@ class WidthPolicy:
         row = int(best.argmax())
         live = int(sure[row].argmax())
         terms = np.vstack([self.calibration.terms[:, :row], price[row, 1 : row + 1] - price[row, 0]])
-        return Plan(
+        return VerifyPlan(
             row + 1, terms, live + 1, -math.inf if must_draft else float(sure[row, live] - sure[row, 0])
         )
 
-    def observe(self, cycle: Cycle, drafted: bool, tokens: int) -> None:
+    def observe(self, cycle: CycleResult, drafted: bool, tokens: int) -> None:
         self._clock += tokens
         if cycle.seconds is not None:
             self.costs.observe(cycle.rows, cycle.live, drafted, cycle.seconds)

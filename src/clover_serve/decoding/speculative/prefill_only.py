@@ -5,12 +5,12 @@ import mlx.core as mx
 from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.model.segment import Passes
-from clover_serve.model.state import Notes
+from clover_serve.model.state import DrafterState
 
-from .base import Drafter, Rows
+from .base import Drafter, TargetRows
 
 
-class Listening(Drafter):
+class PrefillOnlyDrafter(Drafter):
     """The prompt's restore points then hold its notes. Without them, a later request that resumes there in a
     drafting mode would draft blind. It does not follow the reply, which would slow every cycle."""
 
@@ -29,13 +29,13 @@ class Listening(Drafter):
         self.speaker.attach(seq)
         self.listener.attach(seq)
 
-    def notes(self, length: int) -> Notes:
+    def notes(self, length: int) -> DrafterState:
         return self.listener.notes(length) if length == self._heard else {}
 
-    def absorb_chunk(self, rows: Rows, start: int, horizon: int) -> None:
+    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         self._heard = start + rows.tokens.size
         self.speaker.absorb_chunk(rows, start, horizon)
         self.listener.absorb_chunk(rows, start, horizon)
 
-    def absorb_step(self, seq: Sequence, rows: Rows, kept: mx.array) -> object:
+    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         return self.speaker.absorb_step(seq, rows, kept)

@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from clover_serve.decoding.sampling.controls import Steering
+from clover_serve.decoding.sampling.controls import SamplingMetadata
 from clover_serve.decoding.sampling.sampler import Sampler, following, probability
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.model.segment import Passes
 
-from .base import BlockDrafter, Guess
+from .base import BlockDrafter, DraftBlock
 
 AFTER_ANCHOR = slice(1, None)
 
-Reading = Callable[[mx.array, mx.array, mx.array, mx.array, Steering], Guess]
+Reading = Callable[[mx.array, mx.array, mx.array, mx.array, SamplingMetadata], DraftBlock]
 
 
 class PreviewReader:
@@ -23,17 +23,27 @@ class PreviewReader:
         self.sampler = sampler
 
     def drawn(
-        self, logits: mx.array, anchor: mx.array, position: mx.array, counts: mx.array, steering: Steering
-    ) -> Guess:
+        self,
+        logits: mx.array,
+        anchor: mx.array,
+        position: mx.array,
+        counts: mx.array,
+        steering: SamplingMetadata,
+    ) -> DraftBlock:
         """With the noise that the exact rule will use, a draft that is sampled can still match."""
         positions = following(position, logits.shape[0])
         logits = self.sampler.controls.frozen(logits, positions, counts, steering)
         drafts = self.sampler.draw(logits, positions, steering)
-        return Guess(mx.concatenate([anchor, drafts]), probability(logits, drafts))
+        return DraftBlock(mx.concatenate([anchor, drafts]), probability(logits, drafts))
 
     def likeliest(
-        self, logits: mx.array, anchor: mx.array, position: mx.array, counts: mx.array, steering: Steering
-    ) -> Guess:
+        self,
+        logits: mx.array,
+        anchor: mx.array,
+        position: mx.array,
+        counts: mx.array,
+        steering: SamplingMetadata,
+    ) -> DraftBlock:
         """The threshold rule drafts greedily at any temperature."""
         return self.drawn(logits, anchor, position, counts, steering._replace(greedy=True))
 
@@ -43,9 +53,9 @@ class PreviewDrafter(BlockDrafter):
         super().__init__(width)
         self.reading = reading
         self.mask_id = mask_id
-        self._running: Guess | None = None
+        self._running: DraftBlock | None = None
 
-    def queue_guess(self, seq: Sequence) -> Passes[Guess]:
+    def queue_guess(self, seq: Sequence) -> Passes[DraftBlock]:
         self._running = guess = yield from super().queue_guess(seq)
         return guess
 
@@ -54,7 +64,7 @@ class PreviewDrafter(BlockDrafter):
         if guess is not None:
             mx.eval(guess)
 
-    def guess(self, seq: Sequence) -> Passes[Guess]:
+    def guess(self, seq: Sequence) -> Passes[DraftBlock]:
         block = seq.behind_anchor(self.mask_id, self.width)
         trace = yield seq.segment("block", block, seq.most_position, AFTER_ANCHOR)
         read = seq.kernels.compiled(self.reading)

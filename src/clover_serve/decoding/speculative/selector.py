@@ -6,12 +6,12 @@ import mlx.core as mx
 import numpy as np
 
 from clover_serve.decoding.sequence import Sequence
-from clover_serve.kernels.operands import MAX_STEP_ROWS, Chance, Codebooks
+from clover_serve.kernels.operands import MAX_STEP_ROWS, Codebooks, SamplingArrays
 from clover_serve.model.draft.common import Head
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.mtp import Mtp
 
-from .base import Guess
+from .base import DraftBlock
 
 RECENT_TOKENS = 256
 MOST_UNCOVERED = 0.02
@@ -59,8 +59,8 @@ class Selector:
         anchor: mx.array,
         position: mx.array,
         counts: mx.array,
-        chance: Chance,
-    ) -> tuple[Guess, Shortlists]:
+        chance: SamplingArrays,
+    ) -> tuple[DraftBlock, Shortlists]:
         """The chain after the anchor at `position`, through any `earlier` rows and then these. Also their shortlists.
 
         Walking the earlier rows again gives the same drafts, and lets the penalties count them.
@@ -72,4 +72,4 @@ class Selector:
             )
         edges = self.edges(hidden, lists.columns.shape[0])
         chain = self.kernels.select_chain(anchor, *lists, head_tokens, *edges, counts, position + 1, chance)
-        return Guess(*chain), lists
+        return DraftBlock(*chain), lists

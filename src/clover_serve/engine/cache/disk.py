@@ -17,9 +17,9 @@ import mlx.core as mx
 import numpy as np
 
 from clover_serve.kernels.operands import Recurrent
-from clover_serve.model.state import RestorePoint, State, int32
+from clover_serve.model.state import RestorePoint, SequenceState, int32
 
-from .files import Shelf
+from .files import FileCache
 from .prefix import Node, TokenIds
 
 BLOCK_ROWS = 2048
@@ -40,13 +40,13 @@ def identity(folders: Iterable[Path | None], *settings: object) -> bytes:
 
 
 class DiskCache:
-    def __init__(self, shelf: Shelf, identity: bytes) -> None:
+    def __init__(self, shelf: FileCache, identity: bytes) -> None:
         self.shelf = shelf
         self._identity = identity
         self._unsaved: list[Node] = []
         self._saving: Iterator[None] | None = None
 
-    def load(self, tokens: TokenIds, beyond: int, state: State) -> RestorePoint | None:
+    def load(self, tokens: TokenIds, beyond: int, state: SequenceState) -> RestorePoint | None:
         """The deepest point past `beyond` that opens whole. Its keys and values are then in the state's caches."""
         present = self.shelf.names()
         lengths = {int(match[1]) for name in present if (match := POINT_NAME.fullmatch(name))}
@@ -106,7 +106,7 @@ class DiskCache:
         # A block is then always newer than all that needs it, and so outlasts it.
         self.shelf.touch([name, *reversed(blocks.values())])
 
-    def _read_all(self, name: str, blocks: dict[int, str], state: State) -> Arrays | None:
+    def _read_all(self, name: str, blocks: dict[int, str], state: SequenceState) -> Arrays | None:
         arrays: Arrays = {}
         for index, file in enumerate([*blocks.values(), name]):
             if (payload := self.shelf.read(file)) is None:

@@ -22,7 +22,7 @@ SUFFIXES = (".point", ".rows", ".partial")
 ABANDONED_SECONDS = 600
 
 
-class Shelf:
+class FileCache:
     """Writes go one at a time, on a thread of their own. Several servers may share the folder."""
 
     def __init__(self, folder: Path, cap: int) -> None:

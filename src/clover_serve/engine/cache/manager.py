@@ -25,7 +25,7 @@ SHORT = 64
 """Prefilling this many tokens costs less than a point, a wait or a read from disk."""
 
 
-class Warmth:
+class CacheManager:
     def __init__(self, plan: MemoryPlan, disk: DiskCache | None) -> None:
         self.plan = plan
         self.cache = PrefixCache()

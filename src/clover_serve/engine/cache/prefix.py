@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from clover_serve.model.state import RestorePoint, State, copy_rows
+from clover_serve.model.state import RestorePoint, SequenceState, copy_rows
 
 TokenIds = npt.NDArray[np.int32]
 
@@ -91,7 +91,7 @@ class PrefixCache:
             )
         return match
 
-    def load(self, node: Node, state: State, move: bool) -> None:
+    def load(self, node: Node, state: SequenceState, move: bool) -> None:
         """Copy the path's keys and values into the state. If `move`, free each layer as it goes, and all else."""
         path = node.path()
         for slot in range(len(state.caches)):
@@ -106,7 +106,7 @@ class PrefixCache:
             self.clear()
 
     def store(
-        self, tokens: TokenIds, points: list[RestorePoint], wanted: Iterable[int], state: State
+        self, tokens: TokenIds, points: list[RestorePoint], wanted: Iterable[int], state: SequenceState
     ) -> list[Node]:
         """Add a sequence's points, in rising order, and empty its caches. Returns the nodes whose points are new.
 

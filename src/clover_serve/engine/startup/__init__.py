@@ -11,10 +11,10 @@ import mlx.core as mx
 
 from clover_serve.core import EngineOptions
 from clover_serve.decoding.modes import WHY_NOT, Modes
-from clover_serve.decoding.sampling.params import Defaults
+from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.engine import device
 from clover_serve.engine.cache.disk import DiskCache, identity
-from clover_serve.engine.cache.files import Shelf
+from clover_serve.engine.cache.files import FileCache
 from clover_serve.engine.memory import GB, MemoryPlan, best_plan
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
@@ -28,7 +28,7 @@ from clover_serve.util.home import clover_home
 from clover_serve.weights.checkpoint import Checkpoint
 
 from .autotune import hold_contests
-from .warmup import Rehearsal
+from .warmup import Warmup
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def start_kernels(options: EngineOptions) -> Kernels:
 def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tuple[Modes, MemoryPlan]:
     """`tower` is the memory that a vision tower needs."""
     target = checkpoint.target
-    defaults = Defaults.read(checkpoint.generation, target.config)
+    defaults = GenerationConfig.read(checkpoint.generation, target.config)
     limit = min(device.memory_limit(), options.memory_limit or sys.maxsize)
     threshold = device.memory_threshold()
     plan = best_plan(checkpoint, limit, threshold, options.context, on_gpu(), options.expert_cache, tower)
@@ -124,7 +124,7 @@ def announce_expert_cache(plan: MemoryPlan, options: EngineOptions) -> None:
 def open_disk_cache(modes: Modes, options: EngineOptions) -> DiskCache | None:
     if options.disk_cache is None:
         return None
-    shelf, target = Shelf(clover_home() / "conversations", options.disk_cache), modes.target
+    shelf, target = FileCache(clover_home() / "conversations", options.disk_cache), modes.target
     log.info("Conversations are kept in %s, up to %.1f GB.", shelf.folder, shelf.cap / GB)
     numerics = str(target.dtype), target.kv_bits, target.kernels.backend.name, options.history_decay
     return DiskCache(shelf, identity((options.model, options.drafter), *numerics))
@@ -132,7 +132,7 @@ def open_disk_cache(modes: Modes, options: EngineOptions) -> DiskCache | None:
 
 def check_kernels(modes: Modes) -> list[Call]:
     """Run every shape of call beside `reference`. Returns those that passed; other kernels have stepped aside."""
-    kernels, rehearsal = modes.target.kernels, Rehearsal(modes)
+    kernels, rehearsal = modes.target.kernels, Warmup(modes)
     if not kernels.tuned:
         return []
     with phase("Checked the kernels"), checking(kernels, modes.target.dtype) as passed:
@@ -145,7 +145,7 @@ def check_kernels(modes: Modes) -> list[Call]:
 
 def speed_up(modes: Modes, contests: bool = True) -> None:
     """Compile and pipeline the cycles, as suits a GPU. If that fails here, plain ones serve instead."""
-    kernels, rehearsal = modes.target.kernels, Rehearsal(modes)
+    kernels, rehearsal = modes.target.kernels, Warmup(modes)
     kernels.compiling = kernels.pipelined = True
     try:
         if contests:
@@ -176,7 +176,7 @@ def warm_up(modes: Modes) -> None:
 def price_drafts(modes: Modes) -> None:
     if modes.widths:
         with phase("Measured the cost of drafting"):
-            modes.policies = Rehearsal(modes).policies()
+            modes.policies = Warmup(modes).policies()
 
 
 def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:

@@ -17,7 +17,7 @@ from clover_serve.kernels.check import signature
 from clover_serve.model.segment import run_alone
 from clover_serve.util.home import clover_home
 
-from .warmup import Filler, Rehearsal
+from .warmup import DummyDrafter, Warmup
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ CONTESTED: dict[str, Mode] = {
 Times = dict[str, dict[str, float]]  # operation -> seconds a cycle with "tuned" and with "stock"
 
 
-def hold_contests(rehearsal: Rehearsal) -> Times:
+def hold_contests(rehearsal: Warmup) -> Times:
     kernels, key = rehearsal.kernels, machine_key(rehearsal)
     everything = recall()
     times = everything.setdefault(key, {})
@@ -60,16 +60,16 @@ def hold_contests(rehearsal: Rehearsal) -> Times:
     return times
 
 
-def cycle_timer(rehearsal: Rehearsal) -> Callable[[Mode], float]:
+def cycle_timer(rehearsal: Warmup) -> Callable[[Mode], float]:
     modes = rehearsal.modes
     seq = rehearsal.sequence(min(CONTEXT, max(modes.context - 600, 8)))
-    drafters: dict[Mode, Drafter] = {"causal": Filler(4, 4)}
+    drafters: dict[Mode, Drafter] = {"causal": DummyDrafter(4, 4)}
     drafters |= {source: modes.drafter(source, seq, modes.adaptive_rows(source)) for source in modes.widths}
     run_alone(first_token(seq, drafters.get("dflash", Drafter()), modes.sampler.exact))
     return lambda mode: rehearsal.seconds(seq, drafters[mode])
 
 
-def contest(rehearsal: Rehearsal, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
+def contest(rehearsal: Warmup, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
     """Tuned, stock, then tuned again, since a GPU speeds up as it warms."""
     kernels, mode = rehearsal.kernels, CONTESTED[name]
     before = timer(mode)
@@ -83,7 +83,7 @@ def contest(rehearsal: Rehearsal, name: str, timer: Callable[[Mode], float]) -> 
     return {"tuned": min(before, timer(mode)), "stock": stock}
 
 
-def machine_key(rehearsal: Rehearsal) -> str:
+def machine_key(rehearsal: Warmup) -> str:
     target = rehearsal.modes.target
     shapes = signature((target.layers[0].mlp, target.config.attention, target.config.delta))
     digest = hashlib.sha256(repr((shapes, str(target.dtype), target.kv_bits)).encode()).hexdigest()[:12]

@@ -11,9 +11,9 @@ from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.diffusion import next_block
 from clover_serve.decoding.modes import ADAPTIVE_ROWS, Modes
 from clover_serve.decoding.prefill import prefill
-from clover_serve.decoding.sampling.params import Settings
+from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.sampling.sampler import Chain, Rule
-from clover_serve.decoding.sequence import Chunking, Sequence
+from clover_serve.decoding.sequence import ChunkLimits, Sequence
 from clover_serve.decoding.speculative.adaptive import choose_chain
 from clover_serve.decoding.speculative.base import BlockDrafter, Drafter
 from clover_serve.decoding.speculative.calibration import Floats
@@ -28,7 +28,7 @@ ROOM = 4096
 """More tokens than a practice run takes. It ignores the served context, which may be smaller."""
 
 
-class Filler(Drafter):
+class DummyDrafter(Drafter):
     """Proposes arbitrary tokens."""
 
     def __init__(self, rows: int, live: int) -> None:
@@ -41,7 +41,7 @@ class Filler(Drafter):
         return Chain(int32(*tokens), int32(self.live))
 
 
-class Rehearsal:
+class Warmup:
     def __init__(self, modes: Modes) -> None:
         self.modes = modes
         self.kernels = modes.target.kernels
@@ -64,7 +64,7 @@ class Rehearsal:
             presence_penalty=0.5,
             repetition_penalty=1.05,
         )
-        return self.modes.sequence(Settings.resolve(request, self.modes.defaults, vocabulary, 2 * ROOM))
+        return self.modes.sequence(ResolvedParams.resolve(request, self.modes.defaults, vocabulary, 2 * ROOM))
 
     def every_shape(self) -> None:
         """Everything that a GPU would compile or trace on first meeting."""
@@ -91,11 +91,11 @@ class Rehearsal:
         modes = self.modes
         for source in modes.selectors or [next(iter(modes.widths), None)]:
             seq = self.sequence(prompt_length, sampled)
-            seq.chunking = Chunking(min(1024, seq.chunking.rows), seq.chunking.area)
+            seq.chunking = ChunkLimits(min(1024, seq.chunking.rows), seq.chunking.area)
             drafter = modes.drafter(source, seq, modes.adaptive_rows(source)) if source else None
             run_alone(first_token(seq, drafter or Drafter(), modes.sampler.exact))
             for rows in range(1, ADAPTIVE_ROWS + 1):
-                self.cycles(seq, Filler(rows, max(rows - 1, 1)), 1)
+                self.cycles(seq, DummyDrafter(rows, max(rows - 1, 1)), 1)
             if source and drafter:
                 self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
 
@@ -163,10 +163,10 @@ class Rehearsal:
     def verify_seconds(self, seq: Sequence) -> Floats:
         """[rows, live]. Without a pipeline the dead rows are cut off; with one, only their experts are skipped."""
         widths = np.arange(1, ADAPTIVE_ROWS + 1)
-        full = np.array([self.seconds(seq, Filler(rows, rows)) for rows in widths.tolist()])
+        full = np.array([self.seconds(seq, DummyDrafter(rows, rows)) for rows in widths.tolist()])
         full = np.minimum.accumulate(full[::-1])[::-1]  # noise only adds time, and fewer rows never take more
         if not self.kernels.pipelined:
             return np.tile(full, (ADAPTIVE_ROWS, 1))
-        dead_row = max(full[-1] - self.seconds(seq, Filler(ADAPTIVE_ROWS, 1)), 0) / (ADAPTIVE_ROWS - 1)
+        dead_row = max(full[-1] - self.seconds(seq, DummyDrafter(ADAPTIVE_ROWS, 1)), 0) / (ADAPTIVE_ROWS - 1)
         table: Floats = np.maximum(full[:, None] - dead_row * (widths[:, None] - widths), full)
         return table

@@ -4,7 +4,7 @@ from ctypes import CDLL, byref, c_float
 
 import mlx.core as mx
 
-from ..operands import Chance, Codebooks
+from ..operands import Codebooks, SamplingArrays
 from .arrays import address, checked, finish, float_type, require, zeros
 
 MAX_CHOICES = 4096
@@ -49,7 +49,7 @@ def penalize(
     return out
 
 
-def draw(library: CDLL, logits: mx.array, positions: mx.array, chance: Chance | None) -> mx.array:
+def draw(library: CDLL, logits: mx.array, positions: mx.array, chance: SamplingArrays | None) -> mx.array:
     float_type(logits, 2)
     rows, width = logits.shape
     noise: tuple[object, ...] = (None, None, None)
@@ -80,7 +80,7 @@ def select_chain(
     codebooks: Codebooks,
     counts: mx.array,
     position: mx.array,
-    chance: Chance,
+    chance: SamplingArrays,
 ) -> tuple[mx.array, mx.array]:
     book = codebooks.predecessor
     logit_kind, hidden_kind, book_kind = float_type(logits, 2), float_type(hidden, 2), float_type(book, 2)

@@ -17,7 +17,7 @@ MAX_HEAD_DIM = 512
 MAX_MEMORY_DIM = 256
 
 
-class Record(ctypes.Structure):
+class CStruct(ctypes.Structure):
     """Pointers, then numbers. It keeps the arrays that it points to alive."""
 
     def __init__(self, addresses: list[Address | None], *numbers: float) -> None:
@@ -30,27 +30,27 @@ def layout(pointers: str, integers: str, floats: str = "") -> list[tuple[str, ty
     return [(name, kind) for names, kind in kinds for name in names.split()]
 
 
-class MatrixRecord(Record):
+class MatrixRecord(CStruct):
     _fields_ = layout("weight scales biases row_scales", "experts outputs inputs bits group type")
 
 
-class DeltaRecord(Record):
+class DeltaRecord(CStruct):
     _fields_ = layout("conv decay_rate dt_bias norm", "taps key_heads key_dim value_heads value_dim", "eps")
 
 
-class PreviewRecord(Record):
+class PreviewRecord(CStruct):
     _fields_ = layout("conv_right logit_scale history_bias history_c", "taps channels heads history_decay")
 
 
-class HeadRecord(Record):
+class HeadRecord(CStruct):
     _fields_ = layout("query_norm key_norm periods", "dim pairs query_heads kv_heads gated", "eps")
 
 
-def once_per_operand(describe: Callable[[Operand], Record]) -> Callable[[Operand], Record]:
+def once_per_operand(describe: Callable[[Operand], CStruct]) -> Callable[[Operand], CStruct]:
     """Remember each operand's record for as long as the operand lives."""
-    records: dict[int, Record] = {}
+    records: dict[int, CStruct] = {}
 
-    def remembered(operand: Operand) -> Record:
+    def remembered(operand: Operand) -> CStruct:
         record = records.get(id(operand))
         if record is None:
             record = records[id(operand)] = describe(operand)
@@ -66,7 +66,7 @@ def pinned(array: mx.array, dtype: mx.Dtype, *shape: int) -> Address:
 
 
 @once_per_operand
-def matrix_record(matrix: Matrix) -> Record:
+def matrix_record(matrix: Matrix) -> CStruct:
     weight, bits, group = matrix.weight, matrix.bits, matrix.group_size
     require(weight.ndim in (2, 3) and weight.size)
     *rows, _ = weight.shape
@@ -91,7 +91,7 @@ def matrix_record(matrix: Matrix) -> Record:
 
 
 @once_per_operand
-def delta_record(weights: DeltaWeights) -> Record:
+def delta_record(weights: DeltaWeights) -> CStruct:
     heads, key_dim, value_dim = weights.value_heads, weights.key_dim, weights.value_dim
     require(0 < key_dim <= MAX_MEMORY_DIM and key_dim % 4 == 0 and 0 < value_dim <= MAX_MEMORY_DIM)
     require(0 < weights.key_heads <= heads and heads % weights.key_heads == 0 and weights.history > 0)
@@ -105,7 +105,7 @@ def delta_record(weights: DeltaWeights) -> Record:
 
 
 @once_per_operand
-def preview_record(preview: PreviewWeights) -> Record:
+def preview_record(preview: PreviewWeights) -> CStruct:
     float_type(preview.conv_right, 2)
     shape, heads = preview.conv_right.shape, preview.logit_scale.size
     scalars = (preview.logit_scale, preview.history_bias, preview.history_c)
@@ -117,7 +117,7 @@ def preview_record(preview: PreviewWeights) -> Record:
 
 
 @once_per_operand
-def head_record(heads: HeadWeights) -> Record:
+def head_record(heads: HeadWeights) -> CStruct:
     dim, pairs = heads.key_norm.size, heads.periods.size
     require(0 < 2 * pairs <= dim <= MAX_HEAD_DIM and heads.query_heads > 0 and heads.kv_heads > 0)
     query_norm, key_norm = (pinned(norm, mx.float32, dim) for norm in (heads.query_norm, heads.key_norm))

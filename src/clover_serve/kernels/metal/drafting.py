@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..operands import Chance, Codebooks
+from ..operands import Codebooks, SamplingArrays
 from .launch import LANES, Launcher, ceil_div, float_bits
 
 THREADS = 256
@@ -67,7 +67,7 @@ def select_chain(
     codebooks: Codebooks,
     counts: mx.array,
     position: mx.array,
-    chance: Chance,
+    chance: SamplingArrays,
 ) -> tuple[mx.array, mx.array] | None:
     drafts, candidates = columns.shape
     rank = hidden.shape[1]

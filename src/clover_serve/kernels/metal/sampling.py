@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..operands import Chance
+from ..operands import SamplingArrays
 from .launch import Launcher, ceil_div
 
 # As in tokens.h and shortlist.h.
@@ -45,7 +45,9 @@ def penalize(
     )[0]
 
 
-def draw(launch: Launcher, logits: mx.array, positions: mx.array, chance: Chance | None) -> mx.array | None:
+def draw(
+    launch: Launcher, logits: mx.array, positions: mx.array, chance: SamplingArrays | None
+) -> mx.array | None:
     rows, width = logits.shape
     if chance is None:
         best = shortlist(launch, logits, 1)

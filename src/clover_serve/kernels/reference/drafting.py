@@ -6,7 +6,7 @@ its output; tap 0 reads the row itself and tap 1 the row before. Each row adjust
 
 import mlx.core as mx
 
-from ..operands import Chance, Codebooks
+from ..operands import Codebooks, SamplingArrays
 from .dense import add_norm
 from .sampling import apply_penalties, gumbel
 
@@ -42,7 +42,7 @@ def select_chain(
     codebooks: Codebooks,
     counts: mx.array,
     position: mx.array,
-    chance: Chance,
+    chance: SamplingArrays,
 ) -> tuple[mx.array, mx.array]:
     """Walk the shortlists left to right, taking the candidate that best follows the token before it.
 

@@ -15,7 +15,7 @@ PREVIEW_REFERENCE_ROWS = 32
 """A constant of Clover's architecture, whatever the block size."""
 
 
-class Rows(NamedTuple):
+class DeltaInputs(NamedTuple):
     """The recurrence's inputs, in float32."""
 
     q: mx.array  # [rows, key heads, key dim], unit length
@@ -78,7 +78,7 @@ def fold(
     return memory, mx.concatenate([history, projected[:, : weights.tape_columns]])
 
 
-def prepare(window: mx.array, weights: DeltaWeights, conv_right: mx.array | None = None) -> Rows:
+def prepare(window: mx.array, weights: DeltaWeights, conv_right: mx.array | None = None) -> DeltaInputs:
     """Convolve and cut the rows of `window` that follow its history."""
     history, channels = weights.history, weights.channels
     count = window.shape[0] - history
@@ -93,7 +93,7 @@ def prepare(window: mx.array, weights: DeltaWeights, conv_right: mx.array | None
     key_width = weights.key_heads * weights.key_dim
     q, k, v = mx.split(silu(mixed), [key_width, 2 * key_width], axis=-1)
     b, a = mx.split(window[history:, channels:], 2, axis=-1)
-    return Rows(
+    return DeltaInputs(
         q=unit(q.reshape(count, weights.key_heads, -1)),
         k=unit(k.reshape(count, weights.key_heads, -1)),
         v=v.reshape(count, weights.value_heads, -1),
@@ -106,7 +106,7 @@ def unit(x: mx.array) -> mx.array:
     return x * mx.rsqrt(mx.square(x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
-def recur(rows: Rows, memory: mx.array) -> tuple[mx.array, mx.array]:
+def recur(rows: DeltaInputs, memory: mx.array) -> tuple[mx.array, mx.array]:
     """Row by row: S = decay S;  S += beta (v - S k) k';  out = S q / sqrt(key dim)."""
     q = rows.q * rows.q.shape[-1] ** -0.5
     out, after = mx.fast.gated_delta_update(

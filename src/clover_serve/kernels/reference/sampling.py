@@ -6,7 +6,7 @@ seed, the position and the token. So a drafter can use the very noise that will 
 
 import mlx.core as mx
 
-from ..operands import Chance
+from ..operands import SamplingArrays
 from .moe import best_first
 
 
@@ -36,7 +36,7 @@ def apply_penalties(logits: mx.array, counts: mx.array, penalties: mx.array) -> 
     return mx.where(counts > 0, mx.where(lowered < 0, lowered * repetition, lowered / repetition), logits)
 
 
-def draw(logits: mx.array, positions: mx.array, chance: Chance | None) -> mx.array:
+def draw(logits: mx.array, positions: mx.array, chance: SamplingArrays | None) -> mx.array:
     """One int32 token for each row of float32 logits; the argmax without `chance`. Ties go to the lower id.
 
     `positions` is int32 [rows]. The temperature is above 0.

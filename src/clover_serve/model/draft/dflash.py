@@ -10,7 +10,7 @@ import mlx.core as mx
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
 from clover_serve.model.layers import Mlp, project
-from clover_serve.model.segment import Segment, Trace, join_rows, split_rows
+from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
 
 from .common import Head, Span, Window
 from .dflash_config import DFlashConfig
@@ -80,7 +80,7 @@ class DFlash:
         context = self.context(taps)
         return [self.remember(span, window, context, position) for span, window in enumerate(windows)]
 
-    def run(self, segments: Sequence[Segment]) -> list[Trace]:
+    def run(self, segments: Sequence[Segment]) -> list[ForwardOutput]:
         """Each segment is a block that starts with its anchor. A trace covers the rows after the anchor."""
         states: list[DraftState] = [segment.state for segment in segments]
         blocks = [
@@ -89,7 +89,7 @@ class DFlash:
         alone = len(segments) == 1
         hidden = (self.kernels.compiled(self.forward) if alone else self.forward)(blocks)
         return [
-            Trace(self.kernels.linear(h, state.head.matrix), h, alone=alone)
+            ForwardOutput(self.kernels.linear(h, state.head.matrix), h, alone=alone)
             for h, state in zip(hidden, states, strict=True)
         ]
 

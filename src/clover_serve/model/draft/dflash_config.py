@@ -8,7 +8,7 @@ import numpy as np
 
 from clover_serve.kernels.operands import MAX_STEP_ROWS
 from clover_serve.model.config import AttentionShape, TargetConfig, read_layer_count
-from clover_serve.util.json_fields import Fields
+from clover_serve.util.json_fields import JsonFields
 
 FIRST, SECOND = ["DFlashDraftModel"], ["DFlash2DraftModel"]
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -25,7 +25,7 @@ class Yarn:
     gain: float  # of the rotated queries and keys
 
     @classmethod
-    def read(cls, rope: Fields) -> "Yarn":
+    def read(cls, rope: JsonFields) -> "Yarn":
         for key, neutral in (("truncate", True), ("mscale", None), ("mscale_all_dim", None)):
             rope.one_of(key, neutral)
         factor = rope.number("factor", least=1)
@@ -69,7 +69,7 @@ class DFlashConfig:
         return len(self.sliding)
 
     @classmethod
-    def read(cls, top: Fields, target: TargetConfig) -> "DFlashConfig":
+    def read(cls, top: JsonFields, target: TargetConfig) -> "DFlashConfig":
         fields = top.section("dflash_config").over(top)
         require_fit(fields, target)
         sliding = read_sliding(fields)
@@ -101,7 +101,7 @@ class DFlash2Config(DFlashConfig):
     candidates: int
 
     @classmethod
-    def read(cls, top: Fields, target: TargetConfig) -> "DFlash2Config":
+    def read(cls, top: JsonFields, target: TargetConfig) -> "DFlash2Config":
         common, fields = DFlashConfig.read(top, target), top.section("dflash_config").over(top)
         fields.one_of("conv_kernel_size", 2)
         fields.require(all(common.sliding), "layer_types", f"{SLIDING} in every layer")
@@ -115,18 +115,18 @@ class DFlash2Config(DFlashConfig):
         return config
 
 
-def is_dflash2(top: Fields) -> bool:
+def is_dflash2(top: JsonFields) -> bool:
     """Both versions have one `model_type`, so only `architectures` tells them apart."""
     return bool(top.get("architectures") == SECOND)
 
 
-def read_drafter_config(top: Fields, target: TargetConfig) -> DFlashConfig:
+def read_drafter_config(top: JsonFields, target: TargetConfig) -> DFlashConfig:
     known = top.get("architectures") in (FIRST, SECOND)
     top.require(known, "architectures", f'["{SECOND[0]}"] or ["{FIRST[0]}"]')
     return (DFlash2Config if is_dflash2(top) else DFlashConfig).read(top, target)
 
 
-def require_fit(fields: Fields, target: TargetConfig) -> None:
+def require_fit(fields: JsonFields, target: TargetConfig) -> None:
     for key, neutral in (
         ("speculators_model_type", None),
         ("final_logit_softcapping", None),
@@ -142,7 +142,7 @@ def require_fit(fields: Fields, target: TargetConfig) -> None:
         fields.require(fields.get(key, size) == size, key, f"{size} for a drafter of this model")
 
 
-def read_sliding(fields: Fields) -> tuple[bool, ...]:
+def read_sliding(fields: JsonFields) -> tuple[bool, ...]:
     layers = read_layer_count(fields)
     kinds = fields.get("layer_types", [SLIDING if fields.flag("use_swa", False) else FULL] * layers)
     known = (
@@ -152,12 +152,12 @@ def read_sliding(fields: Fields) -> tuple[bool, ...]:
     return tuple(kind == SLIDING for kind in kinds)
 
 
-def read_attention(fields: Fields) -> tuple[AttentionShape, Yarn | None]:
+def read_attention(fields: JsonFields) -> tuple[AttentionShape, Yarn | None]:
     rope = fields.section("rope_parameters").over(fields.section("rope_scaling"))
     if rope.get("rope_type", rope.get("type")) != "yarn":
         return AttentionShape.read(fields, rotated_share=1.0), None
     unscaled = {**rope.values, "rope_type": "default", "type": "default"}
-    shape = AttentionShape.read(Fields({"rope_parameters": unscaled}, fields.source).over(fields), 1.0)
+    shape = AttentionShape.read(JsonFields({"rope_parameters": unscaled}, fields.source).over(fields), 1.0)
     rope.require(shape.theta > 1, "rope_theta", "above 1")
     rope.require(shape.rotated_dims == shape.head_dim, "partial_rotary_factor", "1 with YaRN")
     return shape, Yarn.read(rope)

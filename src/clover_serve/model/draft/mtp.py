@@ -14,7 +14,7 @@ from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.attention import Attention
 from clover_serve.model.layers import Mlp, Moe, project
-from clover_serve.model.segment import Segment, Trace, join_rows, split_rows
+from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
 
 from .common import Head, Span, Window
 
@@ -91,7 +91,7 @@ class Mtp:
         recent = mx.concatenate([last, final])
         return self.remember(window, tokens, recent[:-1], position - 1), recent, recent[kept]
 
-    def run(self, segments: Sequence[Segment]) -> list[Trace]:
+    def run(self, segments: Sequence[Segment]) -> list[ForwardOutput]:
         """Each segment is one token: the anchor, or the latest draft."""
         drafts: list[Draft] = [segment.state for segment in segments]
         alone = len(segments) == 1
@@ -100,7 +100,7 @@ class Mtp:
         for draft, (hidden, projected) in zip(drafts, results, strict=True):
             draft.entries = draft.entries._replace(hidden=hidden, projected=[projected])
         return [
-            Trace(self.kernels.linear(hidden, draft.head.matrix), hidden, alone=alone)
+            ForwardOutput(self.kernels.linear(hidden, draft.head.matrix), hidden, alone=alone)
             for draft, (hidden, _) in zip(drafts, results, strict=True)
         ]
 

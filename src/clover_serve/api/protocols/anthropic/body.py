@@ -9,16 +9,16 @@ from pydantic import Field
 
 from clover_serve.api.protocols.fields import (
     IMAGE_TYPES,
-    Body,
-    Controlled,
-    Fields,
+    BodyObject,
+    ContentPart,
+    ContentParts,
+    ControlsField,
     Many,
     OutputFormat,
-    Part,
-    Parts,
+    RequestBody,
     Schema,
     Stops,
-    Thinking,
+    ThinkingFields,
     message_of,
     or_text,
     text_of,
@@ -27,7 +27,7 @@ from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
 from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.core import ControlsName
-from clover_serve.frontend.request import Order
+from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
 
 # Claude Code's first system block holds a fingerprint that changes, which would make every prompt a new one.
@@ -39,7 +39,7 @@ UNASKED_BUDGET = 4096
 """Reasoning that the client did not ask for is a silence to it, so it takes at most this, or half the limit."""
 
 
-class SentBlock(Part):
+class SentBlock(ContentPart):
     known_types = ("text", "thinking", "tool_use", "tool_result", *IMAGE_TYPES)
 
     thinking: str = ""
@@ -47,7 +47,7 @@ class SentBlock(Part):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: Parts = Field(default=[])
+    content: ContentParts = Field(default=[])
     is_error: bool = False
 
     def as_result(self) -> Message:
@@ -58,12 +58,12 @@ class SentBlock(Part):
         return replace(result, content=f"Error: {result.content}", pieces=pieces)
 
 
-class SentTurn(Fields):
+class SentTurn(BodyObject):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[SentBlock], or_text(list[SentBlock], "text")] = Field(default=[])
 
     def as_messages(self) -> Iterator[Message]:
-        spoken: list[Part] = [block for block in self.content if block.type not in _NOT_SPOKEN]
+        spoken: list[ContentPart] = [block for block in self.content if block.type not in _NOT_SPOKEN]
         if self.role == "assistant":
             uses = [block for block in self.content if block.type == "tool_use"]
             calls = tuple(ToolCall(use.name, read_arguments(use.input), use.id) for use in uses)
@@ -75,7 +75,7 @@ class SentTurn(Fields):
             yield message_of(self.role, spoken)
 
 
-class DeclaredTool(Fields):
+class DeclaredTool(BodyObject):
     """A tool of any `type` but `custom` is one that only its provider could run, and is skipped."""
 
     known_types = ("custom",)
@@ -92,7 +92,7 @@ class DeclaredTool(Fields):
         return Tool(self.name, self.description, self.input_schema, self.strict)
 
 
-class ToolUse(Fields):
+class ToolUse(BodyObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -104,21 +104,21 @@ class ToolUse(Fields):
         return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
 
 
-class ThinkingConfig(Fields):
+class ThinkingConfig(BodyObject):
     type: str = Field(default="enabled", description="Any type but `disabled` switches thinking on.")
     budget_tokens: int | None = Field(default=None, ge=0)
 
 
-class OutputConfig(Fields):
+class OutputConfig(BodyObject):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class CountBody(Thinking, Controlled):
+class CountBody(ThinkingFields, ControlsField):
     """The fields that make the prompt."""
 
     messages: Many[SentTurn] = Field(min_length=1)
-    system: Parts = Field(default=[])
+    system: ContentParts = Field(default=[])
     tools: Many[DeclaredTool] = Field(default=[], max_length=MAX_TOOLS)
     thinking: ThinkingConfig | None = None
     max_tokens: int = 0
@@ -151,7 +151,7 @@ class CountBody(Thinking, Controlled):
         )
 
 
-class MessagesBody(CountBody, Body):
+class MessagesBody(CountBody, RequestBody):
     max_tokens: int
     stop_sequences: Stops = Field(default=[])
     tool_choice: ToolUse = ToolUse()
@@ -159,13 +159,13 @@ class MessagesBody(CountBody, Body):
         default=OutputFormat(), description="An older name for output_config.format."
     )
 
-    def as_order(self, controls: ControlsName | None) -> Order:
+    def as_order(self, controls: ControlsName | None) -> GenerationRequest:
         budget = self.thinking.budget_tokens if self.thinking else None
         if budget is None or self.thinking_budget is not None:
             budget = self.budget(self.output_config.effort)
         if budget is None and self.thinks_unasked(controls):
             budget = min(UNASKED_BUDGET, self.max_tokens // 2)
-        return Order(
+        return GenerationRequest(
             self.as_conversation(controls),
             self.engine_request(self.max_tokens),
             self.stop_sequences,

@@ -7,11 +7,11 @@ from dataclasses import asdict
 
 from clover_serve.api.errors import anthropic_error
 from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
-from clover_serve.api.protocols.blocks import Block, BlockTranslation
+from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.parser import Ending
 from clover_serve.frontend.generation import Generation
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.manager import LoadedModel
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -21,13 +21,13 @@ _DELTAS = {
 }
 
 
-def count_tokens(body: JsonObject, served: Served) -> JsonObject:
+def count_tokens(body: JsonObject, served: LoadedModel) -> JsonObject:
     conversation = CountBody.model_validate(body).as_conversation(served.controls)
     return {"input_tokens": len(served.render(conversation).tokens)}
 
 
 class Messages(BlockTranslation):
-    def __init__(self, body: JsonObject, served: Served) -> None:
+    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
         fields = MessagesBody.model_validate(body)
         controls = served.controls or ("checkpoint" if fields.accept == "threshold" else None)
         self.order, self.stream = fields.as_order(controls), fields.stream
@@ -56,26 +56,26 @@ class Messages(BlockTranslation):
     def failure(self, message: str) -> str:
         return self._frame(anthropic_error(500, message))
 
-    def _opened(self, block: Block) -> list[JsonObject]:
+    def _opened(self, block: ContentBlock) -> list[JsonObject]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _block_json(block)}]
 
-    def _grown(self, block: Block, text: str) -> list[JsonObject]:
+    def _grown(self, block: ContentBlock, text: str) -> list[JsonObject]:
         kind, field = _DELTAS[block.kind]
         return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}]
 
-    def _closed(self, block: Block) -> list[JsonObject]:
+    def _closed(self, block: ContentBlock) -> list[JsonObject]:
         return [{"type": "content_block_stop", "index": block.index}]
 
     def _ended(self, ending: Ending, generation: Generation) -> list[JsonObject]:
         last = {"type": "message_delta", "delta": _stop(ending, generation), **_totals(generation)}
         return [last, {"type": "message_stop"}]
 
-    def _reply(self, blocks: Sequence[Block], ending: Ending, generation: Generation) -> JsonObject:
+    def _reply(self, blocks: Sequence[ContentBlock], ending: Ending, generation: Generation) -> JsonObject:
         content = [_block_json(block) for block in blocks]
         return {**self._head, "content": content, **_stop(ending, generation), **_totals(generation)}
 
 
-def _block_json(block: Block) -> JsonObject:
+def _block_json(block: ContentBlock) -> JsonObject:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "content":

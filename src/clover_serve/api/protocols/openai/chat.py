@@ -13,9 +13,9 @@ from clover_serve.api.protocols.openai.messages import History
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning
 from clover_serve.core import MAX_LOGPROBS
-from clover_serve.frontend.generation import Generation, Step
-from clover_serve.frontend.manager import Served
-from clover_serve.frontend.request import Order
+from clover_serve.frontend.generation import Generation, ReplyUpdate
+from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
 
 _UNSUPPORTED = UNSUPPORTED | {
@@ -34,7 +34,7 @@ class ChatBody(CommonBody, ToolUse, History):
         default=False, description="Add timings, drafts and diffusion's blocks to a stream."
     )
 
-    def as_order(self) -> Order:
+    def as_order(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         order = self.order(
@@ -52,7 +52,7 @@ class ChatCompletion(Envelope):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: JsonObject, served: Served) -> None:
+    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         fields = ChatBody.model_validate(body)
         self.order = fields.as_order()
@@ -60,10 +60,10 @@ class ChatCompletion(Envelope):
         self._writers = [_MessageWriter() for _ in range(fields.n)]
 
     def opening(self, generation: Generation) -> str:
-        starts = [self._choice(Step(index=choice.index)) for choice in generation.choices]
+        starts = [self._choice(ReplyUpdate(index=choice.index)) for choice in generation.choices]
         return "".join(self._chunk([start | {"delta": {"role": "assistant"}}]) for start in starts)
 
-    def _extras(self, step: Step, generation: Generation) -> JsonObject:
+    def _extras(self, step: ReplyUpdate, generation: Generation) -> JsonObject:
         if step.sketch:
             spell = self._tokenizer.reply_bytes
             block = [None if id_ is None else spell(id_).decode(errors="replace") for id_ in step.sketch.ids]
@@ -77,12 +77,12 @@ class ChatCompletion(Envelope):
         totals["usage"]["completion_tokens_details"] = {"reasoning_tokens": generation.reasoning_tokens}
         return totals
 
-    def _payload(self, step: Step) -> JsonObject:
+    def _payload(self, step: ReplyUpdate) -> JsonObject:
         if self.stream:
             return {"delta": self._writers[step.index].fields(step.deltas)}
         return {"message": whole_message(step.deltas)}
 
-    def _logprobs(self, step: Step) -> JsonObject:
+    def _logprobs(self, step: ReplyUpdate) -> JsonObject:
         def described(token: int, logprob: float) -> JsonObject:
             spelling = self._tokenizer.spelling(token)
             return {"token": self._label(token), "logprob": finite(logprob), "bytes": list(spelling)}

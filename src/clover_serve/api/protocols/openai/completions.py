@@ -11,8 +11,8 @@ from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Content
 from clover_serve.chat.tokenizer import Detokenizer
 from clover_serve.core import MAX_LOGPROBS
-from clover_serve.frontend.generation import Step
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.generation import ReplyUpdate
+from clover_serve.frontend.manager import LoadedModel
 from clover_serve.util.errors import RequestError
 
 
@@ -27,7 +27,7 @@ class Completion(Envelope):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: JsonObject, served: Served) -> None:
+    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
         refuse_unsupported(body, UNSUPPORTED)
         fields = CompletionBody.model_validate(body)
         self.order = fields.order(_prompt(fields.prompt), logprobs=fields.logprobs)
@@ -35,10 +35,10 @@ class Completion(Envelope):
         self._texts = [Detokenizer(served.tokenizer) for _ in range(fields.n)]
         self._offsets = [0] * fields.n  # of each reply's next token, in characters
 
-    def _payload(self, step: Step) -> JsonObject:
+    def _payload(self, step: ReplyUpdate) -> JsonObject:
         return {"text": "".join(delta.text for delta in step.deltas if isinstance(delta, Content))}
 
-    def _logprobs(self, step: Step) -> JsonObject:
+    def _logprobs(self, step: ReplyUpdate) -> JsonObject:
         offsets = []
         for token in step.tokens:
             offsets.append(self._offsets[step.index])

@@ -11,8 +11,8 @@ from clover_serve.api.errors import openai_error
 from clover_serve.api.exchange import Translation, to_json
 from clover_serve.api.protocols.openai.fields import CommonBody
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.frontend.generation import Generation, Step
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.generation import Generation, ReplyUpdate
+from clover_serve.frontend.manager import LoadedModel
 
 _DONE = "data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
@@ -23,7 +23,7 @@ class Envelope(Translation):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def _prepare_reply(self, body: CommonBody, served: Served) -> None:
+    def _prepare_reply(self, body: CommonBody, served: LoadedModel) -> None:
         self.stream = body.stream
         self._body = body
         self._tokenizer = served.tokenizer
@@ -35,17 +35,17 @@ class Envelope(Translation):
         }
 
     @abstractmethod
-    def _payload(self, step: Step) -> JsonObject:
+    def _payload(self, step: ReplyUpdate) -> JsonObject:
         """The route's own part of a choice: for one step of a stream, or else for the whole reply."""
 
     @abstractmethod
-    def _logprobs(self, step: Step) -> JsonObject: ...
+    def _logprobs(self, step: ReplyUpdate) -> JsonObject: ...
 
-    def whole(self, steps: Sequence[Step], generation: Generation) -> JsonObject:
+    def whole(self, steps: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
         choices = []
         for choice in generation.choices:
             own = [step for step in steps if step.index == choice.index]
-            joined = Step(
+            joined = ReplyUpdate(
                 [delta for step in own for delta in step.deltas],
                 [token for step in own for token in step.tokens],
                 [logprobs for step in own for logprobs in step.logprobs],
@@ -59,9 +59,9 @@ class Envelope(Translation):
         return self.keep_alive(generation)
 
     def keep_alive(self, generation: Generation) -> str:
-        return self._chunk([self._choice(Step(index=generation.unfinished[0].index))])
+        return self._chunk([self._choice(ReplyUpdate(index=generation.unfinished[0].index))])
 
-    def events(self, step: Step, generation: Generation) -> str:
+    def events(self, step: ReplyUpdate, generation: Generation) -> str:
         choices, extras = [self._choice(step)], self._extras(step, generation)
         if generation.unfinished:
             return self._chunk(choices, **extras)
@@ -72,7 +72,7 @@ class Envelope(Translation):
     def failure(self, message: str) -> str:
         return f"data: {to_json(openai_error(500, message))}\n\n{_DONE}"
 
-    def _extras(self, step: Step, generation: Generation) -> JsonObject:
+    def _extras(self, step: ReplyUpdate, generation: Generation) -> JsonObject:
         """The route's own fields in the chunk of a step."""
         return {}
 
@@ -88,7 +88,7 @@ class Envelope(Translation):
     def _chunk(self, choices: list[JsonObject], **more: JsonObject) -> str:
         return f"data: {to_json({**self._head, 'choices': choices, **more})}\n\n"
 
-    def _choice(self, step: Step) -> JsonObject:
+    def _choice(self, step: ReplyUpdate) -> JsonObject:
         choice = {
             "index": step.index,
             **self._payload(step),

@@ -4,11 +4,19 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from clover_serve.api.protocols.fields import Body, Fields, Many, OutputFormat, Schema, Stops, unsupported
+from clover_serve.api.protocols.fields import (
+    BodyObject,
+    Many,
+    OutputFormat,
+    RequestBody,
+    Schema,
+    Stops,
+    unsupported,
+)
 from clover_serve.chat.choice import CallMode, ToolChoice
 from clover_serve.chat.conversation import Conversation, qualified
 from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.frontend.request import Order
+from clover_serve.frontend.request import GenerationRequest
 
 MAX_CHOICES = 16
 MAX_BIASES = 1024
@@ -16,11 +24,11 @@ MAX_BIASES = 1024
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {"best_of": (1,), "echo": (False,), "suffix": ("",)}
 
 
-class StreamOptions(Fields):
+class StreamOptions(BodyObject):
     include_usage: bool = False
 
 
-class NamedSchema(Fields):
+class NamedSchema(BodyObject):
     schema_: Schema | None = Field(default=None, alias="schema")
 
 
@@ -34,7 +42,7 @@ class ResponseFormat(OutputFormat):
         return self
 
 
-class CommonBody(Body):
+class CommonBody(RequestBody):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
@@ -54,10 +62,10 @@ class CommonBody(Body):
         default=False, description="Name the tokens in logprobs `token_id:N`."
     )
 
-    def order(self, prompt: Conversation | str | list[int], **settings: Any) -> Order:
+    def order(self, prompt: Conversation | str | list[int], **settings: Any) -> GenerationRequest:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         biases = tuple({int(token): bias for token, bias in self.logit_bias.items() if bias}.items())
-        return Order(
+        return GenerationRequest(
             prompt,
             self.engine_request(limit, logit_bias=biases, **settings),
             self.stop,
@@ -67,7 +75,7 @@ class CommonBody(Body):
         )
 
 
-class Named(Fields):
+class Named(BodyObject):
     name: str = ""
 
 
@@ -82,7 +90,7 @@ class ChosenTool(Named):
         return qualified(self.namespace, (self.function or self).name)
 
 
-class AllowedTools(Fields):
+class AllowedTools(BodyObject):
     mode: CallMode = "auto"
     tools: Many[ChosenTool] = Field(default=[], max_length=MAX_TOOLS)
 
@@ -104,7 +112,7 @@ class SentChoice(ChosenTool, AllowedTools):
         )
 
 
-class ToolUse(Fields):
+class ToolUse(BodyObject):
     tool_choice: Annotated[
         SentChoice,
         BeforeValidator(

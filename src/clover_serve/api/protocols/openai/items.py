@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from clover_serve.api.protocols.fields import (
-    Body,
-    Fields,
+    BodyObject,
+    ContentParts,
     Many,
     OutputFormat,
-    Parts,
+    RequestBody,
     Schema,
-    Thinking,
+    ThinkingFields,
     message_of,
     or_text,
     text_of,
@@ -31,7 +31,7 @@ from clover_serve.chat.conversation import (
     read_arguments,
 )
 from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.frontend.request import Order
+from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
 
 CUSTOM_PARAMETERS: JsonObject = {
@@ -42,7 +42,7 @@ CUSTOM_PARAMETERS: JsonObject = {
 """A custom tool takes free text. The model knows only functions, so it is shown one with a single string."""
 
 
-class Item(Fields):
+class Item(BodyObject):
     """An item of any other type records the work of a hosted tool, and is skipped."""
 
     known_types = (
@@ -56,14 +56,14 @@ class Item(Fields):
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Parts = Field(default=[])
-    summary: Parts = Field(default=[])
+    content: ContentParts = Field(default=[])
+    summary: ContentParts = Field(default=[])
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: Any = None
     input: str = ""
-    output: Parts = Field(default=[])
+    output: ContentParts = Field(default=[])
 
     def as_message(self) -> Message | None:
         match self.type:
@@ -84,7 +84,7 @@ class Item(Fields):
         return None
 
 
-class Function(Fields):
+class Function(BodyObject):
     """A tool of a `type` that only its provider could run, such as web search, is skipped."""
 
     known_types = ("function", "custom", "namespace")
@@ -117,15 +117,15 @@ class ToolOrNamespace(Function):
         return tools
 
 
-class Effort(Fields):
+class Effort(BodyObject):
     effort: str | None = Field(default=None, description="`none` switches thinking off; low levels limit it.")
 
 
-class Text(Fields):
+class Text(BodyObject):
     format: OutputFormat = OutputFormat()
 
 
-class ResponsesBody(ToolUse, Thinking, Body):
+class ResponsesBody(ToolUse, ThinkingFields, RequestBody):
     input: Annotated[Many[Item], or_text(list[Item], "content")]
     instructions: str | None = None
     tools: Many[ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)
@@ -136,12 +136,12 @@ class ResponsesBody(ToolUse, Thinking, Body):
         default=None, description="Lets a compaction request reuse the cache."
     )
 
-    def as_order(self) -> Order:
+    def as_order(self) -> GenerationRequest:
         tools = tuple(tool for sent in self.tools for tool in sent.as_tools())
         if len(tools) > MAX_TOOLS:
             raise RequestError(f"tools holds more than {MAX_TOOLS} functions; send fewer.", param="tools")
         system = [Message("system", self.instructions)] if self.instructions else []
-        return Order(
+        return GenerationRequest(
             Conversation((*system, *_turns(self.input)), tools, self.variables(self.reasoning.effort)),
             self.engine_request(self.max_output_tokens),
             tool_choice=self.as_choice(),

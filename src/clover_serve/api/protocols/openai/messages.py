@@ -4,7 +4,14 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from clover_serve.api.protocols.fields import Fields, Many, Parts, Schema, Thinking, message_of
+from clover_serve.api.protocols.fields import (
+    BodyObject,
+    ContentParts,
+    Many,
+    Schema,
+    ThinkingFields,
+    message_of,
+)
 from clover_serve.chat.conversation import Conversation, Message, Role, Tool, ToolCall, read_arguments
 from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.util.errors import RequestError
@@ -19,19 +26,19 @@ ROLES: dict[str, Role] = {
 }
 
 
-class CalledFunction(Fields):
+class CalledFunction(BodyObject):
     name: str = ""
     arguments: Any = None
 
 
-class SentCall(Fields):
+class SentCall(BodyObject):
     id: str = ""
     function: CalledFunction | None = None
 
 
-class SentMessage(Fields):
+class SentMessage(BodyObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Parts = Field(default=[])
+    content: ContentParts = Field(default=[])
     reasoning_content: str = ""
     reasoning: str = Field(default="", description="Another name for reasoning_content.")
     tool_calls: Many[SentCall] = Field(default=[])
@@ -55,14 +62,14 @@ class SentMessage(Fields):
         )
 
 
-class DeclaredFunction(Fields):
+class DeclaredFunction(BodyObject):
     name: str
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
 
 
-class SentTool(Fields):
+class SentTool(BodyObject):
     """A tool of any `type` but `function` is skipped."""
 
     known_types = ("function",)
@@ -76,7 +83,7 @@ class SentTool(Fields):
         return Tool(function.name, function.description, function.parameters, function.strict)
 
 
-class History(Thinking):
+class History(ThinkingFields):
     """The fields that make the prompt."""
 
     messages: Many[SentMessage] = Field(min_length=1)

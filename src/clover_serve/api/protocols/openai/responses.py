@@ -7,13 +7,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from clover_serve.api.protocols.blocks import Block, BlockTranslation
+from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.api.protocols.fields import refuse_unsupported
 from clover_serve.api.protocols.openai.items import CUSTOM_PARAMETERS, ResponsesBody
 from clover_serve.chat.conversation import Conversation, JsonObject, Tool
 from clover_serve.chat.parser import Ending
 from clover_serve.frontend.generation import Generation
-from clover_serve.frontend.manager import Served
+from clover_serve.frontend.manager import LoadedModel
 
 _UNSUPPORTED = {
     "previous_response_id": (),
@@ -40,7 +40,7 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
 class Responses(BlockTranslation):
-    def __init__(self, body: JsonObject, served: Served) -> None:
+    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         fields = ResponsesBody.model_validate(body)
         self.order, self.stream = fields.as_order(), fields.stream
@@ -76,7 +76,7 @@ class Responses(BlockTranslation):
     def _frame(self, *events: JsonObject) -> str:
         return super()._frame(*(event | {"sequence_number": next(self._numbers)} for event in events))
 
-    def _opened(self, block: Block) -> list[JsonObject]:
+    def _opened(self, block: ContentBlock) -> list[JsonObject]:
         item: JsonObject = self._item(block) | {"status": "in_progress"}
         added = {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind == "call":
@@ -84,14 +84,14 @@ class Responses(BlockTranslation):
         (part,), item["content"] = item["content"], []
         return [added, _about(block, "content_part.added", part=part)]
 
-    def _grown(self, block: Block, text: str) -> list[JsonObject]:
+    def _grown(self, block: ContentBlock, text: str) -> list[JsonObject]:
         if block.kind == "reasoning":
             return [_about(block, "reasoning_text.delta", delta=text)]
         if block.kind == "content":
             return [_about(block, "output_text.delta", delta=text, logprobs=[])]
         return [] if self._is_custom(block) else [_about(block, "function_call_arguments.delta", delta=text)]
 
-    def _closed(self, block: Block) -> list[JsonObject]:
+    def _closed(self, block: ContentBlock) -> list[JsonObject]:
         item = self._item(block)
         done = {"type": "response.output_item.done", "output_index": block.index, "item": item}
         if block.kind != "call":
@@ -109,7 +109,7 @@ class Responses(BlockTranslation):
         response = self._reply(self._finished_blocks(), ending, generation)
         return [{"type": f"response.{response['status']}", "response": response}]
 
-    def _reply(self, blocks: Sequence[Block], ending: Ending, generation: Generation) -> JsonObject:
+    def _reply(self, blocks: Sequence[ContentBlock], ending: Ending, generation: Generation) -> JsonObject:
         timings = generation.timings
         return self._started | {
             "status": "incomplete" if ending == "length" else "completed",
@@ -125,7 +125,7 @@ class Responses(BlockTranslation):
             "timings": asdict(timings),
         }
 
-    def _item(self, block: Block) -> JsonObject:
+    def _item(self, block: ContentBlock) -> JsonObject:
         item = {"id": _item_id(block), "status": "incomplete" if block.cut else "completed"}
         if block.kind == "reasoning":
             thought = {"type": "reasoning_text", "text": block.text}
@@ -142,15 +142,15 @@ class Responses(BlockTranslation):
         arguments = {} if block.cut else json.loads(block.text or "{}")
         return {"type": "custom_tool_call", **item, "input": arguments.get("input", "")}
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: ContentBlock) -> bool:
         return block.name in self._tools and self._tools[block.name].parameters is CUSTOM_PARAMETERS
 
 
-def _item_id(block: Block) -> str:
+def _item_id(block: ContentBlock) -> str:
     return f"{_ID_PREFIXES[block.kind]}_{block.id}"
 
 
-def _about(block: Block, event: str, **fields: object) -> JsonObject:
+def _about(block: ContentBlock, event: str, **fields: object) -> JsonObject:
     place = {} if block.kind == "call" else {"content_index": 0}
     return {
         "type": f"response.{event}",
