@@ -145,11 +145,11 @@ def run_mlx_lm(args: argparse.Namespace) -> list[Figures]:
     with tempfile.TemporaryDirectory() as view:
         write_view(args.model, Path(view))
         model, _ = load_model(Path(view), trust_remote_code=True)
-    cache, token, marks = model.make_cache(), 0, []
+    cache, token, restore_positions = model.make_cache(), 0, []
     for _ in range(MLX_LM_TOKENS + 1):
         token = model(mx.array([[token]]), cache=cache).argmax().item()
-        marks.append(time.perf_counter())
-    return [{"decode": 1 / (end - start)} for start, end in itertools.pairwise(marks)]
+        restore_positions.append(time.perf_counter())
+    return [{"decode": 1 / (end - start)} for start, end in itertools.pairwise(restore_positions)]
 
 
 SIDES = {"clover-serve": run_ours, "llama.cpp": run_llama_cpp, "mlx-lm": run_mlx_lm, "logits": dump_logits}

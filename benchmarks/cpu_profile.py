@@ -63,7 +63,7 @@ def main() -> None:
     options, bandwidth = EngineOptions(parser.parse_args().model, kernels="cpu"), read_bandwidth()
     kernels = startup.start_kernels(options)
     modes, _ = startup.load(Checkpoint.open(options, kernels), options)
-    rehearsal, spent = Warmup(modes), Counter[str]()
+    warmup, spent = Warmup(modes), Counter[str]()
 
     def timed(name: str, operation: object, *args: object) -> object:
         start = time.perf_counter()
@@ -82,10 +82,10 @@ def main() -> None:
         return seconds / units
 
     kernels.tuned.update({name: partial(timed, name, operation) for name, operation in kernels.tuned.items()})
-    seq = rehearsal.sequence(PROMPT)
+    seq = warmup.sequence(PROMPT)
     report("A prompt token", lambda: run_alone(first_token(seq, Drafter(), modes.sampler.exact)), PROMPT)
-    one = report("A plain cycle", lambda: rehearsal.cycles(seq, Drafter(), CYCLES), CYCLES)
-    five = report("A cycle of 5 rows", lambda: rehearsal.cycles(seq, DummyDrafter(5, 5), CYCLES), CYCLES)
+    one = report("A plain cycle", lambda: warmup.cycles(seq, Drafter(), CYCLES), CYCLES)
+    five = report("A cycle of 5 rows", lambda: warmup.cycles(seq, DummyDrafter(5, 5), CYCLES), CYCLES)
     moved = bytes_per_token(modes.target)
     print(f"5 rows cost {five / one:.2f} times one.")
     rate = moved / one

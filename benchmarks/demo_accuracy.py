@@ -111,8 +111,8 @@ def column(chat: Chat, mode: str, problems: dict[str, list[tasks.Exchange]]) -> 
             answer = chat.answer(exchange, **MODES[mode])
             marked[task].append((answer.message == exchange.reply, answer.timings))
     chat.engine.close()
-    everything = [mark for marks in marked.values() for mark in marks]
-    return [cell(marks, mode) for marks in (*marked.values(), everything)]
+    everything = [mark for restore_positions in marked.values() for mark in restore_positions]
+    return [cell(restore_positions, mode) for restore_positions in (*marked.values(), everything)]
 
 
 def main() -> None:

@@ -57,10 +57,10 @@ def sampled_text(target: Target, count: int) -> tuple[list[int], mx.array]:
     """The tokens, and the logits that follow each."""
     state, tokens, logits = target.new_state(count), [2], []
     for position in range(count):
-        [trace] = target.run([Segment(target, state, "step", int32(tokens[-1]), position)])
-        state.commit_step(trace, int32(1))
-        logits.append(trace.logits)
-        tokens.append(int(mx.random.categorical(trace.logits, key=mx.random.key(position))))
+        [output] = target.run([Segment(target, state, "step", int32(tokens[-1]), position)])
+        state.commit_step(output, int32(1))
+        logits.append(output.logits)
+        tokens.append(int(mx.random.categorical(output.logits, key=mx.random.key(position))))
     return tokens[:-1], mx.concatenate(logits)
 
 
@@ -69,8 +69,8 @@ def report_error(model: Path | None, count: int) -> None:
     tokens, truth = sampled_text(target, count)
     print(f"{model or 'True widths'}: {count} positions; the logits' own RMS is {rms(truth):.3f}.")
     for target.kv_bits in WIDTHS[1:]:
-        [trace] = target.run([Segment(target, target.new_state(count), "chunk", int32(*tokens), 0)])
-        same = float((trace.logits.argmax(-1) == truth.argmax(-1)).mean())
+        [output] = target.run([Segment(target, target.new_state(count), "chunk", int32(*tokens), 0)])
+        same = float((output.logits.argmax(-1) == truth.argmax(-1)).mean())
         print(
             f"  {target.kv_bits} bits: RMS error {rms(trace.logits - truth):.5f}, same top token at {same:.1%}"
         )

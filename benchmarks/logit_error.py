@@ -28,8 +28,8 @@ TOKENS = random.Random(0).choices(range(100_000), k=128)
 def our_logits(model: Path, dtype: Precision) -> np.ndarray:
     options = EngineOptions(model, kernels="cpu", dtype=dtype)
     target = startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)[0].target
-    [trace] = target.run([Segment(target, target.new_state(256), "chunk", int32(*TOKENS), 0)])
-    return np.array(trace.logits.astype(mx.float32))
+    [output] = target.run([Segment(target, target.new_state(256), "chunk", int32(*TOKENS), 0)])
+    return np.array(output.logits.astype(mx.float32))
 
 
 def llama_logits(gguf: Path, python: str) -> np.ndarray:

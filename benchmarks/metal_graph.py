@@ -89,7 +89,7 @@ def sequence(modes: Modes) -> Sequence:
     request = Request(
         tuple(range(CONTEXT)), temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True, tags=TAGS[0]
     )
-    seq = modes.sequence(modes.order(request, "auto").settings)
+    seq = modes.sequence(modes.resolve(request, "auto").settings)
     seq.reply.extend([1], [])
     hollow((seq.state, seq.counts))
     return seq
@@ -112,10 +112,10 @@ def verify_launches(rows: int) -> Launches:
         seq = fork(base)
         if rows > 1:
             chain = seq.kernels.compiled(choose_chain)(guess, terms, chain, gain)
-        [trace] = seq.target.run([seq.verify(chain)])
-        verdict = seq.judge(modes.sampler.exact, trace, chain, seq.state.length)
-        seq.state.commit_step(trace, verdict.size)
-        return verdict, trace.taps, seq.state.arrays
+        [output] = seq.target.run([seq.verify(chain)])
+        verdict = seq.judge(modes.sampler.exact, output, chain, seq.state.length)
+        seq.state.commit_step(output, verdict.size)
+        return verdict, output.taps, seq.state.arrays
 
     guess, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
     return count_launches(verify, guess, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))
@@ -265,7 +265,7 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
         for settings, temperature in product(drafted, (0, 0.9)):
             settings = settings if settings.get("accept") == "threshold" else settings | next(controls)
             request = Request(next(prompts), max_tokens=12, temperature=temperature, top_p=0.8, **settings)
-            order = modes.order(replace(request, logprobs=len(request.prompt) % 3 or None), "auto")
+            order = modes.resolve(replace(request, logprobs=len(request.prompt) % 3 or None), "auto")
             run_alone(order.decoder(modes.sequence(order.settings)))
         return kernels.traces - traces, variants - known
 

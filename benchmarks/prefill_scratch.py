@@ -73,16 +73,16 @@ def chunk_scratch(plan: MemoryPlan, start: int, end: int, kv_bits: int | None = 
 
     def outputs() -> list[mx.array]:
         with mock.patch.multiple(mx, eval=note, async_eval=note):
-            trace = run_alone(prefill(seq, drafter, end, LAST_ROW))
-        note(trace.logits, seq.state.arrays, seq.points[0].arrays)
+            output = run_alone(prefill(seq, drafter, end, LAST_ROW))
+        note(output.logits, seq.state.arrays, seq.points[0].arrays)
         return [array for arrays in evaluations for array in arrays]
 
     with (
         mock.patch.multiple(target, most_pending=plan.most_pending, kv_bits=kv_bits),
         mock.patch.object(modes, "context", plan.context + 1),
     ):
-        seq = modes.sequence(modes.order(Request((1,) * end, max_tokens=1), "auto").settings)
-        seq.chunking, seq.marks = ChunkLimits(end - start, end * end), [end]
+        seq = modes.sequence(modes.resolve(Request((1,) * end, max_tokens=1), "auto").settings)
+        seq.chunking, seq.restore_positions = ChunkLimits(end - start, end * end), [end]
         seq.reach(start)
         drafter = modes.drafter("dflash", seq, 8)
         hollow((seq.state, drafter.windows))

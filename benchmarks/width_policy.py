@@ -89,7 +89,7 @@ class Player(BlockDrafter):
 
 
 def record(modes: Modes, source: Mode, request: Request) -> Recording:
-    settings = modes.order(request, "causal").settings
+    settings = modes.resolve(request, "causal").settings
     seq = modes.sequence(settings)
     recorder = Recorder(modes.drafter(source, seq, ROWS))
     run_alone(decode_causal(seq, recorder, modes.sampler.exact, modes.sampler.exact))

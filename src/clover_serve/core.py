@@ -65,7 +65,7 @@ class EngineStats:
 
     running: int = 0
     queued: int = 0
-    pauses: int = 0  # since the start: how often a running request had to give its memory back
+    preemptions: int = 0  # since the start: how often a running request had to give its memory back
     live_bytes: int = 0  # held for running requests
     cached_bytes: int = 0  # held by the prefix cache
     budget_bytes: int = 0  # the most that those two may hold together
@@ -130,8 +130,10 @@ class Request:
     ignore_eos: bool = False
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`
     logprobs: int | None = None  # how many alternatives to report beside each token
-    marks: tuple[int, ...] = ()  # lengths of the prompt's prefixes that later prompts are likely to share
-    sketches: bool = False  # whether to send Sketch events
+    restore_positions: tuple[
+        int, ...
+    ] = ()  # lengths of the prompt's prefixes that later prompts are likely to share
+    progress: bool = False  # whether to send Sketch events
 
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
     grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end

@@ -148,7 +148,7 @@ def test_each_turn_extends_the_prompt_before_it_up_to_its_last_mark(server, name
     last = engine_request(server, name, **{field: history})
     for end in ends:
         earlier = engine_request(server, name, **{field: history[:end]})
-        shared_length = earlier.marks[-1]
+        shared_length = earlier.restore_positions[-1]
         assert TOKENIZER.decode(earlier.prompt[shared_length:]) == "<|im_start|>assistant\n<think>\n"
         assert earlier.prompt[:shared_length] == last.prompt[:shared_length]
 
@@ -158,7 +158,7 @@ def test_openclaws_moving_message_starts_at_a_mark(server):
     first = engine_request(server, "openclaw-tool-loop")
     turn = [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "More."}]
     second = engine_request(server, "openclaw-tool-loop", messages=[*history, *turn, status])
-    mark = first.marks[-2]
+    mark = first.restore_positions[-2]
     assert TOKENIZER.decode(first.prompt[mark:]).startswith(f"{USER}Background")
     assert first.prompt[:mark] == second.prompt[:mark]
 

@@ -116,9 +116,12 @@ def test_progress_tells_drafts_from_other_tokens_and_shows_sketches(server):
         (job,) = server.engine.jobs
         job.listener(BlockProgress((digits[0], None)))
         job.listener(Tokens((*digits, STOP), None, timings, "stop", (True, True, False, True, False)))
-        _, sketch, *chunks = stream
-    assert job.request.sketches
-    assert (sketch.progress, sketch.choices[0].delta.content) == ({"block": ["1", None]}, None)
+        _, block_progress, *chunks = stream
+    assert job.request.progress
+    assert (block_progress.progress, block_progress.choices[0].delta.content) == (
+        {"block": ["1", None]},
+        None,
+    )
     assert [
         (c.choices[0].delta.content, c.progress["drafted"], c.choices[0].finish_reason) for c in chunks
     ] == [

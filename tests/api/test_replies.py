@@ -133,7 +133,7 @@ def test_every_setting_reaches_the_engine(server):
     expected = Request((), max_tokens=9, repetition_penalty=1.1, **settings)
     for route in (chat, complete):
         route(server, extra_body=settings | aliases)
-        assert replace(server.engine.jobs[-1].request, prompt=(), marks=()) == expected
+        assert replace(server.engine.jobs[-1].request, prompt=(), restore_positions=()) == expected
 
 
 def test_null_means_absent_and_unknown_fields_are_ignored(server):
@@ -143,7 +143,7 @@ def test_null_means_absent_and_unknown_fields_are_ignored(server):
     server.http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 5})
     with_nulls, without = (job.request for job in server.engine.jobs)
     assert with_nulls == without
-    assert replace(without, prompt=(), marks=(), tags=None) == Request((), max_tokens=5)
+    assert replace(without, prompt=(), restore_positions=(), tags=None) == Request((), max_tokens=5)
 
 
 def test_chat_logprobs_give_each_tokens_bytes(server):

@@ -124,7 +124,9 @@ def test_marks_fall_after_the_system_turn_and_before_the_last_question_and_the_r
         Message("tool", "D"),
     )
     prompt = template.encode(Conversation(history, (Tool("bash"),), {"enable_thinking": thinking}))
-    system, question, reply = (kit.tokenizer.decode(prompt.tokens[mark:]) for mark in prompt.marks)
+    system, question, reply = (
+        kit.tokenizer.decode(prompt.tokens[mark:]) for mark in prompt.restore_positions
+    )
     assert system.startswith("<|im_start|>user\nB")
     assert question.startswith("<|im_start|>user\nC")
     assert reply == "<|im_start|>assistant\n<think>\n" + ("" if thinking else "\n</think>\n\n")

@@ -42,9 +42,9 @@ def by_the_book(tags, own, length):
     state, history, reply = prefilled(target, PROMPT[:-1]), list(PROMPT), []
     answer_start, in_call = None if tags.thinking else 0, False
     while len(reply) < length and not set(reply) & set(STOPS):
-        trace = run(target, state, "chunk", history[-1:], len(history) - 1)
-        state.commit_chunk(trace, len(history))
-        logits = np.array(trace.logits[0].astype(mx.float32))
+        output = run(target, state, "chunk", history[-1:], len(history) - 1)
+        state.commit_chunk(output, len(history))
+        logits = np.array(output.logits[0].astype(mx.float32))
         default = NEUTRAL if in_call else DEFAULT | {name: NEUTRAL[name] for name in own}
         if answer_start and answer_start > 1 and own.keys() != DEFAULT.keys():
             logits = penalized(logits, reply, **NEUTRAL | own)
@@ -79,7 +79,7 @@ class Knowing(Drafter):
 
 def with_drafts(modes, drafts, rows, pipelined, **fields):
     modes.target.kernels.pipelined = pipelined
-    seq = modes.sequence(modes.order(Request(PROMPT, **fields), "causal").settings)
+    seq = modes.sequence(modes.resolve(Request(PROMPT, **fields), "causal").settings)
     drive(decode_causal(seq, Knowing(drafts, rows), modes.sampler.exact, modes.sampler.exact), seq)
     modes.target.kernels.pipelined = False
     return seq.reply
@@ -159,7 +159,7 @@ def test_a_loop_is_four_repeats_over_64_tokens(period, length, loops):
 
 
 def resolved(modes, **fields):
-    return modes.order(Request((1, 2), **fields), "auto").settings
+    return modes.resolve(Request((1, 2), **fields), "auto").settings
 
 
 @pytest.mark.parametrize(

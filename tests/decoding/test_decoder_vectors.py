@@ -80,7 +80,7 @@ def test_self_speculation_drafts_and_accepts_the_same(backend, model, case):
     if case["rule"] == "threshold" or case["controls"] == "off":
         reply = generate(modes, prompt, segments, accept=case["rule"], **settings)
     else:
-        seq = modes.sequence(modes.order(Request(tuple(prompt), **settings), "auto").settings)
+        seq = modes.sequence(modes.resolve(Request(tuple(prompt), **settings), "auto").settings)
         sampler, reply = FrozenExact(seq.kernels, modes.sampler.controls), seq.reply
         drafter = modes.drafter("spec", seq, case["width"], lossy=True)
         drive(decode_causal(seq, drafter, sampler.threshold, sampler.uncontrolled), seq, segments)
@@ -97,15 +97,15 @@ def test_the_controls_change_each_kind_of_pass_as_expected(backend, name):
     data, arrays = expected(FILES[CLOVER]), expected(CLOVER_MINI / "expected.safetensors")
     case, logits = data["control_rows"]["cases"][name], arrays["preview.b8.logits"]
     modes = load_modes(CLOVER, backend, data["controls"]["stress"])
-    seq, controls = modes.sequence(modes.order(Request((1, 2, 3)), "auto").settings), modes.sampler.controls
+    seq, controls = modes.sequence(modes.resolve(Request((1, 2, 3)), "auto").settings), modes.sampler.controls
     counts = seq.counts.at[int32(*case["reply"])].add(1)
     positions = following(int32(2 + len(case["reply"])), 8)
 
-    in_block = controls.in_block(logits, positions, counts, seq.steering, case["block"])
+    in_block = controls.in_block(logits, positions, counts, seq.metadata, case["block"])
     assert_close(in_block, arrays[f"controls.{name}.diffusion"])
-    assert_close(controls.frozen(logits, positions, counts, seq.steering), arrays[f"controls.{name}.verify"])
+    assert_close(controls.frozen(logits, positions, counts, seq.metadata), arrays[f"controls.{name}.verify"])
     drafts = controls.frozen(
-        logits[1:], positions[:-1], counts, seq.steering
+        logits[1:], positions[:-1], counts, seq.metadata
     )  # row 0's logits are never made
     assert_close(drafts, arrays[f"controls.{name}.draft"][1:])
     assert mx.isneginf(drafts[:, MASK]).all()

@@ -96,7 +96,7 @@ def test_a_paused_request_goes_on_with_the_same_drafts(kind):
     call = rig.send(request)
     while len(call.tokens) < 3:
         rig.step()
-    rig.scheduler._pause(call.job)
+    rig.scheduler._preempt(call.job)
     rig.drain()
     assert call.tokens == GREEDY[:14]
     assert call.timings.draft_n_accepted == sum(FIRST_CYCLES[kind])
@@ -115,7 +115,13 @@ def test_the_cache_grows_with_the_targets_and_its_notes_stay_bounded(kind, monke
     rig = Rig(kind)
     call = rig.run(ask(text(250), 12, decode=kind))
     assert rig.run(ask([*text(250), *call.tokens, 5], decode=kind)).timings.cache_n == 261
-    rows = {a.shape[3] for n in rig.cache.nodes() if n.point for a in n.point.notes.values() if a.ndim == 5}
+    rows = {
+        a.shape[3]
+        for n in rig.cache.nodes()
+        if n.point
+        for a in n.point.drafter_state.values()
+        if a.ndim == 5
+    }
     assert rows == {"dflash": {23, 40}, "mtp": {40}}[kind]
 
 
@@ -171,14 +177,14 @@ def test_auto_takes_the_best_drafter_and_the_head_is_loaded_beside_it_only_if_as
 @pytest.mark.parametrize("pipelined", [False, True])
 @pytest.mark.parametrize("model", ["qwen", "dflash", "mtp"])
 def test_a_resting_drafter_catches_up_with_every_row(monkeypatch, model, pipelined):
-    def last_notes(**settings):
+    def last_drafter_state(**settings):
         rig = Rig(model, pipelined=pipelined)
         rig.run(ask(text(20), 90, temperature=30, **settings))
-        return max(rig.cache.nodes(), key=lambda node: node.end).point.notes
+        return max(rig.cache.nodes(), key=lambda node: node.end).point.drafter_state
 
     rests = itertools.cycle([True] * 40 + [False] + [True] * 5 + [False])
     monkeypatch.setattr(WidthPolicy, "rests", lambda _: next(rests))
-    rested, steady = last_notes(decode="auto"), last_notes(decode="auto", draft_width=2)
+    rested, steady = last_drafter_state(decode="auto"), last_drafter_state(decode="auto", draft_width=2)
     assert rested.keys() == steady.keys() != set()
     for key, rows in rested.items():
         assert_close(rows, steady[key])

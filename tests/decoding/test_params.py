@@ -16,7 +16,7 @@ def test_the_models_own_defaults_apply(clover):
     settings = clover.order(Request((1, 2)), "auto").settings
     assert (settings.temperature, settings.penalties) == (0, (0.9, 0, 1.05))
     assert (settings.max_tokens, settings.stop_ids) == (256, {503, 505})
-    qwen = load_modes(QWEN).order(Request((1, 2)), "auto").settings
+    qwen = load_modes(QWEN).resolve(Request((1, 2)), "auto").settings
     assert (qwen.temperature, qwen.top_k, qwen.top_p, qwen.max_tokens) == (1, 20, 0.95, 4094)
 
 
@@ -60,4 +60,4 @@ def test_a_model_without_preview_weights_says_so():
     modes = load_modes(QWEN, drafter=DFLASH2)
     assert modes.available == ("auto", "causal", "dflash")
     with pytest.raises(RequestError, match="preview weights"):
-        modes.order(Request((1,), decode="diffusion"), "auto")
+        modes.resolve(Request((1,), decode="diffusion"), "auto")

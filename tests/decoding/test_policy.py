@@ -54,7 +54,7 @@ def play():
     def play(right, sure=0.9, unsure=0.2, pipelined=False, free=True):
         modes.target.kernels.pipelined = pipelined
         seq, inner = (
-            modes.sequence(modes.order(request, "auto").settings),
+            modes.sequence(modes.resolve(request, "auto").settings),
             Scripted(truth, right, sure, unsure),
         )
         drafter = AdaptiveDrafter(inner, WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), free)
@@ -114,7 +114,7 @@ def test_a_passage_that_repeats_is_copied(pipelined):
     prompt, common = clover_prompt("text_river"), {"max_tokens": 200, "ignore_eos": True}
     truth = generate(modes, prompt, decode="causal", **common).tokens
     modes.target.kernels.pipelined = pipelined
-    seq = modes.sequence(modes.order(Request(prompt, **common), "auto").settings)
+    seq = modes.sequence(modes.resolve(Request(prompt, **common), "auto").settings)
     drafter = AdaptiveDrafter(
         Scripted(truth, lambda _: 0, 0, 0.1), WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), True
     )

@@ -10,7 +10,7 @@ import pytest
 
 from clover_serve.core import EngineOptions, Failed, Image, ImageSpan
 from clover_serve.decoding.sequence import ChunkLimits
-from clover_serve.engine import encoder as sight
+from clover_serve.engine import encoder as encoder
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.job import Job
 from clover_serve.model.segment import Segment
@@ -42,7 +42,7 @@ class Seeing(Rig):
         self.modes = self.scheduler.modes = modes or self.modes
         self.scheduler.plan = replace(self.plan, chunking=ChunkLimits(chunk, 10**9))
         files = TowerFiles.find(EngineOptions(seeing_model()), self.modes.target)
-        self.sight = self.scheduler.sight = sight.EncoderRunner(files)
+        self.encoder = self.scheduler.encoder = encoder.EncoderRunner(files)
 
     def budget(self, nbytes):
         self.scheduler.plan = replace(self.scheduler.plan, sequences=nbytes)
@@ -85,8 +85,8 @@ def encodings(monkeypatch):
 @pytest.fixture
 def short_turns(monkeypatch):
     """The tower takes one piece in each step."""
-    monkeypatch.setattr(sight, "TURN_SECONDS", 0)
-    monkeypatch.setattr(sight, "monotonic", itertools.count().__next__)
+    monkeypatch.setattr(encoder, "TURN_SECONDS", 0)
+    monkeypatch.setattr(encoder, "monotonic", itertools.count().__next__)
 
 
 def test_decoding_stands_where_a_prefill_of_the_same_tokens_would():
@@ -108,7 +108,7 @@ def test_drafts_company_and_chunks_that_cut_an_image_change_nothing(pipelined):
 
 def test_the_cache_tells_images_apart_and_none_is_encoded_twice(encodings):
     rig, before, after = Seeing(), text(80), text(10, seed=1)
-    cat, dog = (replace(showing(before, each, after), marks=(80, 100)) for each in (CAT, DOG))
+    cat, dog = (replace(showing(before, each, after), restore_positions=(80, 100)) for each in (CAT, DOG))
     assert cat.prompt == dog.prompt
     calls = [rig.finished(request)[0] for request in (cat, dog, cat, showing(after, DOG))]
     assert [call.timings.cache_n for call in calls] == [0, 80, 100, 0]
@@ -121,13 +121,15 @@ def test_the_cache_tells_images_apart_and_none_is_encoded_twice(encodings):
 @pytest.mark.parametrize("mark", [30, 70])
 def test_a_point_within_or_after_an_image_is_lent_and_restored(mark):
     rig = Seeing()
-    requests = [showing(text(9), WIDE, text(20), text(80, seed), marks=(mark,)) for seed in (1, 2)]
-    lender = rig.send(requests[0])
-    while not (rig.scheduler.running and lender.job.seq.points):
+    requests = [
+        showing(text(9), WIDE, text(20), text(80, seed), restore_positions=(mark,)) for seed in (1, 2)
+    ]
+    donor = rig.send(requests[0])
+    while not (rig.scheduler.running and donor.job.seq.points):
         rig.step()
     assert rig.run(requests[1]).timings.cache_n == mark
     assert rig.run(showing(text(9), WIDE, text(20), text(5, 4))).timings.cache_n >= mark
-    assert_as_alone(lender)
+    assert_as_alone(donor)
 
 
 def test_a_restart_resumes_after_the_image_without_the_tower(tmp_path, encodings):
@@ -138,7 +140,7 @@ def test_a_restart_resumes_after_the_image_without_the_tower(tmp_path, encodings
     follow_up = replace(request, prompt=(*request.prompt, *call.tokens, *text(7)))
     rig = Seeing(disk=tmp_path)
     [call] = rig.finished(follow_up)
-    assert (call.timings.prompt_n, encodings, rig.sight.nbytes([])) == (8, [WIDE], 0)
+    assert (call.timings.prompt_n, encodings, rig.encoder.nbytes([])) == (8, [WIDE], 0)
     assert_as_alone(call)
 
     other = Call(rig.modes, follow_up)
@@ -156,7 +158,7 @@ def test_others_decode_while_the_tower_works(short_turns):
     assert (len(talker.tokens), looker.tokens) == (7, [])
     looker.job.cancel()
     rig.step()
-    assert rig.sight.encoded.nbytes == 0
+    assert rig.encoder.encoded.nbytes == 0
     rig.run(showing(CAT))
     assert_as_alone(talker)
 
@@ -171,7 +173,7 @@ def test_a_request_that_is_paused_and_loses_everything_resumes_rightly(steps, sh
     rig.step(steps)
     rig.budget(rig.scheduler.running[0].nbytes(rig.plan.footprint))
     rig.step()
-    assert (rig.scheduler.stats.pauses, rig.cache.nbytes, rig.sight.nbytes([])) == (1, 0, 0)
+    assert (rig.scheduler.stats.preemptions, rig.cache.nbytes, rig.encoder.nbytes([])) == (1, 0, 0)
     rig.budget(rig.plan.sequences)
     rig.drain()
     for call in calls:
@@ -181,7 +183,7 @@ def test_a_request_that_is_paused_and_loses_everything_resumes_rightly(steps, sh
 def test_the_tower_evicts_the_cache_or_says_that_it_cannot_fit():
     rig = Seeing()
     rig.run(showing(text(200)))
-    needed = rig.plan.footprint.fixed + 256 * rig.plan.footprint.token + rig.sight.nbytes([CAT])
+    needed = rig.plan.footprint.fixed + 256 * rig.plan.footprint.token + rig.encoder.nbytes([CAT])
     rig.budget(needed - 1)
     [call] = rig.finished(showing(CAT))
     assert isinstance(call.events[0], Failed)
@@ -202,7 +204,7 @@ def test_the_engine_keeps_room_for_the_tower_and_its_largest_image(monkeypatch):
     engine = Engine(EngineOptions(seeing_model(), image_tokens=WIDE.tokens))
     engine.start()
     try:
-        assert engine._scheduler.plan.tower > engine._scheduler.sight.nbytes([WIDE]) > 0
+        assert engine._scheduler.plan.tower > engine._scheduler.encoder.nbytes([WIDE]) > 0
     finally:
         engine.close()
 

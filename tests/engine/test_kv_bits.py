@@ -48,12 +48,12 @@ def assert_same(reply, plain):
 def logits_in_pieces(target, kind, *cuts):
     state, logits = target.new_state(4096), []
     for start, end in pairwise([0, *cuts, len(TOKENS)]):
-        trace = run(target, state, kind, TOKENS[start:end], start)
-        logits.append(trace.logits)
+        output = run(target, state, kind, TOKENS[start:end], start)
+        logits.append(output.logits)
         if kind == "chunk":
-            state.commit_chunk(trace, end)
+            state.commit_chunk(output, end)
         else:
-            state.commit_step(trace, int32(end - start))
+            state.commit_step(output, int32(end - start))
     return mx.concatenate(logits)
 
 

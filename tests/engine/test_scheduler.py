@@ -89,7 +89,7 @@ def test_under_pressure_a_request_is_paused_and_its_reply_is_unchanged(model, pi
         room = 2 * (plan.footprint.fixed + 256 * plan.footprint.token) + 200 * plan.footprint.token
         object.__setattr__(plan, "sequences", room)
         rig.run(*(ask(text(185, seed), 76, **mode) for seed in (1, 2)))
-        assert rig.scheduler.stats.pauses > 0
+        assert rig.scheduler.stats.preemptions > 0
 
 
 def test_keys_and_values_are_not_copied_from_step_to_step():
@@ -108,8 +108,8 @@ def test_diffusion_sketches_its_block_only_if_asked():
     assert not [
         event for event in rig.run(ask(text(9), 4, **mode)).events if isinstance(event, BlockProgress)
     ]
-    call = rig.run(ask(text(9), 4, sketches=True, **mode))
-    assert [sketch.ids.count(None) for sketch in call.events[:-1]] == [3, 2, 1, 0]
+    call = rig.run(ask(text(9), 4, progress=True, **mode))
+    assert [block_progress.ids.count(None) for block_progress in call.events[:-1]] == [3, 2, 1, 0]
     assert list(call.events[-2].ids) == call.tokens
 
 
@@ -129,7 +129,9 @@ class Traffic(RuleBasedStateMachine):
         known = self.histories + [(*call.request.prompt, *call.tokens) for call in self.calls]
         base = data.draw(st.sampled_from(known))
         mode = data.draw(st.sampled_from(MODES[self.rig.name]))
-        self.calls.append(self.rig.send(ask(base + text(extra, extra), tokens, marks=(len(base),), **mode)))
+        self.calls.append(
+            self.rig.send(ask(base + text(extra, extra), tokens, restore_positions=(len(base),), **mode))
+        )
         self.rig.step(steps)
 
     @rule(steps=st.integers(1, 12))
@@ -148,7 +150,7 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: self.rig.scheduler.running)
     @rule(data=st.data())
     def pause(self, data):
-        self.rig.scheduler._pause(data.draw(st.sampled_from(self.rig.scheduler.running)))
+        self.rig.scheduler._preempt(data.draw(st.sampled_from(self.rig.scheduler.running)))
 
     @rule()
     def restart(self):

@@ -161,10 +161,10 @@ def test_metal_attention_agrees_on_real_activations(modes, on_metal, prose, monk
 @pytest.mark.parametrize("filters", [(0.7, 20, 0.95, 0), (1.0, 0, 0.9, 0), (1.2, 0, 1, 0.02)])
 def test_the_metal_sampler_draws_the_same_tokens_from_real_logits(modes, on_metal, prose, filters):
     logits = run(modes.target, modes.target.new_state(CONTEXT), "chunk", prose[:8], 0).logits
-    chance = SamplingArrays(
+    sampling = SamplingArrays(
         seed=mx.array([5, 9], mx.uint32), filters=mx.array(filters), penalties=mx.array([0.0, 0, 1])
     )
-    args = logits, int32(*range(8)), chance
+    args = logits, int32(*range(8)), sampling
     drawn = on_metal["draw"](*args).tolist()
     assert drawn == reference.draw(*args).tolist()
     assert drawn != mx.argmax(logits, axis=-1).tolist()

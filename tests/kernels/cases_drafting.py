@@ -5,7 +5,7 @@ import numpy as np
 
 from clover_serve.kernels.operands import Codebooks
 from tests.kernels.case import DTYPES, Case, normal
-from tests.kernels.cases_sampling import chance
+from tests.kernels.cases_sampling import sampling
 
 GROUP_SIZE = 16
 
@@ -54,7 +54,7 @@ def select_chain(
             Codebooks(*books),
             mx.array(counts, dtype=mx.int32),
             mx.array([77]),
-            chance((temperature, 0, 1, 0)),
+            sampling((temperature, 0, 1, 0)),
         )
 
     name = f"{drafts}x{candidates}-rank-{rank}-{dtype}-at-{temperature}{'' if edges else '-tied'}"

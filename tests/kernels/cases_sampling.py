@@ -48,14 +48,14 @@ def logits_of(kind: str, rows: int, width: int) -> mx.array:
     return mx.array(logits)
 
 
-def chance(filters: tuple) -> SamplingArrays:
+def sampling(filters: tuple) -> SamplingArrays:
     seed = mx.array([0x9E3779B9, 7], dtype=mx.uint32)
     return SamplingArrays(mx.array(filters, dtype=mx.float32), mx.array([0.4, 0.3, 1.3]), seed)
 
 
 def draw(kind: str, rows: int, width: int, setting: str) -> Case:
     def build() -> tuple:
-        settings = None if setting == "greedy" else chance(FILTERS[setting])
+        settings = None if setting == "greedy" else sampling(FILTERS[setting])
         return logits_of(kind, rows, width), 1000 + mx.arange(rows), settings
 
     return Case(f"{setting}-{kind}-{rows}x{width}", "draw", build)
@@ -85,7 +85,7 @@ def penalize_arguments(rows: int, width: int, dtype: mx.Dtype, fed: bool, bonuse
         logits_of("flat", rows, width).astype(dtype),
         counts,
         mx.array(random.choice(favourites[:4], rows)) if fed else None,
-        chance(FILTERS["usual"]).penalties,
+        sampling(FILTERS["usual"]).penalties,
         mx.array(favourites[:bonuses]),
         mx.array(amounts),
     )

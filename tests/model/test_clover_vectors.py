@@ -33,14 +33,14 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 layouts = pytest.mark.parametrize("model", ARRAYS, ids=lambda path: path.name)
 
 
-def assert_hidden_states(norm_calls, trace, prefix, rows):
+def assert_hidden_states(norm_calls, output, prefix, rows):
     arrays = expected(ARRAYS[CLOVER])
     for layer in range(4):
         (_, mixer, _, _), _ = norm_calls[1 + 2 * layer]
         _, (out, _) = norm_calls[2 + 2 * layer]
         assert_close(mixer[rows], arrays[f"{prefix}.layer{layer}.mixer"])
         assert_close(out[rows], arrays[f"{prefix}.layer{layer}.out"])
-    assert_close(trace.hidden[rows], arrays[f"{prefix}.final_norm"])
+    assert_close(output.hidden[rows], arrays[f"{prefix}.final_norm"])
 
 
 @layouts
@@ -52,29 +52,29 @@ def test_causal_logits_match_however_the_tokens_are_fed(backend, model, kind, si
     state, logits = target.new_state(4096), []
     for start in range(0, len(IDS), size):
         tokens = IDS[start : start + size]
-        trace = run(target, state, kind, tokens, start)
+        output = run(target, state, kind, tokens, start)
         if kind == "chunk":
-            state.commit_chunk(trace, start + len(tokens))
+            state.commit_chunk(output, start + len(tokens))
         else:
-            state.commit_step(trace, int32(len(tokens)))
-        logits.append(trace.logits)
+            state.commit_step(output, int32(len(tokens)))
+        logits.append(output.logits)
     assert_close(mx.concatenate(logits), expected(ARRAYS[model])["causal.logits"])
 
 
 def test_hidden_and_recurrent_states_match(backend):
     target, arrays = open_checkpoint(CLOVER, backend).target, expected(ARRAYS[CLOVER])
     calls = record(target.kernels, "add_norm")
-    trace = run(target, target.new_state(4096), "chunk", IDS, 0)
-    assert_hidden_states(calls, trace, "causal", int32(*CASES["causal"]["hidden_positions"]))
-    for layer, state in enumerate(trace.recurrent):
+    output = run(target, target.new_state(4096), "chunk", IDS, 0)
+    assert_hidden_states(calls, output, "causal", int32(*CASES["causal"]["hidden_positions"]))
+    for layer, state in enumerate(output.recurrent):
         assert_close(state.memory, arrays[f"causal.layer{layer}.state"])
         assert_close(state.tape[:3, :256], arrays[f"causal.layer{layer}.conv_state"])
 
 
 def test_a_long_prompt_matches_across_a_growing_cache(backend):
     target, ids = open_checkpoint(CLOVER, backend).target, CASES["causal_long"]["ids"]
-    trace = run(target, prefilled(target, ids[:200]), "chunk", ids[200:], 200)
-    assert_close(trace.logits[-2:], expected(ARRAYS[CLOVER])["causal_long.logits"])
+    output = run(target, prefilled(target, ids[:200]), "chunk", ids[200:], 200)
+    assert_close(output.logits[-2:], expected(ARRAYS[CLOVER])["causal_long.logits"])
 
 
 @pytest.mark.parametrize(("model", "key"), PREVIEWS)
@@ -83,8 +83,8 @@ def test_preview_logits_and_coresets_match(backend, model, key):
     target = open_checkpoint(model, backend, history_decay=decay).target
     state = prefilled(target, IDS[: case["prefix_length"]])
     routes = record(target.kernels, "route")
-    trace = run(target, state, "block", case["block"], case["prefix_length"])
-    assert_close(trace.logits, expected(ARRAYS[model])[key])
+    output = run(target, state, "block", case["block"], case["prefix_length"])
+    assert_close(output.logits, expected(ARRAYS[model])[key])
     if model == CLOVER:
         kept = [moe.coreset(args[0][:, :12], 4, 0.9).tolist() for args, _ in routes]
         experts = [[expert for expert in range(12) if layer[expert]] for layer in kept]
@@ -95,8 +95,8 @@ def test_preview_hidden_states_match(backend):
     target = open_checkpoint(CLOVER, backend).target
     state = prefilled(target, IDS)
     calls = record(target.kernels, "add_norm")
-    trace = run(target, state, "block", CASES["preview"]["b8"]["block"], len(IDS))
-    assert_hidden_states(calls, trace, "preview.b8", slice(None))
+    output = run(target, state, "block", CASES["preview"]["b8"]["block"], len(IDS))
+    assert_hidden_states(calls, output, "preview.b8", slice(None))
 
 
 @pytest.mark.parametrize("accepted", [1, 2, 5, 8])
@@ -107,8 +107,8 @@ def test_rejected_rows_and_previews_leave_no_mark_on_the_state(backend, accepted
     run(target, state, "block", [300] * 8, start)
     run(target, state, "step", [7] * 8, start)
     state.commit_step(run(target, state, "step", IDS[start:] + [7] * (8 - accepted), start), int32(accepted))
-    trace = run(target, state, "block", CASES["preview"]["b8"]["block"], len(IDS))
-    assert_close(trace.logits, arrays["preview.b8.logits"])
+    output = run(target, state, "block", CASES["preview"]["b8"]["block"], len(IDS))
+    assert_close(output.logits, arrays["preview.b8.logits"])
 
 
 def test_segments_of_every_kind_give_the_same_in_one_pass_as_alone(backend):

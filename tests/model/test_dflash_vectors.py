@@ -40,24 +40,24 @@ sequences = pytest.mark.parametrize("name", ["short", "long"])
 @sequences
 def test_the_targets_taps_and_logits_match(modes, name):
     case, target = CASES["sequences"][name], modes.target
-    trace = run(target, target.new_state(4096), "chunk", case["prompt_ids"] + case["greedy_ids"], 0)
+    output = run(target, target.new_state(4096), "chunk", case["prompt_ids"] + case["greedy_ids"], 0)
     taps = TARGET[f"{name}.layer_out"]
-    assert_close(trace.taps[: taps.shape[1]], mx.concatenate(list(taps), axis=-1))
-    assert_close(trace.hidden[: taps.shape[1]], TARGET[f"{name}.final_hidden"])
-    assert_close(trace.logits[int32(*case["logit_positions"])], TARGET[f"{name}.logits"])
-    top2 = mx.sort(trace.logits[len(case["prompt_ids"]) - 1 : -1], axis=-1)[:, :-3:-1]
+    assert_close(output.taps[: taps.shape[1]], mx.concatenate(list(taps), axis=-1))
+    assert_close(output.hidden[: taps.shape[1]], TARGET[f"{name}.final_hidden"])
+    assert_close(output.logits[int32(*case["logit_positions"])], TARGET[f"{name}.logits"])
+    top2 = mx.sort(output.logits[len(case["prompt_ids"]) - 1 : -1], axis=-1)[:, :-3:-1]
     assert_close(top2, TARGET[f"{name}.top2_logits"])
 
 
 @sequences
 def test_teacher_forced_cycles_match(modes, name):
     network, prompt = modes.dflash, CASES["sequences"][name]["prompt_ids"]
-    settings = modes.order(Request(tuple(prompt), temperature=0), "auto").settings
-    seq, chance = modes.sequence(settings), SamplingMetadata.of(settings).chance
+    settings = modes.resolve(Request(tuple(prompt), temperature=0), "auto").settings
+    seq, sampling = modes.sequence(settings), SamplingMetadata.of(settings).sampling
     drafter = modes.drafter("dflash", seq, 8)
-    trace = run(modes.target, seq.state, "chunk", prompt, 0)
-    seq.state.commit_chunk(trace, len(prompt))
-    drafter.absorb_chunk(TargetRows.of(int32(*prompt), trace), 0, len(prompt))
+    output = run(modes.target, seq.state, "chunk", prompt, 0)
+    seq.state.commit_chunk(output, len(prompt))
+    drafter.absorb_chunk(TargetRows.of(int32(*prompt), output), 0, len(prompt))
 
     for index, cycle in enumerate(CASES["cycles"]["dflash2"][name]):
         position, anchor, key = cycle["anchor_position"], int32(cycle["anchor_id"]), f"{name}.{index}"
@@ -78,17 +78,17 @@ def test_teacher_forced_cycles_match(modes, name):
             anchor,
             state.position,
             seq.counts,
-            chance,
+            sampling,
         )
         assert guess.tokens[1:].tolist() == cycle["draft_ids"]
         assert_close(guess.confidence, mx.softmax(path_scores(key, cycle["draft_ids"]), axis=-1).max(axis=-1))
         assert_edges(network, draft.hidden, cycle, key)
 
-        trace = run(modes.target, seq.state, "step", cycle["verify_ids"], position)
+        output = run(modes.target, seq.state, "step", cycle["verify_ids"], position)
         drafter.absorb_step(
-            seq, TargetRows.of(int32(*cycle["verify_ids"]), trace), int32(cycle["accepted"] + 1)
+            seq, TargetRows.of(int32(*cycle["verify_ids"]), output), int32(cycle["accepted"] + 1)
         )
-        seq.state.commit_step(trace, int32(cycle["accepted"] + 1))
+        seq.state.commit_step(output, int32(cycle["accepted"] + 1))
 
 
 def path_scores(key, path):
@@ -116,7 +116,7 @@ def assert_edges(network, hidden, cycle, key):
 
 def first_guess(modes, **settings):
     seq = modes.sequence(
-        modes.order(Request(tuple(CASES["sequences"]["short"]["prompt_ids"]), **settings), "auto").settings
+        modes.resolve(Request(tuple(CASES["sequences"]["short"]["prompt_ids"]), **settings), "auto").settings
     )
     drafter = modes.drafter("dflash", seq, 8)
     run_alone(first_token(seq, drafter, modes.sampler.exact))
@@ -135,10 +135,10 @@ def test_the_context_and_the_first_layer_match(modes):
 
 def test_a_sampled_chain_uses_the_noise_of_the_positions_that_it_drafts(modes):
     seq, drafter = first_guess(modes, temperature=0)
-    seq.steering = SamplingMetadata.of(modes.order(Request((1,), temperature=0.7, seed=5), "auto").settings)
+    seq.metadata = SamplingMetadata.of(modes.resolve(Request((1,), temperature=0.7, seed=5), "auto").settings)
     path = run_alone(drafter.guess(seq)).tokens[1:].tolist()
     candidates = DRAFTS["short.0.candidates"]
-    noise = sampling.gumbel(seq.steering.chance.seed, mx.arange(8, 15)[:, None], candidates)
+    noise = sampling.gumbel(seq.metadata.sampling.seed, mx.arange(8, 15)[:, None], candidates)
     best = (path_scores("short.0", path) / 0.7 + noise).argmax(axis=-1)
     assert path == candidates[mx.arange(7), best].tolist()
     assert path != CASES["cycles"]["dflash2"]["short"][0]["draft_ids"]

@@ -38,7 +38,7 @@ def load(tmp_path_factory):
 
 def prefilled(modes, name, width):
     prompt = CASES["sequences"][name]["prompt_ids"]
-    seq = modes.sequence(modes.order(Request(tuple(prompt), temperature=0), "auto").settings)
+    seq = modes.sequence(modes.resolve(Request(tuple(prompt), temperature=0), "auto").settings)
     drafter = modes.drafter(next(iter(modes.widths)), seq, width)
     run_alone(prefill(seq, drafter, len(prompt)))
     return seq, drafter
@@ -49,18 +49,18 @@ def block_draft(seq, drafter, cycle):
     network, head = drafter.network, drafter.network.full_head
     block = seq.behind_anchor(network.config.mask_id, cycle["block_size"])
     state = DraftState(drafter.windows, seq.state.length, head)
-    [trace] = network.run([Segment(network, state, "block", block, cycle["anchor_position"])])
+    [output] = network.run([Segment(network, state, "block", block, cycle["anchor_position"])])
     guess, _ = drafter.selector.select(
-        trace.logits,
-        trace.hidden,
+        output.logits,
+        output.hidden,
         [],
         head.tokens,
         seq.anchor,
         state.position,
         seq.counts,
-        seq.steering.chance,
+        seq.metadata.sampling,
     )
-    return guess, [trace]
+    return guess, [output]
 
 
 def chained_draft(seq, drafter, cycle):
@@ -83,14 +83,14 @@ def test_teacher_forced_cycles_match(load, kind, name, backend):
     for index, cycle in enumerate(CASES["cycles"][kind][name]):
         seq.anchor = int32(cycle["anchor_id"])
         guess, traces = (chained_draft if kind == "mtp" else block_draft)(seq, drafter, cycle)
-        assert_close(mx.concatenate([trace.hidden for trace in traces]), drafts[f"{name}.{index}.hidden"])
-        assert_close(mx.concatenate([trace.logits for trace in traces]), drafts[f"{name}.{index}.logits"])
+        assert_close(mx.concatenate([output.hidden for output in traces]), drafts[f"{name}.{index}.hidden"])
+        assert_close(mx.concatenate([output.logits for output in traces]), drafts[f"{name}.{index}.logits"])
         assert guess.tokens[1:].tolist() == cycle["draft_ids"]
 
-        trace = run(modes.target, seq.state, "step", cycle["verify_ids"], cycle["anchor_position"])
+        output = run(modes.target, seq.state, "step", cycle["verify_ids"], cycle["anchor_position"])
         kept = int32(cycle["accepted"] + 1)
-        drafter.absorb_step(seq, TargetRows.of(int32(*cycle["verify_ids"]), trace), kept)
-        seq.state.commit_step(trace, kept)
+        drafter.absorb_step(seq, TargetRows.of(int32(*cycle["verify_ids"]), output), kept)
+        seq.state.commit_step(output, kept)
 
 
 def test_dflashs_context_and_first_layer_match():
@@ -117,5 +117,5 @@ def test_a_free_run_has_the_expected_drafts_and_accept_counts(load, kind, width,
     verified = [s.tokens.tolist() for s in segments if s.kind == "step" and s.network is modes.target]
     sequence = case["prompt_ids"] + case["greedy_ids"]
     assert verified[: len(cycles)] == [[sequence[c["anchor_position"]], *c["draft_ids"]] for c in cycles]
-    marks = [False] + [drafted for c in cycles for drafted in [True] * c["accepted"] + [False]]
-    assert reply.were_drafts[: len(marks)] == marks
+    restore_positions = [False] + [drafted for c in cycles for drafted in [True] * c["accepted"] + [False]]
+    assert reply.were_drafts[: len(restore_positions)] == restore_positions

@@ -51,7 +51,7 @@ def logits(target, prompt=PROMPT[:33], steps=((5,), (9, 70), (11,), (5, 6, 7, 8)
     traces = [run(target, state, "chunk", prompt, 0)]
     state.commit_chunk(traces[0], len(prompt))
     traces += [run(target, state, "step", tokens, len(prompt)) for tokens in steps]
-    return np.array(mx.concatenate([trace.logits for trace in traces]).astype(mx.float32))
+    return np.array(mx.concatenate([output.logits for output in traces]).astype(mx.float32))
 
 
 @pytest.mark.parametrize(

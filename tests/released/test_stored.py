@@ -86,7 +86,7 @@ def test_kernel_times_decide_without_a_new_race(tmp_path, monkeypatch):
     (tmp_path / "kernel-times.json").write_text(re.sub("Test chip.*(?=, shapes)", today, stored))
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
     monkeypatch.setattr(Warmup, "seconds", mock.Mock(side_effect=AssertionError("it was timed again")))
-    contest.hold_contests(Warmup(modes))
+    contest.autotune_kernels(Warmup(modes))
     assert list(modes.target.kernels.set_aside) == ["attend"]
 
 

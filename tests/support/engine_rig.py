@@ -44,7 +44,7 @@ def solo(name, request):
 class Call:
     def __init__(self, modes, request):
         self.request, self.events = request, []
-        self.job = Job(modes.order(request, "auto"), self.events.append)
+        self.job = Job(modes.resolve(request, "auto"), self.events.append)
 
     @property
     def tokens(self):
@@ -71,7 +71,7 @@ class Rig:
         self.plan = replace(plan, sequences=budget, chunking=ChunkLimits(128, 10**9), shared_rows=96)
         self.disk = disk and DiskCache(FileCache(disk, cap), identity)
         self.scheduler = Scheduler(self.modes, self.plan, self.disk)
-        self.cache = self.scheduler.warmth.cache
+        self.cache = self.scheduler.caches.cache
 
     def send(self, request):
         call = Call(self.modes, request)

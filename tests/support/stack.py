@@ -83,7 +83,7 @@ def load_modes(model, backend="cpu", controls=None, chunk=64, context=4096, **op
 
 def generate(modes, prompt, segments=None, **settings):
     """The finished reply. Each segment that was run is added to `segments`."""
-    order = modes.order(Request(tuple(prompt), **settings), "auto")
+    order = modes.resolve(Request(tuple(prompt), **settings), "auto")
     seq = modes.sequence(order.settings)
     drive(order.decoder(seq), seq, segments)
     return seq.reply
@@ -104,15 +104,15 @@ def assert_first_cycles(modes, kind):
 
 
 def drive(decoder, seq, segments=None):
-    trace = None
+    output = None
     while not seq.reply.finish:
         try:
-            segment = decoder.send(trace)
+            segment = decoder.send(output)
         except StopIteration:
             return
         if segments is not None:
             segments.append(replace(segment, state=None))
-        [trace] = segment.network.run([segment])
+        [output] = segment.network.run([segment])
 
 
 def run(target, state, kind, tokens, start):

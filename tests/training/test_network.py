@@ -105,18 +105,18 @@ def test_a_saved_drafter_serves_the_chains_that_training_saw(samples, tmp_path, 
     student.save(changes, tmp_path / "saved")
     network = open_checkpoint(QWEN, drafter=tmp_path / "saved").drafter
 
-    chance = SamplingArrays(mx.array([0.0, 0, 1, 0]), penalties, mx.zeros(2, mx.uint32))
+    sampling = SamplingArrays(mx.array([0.0, 0, 1, 0]), penalties, mx.zeros(2, mx.uint32))
     anchors = np.array(sample.anchors[:-7:3], dtype=np.int32)
     batch = make_batch(student, [sample], [anchors])
     hidden = Forward(student, changes, batch).hidden()
     served = []
     for block, position in enumerate(anchors.tolist()):
-        trace = served_block(network, sample, position)
-        assert_close(hidden[0, block], trace.hidden)
+        output = served_block(network, sample, position)
+        assert_close(hidden[0, block], output.hidden)
         counts = np.bincount(sample.tokens[sample.reply_start : position + 1], minlength=512).astype(np.int32)
         anchor, tokens = int32(int(sample.tokens[position])), network.full_head.tokens
         chain, _ = EdgeSelector(network).select(
-            trace.logits, trace.hidden, [], tokens, anchor, int32(position), mx.array(counts), chance
+            output.logits, output.hidden, [], tokens, anchor, int32(position), mx.array(counts), sampling
         )
         served.append(
             int(np.cumprod(np.array(chain.tokens) == sample.tokens[position : position + 8]).sum()) - 1

@@ -26,7 +26,7 @@ _ABOUT = (
 
 
 def create_app(
-    service: ModelManager,
+    manager: ModelManager,
     *,
     api_key: str | None = None,
     hosts: Collection[str] = (),
@@ -39,16 +39,16 @@ def create_app(
         title="clover-serve", version=__version__, description=_ABOUT, docs_url=None, redoc_url=None
     )
     needs_key = key_checks(api_key)
-    totals = Metrics(service)
-    service.observers.append(totals.observe)
+    totals = Metrics(manager)
+    manager.observers.append(totals.observe)
 
-    app.include_router(protocol_routes(service), dependencies=needs_key)
+    app.include_router(protocol_routes(manager), dependencies=needs_key)
     app.include_router(page_routes())
 
     @app.get("/health", responses={503: {"description": "The model is loading, or the engine has failed."}})
     async def health() -> Response:
         """Whether requests can be served; and the model, its context size and its decoding modes."""
-        report = _health_json(service.served, decode)
+        report = _health_json(manager.loaded, decode)
         return json_response(report, 200 if report["status"] == "ok" else 503)
 
     @app.get("/metrics", dependencies=needs_key, response_class=PlainTextResponse)
@@ -61,15 +61,15 @@ def create_app(
     return app
 
 
-def _health_json(served: LoadedModel | None, decode: Mode) -> JsonObject:
-    if served is None:
+def _health_json(loaded: LoadedModel | None, decode: Mode) -> JsonObject:
+    if loaded is None:
         return {"status": "loading", "version": __version__}
     memory = memory_use()
     return {
-        "status": "ok" if served.engine.healthy else "failed",
+        "status": "ok" if loaded.engine.healthy else "failed",
         "version": __version__,
-        "model": served.name,
+        "model": loaded.name,
         "decode": decode,
-        **asdict(served.engine.info),
+        **asdict(loaded.engine.info),
         "memory": {"current_bytes": memory.current, "peak_bytes": memory.peak},
     }

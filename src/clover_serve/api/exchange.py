@@ -36,7 +36,7 @@ class Translation(ABC):
     stream: bool
 
     @abstractmethod
-    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
+    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         """Raises RequestError, or pydantic's ValidationError, for a body that cannot be served."""
 
     @abstractmethod
@@ -65,37 +65,37 @@ def json_response(body: JsonObject, status: int = 200, **headers: str) -> fastap
 
 
 async def answer(
-    http: fastapi.Request, service: ModelManager, protocol: type[Translation]
+    http: fastapi.Request, manager: ModelManager, protocol: type[Translation]
 ) -> fastapi.Response:
     """Any refusal is raised here, before the first byte of a stream, so that it has a status of its own."""
-    served = service.ready()
+    loaded = manager.ready()
     raw = await _read_body(http)
 
     def translate() -> tuple[Translation, list[tuple[Request, OutputParser]]]:
-        translation = protocol(_parse(raw), served)
-        return translation, prepare(translation.order, served)
+        translation = protocol(_parse(raw), loaded)
+        return translation, prepare(translation.order, loaded)
 
     translation, work = await run_in_threadpool(translate)
-    return _Answer(translation, Generation(served, work), service)
+    return _Answer(translation, Generation(loaded, work), manager)
 
 
 async def compute(
-    http: fastapi.Request, service: ModelManager, function: Callable[[JsonObject, LoadedModel], JsonObject]
+    http: fastapi.Request, manager: ModelManager, function: Callable[[JsonObject, LoadedModel], JsonObject]
 ) -> fastapi.Response:
     """Answer a request that needs the tokenizer, and not the engine."""
-    served = service.ready()
+    loaded = manager.ready()
     raw = await _read_body(http)
-    return await run_in_threadpool(lambda: json_response(function(_parse(raw), served)))
+    return await run_in_threadpool(lambda: json_response(function(_parse(raw), loaded)))
 
 
 class _Answer(fastapi.Response):
     """Sends a generation, and watches the connection meanwhile: a write alone would notice a hang-up late."""
 
-    def __init__(self, translation: Translation, generation: Generation, service: ModelManager) -> None:
+    def __init__(self, translation: Translation, generation: Generation, manager: ModelManager) -> None:
         super().__init__()
         self._translation = translation
         self._generation = generation
-        self._service = service
+        self._service = manager
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation

@@ -29,8 +29,8 @@ _TOTALS: dict[str, tuple[str, Callable[[RequestRecord], float]]] = {
 
 
 class Metrics(Collector):
-    def __init__(self, service: ModelManager) -> None:
-        self._service = service
+    def __init__(self, manager: ModelManager) -> None:
+        self._service = manager
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
             "clover_requests", "Generations that have ended.", ["route", "outcome"], registry=registry
@@ -59,10 +59,10 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        served, memory = self._service.served, memory_use()
-        stats = served.engine.stats if served else EngineStats()
+        loaded, memory = self._service.loaded, memory_use()
+        stats = loaded.engine.stats if loaded else EngineStats()
         for name, meaning, value in (
-            ("ready", "1 while requests can be served.", bool(served and served.engine.healthy)),
+            ("ready", "1 while requests can be served.", bool(loaded and loaded.engine.healthy)),
             ("requests_running", "Generations in progress.", stats.running),
             ("requests_queued", "Generations that wait for their turn.", stats.queued),
             ("state_live_bytes", "Memory held for running requests.", stats.live_bytes),
@@ -72,4 +72,6 @@ class Metrics(Collector):
             ("memory_peak_bytes", "The process's memory at its highest.", memory.peak),
         ):
             yield GaugeMetricFamily(f"clover_{name}", meaning, value)
-        yield CounterMetricFamily("clover_pauses", "Times that a request gave its memory back.", stats.pauses)
+        yield CounterMetricFamily(
+            "clover_pauses", "Times that a request gave its memory back.", stats.preemptions
+        )

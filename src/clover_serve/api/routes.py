@@ -46,7 +46,7 @@ _REFUSALS = {
 _STREAM = {"text/event-stream": {"schema": {"description": "The protocol's events, if `stream` is true."}}}
 
 
-def protocol_routes(service: ModelManager) -> APIRouter:
+def protocol_routes(manager: ModelManager) -> APIRouter:
     router = APIRouter()
 
     def post(
@@ -70,10 +70,10 @@ def protocol_routes(service: ModelManager) -> APIRouter:
         )(endpoint)
 
     for path, summary, body, reply, protocol in _GENERATING:
-        handle = partial(answer, service=service, protocol=protocol)
+        handle = partial(answer, manager=manager, protocol=protocol)
         post(path, summary, body, {"model": reply, "content": _STREAM}, handle)
     for path, summary, body, reply, function in _COMPUTING:
-        post(path, summary, body, {"model": reply}, partial(compute, service=service, function=function))
+        post(path, summary, body, {"model": reply}, partial(compute, manager=manager, function=function))
 
     refusals = _refusals("/v1/models", 401, 403, 503)
 
@@ -81,7 +81,7 @@ def protocol_routes(service: ModelManager) -> APIRouter:
         "/v1/models", summary="List the one model", responses={200: {"model": replies.Models}, **refusals}
     )
     async def models() -> Response:
-        return json_response({"object": "list", "data": [_model_json(service.ready())]})
+        return json_response({"object": "list", "data": [_model_json(manager.ready())]})
 
     @router.get(
         "/v1/models/{name:path}",
@@ -92,7 +92,7 @@ def protocol_routes(service: ModelManager) -> APIRouter:
         },
     )
     async def model() -> Response:
-        return json_response(_model_json(service.ready()))
+        return json_response(_model_json(manager.ready()))
 
     return router
 
@@ -119,12 +119,12 @@ def _request_schema(body: Shape) -> JsonObject:
     return {**inlined(schema), "description": "Unknown fields are ignored, and null means absent."}
 
 
-def _model_json(served: LoadedModel) -> JsonObject:
-    context = served.engine.info.context
+def _model_json(loaded: LoadedModel) -> JsonObject:
+    context = loaded.engine.info.context
     return {
-        "id": served.name,
+        "id": loaded.name,
         "object": "model",
-        "created": served.created,
+        "created": loaded.created,
         "owned_by": "clover-serve",
         "context_length": context,
         "max_model_len": context,

@@ -23,17 +23,17 @@ class DetokenizeBody(BodyObject):
     tokens: Many[int]
 
 
-def tokenize(body: JsonObject, served: LoadedModel) -> JsonObject:
+def tokenize(body: JsonObject, loaded: LoadedModel) -> JsonObject:
     fields = TokenizeBody.model_validate(body)
     texts = [text for text in (fields.prompt, fields.content) if text is not None]
     if len(texts) + bool(fields.messages) != 1:
         raise RequestError("Give exactly one of prompt, content and messages.", param="prompt")
-    tokens = served.encode(texts[0]) if texts else served.render(fields.as_conversation()).tokens
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": served.engine.info.context}
+    tokens = loaded.encode(texts[0]) if texts else loaded.render(fields.as_conversation()).tokens
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": loaded.engine.info.context}
 
 
-def detokenize(body: JsonObject, served: LoadedModel) -> JsonObject:
+def detokenize(body: JsonObject, loaded: LoadedModel) -> JsonObject:
     tokens = DetokenizeBody.model_validate(body).tokens
-    served.check_ids(tokens, "tokens")
-    text = served.tokenizer.decode(tokens)
+    loaded.check_ids(tokens, "tokens")
+    text = loaded.tokenizer.decode(tokens)
     return {"prompt": text, "content": text}

@@ -33,7 +33,7 @@ _RESERVED = {
 class Prompt:
     tokens: tuple[int, ...]
     thinking: bool  # the prompt has opened the reasoning, so the reply starts inside it
-    marks: tuple[int, ...] = ()  # lengths of the prefixes that later prompts are likely to share
+    restore_positions: tuple[int, ...] = ()  # lengths of the prefixes that later prompts are likely to share
     images: tuple[tuple[int, SentImage], ...] = ()  # each with the start of its run of placeholders
 
 
@@ -94,12 +94,14 @@ class ChatTemplate:
         tokens = tuple(self._tokenizer.encode_quoted(text))
         images = [piece for turn in turns for piece in turn.pieces if isinstance(piece, SentImage)]
         if not (rules and images):
-            return Prompt(tokens, thinking, self._marks(tokens))
+            return Prompt(tokens, thinking, self._restore_positions(tokens))
         counts = [count_tokens(image, number, rules) for number, image in enumerate(images, 1)]
         if context and sum(counts) > 2 * context:
             raise too_long(len(tokens) + sum(counts) - len(counts), context)
         tokens, starts = self._expanded(tokens, counts)
-        return Prompt(tokens, thinking, self._marks(tokens), tuple(zip(starts, images, strict=True)))
+        return Prompt(
+            tokens, thinking, self._restore_positions(tokens), tuple(zip(starts, images, strict=True))
+        )
 
     def _expanded(self, tokens: tuple[int, ...], counts: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
         """The template writes one placeholder for an image, which needs one for each of its tokens."""
@@ -119,7 +121,7 @@ class ChatTemplate:
                 expanded.append(token)
         return tuple(expanded), starts
 
-    def _marks(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+    def _restore_positions(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
         """The end of the system turn, the start of the last user message, and the start of the turn to come.
 
         Each lies just before a control token, where no later text can change how the prefix is tokenized. The

@@ -77,16 +77,16 @@ def serving(args: argparse.Namespace) -> Iterator[tuple["HttpServer", str]]:
         from clover_serve.api.server import HttpServer
         from clover_serve.frontend.manager import ModelManager
 
-        service = ModelManager()
+        manager = ModelManager()
         hosts = [*own_names(args.host, port), *args.allow_host]
         app = create_app(
-            service, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode
+            manager, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode
         )
         with HttpServer(app, port) as server:
-            served = _load_or_quit(args)
-            with closing(served.engine):
-                service.served = served
-                yield server, served.name
+            loaded = _load_or_quit(args)
+            with closing(loaded.engine):
+                manager.loaded = loaded
+                yield server, loaded.name
 
 
 def _load_or_quit(args: argparse.Namespace) -> "Served":

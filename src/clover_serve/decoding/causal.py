@@ -22,23 +22,23 @@ def decode_causal(seq: Sequence, drafter: Drafter, rule: Rule, first_rule: Rule)
 def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     """Draft, verify, and keep what the target agrees with."""
     chain = yield from drafter.propose(seq)
-    trace = yield seq.verify(chain)
+    output = yield seq.verify(chain)
     drafter.wait_for_guess()
-    verdict = seq.judge(rule, trace, chain, seq.state.length)
+    acceptance = seq.accept(rule, output, chain, seq.state.length)
     # So far this cycle is only a graph. The last one must end before it starts: MLX would copy a whole
     # KV cache rather than write to one that the device is still reading.
     seq.reply.collect()
     if seq.follow_phase():  # seldom: the last cycle ended the reasoning, say
-        verdict = seq.judge(rule, trace, chain, seq.state.length)
+        acceptance = seq.accept(rule, output, chain, seq.state.length)
     if not seq.reply.finish:
-        absorbed = drafter.absorb_step(seq, TargetRows.of(chain.tokens, trace), verdict.size)
-        seq.state.commit_step(trace, verdict.size)
-        seq.advance(trace, chain, verdict, absorbed)
+        absorbed = drafter.absorb_step(seq, TargetRows.of(chain.tokens, output), acceptance.size)
+        seq.state.commit_step(output, acceptance.size)
+        seq.advance(output, chain, acceptance, absorbed)
 
 
 def first_token(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
-    trace = yield from prefill(seq, drafter, seq.reply.history.size, LAST_ROW)
-    assert trace is not None
+    output = yield from prefill(seq, drafter, seq.reply.history.size, LAST_ROW)
+    assert output is not None
     chain = Chain(seq.anchor, int32(1))
-    seq.advance(trace, chain, seq.judge(rule, trace, chain, int32(seq.least_position)))
+    seq.advance(output, chain, seq.accept(rule, output, chain, int32(seq.least_position)))
     seq.reply.collect()

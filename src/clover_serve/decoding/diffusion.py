@@ -31,8 +31,8 @@ def next_block(seq: Sequence, mask_id: int, size: int, threshold: float) -> Pass
     seq.reply.extend(block, logprobs)
     if not seq.reply.finish:
         seq.counts = seq.counts.at[int32(*block)].add(1)
-        trace = yield seq.segment("chunk", int32(*block), start, None)
-        seq.state.commit_chunk(trace, start + size)
+        output = yield seq.segment("chunk", int32(*block), start, None)
+        seq.state.commit_chunk(output, start + size)
         mx.eval(seq.state.arrays, seq.counts)
 
 
@@ -42,18 +42,22 @@ def denoise(
     """Fix rows pass by pass, until the block is whole or the reply ends within its decided part."""
     undecided = list(range(len(block)))
     logprobs: dict[int, Logprobs] = {}
-    seq.guide.follow(seq.reply.tokens)
-    guided = seq.guide.binds(len(seq.reply.tokens) + len(block))
+    seq.constraints.follow(seq.reply.tokens)
+    guided = seq.constraints.binds(len(seq.reply.tokens) + len(block))
     while undecided and not (guided and seq.settings.stop_ids.intersection(block[: undecided[0]])):
-        trace = yield seq.segment("block", int32(*block), start, int32(*undecided))
+        output = yield seq.segment("block", int32(*block), start, int32(*undecided))
         positions = int32(*(start + row for row in undecided))
-        steering = seq.steering.reseeded(seq.settings.seed, len(undecided))  # a row draws afresh in each pass
+        metadata = seq.metadata.reseeded(seq.settings.seed, len(undecided))  # a row draws afresh in each pass
         decided = seq.reply.tokens + block[: undecided[0]] if guided else []
-        logits = seq.constrain(trace.logits, first_row_only(seq, decided, len(undecided)) if guided else None)
-        logits = seq.sampler.controls.in_block(logits, positions, seq.counts, steering, block)
-        drawn = seq.sampler.draw(logits, positions, steering)
+        logits = seq.constrain(
+            output.logits, first_row_only(seq, decided, len(undecided)) if guided else None
+        )
+        logits = seq.sampler.controls.in_block(logits, positions, seq.counts, metadata, block)
+        drawn = seq.sampler.draw(logits, positions, metadata)
         sureness = probability(logits, drawn)
-        scores = None if seq.settings.logprobs is None else LogprobArrays.of(seq.kernels, trace.logits, drawn)
+        scores = (
+            None if seq.settings.logprobs is None else LogprobArrays.of(seq.kernels, output.logits, drawn)
+        )
         mx.eval(drawn, sureness, scores)
         seq.reply.cycles += 1
 
@@ -67,7 +71,9 @@ def denoise(
             scored = scores.read(seq.settings.logprobs or 0)
             logprobs.update((undecided[i], scored[i]) for i in fixed)
         undecided = [row for i, row in enumerate(undecided) if i not in fixed]
-        seq.reply.sketch = tuple(None if row in undecided else token for row, token in enumerate(block))
+        seq.reply.block_progress = tuple(
+            None if row in undecided else token for row, token in enumerate(block)
+        )
     return block, [logprobs[row] for row in sorted(logprobs)]
 
 
@@ -78,7 +84,9 @@ def surest(confidence: list[float], threshold: float) -> list[int]:
 
 def first_row_only(seq: Sequence, decided: list[int], rows: int) -> Allowed:
     """A grammar reads from the left, so it can say what is allowed only in the first undecided row."""
-    allowed: Allowed = np.pad(seq.guide.allowed(decided, []), [(0, rows - 1), (0, 0)], constant_values=True)
+    allowed: Allowed = np.pad(
+        seq.constraints.allowed(decided, []), [(0, rows - 1), (0, 0)], constant_values=True
+    )
     return allowed
 
 
@@ -87,5 +95,5 @@ def in_order(
 ) -> list[int]:
     """The first row, and those after it for as long as they are confident and allowed."""
     sure = next((i for i in range(1, len(tokens)) if not confidence[i] > threshold), len(tokens))
-    allowed = seq.guide.allowed(decided, tokens[: sure - 1])
+    allowed = seq.constraints.allowed(decided, tokens[: sure - 1])
     return list(range(next((i for i in range(1, sure) if not allowed[i, tokens[i]]), sure)))

@@ -56,8 +56,8 @@ class ResolvedRequest:
 
     settings: ResolvedParams
     decoder: Callable[[Sequence], Passes[None]]
-    marks: tuple[int, ...]
-    sketches: bool
+    restore_positions: tuple[int, ...]
+    progress: bool
 
 
 class Modes:
@@ -113,7 +113,7 @@ class Modes:
             checkpoint.mtp,
         )
 
-    def order(self, request: Request, default_mode: Mode) -> ResolvedRequest:
+    def resolve(self, request: Request, default_mode: Mode) -> ResolvedRequest:
         """Raises RequestError. It touches no array, so any thread may call it."""
         settings = ResolvedParams.resolve(request, self.defaults, self.target.config.vocabulary, self.context)
         mode = request.decode or default_mode
@@ -127,12 +127,17 @@ class Modes:
         within("threshold", request.threshold, None, 0, 1)
         within("draft_width", request.draft_width, None, 1, BLOCK_SIZES[-1])
         decoder = self._diffusion(request) if mode == "diffusion" else self._causal(request, mode)
-        return ResolvedRequest(settings, decoder, request.marks, request.sketches)
+        return ResolvedRequest(settings, decoder, request.restore_positions, request.progress)
 
     def sequence(self, settings: ResolvedParams, reply: SequenceOutput | None = None) -> Sequence:
-        guide = LogitConstraints(settings, self.grammars)
+        constraints = LogitConstraints(settings, self.grammars)
         return Sequence(
-            self.target, self.sampler, guide, reply or SequenceOutput(settings), self.context, self.chunking
+            self.target,
+            self.sampler,
+            constraints,
+            reply or SequenceOutput(settings),
+            self.context,
+            self.chunking,
         )
 
     def share(self, streams: int) -> None:
@@ -169,8 +174,10 @@ class Modes:
                 drafter = block = self.drafter(source, seq, width or self.adaptive_rows(source), lossy)
                 if not (width or lossy):  # a lossy reply depends on the width, so nothing may vary it
                     drafter = AdaptiveDrafter(block, self.policies[source], mode == "auto")
-            takes_notes = source in self.selectors and not plain
-            return decode_causal(seq, drafter if takes_notes else self._listening(seq, drafter), *rules)
+            keeps_drafter_state = source in self.selectors and not plain
+            return decode_causal(
+                seq, drafter if keeps_drafter_state else self._keeping_drafter_cache(seq, drafter), *rules
+            )
 
         return decoder
 
@@ -180,12 +187,16 @@ class Modes:
         size = request.block_size or preview.block_size
         threshold = preview.threshold if request.threshold is None else request.threshold
         return lambda seq: decode_diffusion(
-            seq, self._listening(seq, Drafter()), preview.mask_id, size, threshold
+            seq, self._keeping_drafter_cache(seq, Drafter()), preview.mask_id, size, threshold
         )
 
-    def _listening(self, seq: Sequence, drafter: Drafter) -> Drafter:
+    def _keeping_drafter_cache(self, seq: Sequence, drafter: Drafter) -> Drafter:
         source = next(iter(self.selectors), None)
-        return PrefillOnlyDrafter(drafter, self.drafter(source, seq, 1)) if source and seq.marks else drafter
+        return (
+            PrefillOnlyDrafter(drafter, self.drafter(source, seq, 1))
+            if source and seq.restore_positions
+            else drafter
+        )
 
 
 def one_of(name: str, value: int | None, allowed: tuple[int, ...]) -> None:

@@ -66,7 +66,9 @@ class SequenceOutput:
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.were_drafts: list[bool] = []  # for each token
-        self.sketch: tuple[int | None, ...] | None = None  # diffusion's open block, until someone takes it
+        self.block_progress: tuple[int | None, ...] | None = (
+            None  # diffusion's open block, until someone takes it
+        )
         self.finish: FinishReason | None = None
         self.cached = 0  # the prompt's tokens that were restored
         self.cycles = self.drafted = self.accepted = 0

@@ -15,27 +15,36 @@ def prefill(
 ) -> Passes[ForwardOutput | None]:
     """Commit the history up to `end`, chunk by chunk. Returns the last chunk's trace, if any was needed."""
     drafter.attach(seq)
-    seq.notes, seq.take_notes = {}, drafter.notes
-    trace = None
+    seq.drafter_state, seq.get_drafter_state = {}, drafter.drafter_state
+    output = None
     while (start := seq.prefilled) < end:
         stop = seq.chunking.end(start, end)
-        cuts = tuple(mark - start for mark in seq.marks if start < mark < stop)
+        cuts = tuple(position - start for position in seq.restore_positions if start < position < stop)
         tokens, logit_rows = mx.array(seq.reply.history[start:stop]), last_logits if stop == end else None
-        trace = yield Segment(
-            seq.target, seq.state, "chunk", tokens, start, logit_rows, cuts=cuts, inlay=seq.inlay(start, stop)
+        output = yield Segment(
+            seq.target,
+            seq.state,
+            "chunk",
+            tokens,
+            start,
+            logit_rows,
+            cuts=cuts,
+            embeddings=seq.embeddings(start, stop),
         )
-        seq.state.commit_chunk(trace, stop)
+        seq.state.commit_chunk(output, stop)
         seq.reach(stop)
 
         # A mark costs no pass of its own: the chunk is cut there only for the recurrence and the drafter.
-        pieces = zip(pairwise((0, *cuts, tokens.size)), (*trace.at_cuts, trace.recurrent), strict=True)
+        pieces = zip(pairwise((0, *cuts, tokens.size)), (*output.at_cuts, output.recurrent), strict=True)
         for (first, last), recurrent in pieces:
-            rows = TargetRows.of(tokens, trace).between(first, last)
-            drafter.absorb_chunk(rows, start + first, seq.marks[0] if seq.marks else end)
-            if seq.marks and seq.marks[0] == start + last:
-                length = seq.marks.pop(0)
-                seq.points.append(RestorePoint(length, recurrent, 0, drafter.notes(length)))
+            rows = TargetRows.of(tokens, output).between(first, last)
+            drafter.absorb_chunk(
+                rows, start + first, seq.restore_positions[0] if seq.restore_positions else end
+            )
+            if seq.restore_positions and seq.restore_positions[0] == start + last:
+                length = seq.restore_positions.pop(0)
+                seq.points.append(RestorePoint(length, recurrent, 0, drafter.drafter_state(length)))
         if stop < end or last_logits is None:
             mx.eval(seq.state.arrays, [point.arrays for point in seq.points])
-            trace = None
-    return trace
+            output = None
+    return output

@@ -41,7 +41,7 @@ class Sequence:
         self,
         target: Target,
         sampler: Sampler,
-        guide: LogitConstraints,
+        constraints: LogitConstraints,
         reply: SequenceOutput,
         context: int,
         chunking: ChunkLimits,
@@ -49,7 +49,7 @@ class Sequence:
         self.target = target
         self.kernels = target.kernels
         self.sampler = sampler
-        self.guide = guide
+        self.constraints = constraints
         self.reply = reply  # not empty if the request was paused
         self.settings = reply.settings
         self.chunking = chunking
@@ -60,10 +60,12 @@ class Sequence:
         self._enter_phase()
 
         self.prefilled = 0  # how much of the history the prefill has behind it
-        self.notes: DrafterState = {}  # from the point that it was restored to, until its drafter has read them
-        self.marks: list[int] = []  # the rising lengths at which the prefill has yet to leave a point
+        self.drafter_state: DrafterState = {}  # from the point that it was restored to, until its drafter has read them
+        self.restore_positions: list[
+            int
+        ] = []  # the rising lengths at which the prefill has yet to leave a point
         self.points: list[RestorePoint] = []
-        self.take_notes: Callable[[int], DrafterState] = lambda length: {}
+        self.get_drafter_state: Callable[[int], DrafterState] = lambda length: {}
         self.encoded: dict[
             bytes, mx.array
         ] = {}  # by digest: the rows of the images that the prefill has reached
@@ -71,7 +73,7 @@ class Sequence:
     def restore(self, point: RestorePoint) -> None:
         """Before the decoder starts. The caches must already hold the point's keys and values."""
         self.state.restore(point)
-        self.notes = point.notes
+        self.drafter_state = point.drafter_state
         self.reach(point.length)
 
     def reach(self, length: int) -> None:
@@ -80,12 +82,12 @@ class Sequence:
         ahead = {image.picture.digest for image in self.settings.images if image.start < length < image.end}
         self.encoded = {digest: rows for digest, rows in self.encoded.items() if digest in ahead}
 
-    def inlay(self, start: int, stop: int) -> ImageEmbeddings | None:
-        inlay = ImageEmbeddings(self.settings.images, start, stop, self.encoded)
-        return inlay if inlay.own else None
+    def embeddings(self, start: int, stop: int) -> ImageEmbeddings | None:
+        embeddings = ImageEmbeddings(self.settings.images, start, stop, self.encoded)
+        return embeddings if embeddings.own else None
 
     @property
-    def unseen(self) -> list[Image]:
+    def unencoded_images(self) -> list[Image]:
         """The pictures whose rows the prefill has yet to be given."""
         ahead = (image.picture for image in self.settings.images if image.end > self.prefilled)
         return [picture for picture in ahead if picture.digest not in self.encoded]
@@ -96,7 +98,7 @@ class Sequence:
         [length], [kept] = to_list(self.state.length), to_list(self.state.kept)
         excess = min(max(length - self.least_position, 0), kept)
         return RestorePoint(
-            length - excess, self.state.recurrent, kept - excess, self.take_notes(length - excess)
+            length - excess, self.state.recurrent, kept - excess, self.get_drafter_state(length - excess)
         )
 
     @property
@@ -133,7 +135,7 @@ class Sequence:
         """No cycle is unread when the phase changes, so the host's tokens are all that there is to count."""
         tokens, phase = self.reply.tokens, self.phases.phase
         first = forgotten(self.settings, phase)
-        self.steering = SamplingMetadata.of(self.settings, phase)
+        self.metadata = SamplingMetadata.of(self.settings, phase)
         self.counts = self._count(tokens[first:])
         self._reasoning_counts = (
             self._count(tokens[:first]) if penalizes_twice(self.settings, phase) else None
@@ -144,37 +146,39 @@ class Sequence:
 
     def constrain(self, logits: mx.array, allowed: Allowed | None, fed: mx.array | None = None) -> mx.array:
         """Apply what only some requests ask for, and the compiled rules therefore leave out."""
-        logits = self.guide.apply(logits, allowed)
+        logits = self.constraints.apply(logits, allowed)
         if self._reasoning_counts is None:
             return logits
         counts, penalties = self.counts + self._reasoning_counts, floats(*self.settings.own_penalties)
         return self.sampler.controls.penalize_only(logits, counts, fed, penalties)
 
-    def judge(self, rule: Rule, trace: ForwardOutput, chain: Chain, position: mx.array) -> Acceptance:
-        allowed = self._allowed(trace, chain)
+    def accept(self, rule: Rule, output: ForwardOutput, chain: Chain, position: mx.array) -> Acceptance:
+        allowed = self._allowed(output, chain)
         self.follow_phase()
         if (end := self.phases.penalties_return) is not None:
             chain = chain._replace(live=mx.minimum(chain.live, end - len(self.reply.tokens)))
-        logits = self.constrain(trace.logits, allowed, chain.tokens)
-        return self.kernels.compiled(rule)(logits, chain, position, self.counts, self.steering)
+        logits = self.constrain(output.logits, allowed, chain.tokens)
+        return self.kernels.compiled(rule)(logits, chain, position, self.counts, self.metadata)
 
-    def _allowed(self, trace: ForwardOutput, chain: Chain) -> Allowed | None:
+    def _allowed(self, output: ForwardOutput, chain: Chain) -> Allowed | None:
         """A grammar runs on the host, so the host must catch up. The device verifies meanwhile."""
         reply = self.reply
-        self.guide.follow(reply.tokens)
-        if not self.guide.binds(len(reply.tokens) + reply.most_unread + chain.tokens.size):
+        self.constraints.follow(reply.tokens)
+        if not self.constraints.binds(len(reply.tokens) + reply.most_unread + chain.tokens.size):
             return None
         reply.collect()
         drafts = to_list(chain.tokens)[1:]
-        mx.async_eval(trace.logits)
-        return self.guide.allowed(reply.tokens, drafts)
+        mx.async_eval(output.logits)
+        return self.constraints.allowed(reply.tokens, drafts)
 
-    def advance(self, trace: ForwardOutput, chain: Chain, verdict: Acceptance, also: object = None) -> None:
+    def advance(
+        self, output: ForwardOutput, chain: Chain, acceptance: Acceptance, also: object = None
+    ) -> None:
         """Start the device on a cycle, and on whatever else outlives it: lazy state would grow without end."""
         wants_scores = self.settings.logprobs is not None
-        scores = LogprobArrays.of(self.kernels, trace.logits, verdict.tokens) if wants_scores else None
-        self.anchor, self.counts = verdict.anchor, verdict.counts
-        self.reply.expect(PendingCycle(verdict.tokens, verdict.size, chain.live, scores, trace.alone))
-        mx.async_eval(verdict, scores, self.state.arrays, also)
+        scores = LogprobArrays.of(self.kernels, output.logits, acceptance.tokens) if wants_scores else None
+        self.anchor, self.counts = acceptance.anchor, acceptance.counts
+        self.reply.expect(PendingCycle(acceptance.tokens, acceptance.size, chain.live, scores, output.alone))
+        mx.async_eval(acceptance, scores, self.state.arrays, also)
         if not self.kernels.pipelined:
             self.reply.collect()

@@ -62,18 +62,18 @@ class EncoderRunner:
         self.encoded.shrink(sum(rows.nbytes for rows in map(self.encoded.get, wanted) if rows is not None))
         return self.encoded.nbytes < before
 
-    def recall(self, inlay: ImageEmbeddings) -> None:
-        for image in inlay.missing:
+    def recall(self, embeddings: ImageEmbeddings) -> None:
+        for image in embeddings.missing:
             if (rows := self.encoded.get(image.picture.digest)) is not None:
-                inlay.encoded[image.picture.digest] = rows
+                embeddings.encoded[image.picture.digest] = rows
 
     def rest(self) -> None:
         """Nobody waits for a picture, so any that is half done is dropped."""
         self._work = None
 
-    def advance(self, inlay: ImageEmbeddings) -> None:
+    def advance(self, embeddings: ImageEmbeddings) -> None:
         """Take one turn at the first picture that the chunk lacks."""
-        picture, now = inlay.missing[0].picture, monotonic()
+        picture, now = embeddings.missing[0].picture, monotonic()
         if self._tower is None:
             log.info("Loading the vision tower: %.2f GB.", self._weight_bytes / 1e9)
             self._tower = self.files.tower()
@@ -85,7 +85,7 @@ class EncoderRunner:
             while monotonic() < deadline:
                 next(self._work[1])
         except StopIteration as end:
-            inlay.encoded[picture.digest], self._work = end.value, None
+            embeddings.encoded[picture.digest], self._work = end.value, None
             self.encoded.put(picture.digest, end.value)
         except BaseException:
             self._tower = self._work = None  # a weight may be half read

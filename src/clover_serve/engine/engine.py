@@ -72,7 +72,7 @@ class Engine:
                 raise UnavailableError(
                     "The engine has stopped." if self._info.done() else "The model is loading."
                 )
-            job = Job(self._modes.order(request, self.options.decode), listener, self._tower)
+            job = Job(self._modes.resolve(request, self.options.decode), listener, self._tower)
             if self.stats.queued >= MOST_QUEUED:
                 raise BusyError(f"The server is busy: {MOST_QUEUED} requests are waiting.", RETRY_SECONDS)
             self._inbox.put(job)
@@ -111,7 +111,7 @@ class Engine:
                 scheduler.add(job)
         self._scheduler = None
         scheduler.stop("The engine has stopped.")
-        if disk := scheduler.warmth.disk:
+        if disk := scheduler.caches.disk:
             disk.close()
         scheduler.modes.target.kernels.forget_traces()
 
@@ -119,17 +119,17 @@ class Engine:
         kernels = startup.start_kernels(self.options)
         checkpoint = Checkpoint.open(self.options, kernels)
         tower = TowerFiles.find(self.options, checkpoint.target)
-        sight, room = None, 0
+        encoder, room = None, 0
         if tower:
-            sight = EncoderRunner(tower, smallest_scratch(checkpoint) // 2)
-            room = sight.room(
+            encoder = EncoderRunner(tower, smallest_scratch(checkpoint) // 2)
+            room = encoder.room(
                 tower.rules(self.options.image_tokens, checkpoint.target.config.context).max_tokens
             )
         modes, plan = startup.load(checkpoint, self.options, room)
         images = tower.rules(self.options.image_tokens, plan.context) if tower else None
         startup.warm_up(modes)
-        self._tower = sight.identity if sight else b""
-        scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), sight)
+        self._tower = encoder.identity if encoder else b""
+        scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), encoder)
         gc.collect()
         self._scheduler = scheduler
         self._modes, target = modes, modes.target
@@ -148,7 +148,7 @@ class Engine:
         return scheduler
 
     def _serve(self, scheduler: Scheduler) -> None:
-        disk = scheduler.warmth.disk
+        disk = scheduler.caches.disk
         while True:
             idle = not (scheduler.running or scheduler.queued)
             patience = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None

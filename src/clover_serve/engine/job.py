@@ -28,16 +28,16 @@ Listener = Callable[[Event], None]
 class Job:
     """Any thread may call `cancel`. The rest belongs to the engine's thread."""
 
-    def __init__(self, order: ResolvedRequest, listener: Listener, tower: bytes = b"") -> None:
+    def __init__(self, request: ResolvedRequest, listener: Listener, tower: bytes = b"") -> None:
         """`tower` identifies the weights that will encode its images."""
-        self.order = order
-        self.reply = SequenceOutput(order.settings)  # all that a pause keeps
+        self.request = request
+        self.reply = SequenceOutput(request.settings)  # all that a pause keeps
         self.over = self.failed = False
         self.waiting_for: Segment | None = None
         self.served = 0  # the number of the last pass that it had rows in
         self.wanted: list[int] = []  # the lengths of the restore points that it used, or asked for
         self._listener = listener
-        self._prompt_keys = image_keys(order.settings, tower) if order.settings.images else None
+        self._prompt_keys = image_keys(request.settings, tower) if request.settings.images else None
         self._running: tuple[Passes[None], Sequence] | None = None
         self._sent = self._evaluated = 0  # tokens, and restore points
 
@@ -59,8 +59,8 @@ class Job:
     @property
     def blocked_on(self) -> ImageEmbeddings | None:
         """Its next segment's images, while any has yet to be encoded."""
-        inlay = self.waiting_for.inlay if self.waiting_for else None
-        return inlay if inlay and inlay.missing else None
+        embeddings = self.waiting_for.embeddings if self.waiting_for else None
+        return embeddings if embeddings and embeddings.missing else None
 
     @property
     def caught_up(self) -> bool:
@@ -74,21 +74,21 @@ class Job:
         rows = seq.state.capacity
         if segment and (needed := segment.start + segment.tokens.size) > rows:
             rows = cache_capacity(needed, rows, seq.state.context)
-        points = sum(point.nbytes for point in seq.points) + len(seq.marks) * footprint.point
+        points = sum(point.nbytes for point in seq.points) + len(seq.restore_positions) * footprint.point
         return footprint.fixed + rows * footprint.token + points + sum(x.nbytes for x in seq.encoded.values())
 
     def start(self, seq: Sequence) -> None:
-        self._running = self.order.decoder(seq), seq
+        self._running = self.request.decoder(seq), seq
         self._evaluated = 0
         self.waiting_for = next(self._running[0])
 
-    def resume(self, trace: ForwardOutput) -> None:
+    def resume(self, output: ForwardOutput) -> None:
         """Run the decoder to its next segment, and pass on any tokens that it has read."""
         assert self._running is not None
         decoder, seq = self._running
         self.waiting_for = None
         with suppress(StopIteration):
-            self.waiting_for = decoder.send(trace)
+            self.waiting_for = decoder.send(output)
         self.report()
         if len(seq.points) > self._evaluated:  # after the first token, which need not wait for them
             mx.async_eval([point.arrays for point in seq.points])
@@ -96,9 +96,9 @@ class Job:
 
     def report(self) -> None:
         reply, sent = self.reply, self._sent
-        if reply.sketch and self.order.sketches:
-            self._tell(BlockProgress(reply.sketch), last=False)
-        reply.sketch = None
+        if reply.block_progress and self.request.progress:
+            self._tell(BlockProgress(reply.block_progress), last=False)
+        reply.block_progress = None
         if len(reply.tokens) > sent:
             self._sent = len(reply.tokens)
             logprobs = None if reply.settings.logprobs is None else tuple(reply.logprobs[sent:])

@@ -40,16 +40,16 @@ class Scheduler:
         modes: Modes,
         plan: MemoryPlan,
         disk: DiskCache | None = None,
-        sight: EncoderRunner | None = None,
+        encoder: EncoderRunner | None = None,
     ) -> None:
         self.modes = modes
         self.plan = plan
-        self.warmth = CacheManager(plan, disk)
-        self.sight = sight
+        self.caches = CacheManager(plan, disk)
+        self.encoder = encoder
         self.queued: deque[Job] = deque()
         self.running: list[Job] = []  # the oldest first
         self.stats = EngineStats(budget_bytes=plan.sequences)  # for other threads to read
-        self._passes = self._pauses = self._decoding_rows = 0
+        self._passes = self._preemptions = self._decoding_rows = 0
 
     def step(self) -> None:
         """One pass of one network."""
@@ -57,7 +57,7 @@ class Scheduler:
         self._admit()
         self._make_room()
         self._publish()
-        self._look()
+        self._encode_images()
         self._retire()
         self._run()
         self._retire()
@@ -73,23 +73,23 @@ class Scheduler:
         self._retire()
 
     def _publish(self) -> None:
-        cached, budget = self.warmth.cache.nbytes, self.plan.sequences
+        cached, budget = self.caches.cache.nbytes, self.plan.sequences
         live = budget - self._free()
-        self.stats = EngineStats(len(self.running), len(self.queued), self._pauses, live, cached, budget)
+        self.stats = EngineStats(len(self.running), len(self.queued), self._preemptions, live, cached, budget)
 
-    def _look(self) -> None:
+    def _encode_images(self) -> None:
         """Give the vision tower a turn, for the oldest request that waits for it."""
-        if not (sight := self.sight):
+        if not (encoder := self.encoder):
             return
         for job in self.running:
             if job.blocked_on:
-                sight.recall(job.blocked_on)
+                encoder.recall(job.blocked_on)
         for job in self.running:
-            if inlay := job.blocked_on:
+            if embeddings := job.blocked_on:
                 with self._failing([job]):
-                    sight.advance(inlay)
+                    encoder.advance(embeddings)
                 return
-        sight.rest()
+        encoder.rest()
 
     def _run(self) -> None:
         if not (batch := next_batch(self.running, self.modes.target, self.plan)):
@@ -102,16 +102,16 @@ class Scheduler:
             self.modes.share(max(len(decoding), 1))
         chunking = prompt_limit(self._decoding_rows, self.plan)
         with self._failing(jobs):
-            traces = segments[0].network.run(segments)
+            outputs = segments[0].network.run(segments)
             del batch, segments  # a segment may hold a cache that its decoder is about to update in place
             if len(jobs) > 1:
                 mx.synchronize()  # the first to resume starts this pass, and the last pass still holds the caches
-            for job, trace in zip(jobs, traces, strict=True):
+            for job, output in zip(jobs, outputs, strict=True):
                 if job.failed:  # by a fault of the GPU that another request met
                     continue
                 job.served, job.seq.chunking = self._passes, chunking
                 with self._failing([job]):
-                    job.resume(trace)
+                    job.resume(output)
 
     def _admit(self) -> None:
         """First come, first served. Only a request that waits to share another's prefill is overtaken."""
@@ -124,14 +124,14 @@ class Scheduler:
     def _admit_from(self, waiting: deque[Job]) -> None:
         while waiting and len(self.running) < MOST_RUNNING:
             job = waiting[0]
-            coming = self._unseen(job)
+            coming = self._unencoded_images(job)
             room = self._free(coming) - self._starting_bytes(job)
-            if room < 0 and (self._release_sight(coming) or self._drop_points(-room)):
+            if room < 0 and (self._release_encoder(coming) or self._drop_points(-room)):
                 continue
             if room < 0 and self.running:
                 break
             waiting.popleft()
-            if self.warmth.worth_waiting(job, self.running):
+            if self.caches.worth_waiting(job, self.running):
                 self.queued.append(job)
                 continue
             with self._failing([job]), self.surviving_gpu_faults([job]):
@@ -141,9 +141,9 @@ class Scheduler:
 
     def _start(self, job: Job, room: int) -> None:
         job.reply.mark_started()
-        seq = self.modes.sequence(job.order.settings, job.reply)
+        seq = self.modes.sequence(job.request.settings, job.reply)
         seq.chunking = prompt_limit(self._decoding_rows if self.running else 0, self.plan)
-        self.warmth.warm(job, seq, self.running, room)
+        self.caches.warm(job, seq, self.running, room)
         job.start(seq)
         job.served = self._passes - 1  # ahead of those just served, but not of any that were left out
         self.running.append(job)
@@ -156,30 +156,30 @@ class Scheduler:
 
     def _free(self, coming: Sequence[Image] = ()) -> int:
         """What the running requests and the vision tower leave for the cache, if it also has to encode `coming`."""
-        seeing = self.sight.nbytes(self._with_running(coming)) if self.sight else 0
+        seeing = self.encoder.nbytes(self._with_running(coming)) if self.encoder else 0
         return self.plan.sequences - seeing - sum(job.nbytes(self.plan.footprint) for job in self.running)
 
-    def _unseen(self, job: Job) -> list[Image]:
+    def _unencoded_images(self, job: Job) -> list[Image]:
         """The pictures of a job that is about to start, but for those in its cached prefix."""
-        images = job.order.settings.images
-        cached = self.warmth.cache.match(job.keys[:-1]).length if images else 0
+        images = job.request.settings.images
+        cached = self.caches.cache.match(job.keys[:-1]).length if images else 0
         return [image.picture for image in images if image.end > cached]
 
     def _with_running(self, coming: Sequence[Image]) -> list[Image]:
-        return [*coming, *(picture for job in self.running for picture in job.seq.unseen)]
+        return [*coming, *(picture for job in self.running for picture in job.seq.unencoded_images)]
 
-    def _release_sight(self, coming: Sequence[Image] = ()) -> bool:
-        return self.sight is not None and self.sight.release(self._with_running(coming))
+    def _release_encoder(self, coming: Sequence[Image] = ()) -> bool:
+        return self.encoder is not None and self.encoder.release(self._with_running(coming))
 
     def _make_room(self) -> None:
         """For the next pass: evict, unload an idle tower, drop running requests' points, then pause the youngest."""
-        while not self.warmth.cache.shrink(min(free := self._free(), self.plan.most_cached)):
-            if self._release_sight() or self._drop_points(-free, even_if_too_few=True):
+        while not self.caches.cache.shrink(min(free := self._free(), self.plan.most_cached)):
+            if self._release_encoder() or self._drop_points(-free, even_if_too_few=True):
                 continue
             job = self.running[-1]
             if len(self.running) > 1:
-                self._pause(job)
-            elif job.seq.unseen:
+                self._preempt(job)
+            elif job.seq.unencoded_images:
                 job.dismiss(TOWER_TOO_LARGE.format(math.ceil(-free / 1e6)))
                 self._leave(job)
             else:
@@ -195,10 +195,10 @@ class Scheduler:
         min(holders, key=lambda seq: seq.points[0].length).points.pop(0)
         return True
 
-    def _pause(self, job: Job) -> None:
+    def _preempt(self, job: Job) -> None:
         """Its state goes to the cache, where it may last. If not, its reply so far is prefilled again."""
         log.info("Memory is short, so a request is paused at %d tokens.", job.reply.history.size)
-        self._pauses += 1
+        self._preemptions += 1
         self._leave(job)
         job.report()
         self.queued.appendleft(job)
@@ -207,17 +207,17 @@ class Scheduler:
         if over := [job for job in self.running if job.over]:
             for job in over:
                 self._leave(job)
-            self.warmth.cache.shrink(min(self._free(), self.plan.most_cached))
+            self.caches.cache.shrink(min(self._free(), self.plan.most_cached))
             self._publish()
 
     def _leave(self, job: Job) -> None:
         self.running.remove(job)
         if not job.failed:
             try:
-                self.warmth.keep(job)
+                self.caches.keep(job)
             except Exception as error:
                 log.exception("A request's state could not be kept, so the prefix cache is emptied.")
-                self.warmth.cache.clear()
+                self.caches.cache.clear()
                 if not self._abandon_all(error, [job]):
                     job.fail(f"The engine failed: {error}")
         job.release()
@@ -243,7 +243,7 @@ class Scheduler:
         except Exception as error:
             if not self._abandon_all(error, starting):
                 raise
-            self.warmth.cache.clear()
+            self.caches.cache.clear()
 
     def _abandon_all(self, error: Exception, also: Sequence[Job]) -> bool:
         """If the error is the GPU's, fail every running request. Returns whether it was.

@@ -37,7 +37,7 @@ class ReplyUpdate:
     ending: Ending | None = None  # set on the reply's last step
     index: int = 0  # which reply
     drafted: bool = False  # all its tokens were accepted drafts. Told only if the request asked for sketches
-    sketch: BlockProgress | None = None
+    block_progress: BlockProgress | None = None
 
 
 class ChoiceState:
@@ -49,14 +49,16 @@ class ChoiceState:
         self.timings = Timings(len(request.prompt), 0.0, 0, 0.0, 0, 0, 0)
         self.reply_tokens = self.reasoning_tokens = 0
         self._thinking = not request.thinking_off
-        self._tells_drafts = request.sketches
+        self._tells_drafts = request.progress
         self._tokenizer = tokenizer
         self._text = Detokenizer(tokenizer)
 
     def steps(self, event: Tokens) -> Iterator[ReplyUpdate]:
         self.timings = event.timings
-        marks = event.drafted if self._tells_drafts else ()
-        runs = [(drafted, len(list(run))) for drafted, run in groupby(marks)] or [(False, len(event.ids))]
+        restore_positions = event.drafted if self._tells_drafts else ()
+        runs = [(drafted, len(list(run))) for drafted, run in groupby(restore_positions)] or [
+            (False, len(event.ids))
+        ]
         start = 0
         for drafted, length in runs:
             if not self.reply.ending:
@@ -93,8 +95,8 @@ class ChoiceState:
 class Generation:
     """Submits the requests, or raises the engine's refusal. It lives on the event loop, and must be closed."""
 
-    def __init__(self, served: LoadedModel, work: Sequence[tuple[Request, OutputParser]]) -> None:
-        self.choices = [ChoiceState(index, *pair, served.tokenizer) for index, pair in enumerate(work)]
+    def __init__(self, loaded: LoadedModel, work: Sequence[tuple[Request, OutputParser]]) -> None:
+        self.choices = [ChoiceState(index, *pair, loaded.tokenizer) for index, pair in enumerate(work)]
         self.prompt_tokens = len(work[0][0].prompt)
         self.abandoned = False
         self._failure: str | None = None
@@ -107,7 +109,7 @@ class Generation:
         self._jobs: list[Cancellable] = []
         try:
             for choice, (request, _) in zip(self.choices, work, strict=True):
-                self._jobs.append(served.engine.submit(request, partial(self._hand_over, choice)))
+                self._jobs.append(loaded.engine.submit(request, partial(self._hand_over, choice)))
         except BaseException:
             self._cancel()
             raise
@@ -179,7 +181,7 @@ class Generation:
 
     def _read(self, choice: ChoiceState, event: Tokens | BlockProgress) -> Iterator[ReplyUpdate]:
         if isinstance(event, BlockProgress):
-            yield ReplyUpdate(index=choice.index, sketch=event)
+            yield ReplyUpdate(index=choice.index, block_progress=event)
             return
         for step in choice.steps(event):
             if step.ending:

@@ -82,13 +82,13 @@ class LoadedModel:
 class ModelManager:
     """The server's state. It answers before there is a model, to say that one is loading."""
 
-    served: LoadedModel | None = None
+    loaded: LoadedModel | None = None
     keep_alive_seconds: float = 10.0  # agents give up on a silent stream
     observers: list[Callable[[RequestRecord], None]] = field(
         default_factory=list
     )  # told of each ended generation
 
     def ready(self) -> LoadedModel:
-        if self.served is None:
+        if self.loaded is None:
             raise UnavailableError("The model is still loading; try again when /health answers 200.")
-        return self.served
+        return self.loaded

@@ -45,9 +45,9 @@ class Reply:
 class Model:
     """Made by `load`. Any number of threads may use it at once, and their requests share passes."""
 
-    def __init__(self, served: LoadedModel) -> None:
-        self._served = served
-        self._close = weakref.finalize(self, served.engine.close)
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._close = weakref.finalize(self, loaded.engine.close)
 
     def generate(self, prompt: Prompt, **fields: Any) -> Reply:
         """`prompt` is a user's message, or a list of messages. `fields` are those of Chat Completions."""
@@ -78,16 +78,16 @@ class Model:
             raise RequestError(f"{min(unknown)} is not a field. The fields are {', '.join(sorted(FIELDS))}.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            order = ChatBody.model_validate({"messages": messages, **fields}).as_order()
+            order = ChatBody.model_validate({"messages": messages, **fields}).as_request()
         except ValidationError as error:
             param, message = first_fault(error)
             raise RequestError(message, param=param) from None
-        [(request, reader)] = prepare(order, self._served)
-        choice = ChoiceState(0, request, reader, self._served.tokenizer)
+        [(request, reader)] = prepare(order, self._loaded)
+        choice = ChoiceState(0, request, reader, self._loaded.tokenizer)
 
         def steps() -> Generator[ReplyUpdate]:
             events: SimpleQueue[Event] = SimpleQueue()
-            job = self._served.engine.submit(request, events.put)
+            job = self._loaded.engine.submit(request, events.put)
             try:
                 while not reader.ending:
                     if isinstance(event := events.get(), Failed):

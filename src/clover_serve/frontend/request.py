@@ -41,49 +41,49 @@ class GenerationRequest:
     controls: ControlsName | None = None
 
 
-def prepare(order: GenerationRequest, served: LoadedModel) -> list[tuple[Request, OutputParser]]:
+def prepare(order: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
     """For each copy, the engine's request and the reader for its reply. Too slow for the event loop."""
-    served.check_ids([token for token, _ in order.settings.logit_bias], "logit_bias")
+    loaded.check_ids([token for token, _ in order.settings.logit_bias], "logit_bias")
     if isinstance(order.prompt, Conversation):
-        request, reader = _chat(order, order.prompt, served)
+        request, reader = _chat(order, order.prompt, loaded)
     else:
-        request, reader = _completion(order, order.prompt, served)
+        request, reader = _completion(order, order.prompt, loaded)
     if request.grammar and request.ignore_eos:
         raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
-    if controls_of(order, served) == "agent":
-        ids = map(served.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
-        thinking = not request.thinking_off and served.tokenizer.last_thinking_tag(request.prompt) == THINK
+    if controls_of(order, loaded) == "agent":
+        ids = map(loaded.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
+        thinking = not request.thinking_off and loaded.tokenizer.last_thinking_tag(request.prompt) == THINK
         request = replace(request, tags=ReplyTags(thinking, *ids))
     seeds = [None if request.seed is None else request.seed + copy for copy in range(order.copies)]
     return [(replace(request, seed=seed), reader()) for seed in seeds]
 
 
-def controls_of(order: GenerationRequest, served: LoadedModel) -> ControlsName:
+def controls_of(order: GenerationRequest, loaded: LoadedModel) -> ControlsName:
     """Raw completions and the threshold rule are how people reproduce the authors' results."""
     reproduces = not isinstance(order.prompt, Conversation) or order.settings.accept == "threshold"
-    return order.controls or served.controls or ("checkpoint" if reproduces else "agent")
+    return order.controls or loaded.controls or ("checkpoint" if reproduces else "agent")
 
 
 def _completion(
-    order: GenerationRequest, prompt: str | Sequence[int], served: LoadedModel
+    order: GenerationRequest, prompt: str | Sequence[int], loaded: LoadedModel
 ) -> tuple[Request, Callable[[], OutputParser]]:
-    tokens = tuple(served.encode(prompt) if isinstance(prompt, str) else prompt)
+    tokens = tuple(loaded.encode(prompt) if isinstance(prompt, str) else prompt)
     grammar = None
     if order.schema is not None:
-        grammar = reply_grammar(served.tokenizer, thinking=False, schema=order.schema)
-    thinking_off = served.tokenizer.last_thinking_tag(tokens) == END_THINK
+        grammar = reply_grammar(loaded.tokenizer, thinking=False, schema=order.schema)
+    thinking_off = loaded.tokenizer.last_thinking_tag(tokens) == END_THINK
     request = replace(order.settings, prompt=tokens, thinking_off=thinking_off, grammar=grammar)
     return request, partial(PlainParser, order.stop)
 
 
 def _chat(
-    order: GenerationRequest, conversation: Conversation, served: LoadedModel
+    order: GenerationRequest, conversation: Conversation, loaded: LoadedModel
 ) -> tuple[Request, Callable[[], OutputParser]]:
-    choice, tokenizer = order.tool_choice, served.tokenizer
+    choice, tokenizer = order.tool_choice, loaded.tokenizer
     tools = choice.callable(conversation.tools)
-    prompt, shows_tools = _render(conversation, order.conversation_key, served)
+    prompt, shows_tools = _render(conversation, order.conversation_key, loaded)
     if tools and conversation.variables.get("enable_thinking") is False:
-        served.warn_once(log, TOOLS_WITHOUT_THINKING)
+        loaded.warn_once(log, TOOLS_WITHOUT_THINKING)
 
     grammar = None
     narrowed = tools and (choice.names is not None or any(tool.strict for tool in tools))
@@ -112,8 +112,8 @@ def _chat(
     request = replace(
         order.settings,
         prompt=prompt.tokens,
-        images=served.decode_images(prompt),
-        marks=prompt.marks,
+        images=loaded.decode_images(prompt),
+        restore_positions=prompt.restore_positions,
         thinking_off=not prompt.thinking,
         thinking_budget=budget,
         logit_bias=tuple(bias.items()),
@@ -130,14 +130,14 @@ def _chat(
     )
 
 
-def _render(conversation: Conversation, key: str | None, served: LoadedModel) -> tuple[Prompt, bool]:
+def _render(conversation: Conversation, key: str | None, loaded: LoadedModel) -> tuple[Prompt, bool]:
     """The prompt, and whether it shows any tools."""
-    context = served.engine.info.context
-    if key and not conversation.tools and (recalled := served.recall.tools(key, conversation)):
-        prompt = served.render(replace(conversation, tools=recalled))
+    context = loaded.engine.info.context
+    if key and not conversation.tools and (recalled := loaded.recall.tools(key, conversation)):
+        prompt = loaded.render(replace(conversation, tools=recalled))
         if context - len(prompt.tokens) >= min(SUMMARY_ROOM, context // 8):
             return prompt, True
-    prompt = served.render(conversation)
+    prompt = loaded.render(conversation)
     if key and conversation.tools and len(prompt.tokens) < context:  # which also bounds the memory kept
-        served.recall.note(key, conversation)
+        loaded.recall.note(key, conversation)
     return prompt, bool(conversation.tools)

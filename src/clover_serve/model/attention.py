@@ -29,10 +29,10 @@ class Attention:
         return mx.zeros((1, 2, self.heads.kv_heads, capacity, width), dtype)
 
     def mix(self, kernels: Kernels, projected: mx.array, part: SegmentInputs) -> mx.array:
-        if part.turns is None:
+        if part.angles is None:
             queries, fresh = kernels.split_heads(projected, part.position, self.heads)
         else:
-            queries, fresh = self.split_turned(projected, part.turns)
+            queries, fresh = self.split_rotated(projected, part.angles)
         if bits := packed_bits(part.caches[self.slot]):
             # Fresh rows are read rounded too, or a token would look different to the drafts that share its pass.
             queries, fresh = kernels.pack_heads(queries, fresh, bits)
@@ -44,13 +44,13 @@ class Attention:
             return attend_in_tiles(kernels, queries, cache, projected, part)
         return kernels.attend(queries, fresh, cache, part.length, projected, 0, part.kind == "step", None)
 
-    def split_turned(self, projected: mx.array, turns: RopeAngles) -> tuple[mx.array, mx.array]:
+    def split_rotated(self, projected: mx.array, angles: RopeAngles) -> tuple[mx.array, mx.array]:
         """As `split_heads`, for rows whose positions do not simply count up."""
         heads, dtype = self.heads, projected.dtype
         cut = projected.reshape(projected.shape[0], -1, heads.key_norm.size).swapaxes(0, 1)
         gated, keys, values = mx.split(cut, [2 * heads.query_heads, 2 * heads.query_heads + heads.kv_heads])
-        queries = turns.rotate(rms_norm(gated[::2], heads.query_norm, heads.eps)).astype(dtype)
-        keys = turns.rotate(rms_norm(keys, heads.key_norm, heads.eps)).astype(dtype)
+        queries = angles.rotate(rms_norm(gated[::2], heads.query_norm, heads.eps)).astype(dtype)
+        keys = angles.rotate(rms_norm(keys, heads.key_norm, heads.eps)).astype(dtype)
         return queries, mx.stack([keys, values])[None]
 
 

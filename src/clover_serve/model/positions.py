@@ -84,7 +84,7 @@ class ImageEmbeddings:
             done = last
         return mx.concatenate([*pieces, embedded[done - self.start :]])
 
-    def turns(self, shape: AttentionShape) -> RopeAngles:
+    def angles(self, shape: AttentionShape) -> RopeAngles:
         """The three positions take turns along a head's pairs, and time has those that are left over."""
         pairs = np.arange(shape.rotated_dims // 2)
         axes = np.where(pairs < 3 * np.take(shape.sections, pairs % 3), pairs % 3, 0)

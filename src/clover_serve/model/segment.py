@@ -35,7 +35,7 @@ class Segment:
     cuts: tuple[
         int, ...
     ] = ()  # rising counts of a chunk's rows, after which its recurrent state is wanted too
-    inlay: ImageEmbeddings | None = None  # the images among a chunk's rows
+    embeddings: ImageEmbeddings | None = None  # the images among a chunk's rows
 
 
 @dataclass(frozen=True)

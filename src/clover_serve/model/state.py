@@ -51,11 +51,11 @@ class RestorePoint:
     length: int
     recurrent: Sequence[Recurrent]
     kept: int
-    notes: DrafterState
+    drafter_state: DrafterState
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [*chain.from_iterable(self.recurrent), *self.notes.values()]
+        return [*chain.from_iterable(self.recurrent), *self.drafter_state.values()]
 
     @cached_property
     def nbytes(self) -> int:
@@ -78,12 +78,12 @@ class SequenceState:
         """int32 [1]: where the next row stands, for the rotary embedding."""
         return self.length - self.lag if self.lag else self.length
 
-    def commit_chunk(self, trace: ForwardOutput, end: int) -> None:
-        self.recurrent, self.kept, self.length = list(trace.recurrent), int32(0), int32(end)
+    def commit_chunk(self, output: ForwardOutput, end: int) -> None:
+        self.recurrent, self.kept, self.length = list(output.recurrent), int32(0), int32(end)
 
-    def commit_step(self, trace: ForwardOutput, count: mx.array) -> None:
+    def commit_step(self, output: ForwardOutput, count: mx.array) -> None:
         """Keep the first `count` rows. The rest need no undoing."""
-        self.recurrent, self.kept, self.length = list(trace.recurrent), count, self.length + count
+        self.recurrent, self.kept, self.length = list(output.recurrent), count, self.length + count
 
     def restore(self, point: RestorePoint) -> None:
         """The caches must already hold the point's keys and values."""
@@ -123,8 +123,8 @@ class SegmentInputs(NamedTuple):
     caches: list[mx.array]
     cuts: tuple[int, ...]
     at_cuts: list[list[Recurrent]]  # [cut][layer], filled as the pass goes
-    inlay: ImageEmbeddings | None  # only a chunk has these two, and no chunk is compiled
-    turns: RopeAngles | None  # in place of `position`
+    embeddings: ImageEmbeddings | None  # only a chunk has these two, and no chunk is compiled
+    angles: RopeAngles | None  # in place of `position`
     budget: ScratchBudget | None  # the whole pass's. A compiled pass is short, and has none
 
     @property

@@ -57,23 +57,24 @@ class Target:
         finals = split_rows(hidden, rows)
         wanted = [take_rows(final, s.logit_rows) for final, s in zip(finals, segments, strict=True)]
         all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
-        all_taps = [None] * len(rows) if taps is None else split_rows(taps, rows)
+        all_aux = [None] * len(rows) if taps is None else split_rows(taps, rows)
         for segment, part in zip(segments, parts, strict=True):
             segment.state.caches = part.caches
         return [
             ForwardOutput(logits, h, tapped, part.recurrent, alone, part.at_cuts, final)
-            for logits, h, tapped, part, final in zip(
-                all_logits, wanted, all_taps, parts, finals, strict=True
-            )
+            for logits, h, tapped, part, final in zip(all_logits, wanted, all_aux, parts, finals, strict=True)
         ]
 
     def forward(self, parts: list[SegmentInputs]) -> tuple[mx.array, mx.array | None, list[SegmentInputs]]:
         """All rows after the final norm, their taps, and the parts with their layers' new states."""
         kernels, eps = self.kernels, self.config.eps
         x = kernels.embed(join_rows([part.tokens for part in parts]), self.embedding, self.dtype)
-        if any(part.inlay for part in parts):
+        if any(part.embeddings for part in parts):
             x = join_rows(
-                [part.inlay.laid_into(own) if part.inlay else own for own, part in by_part(x, parts)]
+                [
+                    part.embeddings.laid_into(own) if part.embeddings else own
+                    for own, part in by_part(x, parts)
+                ]
             )
         x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
@@ -121,7 +122,7 @@ def open_part(segment: Segment, config: TargetConfig, budget: ScratchBudget | No
         caches=state.caches,
         cuts=segment.cuts,
         at_cuts=[[] for _ in segment.cuts],
-        inlay=segment.inlay,
-        turns=segment.inlay.turns(config.attention) if segment.inlay else None,
+        embeddings=segment.embeddings,
+        angles=segment.embeddings.angles(config.attention) if segment.embeddings else None,
         budget=budget,
     )

@@ -125,17 +125,17 @@ class Tower:
         config, kernels = self.config, self.kernels
         patches, places = cut_patches(picture, config)
         grid = np.array([picture.rows, picture.columns]) * config.merge
-        stream, turns = [], []
+        stream, angles = [], []
         for start in range(0, len(patches), self.piece):
             own = slice(start, start + self.piece)
             stream.append(self.embed(patches[own], places[own] / np.maximum(grid - 1, 1)))
-            turns.append(patch_turns(places[own], config.hidden // config.heads))
+            angles.append(patch_angles(places[own], config.hidden // config.heads))
             mx.eval(stream[-1])
             yield
 
         for block in self.blocks:
             queries, pairs = [], []
-            for x, turn in zip(stream, turns, strict=True):
+            for x, turn in zip(stream, angles, strict=True):
                 query, pair = self.split_heads(block.qkv(kernels, block.norm1(x)), turn)
                 queries.append(query)
                 pairs.append(pair)
@@ -169,10 +169,10 @@ class Tower:
             x = x + self.pos_embed[row, column] * mx.array(weight.astype(np.float32))
         return x.astype(self.dtype)
 
-    def split_heads(self, projected: mx.array, turns: RopeAngles) -> tuple[mx.array, mx.array]:
+    def split_heads(self, projected: mx.array, angles: RopeAngles) -> tuple[mx.array, mx.array]:
         """The queries [heads, patches, head dim], and the keys and values stacked on a new first axis."""
         q, k, v = projected.reshape(projected.shape[0], 3, self.config.heads, -1).transpose(1, 2, 0, 3)
-        q, kv = turns.rotate(q), mx.stack([turns.rotate(k), v])
+        q, kv = angles.rotate(q), mx.stack([angles.rotate(k), v])
         dim = q.shape[-1]
         if self.on_gpu and (more := next((size - dim for size in FUSED_HEAD_DIMS if size >= dim), 0)):
             q, kv = (mx.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, more)]) for x in (q, kv))
@@ -211,7 +211,7 @@ def pixel_values(patches: npt.NDArray[np.uint8]) -> mx.array:
     return mx.array(frames.astype(np.float32) / 127.5 - 1)
 
 
-def patch_turns(places: npt.NDArray[np.int_], head_dim: int) -> RopeAngles:
+def patch_angles(places: npt.NDArray[np.int_], head_dim: int) -> RopeAngles:
     """Half of a head's pairs turn by the patch's row, and half by its column."""
     count = head_dim // 4
     return RopeAngles.by((places[:, :, None] * THETA ** (-np.arange(count) / count)).reshape(len(places), -1))

@@ -58,7 +58,7 @@ class ExpertCache:
 
     layers: int
     last: mx.array | None = None  # the latest result that reads a bank
-    rehearsing: bool = False
+    warming_up: bool = False
     hits: int = 0  # a pass counts each expert that it uses once
     misses: int = 0
     cold_row_seconds: float = 0.0  # the reading that a row would cause if routing were random
@@ -76,7 +76,7 @@ class ExpertCache:
 
     def observe(self, parts: Sequence[SegmentInputs], hits: int, misses: int, seconds: float) -> None:
         """Told what one layer did."""
-        if self.rehearsing:
+        if self.warming_up:
             return
         self.hits, self.misses = self.hits + hits, self.misses + misses
         if len({part.kind for part in parts}) == 1:
@@ -85,13 +85,13 @@ class ExpertCache:
             pace.rows = kept * pace.rows + sum(part.rows for part in parts)
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def warmup(self) -> Iterator[None]:
         """Routes are bent to the experts that were read at the start: wrong results, right shapes, no reads."""
-        self.rehearsing = True
+        self.warming_up = True
         try:
             yield
         finally:
-            self.rehearsing = False
+            self.warming_up = False
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class CachedMoe(Moe):
         chosen = np.array(ids).astype(np.intp)
         shared = chosen == self.experts
         routed = ~shared & (np.array(weights) != 0)
-        if cache.rehearsing:
+        if cache.warming_up:
             chosen %= slots.count
         wanted = slots.note(chosen, routed)
         missing = wanted[slots.place[wanted] == NOWHERE]

@@ -154,14 +154,14 @@ def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Eve
         return
     file.partial.parent.mkdir(parents=True, exist_ok=True)
     file.partial.touch()
-    pauses = iter(RETRY_PAUSES)
+    preemptions = iter(RETRY_PAUSES)
     while (before := file.bytes_on_disk) < file.size and not stop.is_set():
         try:
             _append_the_rest(file, advance, stop)
         except (httpx2.RequestError, errors.HfHubHTTPError) as error:
             if file.bytes_on_disk > before:
-                pauses = iter(RETRY_PAUSES)
-            if not is_passing(error) or (pause := next(pauses, None)) is None:
+                preemptions = iter(RETRY_PAUSES)
+            if not is_passing(error) or (pause := next(preemptions, None)) is None:
                 raise
             stop.wait(pause)
     if stop.is_set():

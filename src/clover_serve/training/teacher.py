@@ -56,7 +56,7 @@ class Teacher:
             seed=hash(example.prompt) % 2**32,
             draft_width=width,
         )
-        order = self.modes.order(request, "dflash" if width else "auto")
+        order = self.modes.resolve(request, "dflash" if width else "auto")
         seq = self.modes.sequence(order.settings)
         run_alone(order.decoder(seq))
         return seq.reply
@@ -76,11 +76,11 @@ class Teacher:
         state = target.new_state(len(tokens))
         while start < len(tokens):
             end = self.modes.chunking.end(start, len(tokens))
-            [trace] = target.run([Segment(target, state, "chunk", int32(*tokens[start:end]), start, None)])
-            state.commit_chunk(trace, end)
-            assert trace.taps is not None
+            [output] = target.run([Segment(target, state, "chunk", int32(*tokens[start:end]), start, None)])
+            state.commit_chunk(output, end)
+            assert output.taps is not None
             if end > first:
-                taps.append(trace.taps[max(first - start, 0) :])
+                taps.append(output.taps[max(first - start, 0) :])
             mx.eval(state.arrays, taps)
             start = end
         kept = np.array(tokens[first:], dtype=np.int32)

@@ -15,7 +15,7 @@ from tests.engine.test_engine import outcome, running, submit
 from tests.support.engine_rig import Rig, ask, text
 from tests.support.stack import CLOVER
 
-FIRST = ask(text(300), marks=(298,))
+FIRST = ask(text(300), restore_positions=(298,))
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,7 @@ def test_the_cap_holds_and_the_latest_conversation_survives(tmp_path):
         return sum(path.stat().st_size for path in tmp_path.iterdir())
 
     session(tmp_path)
-    cap, latest = int(1.3 * size()), ask(text(300, 1), marks=(298,))
+    cap, latest = int(1.3 * size()), ask(text(300, 1), restore_positions=(298,))
     session(tmp_path, latest, cap=cap)
     assert size() <= cap
     assert [session(tmp_path, request, cap=cap) for request in (latest, FIRST)] == [298, 0]

@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 import pytest
 
-from clover_serve.engine.cache import manager as warmth
+from clover_serve.engine.cache import manager as caches
 from tests.support.engine_rig import CONTEXT, Rig, ask, text
 from tests.support.stack import exact_sizes, qwen_sequence
 
@@ -39,7 +39,9 @@ def test_the_saved_state_ends_where_the_reply_does_even_inside_an_accepted_block
 @pytest.mark.parametrize("earlier", ["dflash", "causal"])
 def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold(earlier):
     prompt = qwen_sequence("long")["prompt_ids"]
-    request = ask(prompt, 40, temperature=0, decode="dflash", draft_width=8, marks=(len(prompt) - 2,))
+    request = ask(
+        prompt, 40, temperature=0, decode="dflash", draft_width=8, restore_positions=(len(prompt) - 2,)
+    )
     cold, rig = Rig("qwen").run(request).timings, Rig("qwen")
     rig.run(replace(request, decode=earlier))
     warm = rig.run(request).timings
@@ -49,7 +51,7 @@ def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold(earlier):
 
 def test_marks_cost_no_pass_and_each_is_a_place_to_resume():
     rig, prompt = Rig(), text(100)
-    call = rig.send(ask(prompt, marks=(30, 70, 98)))
+    call = rig.send(ask(prompt, restore_positions=(30, 70, 98)))
     rig.step()
     assert len(call.tokens) == 1
     rig.drain()
@@ -58,10 +60,10 @@ def test_marks_cost_no_pass_and_each_is_a_place_to_resume():
 
 
 def test_a_system_prompt_whose_end_changes_resumes_from_some_way_before_it(monkeypatch):
-    monkeypatch.setattr(warmth, "BEFORE_SYSTEM_END", 50)
+    monkeypatch.setattr(caches, "BEFORE_SYSTEM_END", 50)
     rig = Rig()
-    rig.run(ask(SYSTEM + text(20, 1), marks=(300,)))
-    assert rig.run(ask(SYSTEM[:280] + text(40, 2), marks=(300,))).timings.cache_n == 250
+    rig.run(ask(SYSTEM + text(20, 1), restore_positions=(300,)))
+    assert rig.run(ask(SYSTEM[:280] + text(40, 2), restore_positions=(300,))).timings.cache_n == 250
 
 
 def test_a_miss_is_logged_where_it_began_and_is_not_repeated(caplog):
@@ -76,7 +78,7 @@ def test_a_miss_is_logged_where_it_began_and_is_not_repeated(caplog):
 def test_conversations_store_their_common_prefix_once():
     rig = Rig()
     for seed in range(3):
-        rig.run(ask(SYSTEM + text(20, seed + 1), 1, marks=(300,)))
+        rig.run(ask(SYSTEM + text(20, seed + 1), 1, restore_positions=(300,)))
     assert sum(node.tokens.size for node in rig.cache.nodes()) == 300 + 3 * 20
 
 
@@ -89,7 +91,7 @@ def test_choices_of_one_prompt_share_its_prefill():
 
 def test_side_requests_do_not_evict_the_main_conversation():
     rig = Rig(sequences=1.5)
-    reply = rig.run(ask(text(700), marks=(698,))).tokens
+    reply = rig.run(ask(text(700), restore_positions=(698,))).tokens
     for seed in range(1, 12):
         rig.run(ask(text(30, seed), 2))
     assert rig.run(ask(text(30, 1), 2)).timings.cache_n == 0  # there was eviction
@@ -108,18 +110,18 @@ def test_a_conversation_that_fills_the_budget_is_moved_out_of_the_cache_not_copi
 def test_a_moved_conversation_keeps_its_system_prompt_and_the_point_that_it_resumed_from(points_to_spare):
     footprint = Rig().plan.footprint
     rig = Rig(sequences=1 + points_to_spare * footprint.point / footprint.alone(CONTEXT))
-    history = (*text(700), *rig.run(ask(text(700), marks=(100, 698))).tokens)
-    taken_back = rig.send(ask(history + text(300, 1), marks=(100, 1004)))
+    history = (*text(700), *rig.run(ask(text(700), restore_positions=(100, 698))).tokens)
+    taken_back = rig.send(ask(history + text(300, 1), restore_positions=(100, 1004)))
     rig.step()
     assert rig.cache.nbytes == 0
     taken_back.job.cancel()
-    assert rig.run(ask(history + text(200, 2), marks=(100, 904))).timings.cache_n == 705
-    assert rig.run(ask(text(100) + text(30, 3), marks=(100,))).timings.cache_n == 100
+    assert rig.run(ask(history + text(200, 2), restore_positions=(100, 904))).timings.cache_n == 705
+    assert rig.run(ask(text(100) + text(30, 3), restore_positions=(100,))).timings.cache_n == 100
 
 
 def test_a_conversation_that_has_to_go_leaves_its_system_prompt():
     rig = Rig()
-    rig.run(ask(SYSTEM + text(400, 1), marks=(300, 698)))
+    rig.run(ask(SYSTEM + text(400, 1), restore_positions=(300, 698)))
     assert rig.cache.shrink(sum(node.nbytes for node in rig.cache.nodes() if node.end <= 300))
     assert rig.run(ask(SYSTEM + text(30, 2))).timings.cache_n == 300
 
@@ -140,7 +142,7 @@ def test_the_accounts_match_what_mlx_holds(request):
     request.addfinalizer(partial(mx.set_cache_limit, mx.set_cache_limit(0)))
     mx.clear_cache()
     rig = Rig("qwen")
-    rig.run(ask(SYSTEM), ask(SYSTEM[:150] + text(9, 1)), ask(text(400, 3), marks=(100, 200)))
+    rig.run(ask(SYSTEM), ask(SYSTEM[:150] + text(9, 1)), ask(text(400, 3), restore_positions=(100, 200)))
     mx.synchronize()
     before, counted = mx.get_active_memory(), rig.cache.nbytes
     rig.cache.clear()

@@ -147,7 +147,7 @@ def test_a_pipelined_cycle_that_fails_on_the_device_leaves_a_plain_server(monkey
     monkeypatch.setattr(mx, "compile", lambda function: function)  # the cpu kernels cannot be traced
     monkeypatch.setattr(startup, "on_gpu", lambda: True)
     monkeypatch.setattr(startup, "check_kernels", mock.Mock())
-    monkeypatch.setattr(startup, "hold_contests", mock.Mock())
+    monkeypatch.setattr(startup, "autotune_kernels", mock.Mock())
     if stage == "policies":
         monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
     startup.warm_up(modes)

@@ -110,7 +110,7 @@ def test_the_faster_of_a_kernel_and_stock_mlx_is_kept_and_remembered(monkeypatch
     def start():
         timed.clear()
         modes = load_modes(CLOVER, context=300)
-        contest.hold_contests(Warmup(modes))
+        contest.autotune_kernels(Warmup(modes))
         assert list(modes.target.kernels.set_aside) == ["attend"]
         return bool(timed)
 
@@ -153,7 +153,7 @@ def pending_nodes(*arrays):
 def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
     modes = load_modes(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
     modes.target.kernels.pipelined = True
-    seq = modes.sequence(modes.order(Request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings)
+    seq = modes.sequence(modes.resolve(Request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings)
     inner = modes.drafter("dflash", seq, 8)
     drafter = AdaptiveDrafter(inner, modes.policies["dflash"], free=True)
     # Accepting every row gets there in a few thousand cycles.

@@ -30,7 +30,7 @@ class SamplingMetadata(NamedTuple):
     """One request's sampling, as a compiled function takes it."""
 
     greedy: bool
-    chance: SamplingArrays
+    sampling: SamplingArrays
     ending: RampArrays
     think_end: RampArrays
     phase_ends: tuple[mx.array, ...]  # int32 [1] each: tokens after which a verify accepts no further draft
@@ -43,7 +43,7 @@ class SamplingMetadata(NamedTuple):
             penalties = settings.penalties if phase.penalized else settings.own_penalties
         bonus, start, window = settings.ending
         ending_ramp = (0 if phase.thinking or phase.in_call else bonus, phase.answer_start + start, window)
-        chance = SamplingArrays(
+        sampling = SamplingArrays(
             filters=floats(settings.temperature, settings.top_k, settings.top_p, settings.min_p),
             penalties=floats(*penalties),
             seed=seed_words(settings.seed),
@@ -52,10 +52,10 @@ class SamplingMetadata(NamedTuple):
             RampArrays(floats(bonus), floats(len(settings.prompt) - 1 + start), floats(window))
             for bonus, start, window in (ending_ramp, settings.think_end)
         )
-        return cls(settings.temperature == 0, chance, ending, think_end, phase_ends(settings, phase))
+        return cls(settings.temperature == 0, sampling, ending, think_end, phase_ends(settings, phase))
 
     def reseeded(self, *address: int) -> "Steering":
-        return self._replace(chance=self.chance._replace(seed=seed_words(*address)))
+        return self._replace(sampling=self.sampling._replace(seed=seed_words(*address)))
 
 
 def forgotten(settings: ResolvedParams, phase: Phase) -> int:
@@ -109,33 +109,33 @@ class Controls:
         logits: mx.array,
         positions: mx.array,
         counts: mx.array,
-        steering: SamplingMetadata,
+        metadata: SamplingMetadata,
         fed: mx.array,
     ) -> mx.array:
         """Each row as plain decoding would see it, had the drafts before it been accepted."""
         thinking = mx.array(True)
         if self.think_end_id is not None and fed.size > 1:
             thinking = mx.cummax((fed == self.think_end_id) & after_first(fed.size)) == 0
-        return self._apply(logits, positions, counts, steering, fed, thinking)
+        return self._apply(logits, positions, counts, metadata, fed, thinking)
 
     def frozen(
-        self, logits: mx.array, positions: mx.array, counts: mx.array, steering: SamplingMetadata
+        self, logits: mx.array, positions: mx.array, counts: mx.array, metadata: SamplingMetadata
     ) -> mx.array:
         """DiffuSpace's speculation: all rows share the reply's counts, and one row is nudged to `</think>`."""
-        first_on_ramp = positions == mx.maximum(positions[:1], steering.think_end.start + 1)
-        return self._apply(logits, positions, counts, steering, None, first_on_ramp)
+        first_on_ramp = positions == mx.maximum(positions[:1], metadata.think_end.start + 1)
+        return self._apply(logits, positions, counts, metadata, None, first_on_ramp)
 
     def in_block(
         self,
         logits: mx.array,
         positions: mx.array,
         counts: mx.array,
-        steering: SamplingMetadata,
+        metadata: SamplingMetadata,
         block: list[int],
     ) -> mx.array:
         """Diffusion: all rows share the reply's counts, and are nudged until the block holds `</think>`."""
         return self._apply(
-            logits, positions, counts, steering, None, mx.array(self.think_end_id not in block)
+            logits, positions, counts, metadata, None, mx.array(self.think_end_id not in block)
         )
 
     def penalize_only(
@@ -150,12 +150,12 @@ class Controls:
         logits: mx.array,
         positions: mx.array,  # of the tokens that the rows predict
         counts: mx.array,
-        steering: SamplingMetadata,
+        metadata: SamplingMetadata,
         fed: mx.array | None,
         nudged: mx.array,
     ) -> mx.array:
-        bonuses = self._banned + steering.ending.at(positions[:, None]) * self._ends
+        bonuses = self._banned + metadata.ending.at(positions[:, None]) * self._ends
         if self.think_end_id is not None:
             nudged = nudged.reshape(-1, 1) & (counts[self.think_end_id : self.think_end_id + 1] == 0)
-            bonuses = bonuses + nudged * steering.think_end.at(positions[:, None]) * self._ends_thinking
-        return self.kernels.penalize(logits, counts, fed, steering.chance.penalties, self._ids, bonuses)
+            bonuses = bonuses + nudged * metadata.think_end.at(positions[:, None]) * self._ends_thinking
+        return self.kernels.penalize(logits, counts, fed, metadata.sampling.penalties, self._ids, bonuses)

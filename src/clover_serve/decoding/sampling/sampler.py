@@ -37,28 +37,28 @@ class Sampler:
         self.kernels = kernels
         self.controls = controls
 
-    def draw(self, logits: mx.array, positions: mx.array, steering: SamplingMetadata) -> mx.array:
-        return self.kernels.draw(logits, positions, None if steering.greedy else steering.chance)
+    def draw(self, logits: mx.array, positions: mx.array, metadata: SamplingMetadata) -> mx.array:
+        return self.kernels.draw(logits, positions, None if metadata.greedy else metadata.sampling)
 
     def exact(
-        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: SamplingMetadata
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
     ) -> Acceptance:
         """Keep a draft if it is the very token that plain decoding would draw there."""
         positions = following(position, logits.shape[0])
         drawn = self.draw(
-            self.controls.causal(logits, positions, counts, steering, chain.tokens), positions, steering
+            self.controls.causal(logits, positions, counts, metadata, chain.tokens), positions, metadata
         )
-        return settle(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, steering), counts)
+        return settle(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, metadata), counts)
 
     def threshold(
-        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: SamplingMetadata
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
     ) -> Acceptance:
         """DiffuSpace's lossy rule: keep a draft that is likely enough, given how unsure the target is."""
         positions = following(position, logits.shape[0])
-        logits = self.controls.frozen(logits, positions, counts, steering)
-        count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain, steering)
+        logits = self.controls.frozen(logits, positions, counts, metadata)
+        count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain, metadata)
         drafts = mx.roll(chain.tokens, -1)
-        tokens = mx.where(ordinals(drafts.size) < count, drafts, self.draw(logits, positions, steering))
+        tokens = mx.where(ordinals(drafts.size) < count, drafts, self.draw(logits, positions, metadata))
         return settle(tokens, count, counts)
 
     def plausible(self, logits: mx.array, drafts: mx.array) -> mx.array:
@@ -67,11 +67,11 @@ class Sampler:
         return pick(p, drafts) >= THRESHOLD_SCALE * mx.exp(-entropy)
 
     def uncontrolled(
-        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, steering: SamplingMetadata
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
     ) -> Acceptance:
         """The threshold rule's first token, which gets no bonus."""
-        off = steering.ending._replace(bonus=mx.array([0.0]))
-        return self.exact(logits, chain, position, counts, steering._replace(ending=off, think_end=off))
+        off = metadata.ending._replace(bonus=mx.array([0.0]))
+        return self.exact(logits, chain, position, counts, metadata._replace(ending=off, think_end=off))
 
 
 def ordinals(rows: int) -> mx.array:
@@ -82,12 +82,12 @@ def following(position: mx.array, rows: int) -> mx.array:
     return position + ordinals(rows)
 
 
-def leading(accepted: mx.array, chain: Chain, steering: SamplingMetadata) -> mx.array:
+def leading(accepted: mx.array, chain: Chain, metadata: SamplingMetadata) -> mx.array:
     """How many tokens a verify gives: up to the first draft that is rejected, dead, or ends the phase."""
     live = chain.live
     if accepted.size == 0:
         return live
-    for token in steering.phase_ends:
+    for token in metadata.phase_ends:
         accepted = accepted & (chain.tokens[1:] != token)
     return mx.where(accepted, live, mx.minimum(ordinals(accepted.size), live)).min(keepdims=True)
 

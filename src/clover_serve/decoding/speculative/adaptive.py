@@ -44,7 +44,7 @@ class AdaptiveDrafter(Drafter):
         self.inner = inner
         self.policy = policy
         self.free = free
-        self._bets: list[Proposal] = []
+        self._proposals: list[Proposal] = []
         self._guesses: list[tuple[int, DraftBlock]] = []  # with where in the reply each starts; not yet read
         self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
@@ -58,9 +58,9 @@ class AdaptiveDrafter(Drafter):
         self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
         self.inner.attach(seq)
 
-    def notes(self, length: int) -> DrafterState:
+    def drafter_state(self, length: int) -> DrafterState:
         self.catch_up(length)
-        return self.inner.notes(length)
+        return self.inner.drafter_state(length)
 
     def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         self.inner.absorb_chunk(rows, start, horizon)
@@ -98,7 +98,7 @@ class AdaptiveDrafter(Drafter):
         if guess is not None:
             self._guesses.append((start, guess))
         if copy is not None:
-            self._bets.append(Proposal(start, copy.tokens, partial(self.policy.copy_odds.learn, copy)))
+            self._proposals.append(Proposal(start, copy.tokens, partial(self.policy.copy_odds.learn, copy)))
         plan = self.policy.plan(guess is not None, copy, must_draft=not self.free)
         return self.assemble(seq, plan, guess, copy)
 
@@ -130,8 +130,8 @@ class AdaptiveDrafter(Drafter):
             start, guess = self._guesses.pop(0)
             confidences.append(to_list(guess.confidence))
             learn = partial(self.policy.calibration.learn, confidences[-1])
-            self._bets.append(Proposal(start, to_list(guess.tokens)[1 : self.policy.rows], learn))
-        self._bets = [bet for bet in self._bets if bet.grade(reply.tokens)]
+            self._proposals.append(Proposal(start, to_list(guess.tokens)[1 : self.policy.rows], learn))
+        self._proposals = [proposal for proposal in self._proposals if proposal.grade(reply.tokens)]
         for confidence in confidences:
             self.policy.remember(confidence)
 

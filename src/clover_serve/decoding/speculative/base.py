@@ -19,9 +19,9 @@ class TargetRows(NamedTuple):
     taps: mx.array | None  # [rows, taps * hidden]
 
     @classmethod
-    def of(cls, tokens: mx.array, trace: ForwardOutput) -> "Rows":
-        assert trace.final is not None
-        return cls(tokens, trace.final, trace.taps)
+    def of(cls, tokens: mx.array, output: ForwardOutput) -> "Rows":
+        assert output.final is not None
+        return cls(tokens, output.final, output.taps)
 
     @classmethod
     def joined(cls, runs: list["TargetRows"]) -> "Rows":
@@ -48,7 +48,7 @@ class Drafter:
     def attach(self, seq: Sequence) -> None:
         """Told where the sequence starts: at `seq.prefilled`, with any `seq.notes` that were taken there."""
 
-    def notes(self, length: int) -> DrafterState:
+    def drafter_state(self, length: int) -> DrafterState:
         """What `attach` would need at `length`, which the drafter has just reached."""
         return {}
 

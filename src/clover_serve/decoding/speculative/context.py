@@ -14,15 +14,15 @@ class Context:
         self.first = 0  # the host's copy of window.first
         self.window = span.new_window(self.first, state.capacity)
 
-    def restore(self, notes: DrafterState, end: int) -> None:
+    def restore(self, drafter_state: DrafterState, end: int) -> None:
         """Without notes, as after a request that did not draft, it sees only what comes from `end` on."""
-        rows = notes.get(self.span.name)
+        rows = drafter_state.get(self.span.name)
         self.first = end - (0 if rows is None else rows.shape[3])
         self.window = self.span.new_window(self.first, self._state.capacity)
         if rows is not None:
             self.window = self.window.written(rows, self.window.first)
 
-    def notes(self, end: int) -> DrafterState:
+    def drafter_state(self, end: int) -> DrafterState:
         """The rows before `end` that a later draft can see, or the latest of them."""
         most = NOTED_ROWS if self.span.reach is None else self.span.reach - 1
         if end <= self.first:

@@ -29,10 +29,10 @@ class DFlashDrafter(BlockDrafter):
 
     def attach(self, seq: Sequence) -> None:
         for context in self.contexts:
-            context.restore(seq.notes, seq.prefilled)
+            context.restore(seq.drafter_state, seq.prefilled)
 
-    def notes(self, length: int) -> DrafterState:
-        return {key: rows for context in self.contexts for key, rows in context.notes(length).items()}
+    def drafter_state(self, length: int) -> DrafterState:
+        return {key: rows for context in self.contexts for key, rows in context.drafter_state(length).items()}
 
     def make_room(self, least: int, most: int) -> None:
         for context in self.contexts:
@@ -43,11 +43,18 @@ class DFlashDrafter(BlockDrafter):
         config, head, position = self.network.config, self.selector.head_for(seq), seq.state.length
         rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
         block = seq.behind_anchor(config.mask_id, rows)
-        trace = yield Segment(
+        output = yield Segment(
             self.network, DraftState(self.windows, position, head), "block", block, seq.most_position
         )
         guess, _ = seq.kernels.compiled(self.selector.select)(
-            trace.logits, trace.hidden, [], head.tokens, seq.anchor, position, seq.counts, seq.steering.chance
+            output.logits,
+            output.hidden,
+            [],
+            head.tokens,
+            seq.anchor,
+            position,
+            seq.counts,
+            seq.metadata.sampling,
         )
         return guess
 

@@ -35,11 +35,14 @@ class MtpDrafter(BlockDrafter):
 
     def attach(self, seq: Sequence) -> None:
         """Without notes, the first entry has zeros for the target's row."""
-        self.context.restore(seq.notes, max(seq.prefilled - 1, 0))
-        self._stand_at(seq.prefilled, seq.notes.get(LAST_ROW, self.last))
+        self.context.restore(seq.drafter_state, max(seq.prefilled - 1, 0))
+        self._stand_at(seq.prefilled, seq.drafter_state.get(LAST_ROW, self.last))
 
-    def notes(self, length: int) -> DrafterState:
-        return {LAST_ROW: self._recent[length - self._recent_length], **self.context.notes(length - 1)}
+    def drafter_state(self, length: int) -> DrafterState:
+        return {
+            LAST_ROW: self._recent[length - self._recent_length],
+            **self.context.drafter_state(length - 1),
+        }
 
     def guess(self, seq: Sequence) -> Passes[DraftBlock]:
         self.context.make_room(seq.least_position, seq.most_position)
@@ -49,16 +52,16 @@ class MtpDrafter(BlockDrafter):
         select, token = seq.kernels.compiled(self.selector.select), seq.anchor
         earlier: list[Shortlists] = []
         while True:
-            trace = yield Segment(self.network, draft, "step", token, seq.most_position)
+            output = yield Segment(self.network, draft, "step", token, seq.most_position)
             guess, lists = select(
-                trace.logits,
-                trace.hidden,
+                output.logits,
+                output.hidden,
                 earlier,
                 head.tokens,
                 seq.anchor,
                 position,
                 seq.counts,
-                seq.steering.chance,
+                seq.metadata.sampling,
             )
             if guess.tokens.size >= self.width:
                 return guess

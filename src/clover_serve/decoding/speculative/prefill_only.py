@@ -29,8 +29,8 @@ class PrefillOnlyDrafter(Drafter):
         self.speaker.attach(seq)
         self.listener.attach(seq)
 
-    def notes(self, length: int) -> DrafterState:
-        return self.listener.notes(length) if length == self._heard else {}
+    def drafter_state(self, length: int) -> DrafterState:
+        return self.listener.drafter_state(length) if length == self._heard else {}
 
     def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         self._heard = start + rows.tokens.size

@@ -28,12 +28,12 @@ class PreviewReader:
         anchor: mx.array,
         position: mx.array,
         counts: mx.array,
-        steering: SamplingMetadata,
+        metadata: SamplingMetadata,
     ) -> DraftBlock:
         """With the noise that the exact rule will use, a draft that is sampled can still match."""
         positions = following(position, logits.shape[0])
-        logits = self.sampler.controls.frozen(logits, positions, counts, steering)
-        drafts = self.sampler.draw(logits, positions, steering)
+        logits = self.sampler.controls.frozen(logits, positions, counts, metadata)
+        drafts = self.sampler.draw(logits, positions, metadata)
         return DraftBlock(mx.concatenate([anchor, drafts]), probability(logits, drafts))
 
     def likeliest(
@@ -42,10 +42,10 @@ class PreviewReader:
         anchor: mx.array,
         position: mx.array,
         counts: mx.array,
-        steering: SamplingMetadata,
+        metadata: SamplingMetadata,
     ) -> DraftBlock:
         """The threshold rule drafts greedily at any temperature."""
-        return self.drawn(logits, anchor, position, counts, steering._replace(greedy=True))
+        return self.drawn(logits, anchor, position, counts, metadata._replace(greedy=True))
 
 
 class PreviewDrafter(BlockDrafter):
@@ -66,6 +66,6 @@ class PreviewDrafter(BlockDrafter):
 
     def guess(self, seq: Sequence) -> Passes[DraftBlock]:
         block = seq.behind_anchor(self.mask_id, self.width)
-        trace = yield seq.segment("block", block, seq.most_position, AFTER_ANCHOR)
+        output = yield seq.segment("block", block, seq.most_position, AFTER_ANCHOR)
         read = seq.kernels.compiled(self.reading)
-        return read(trace.logits, seq.anchor, seq.state.length, seq.counts, seq.steering)
+        return read(output.logits, seq.anchor, seq.state.length, seq.counts, seq.metadata)

@@ -59,7 +59,7 @@ class Selector:
         anchor: mx.array,
         position: mx.array,
         counts: mx.array,
-        chance: SamplingArrays,
+        sampling: SamplingArrays,
     ) -> tuple[DraftBlock, Shortlists]:
         """The chain after the anchor at `position`, through any `earlier` rows and then these. Also their shortlists.
 
@@ -71,5 +71,5 @@ class Selector:
                 *(mx.concatenate(list(arrays)) for arrays in zip(*earlier, lists, strict=True))
             )
         edges = self.edges(hidden, lists.columns.shape[0])
-        chain = self.kernels.select_chain(anchor, *lists, head_tokens, *edges, counts, position + 1, chance)
+        chain = self.kernels.select_chain(anchor, *lists, head_tokens, *edges, counts, position + 1, sampling)
         return DraftBlock(*chain), lists

@@ -40,15 +40,15 @@ def identity(folders: Iterable[Path | None], *settings: object) -> bytes:
 
 
 class DiskCache:
-    def __init__(self, shelf: FileCache, identity: bytes) -> None:
-        self.shelf = shelf
+    def __init__(self, file_cache: FileCache, identity: bytes) -> None:
+        self.file_cache = file_cache
         self._identity = identity
         self._unsaved: list[Node] = []
         self._saving: Iterator[None] | None = None
 
     def load(self, tokens: TokenIds, beyond: int, state: SequenceState) -> RestorePoint | None:
         """The deepest point past `beyond` that opens whole. Its keys and values are then in the state's caches."""
-        present = self.shelf.names()
+        present = self.file_cache.names()
         lengths = {int(match[1]) for name in present if (match := POINT_NAME.fullmatch(name))}
         points = self._names(tokens, sorted(n for n in lengths if beyond < n <= tokens.size), "point")
         for length, name in reversed(points.items()):
@@ -56,9 +56,9 @@ class DiskCache:
                 continue
             blocks = self._blocks(tokens[:length])
             if present.issuperset(blocks.values()) and (arrays := self._read_all(name, blocks, state)):
-                self.shelf.touch([name, *reversed(blocks.values())])
+                self.file_cache.touch([name, *reversed(blocks.values())])
                 return unpack(length, arrays)
-            present &= self.shelf.names()
+            present &= self.file_cache.names()
         return None
 
     def save(self, nodes: list[Node]) -> None:
@@ -70,7 +70,7 @@ class DiskCache:
 
     def work(self) -> None:
         """Hand the writer one file, if it is free. So the copies in flight never take more than one file."""
-        if self.has_work and not self.shelf.busy:
+        if self.has_work and not self.file_cache.busy:
             self._saving = self._saving or self._save(self._unsaved.pop())
             try:
                 next(self._saving)
@@ -79,37 +79,37 @@ class DiskCache:
 
     def close(self) -> None:
         while self.has_work:
-            self.shelf.wait()
+            self.file_cache.wait()
             self.work()
-        self.shelf.close()
+        self.file_cache.close()
 
     def _save(self, node: Node) -> Iterator[None]:
         """The node may be evicted between any two files. A point is written last, so it is whole if it is there."""
         if (
             node.point is None
             or node.passed_over
-            or node.end * sum(map(row_bytes, node.rows)) > self.shelf.cap
+            or node.end * sum(map(row_bytes, node.rows)) > self.file_cache.cap
         ):
             return
         tokens = np.concatenate([each.tokens for each in node.path()])
         [name], blocks = self._names(tokens, [node.end], "point").values(), self._blocks(tokens)
-        present = self.shelf.names()
-        self.shelf.touch(blocks.values())  # or making room for the new blocks could cost the old ones
+        present = self.file_cache.names()
+        self.file_cache.touch(blocks.values())  # or making room for the new blocks could cost the old ones
         for end, block in blocks.items():
             if block not in present and node.point:
-                self.shelf.write(block, serialized(rows_between(node, end - BLOCK_ROWS, end)))
+                self.file_cache.write(block, serialized(rows_between(node, end - BLOCK_ROWS, end)))
                 yield
         if name not in present and node.point:
-            self.shelf.write(
+            self.file_cache.write(
                 name, serialized(pack(node.point) | rows_between(node, max(blocks, default=0), node.end))
             )
         # A block is then always newer than all that needs it, and so outlasts it.
-        self.shelf.touch([name, *reversed(blocks.values())])
+        self.file_cache.touch([name, *reversed(blocks.values())])
 
     def _read_all(self, name: str, blocks: dict[int, str], state: SequenceState) -> Arrays | None:
         arrays: Arrays = {}
         for index, file in enumerate([*blocks.values(), name]):
-            if (payload := self.shelf.read(file)) is None:
+            if (payload := self.file_cache.read(file)) is None:
                 return None
             arrays = cast(Arrays, mx.load(io.BytesIO(payload), format="safetensors"))
             for slot in range(len(state.caches)):
@@ -145,7 +145,9 @@ def rows_between(node: Node, start: int, end: int) -> Arrays:
 
 
 def pack(point: RestorePoint) -> Arrays:
-    arrays = {"kept": int32(point.kept)} | {f"notes.{key}": array for key, array in point.notes.items()}
+    arrays = {"kept": int32(point.kept)} | {
+        f"notes.{key}": array for key, array in point.drafter_state.items()
+    }
     for slot, layer in enumerate(point.recurrent):
         arrays |= {f"memory.{slot}": layer.memory, f"tape.{slot}": layer.tape}
     return arrays
@@ -154,8 +156,10 @@ def pack(point: RestorePoint) -> Arrays:
 def unpack(length: int, arrays: Arrays) -> RestorePoint:
     layers = sum(key.startswith("memory.") for key in arrays)
     recurrent = [Recurrent(arrays[f"memory.{slot}"], arrays[f"tape.{slot}"]) for slot in range(layers)]
-    notes = {key.removeprefix("notes."): array for key, array in arrays.items() if key.startswith("notes.")}
-    return RestorePoint(length, recurrent, int(arrays["kept"].sum()), notes)
+    drafter_state = {
+        key.removeprefix("notes."): array for key, array in arrays.items() if key.startswith("notes.")
+    }
+    return RestorePoint(length, recurrent, int(arrays["kept"].sum()), drafter_state)
 
 
 def serialized(arrays: Arrays) -> memoryview:

@@ -36,19 +36,19 @@ class CacheManager:
         tokens = reusable(job)
         coming = 0
         for other in running:
-            if marks := other.seq.marks:
+            if restore_positions := other.seq.restore_positions:
                 shared = common_length(tokens, other.keys)
-                coming = max(coming, *(mark * (mark <= shared) for mark in marks))
+                coming = max(coming, *(position * (position <= shared) for position in restore_positions))
         if not coming:
             return False
-        have = max(self.cache.match(tokens).length, lender_for(tokens, running)[0])
+        have = max(self.cache.match(tokens).length, donor_for(tokens, running)[0])
         return coming - have > min(SHORT, tokens.size // 2)
 
     def warm(self, job: Job, seq: Sequence, running: Several[Job], room: int) -> None:
         """Restore the sequence, and plan its points. The cache and those points may take `room` bytes together."""
         tokens = reusable(job)
         match = self.cache.match(tokens)
-        keep = still_useful(match, job.order.marks)
+        keep = still_useful(match, job.request.restore_positions)
         moved = self._restore(job, seq, match, keep, running, room)
         shared = max(match.shared, seq.prefilled)
         if not job.wanted:  # it has not been paused
@@ -61,13 +61,15 @@ class CacheManager:
 
         job.wanted = [
             seq.prefilled,
-            *marks_for(job.order.marks, len(seq.settings.prompt), seq.prefilled, shared),
+            *restore_positions_for(
+                job.request.restore_positions, len(seq.settings.prompt), seq.prefilled, shared
+            ),
         ]
-        for mark in dict.fromkeys(mark for mark in job.wanted if mark > seq.prefilled):
-            if self.cache.shrink(room - self.plan.footprint.point, keep, worth=mark):
-                seq.marks.append(mark)
+        for position in dict.fromkeys(position for position in job.wanted if position > seq.prefilled):
+            if self.cache.shrink(room - self.plan.footprint.point, keep, worth=position):
+                seq.restore_positions.append(position)
                 room -= self.plan.footprint.point
-        seq.marks.sort()
+        seq.restore_positions.sort()
         for point in moved:
             if point.nbytes <= room:
                 seq.points.insert(0, point)
@@ -96,19 +98,22 @@ class CacheManager:
         state, tokens = seq.state, reusable(job)
         path = match.node.path() if match.node else []
         useful = [node.point for node in keep if node.point]
-        coming = max(sum(mark > match.length for mark in job.order.marks), 1) * self.plan.footprint.point
+        coming = (
+            max(sum(position > match.length for position in job.request.restore_positions), 1)
+            * self.plan.footprint.point
+        )
         move = sum(n.row_bytes for n in path) + sum(point.nbytes for point in useful) + coming > room
-        lent, lender = lender_for(tokens, running)
+        donated, donor = donor_for(tokens, running)
         fits = self.cache.shrink(room, keep)
         point = None
         if self.disk and fits:
             point = self.disk.load(
-                tokens, max(match.length, lent) + SHORT * bool(match.node or lender), state
+                tokens, max(match.length, donated) + SHORT * bool(match.node or donor), state
             )
-        if point is None and lender and lent > match.length and fits:
-            point = next(point for point in lender.points if point.length == lent)
-            for slot, cache in enumerate(lender.state.caches):
-                state.write_rows(slot, cache[:, :, :, :lent], 0)
+        if point is None and donor and donated > match.length and fits:
+            point = next(point for point in donor.points if point.length == donated)
+            for slot, cache in enumerate(donor.state.caches):
+                state.write_rows(slot, cache[:, :, :, :donated], 0)
                 mx.eval(state.caches[slot])
         if point is None and match.node:
             self.cache.load(match.node, state, move)
@@ -124,13 +129,17 @@ def reusable(job: Job) -> TokenIds:
     return job.keys[:-1]
 
 
-def still_useful(match: Match, marks: Several[int]) -> list[Node]:
+def still_useful(match: Match, restore_positions: Several[int]) -> list[Node]:
     """The point to resume from, and then those before it that the prompt asks for again, the deepest first."""
     path = match.node.path() if match.node else []
-    return [node for node in reversed(path) if node is match.node or (node.point and node.end in marks)]
+    return [
+        node
+        for node in reversed(path)
+        if node is match.node or (node.point and node.end in restore_positions)
+    ]
 
 
-def lender_for(tokens: TokenIds, running: Several[Job]) -> tuple[int, Sequence | None]:
+def donor_for(tokens: TokenIds, running: Several[Job]) -> tuple[int, Sequence | None]:
     """The deepest point on the tokens' path that a running sequence holds: its length, and that sequence."""
     best: tuple[int, Sequence | None] = 0, None
     for job in (job for job in running if job.seq.points):
@@ -141,13 +150,15 @@ def lender_for(tokens: TokenIds, running: Several[Job]) -> tuple[int, Sequence |
     return best
 
 
-def marks_for(asked: Several[int], length: int, restored: int, shared: int) -> list[int]:
+def restore_positions_for(asked: Several[int], length: int, restored: int, shared: int) -> list[int]:
     """Where a prompt should have restore points, the most useful first."""
-    marks = sorted((mark for mark in asked if 0 < mark < length), reverse=True)
-    if marks and marks[-1] > 2 * BEFORE_SYSTEM_END:
-        marks.append(marks[-1] - BEFORE_SYSTEM_END)
-    if not marks or marks[0] < length - SHORT:
-        marks.insert(0, length - 1)  # for the same prompt again
-    if restored + SHORT < shared < length and all(not 0 <= shared - mark <= SHORT for mark in marks):
-        marks.append(shared)  # prompts have parted ways here once, and may again
-    return [*marks, *range(STRIDE, length, STRIDE)]
+    restore_positions = sorted((position for position in asked if 0 < position < length), reverse=True)
+    if restore_positions and restore_positions[-1] > 2 * BEFORE_SYSTEM_END:
+        restore_positions.append(restore_positions[-1] - BEFORE_SYSTEM_END)
+    if not restore_positions or restore_positions[0] < length - SHORT:
+        restore_positions.insert(0, length - 1)  # for the same prompt again
+    if restored + SHORT < shared < length and all(
+        not 0 <= shared - position <= SHORT for position in restore_positions
+    ):
+        restore_positions.append(shared)  # prompts have parted ways here once, and may again
+    return [*restore_positions, *range(STRIDE, length, STRIDE)]

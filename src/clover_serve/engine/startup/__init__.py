@@ -27,7 +27,7 @@ from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
 from clover_serve.weights.checkpoint import Checkpoint
 
-from .autotune import hold_contests
+from .autotune import autotune_kernels
 from .warmup import Warmup
 
 log = logging.getLogger(__name__)
@@ -124,35 +124,35 @@ def announce_expert_cache(plan: MemoryPlan, options: EngineOptions) -> None:
 def open_disk_cache(modes: Modes, options: EngineOptions) -> DiskCache | None:
     if options.disk_cache is None:
         return None
-    shelf, target = FileCache(clover_home() / "conversations", options.disk_cache), modes.target
-    log.info("Conversations are kept in %s, up to %.1f GB.", shelf.folder, shelf.cap / GB)
+    file_cache, target = FileCache(clover_home() / "conversations", options.disk_cache), modes.target
+    log.info("Conversations are kept in %s, up to %.1f GB.", file_cache.folder, file_cache.cap / GB)
     numerics = str(target.dtype), target.kv_bits, target.kernels.backend.name, options.history_decay
-    return DiskCache(shelf, identity((options.model, options.drafter), *numerics))
+    return DiskCache(file_cache, identity((options.model, options.drafter), *numerics))
 
 
 def check_kernels(modes: Modes) -> list[Call]:
     """Run every shape of call beside `reference`. Returns those that passed; other kernels have stepped aside."""
-    kernels, rehearsal = modes.target.kernels, Warmup(modes)
+    kernels, warmup = modes.target.kernels, Warmup(modes)
     if not kernels.tuned:
         return []
     with phase("Checked the kernels"), checking(kernels, modes.target.dtype) as passed:
         if kernels.backend.lazy:
-            rehearsal.every_shape()
+            warmup.every_shape()
         else:
-            rehearsal.every_kernel()
+            warmup.every_kernel()
     return passed
 
 
 def speed_up(modes: Modes, contests: bool = True) -> None:
     """Compile and pipeline the cycles, as suits a GPU. If that fails here, plain ones serve instead."""
-    kernels, rehearsal = modes.target.kernels, Warmup(modes)
+    kernels, warmup = modes.target.kernels, Warmup(modes)
     kernels.compiling = kernels.pipelined = True
     try:
         if contests:
             with phase("Chose the fastest kernels"):
-                hold_contests(rehearsal)
+                autotune_kernels(warmup)
         with phase("Compiled the cycles"):
-            rehearsal.every_shape()
+            warmup.every_shape()
         price_drafts(modes)  # the first long runs of overlapping cycles
     except Exception as error:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
@@ -183,7 +183,7 @@ def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
     """The rehearsal reads nothing, so the costs that it finds lack the reads. The cache times those."""
     if on_gpu():
         log.info("Each layer waits for its routes and experts, so cycles are not compiled or pipelined.")
-    with cache.rehearsal():
+    with cache.warmup():
         check_kernels(modes)
         price_drafts(modes)
     for source, policy in modes.policies.items():

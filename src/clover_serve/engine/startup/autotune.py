@@ -40,19 +40,17 @@ CONTESTED: dict[str, Mode] = {
 Times = dict[str, dict[str, float]]  # operation -> seconds a cycle with "tuned" and with "stock"
 
 
-def hold_contests(rehearsal: Warmup) -> Times:
-    kernels, key = rehearsal.kernels, machine_key(rehearsal)
+def autotune_kernels(warmup: Warmup) -> Times:
+    kernels, key = warmup.kernels, machine_key(warmup)
     everything = recall()
     times = everything.setdefault(key, {})
     entered = [
-        name
-        for name, mode in CONTESTED.items()
-        if name in kernels.tuned and mode in rehearsal.modes.available
+        name for name, mode in CONTESTED.items() if name in kernels.tuned and mode in warmup.modes.available
     ]
     if untimed := [name for name in entered if name not in times]:
         log.info("Timing the kernels against stock MLX. This happens once: later starts reuse the times.")
-        timer = cycle_timer(rehearsal)
-        times.update((name, contest(rehearsal, name, timer)) for name in untimed)
+        timer = cycle_timer(warmup)
+        times.update((name, contest(warmup, name, timer)) for name in untimed)
         remember(everything)
     for name in entered:
         if times[name]["stock"] < MARGIN * times[name]["tuned"]:
@@ -60,18 +58,18 @@ def hold_contests(rehearsal: Warmup) -> Times:
     return times
 
 
-def cycle_timer(rehearsal: Warmup) -> Callable[[Mode], float]:
-    modes = rehearsal.modes
-    seq = rehearsal.sequence(min(CONTEXT, max(modes.context - 600, 8)))
+def cycle_timer(warmup: Warmup) -> Callable[[Mode], float]:
+    modes = warmup.modes
+    seq = warmup.sequence(min(CONTEXT, max(modes.context - 600, 8)))
     drafters: dict[Mode, Drafter] = {"causal": DummyDrafter(4, 4)}
     drafters |= {source: modes.drafter(source, seq, modes.adaptive_rows(source)) for source in modes.widths}
     run_alone(first_token(seq, drafters.get("dflash", Drafter()), modes.sampler.exact))
-    return lambda mode: rehearsal.seconds(seq, drafters[mode])
+    return lambda mode: warmup.seconds(seq, drafters[mode])
 
 
-def contest(rehearsal: Warmup, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
+def contest(warmup: Warmup, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
     """Tuned, stock, then tuned again, since a GPU speeds up as it warms."""
-    kernels, mode = rehearsal.kernels, CONTESTED[name]
+    kernels, mode = warmup.kernels, CONTESTED[name]
     before = timer(mode)
     tuned = kernels.tuned.pop(name)
     try:
@@ -83,8 +81,8 @@ def contest(rehearsal: Warmup, name: str, timer: Callable[[Mode], float]) -> dic
     return {"tuned": min(before, timer(mode)), "stock": stock}
 
 
-def machine_key(rehearsal: Warmup) -> str:
-    target = rehearsal.modes.target
+def machine_key(warmup: Warmup) -> str:
+    target = warmup.modes.target
     shapes = signature((target.layers[0].mlp, target.config.attention, target.config.delta))
     digest = hashlib.sha256(repr((shapes, str(target.dtype), target.kv_bits)).encode()).hexdigest()[:12]
     return f"{device_name()}, MLX {version('mlx')}, clover-serve {__version__}, shapes {digest}"

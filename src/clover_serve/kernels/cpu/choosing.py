@@ -49,12 +49,12 @@ def penalize(
     return out
 
 
-def draw(library: CDLL, logits: mx.array, positions: mx.array, chance: SamplingArrays | None) -> mx.array:
+def draw(library: CDLL, logits: mx.array, positions: mx.array, sampling: SamplingArrays | None) -> mx.array:
     float_type(logits, 2)
     rows, width = logits.shape
     noise: tuple[object, ...] = (None, None, None)
-    if chance is not None:
-        filters, seed = checked(chance.filters, mx.float32, 4), checked(chance.seed, mx.uint32, 2)
+    if sampling is not None:
+        filters, seed = checked(sampling.filters, mx.float32, 4), checked(sampling.seed, mx.uint32, 2)
         noise = (checked(positions, mx.int32, rows), filters, seed)
     tokens = zeros((rows,), mx.int32)
     finish(library.draw(address(tokens), checked(logits, mx.float32, rows, width), rows, width, *noise))
@@ -80,7 +80,7 @@ def select_chain(
     codebooks: Codebooks,
     counts: mx.array,
     position: mx.array,
-    chance: SamplingArrays,
+    sampling: SamplingArrays,
 ) -> tuple[mx.array, mx.array]:
     book = codebooks.predecessor
     logit_kind, hidden_kind, book_kind = float_type(logits, 2), float_type(hidden, 2), float_type(book, 2)
@@ -99,8 +99,8 @@ def select_chain(
         ),
         *(address(book), checked(codebooks.successor, book.dtype, tokens, rank), book_kind),
         *(min(tokens, counts.size), checked(counts, mx.int32, counts.size), checked(position, mx.int32, 1)),
-        *(checked(chance.filters, mx.float32, 4), checked(chance.penalties, mx.float32, 3)),
-        checked(chance.seed, mx.uint32, 2),
+        *(checked(sampling.filters, mx.float32, 4), checked(sampling.penalties, mx.float32, 3)),
+        checked(sampling.seed, mx.uint32, 2),
     )
     finish(status)
     return chain, shares

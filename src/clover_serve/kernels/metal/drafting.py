@@ -67,7 +67,7 @@ def select_chain(
     codebooks: Codebooks,
     counts: mx.array,
     position: mx.array,
-    chance: SamplingArrays,
+    sampling: SamplingArrays,
 ) -> tuple[mx.array, mx.array] | None:
     drafts, candidates = columns.shape
     rank = hidden.shape[1]
@@ -86,9 +86,9 @@ def select_chain(
             "successor": codebooks.successor,
             "counts": counts,
             "start": position,
-            "filters": chance.filters,
-            "penalties": chance.penalties,
-            "seed": chance.seed,
+            "filters": sampling.filters,
+            "penalties": sampling.penalties,
+            "seed": sampling.seed,
         },
         outputs={"chain": ((drafts + 1,), mx.int32), "shares": ((drafts,), mx.float32)},
         template={"RANK": rank, "MAX_DRAFTS": MAX_DRAFTS},

@@ -46,17 +46,17 @@ def penalize(
 
 
 def draw(
-    launch: Launcher, logits: mx.array, positions: mx.array, chance: SamplingArrays | None
+    launch: Launcher, logits: mx.array, positions: mx.array, sampling: SamplingArrays | None
 ) -> mx.array | None:
     rows, width = logits.shape
-    if chance is None:
+    if sampling is None:
         best = shortlist(launch, logits, 1)
         return None if best is None else best[0].reshape(rows)
     if width not in WIDTHS or logits.dtype != mx.float32:
         return None
 
     groups, shape = slicing(logits)
-    inputs = {"logits": logits, "positions": positions, "filters": chance.filters, "seed": chance.seed}
+    inputs = {"logits": logits, "positions": positions, "filters": sampling.filters, "seed": sampling.seed}
     summaries = {
         "peaks": (shape, mx.float32),
         "masses": (shape, mx.float32),

@@ -42,7 +42,7 @@ def select_chain(
     codebooks: Codebooks,
     counts: mx.array,
     position: mx.array,
-    chance: SamplingArrays,
+    sampling: SamplingArrays,
 ) -> tuple[mx.array, mx.array]:
     """Walk the shortlists left to right, taking the candidate that best follows the token before it.
 
@@ -56,8 +56,8 @@ def select_chain(
         wanted = codebooks.predecessor[chain[-1]].astype(mx.float32) * hidden[row]
         scores = logits[row] + (codebooks.successor[candidates] * wanted).sum(axis=-1)
         seen = counts[candidates] + (candidates[:, None] == chain[1:]).sum(axis=-1)
-        scores = apply_penalties(scores, seen, chance.penalties)
-        scores = scores + chance.filters[0] * gumbel(chance.seed, position + row, candidates)
+        scores = apply_penalties(scores, seen, sampling.penalties)
+        scores = scores + sampling.filters[0] * gumbel(sampling.seed, position + row, candidates)
         chain = mx.concatenate([chain, candidates[mx.argmax(scores, keepdims=True)]])
         shares.append(mx.softmax(scores).max())
     return chain, mx.stack(shares)

@@ -36,15 +36,15 @@ def apply_penalties(logits: mx.array, counts: mx.array, penalties: mx.array) -> 
     return mx.where(counts > 0, mx.where(lowered < 0, lowered * repetition, lowered / repetition), logits)
 
 
-def draw(logits: mx.array, positions: mx.array, chance: SamplingArrays | None) -> mx.array:
-    """One int32 token for each row of float32 logits; the argmax without `chance`. Ties go to the lower id.
+def draw(logits: mx.array, positions: mx.array, sampling: SamplingArrays | None) -> mx.array:
+    """One int32 token for each row of float32 logits; the argmax without `sampling`. Ties go to the lower id.
 
     `positions` is int32 [rows]. The temperature is above 0.
     """
-    if chance is not None:
-        noise = gumbel(chance.seed, positions[:, None], mx.arange(logits.shape[1]))
-        allowed = logits >= lowest_allowed(logits, chance.filters)
-        logits = mx.where(allowed, logits + chance.filters[0] * noise, -mx.inf)
+    if sampling is not None:
+        noise = gumbel(sampling.seed, positions[:, None], mx.arange(logits.shape[1]))
+        allowed = logits >= lowest_allowed(logits, sampling.filters)
+        logits = mx.where(allowed, logits + sampling.filters[0] * noise, -mx.inf)
     return mx.argmax(logits, axis=-1).astype(mx.int32)
 
 

@@ -40,8 +40,10 @@ class Yarn:
     def periods(self, shape: AttentionShape) -> mx.array:
         dims = shape.rotated_dims
 
-        def pair(turns: float) -> float:
-            return dims * math.log(self.trained_context / (2 * math.pi * turns)) / (2 * math.log(shape.theta))
+        def pair(angles: float) -> float:
+            return (
+                dims * math.log(self.trained_context / (2 * math.pi * angles)) / (2 * math.log(shape.theta))
+            )
 
         low, high = max(math.floor(pair(self.fast_turns)), 0), min(math.ceil(pair(self.slow_turns)), dims - 1)
         stretched = np.clip((np.arange(dims // 2) - low) / max(high - low, 1e-3), 0, 1)

@@ -159,7 +159,7 @@ class MessagesBody(CountBody, RequestBody):
         default=OutputFormat(), description="An older name for output_config.format."
     )
 
-    def as_order(self, controls: ControlsName | None) -> GenerationRequest:
+    def as_request(self, controls: ControlsName | None) -> GenerationRequest:
         budget = self.thinking.budget_tokens if self.thinking else None
         if budget is None or self.thinking_budget is not None:
             budget = self.budget(self.output_config.effort)

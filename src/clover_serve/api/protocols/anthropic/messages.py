@@ -21,23 +21,23 @@ _DELTAS = {
 }
 
 
-def count_tokens(body: JsonObject, served: LoadedModel) -> JsonObject:
-    conversation = CountBody.model_validate(body).as_conversation(served.controls)
-    return {"input_tokens": len(served.render(conversation).tokens)}
+def count_tokens(body: JsonObject, loaded: LoadedModel) -> JsonObject:
+    conversation = CountBody.model_validate(body).as_conversation(loaded.controls)
+    return {"input_tokens": len(loaded.render(conversation).tokens)}
 
 
 class Messages(BlockTranslation):
-    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
+    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         fields = MessagesBody.model_validate(body)
-        controls = served.controls or ("checkpoint" if fields.accept == "threshold" else None)
-        self.order, self.stream = fields.as_order(controls), fields.stream
+        controls = loaded.controls or ("checkpoint" if fields.accept == "threshold" else None)
+        self.order, self.stream = fields.as_request(controls), fields.stream
         self._sends_reasoning = not fields.thinks_unasked(controls)
         self._blocks = []
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": served.name,
+            "model": loaded.name,
         }
 
     def opening(self, generation: Generation) -> str:

@@ -34,13 +34,13 @@ class ChatBody(CommonBody, ToolUse, History):
         default=False, description="Add timings, drafts and diffusion's blocks to a stream."
     )
 
-    def as_order(self) -> GenerationRequest:
+    def as_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         order = self.order(
             self.as_conversation(),
             logprobs=self.top_logprobs if self.logprobs else None,
-            sketches=self.stream and self.return_progress,
+            progress=self.stream and self.return_progress,
         )
         return replace(
             order, tool_choice=self.as_choice(), thinking_budget=self.budget(self.reasoning_effort)
@@ -52,11 +52,11 @@ class ChatCompletion(Envelope):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
+    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         fields = ChatBody.model_validate(body)
-        self.order = fields.as_order()
-        self._prepare_reply(fields, served)
+        self.order = fields.as_request()
+        self._prepare_reply(fields, loaded)
         self._writers = [_MessageWriter() for _ in range(fields.n)]
 
     def opening(self, generation: Generation) -> str:
@@ -64,11 +64,14 @@ class ChatCompletion(Envelope):
         return "".join(self._chunk([start | {"delta": {"role": "assistant"}}]) for start in starts)
 
     def _extras(self, step: ReplyUpdate, generation: Generation) -> JsonObject:
-        if step.sketch:
+        if step.block_progress:
             spell = self._tokenizer.reply_bytes
-            block = [None if id_ is None else spell(id_).decode(errors="replace") for id_ in step.sketch.ids]
+            block = [
+                None if id_ is None else spell(id_).decode(errors="replace")
+                for id_ in step.block_progress.ids
+            ]
             return {"progress": {"block": block}}
-        if self.order.settings.sketches:
+        if self.order.settings.progress:
             return {"progress": {"timings": asdict(generation.timings), "drafted": step.drafted}}
         return {}
 

@@ -27,12 +27,12 @@ class Completion(Envelope):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
+    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, UNSUPPORTED)
         fields = CompletionBody.model_validate(body)
         self.order = fields.order(_prompt(fields.prompt), logprobs=fields.logprobs)
-        self._prepare_reply(fields, served)
-        self._texts = [Detokenizer(served.tokenizer) for _ in range(fields.n)]
+        self._prepare_reply(fields, loaded)
+        self._texts = [Detokenizer(loaded.tokenizer) for _ in range(fields.n)]
         self._offsets = [0] * fields.n  # of each reply's next token, in characters
 
     def _payload(self, step: ReplyUpdate) -> JsonObject:

@@ -23,15 +23,15 @@ class Envelope(Translation):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def _prepare_reply(self, body: CommonBody, served: LoadedModel) -> None:
+    def _prepare_reply(self, body: CommonBody, loaded: LoadedModel) -> None:
         self.stream = body.stream
         self._body = body
-        self._tokenizer = served.tokenizer
+        self._tokenizer = loaded.tokenizer
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": served.name,
+            "model": loaded.name,
         }
 
     @abstractmethod

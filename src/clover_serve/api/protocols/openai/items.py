@@ -136,7 +136,7 @@ class ResponsesBody(ToolUse, ThinkingFields, RequestBody):
         default=None, description="Lets a compaction request reuse the cache."
     )
 
-    def as_order(self) -> GenerationRequest:
+    def as_request(self) -> GenerationRequest:
         tools = tuple(tool for sent in self.tools for tool in sent.as_tools())
         if len(tools) > MAX_TOOLS:
             raise RequestError(f"tools holds more than {MAX_TOOLS} functions; send fewer.", param="tools")

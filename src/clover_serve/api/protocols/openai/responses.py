@@ -40,10 +40,10 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
 class Responses(BlockTranslation):
-    def __init__(self, body: JsonObject, served: LoadedModel) -> None:
+    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         fields = ResponsesBody.model_validate(body)
-        self.order, self.stream = fields.as_order(), fields.stream
+        self.order, self.stream = fields.as_request(), fields.stream
         assert isinstance(self.order.prompt, Conversation)
         self._tools = {tool.name: tool for tool in self.order.prompt.tools}
         self._blocks = []
@@ -52,7 +52,7 @@ class Responses(BlockTranslation):
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": served.name,
+            "model": loaded.name,
             "status": "in_progress",
             "output": [],
             "error": None,
