@@ -103,7 +103,7 @@ def verify_launches(job: Import, choice: Choice, rows: int) -> Launches:
         checkpoint = synthetic_checkpoint(kernels, shallow)
         config = TargetConfig.read(JsonFields(job.contents.config, "imported"))
         target = build_target(config, target_tensors(Path(), arrays, "auto"), kernels, history_decay=False)
-        target.taps, checkpoint.target = checkpoint.target.taps, target
+        target.aux_layers, checkpoint.target = checkpoint.target.aux_layers, target
         return checkpoint
 
     with mock.patch.object(metal_graph, "synthetic_checkpoint", imported):

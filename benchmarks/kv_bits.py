@@ -72,7 +72,7 @@ def report_error(model: Path | None, count: int) -> None:
         [output] = target.run([Segment(target, target.new_state(count), "chunk", int32(*tokens), 0)])
         same = float((output.logits.argmax(-1) == truth.argmax(-1)).mean())
         print(
-            f"  {target.kv_bits} bits: RMS error {rms(trace.logits - truth):.5f}, same top token at {same:.1%}"
+            f"  {target.kv_bits} bits: RMS error {rms(output.logits - truth):.5f}, same top token at {same:.1%}"
         )
 
 

@@ -71,7 +71,7 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
     checkpoint = synthetic_checkpoint(kernels, shallow)
     target = checkpoint.target
     if family != "dflash2":
-        target.config, target.taps, checkpoint.drafter = replace(target.config, preview=None), (), None
+        target.config, target.aux_layers, checkpoint.drafter = replace(target.config, preview=None), (), None
     if family == "mtp":
         checkpoint.mtp = build_mtp(RandomTensors(), target, with_one=True)
     if family == "dflash":
@@ -115,7 +115,7 @@ def verify_launches(rows: int) -> Launches:
         [output] = seq.target.run([seq.verify(chain)])
         verdict = seq.judge(modes.sampler.exact, output, chain, seq.state.length)
         seq.state.commit_step(output, verdict.size)
-        return verdict, output.taps, seq.state.arrays
+        return verdict, output.aux_hidden, seq.state.arrays
 
     guess, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
     return count_launches(verify, guess, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))
@@ -137,8 +137,8 @@ def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
         drafter.absorb_step(base, rows, kept)
         return run_alone(drafter.guess(base))
 
-    final, taps = (mx.zeros((5, count * 2048), mx.bfloat16) for count in (1, 8))
-    return count_launches(draft, TargetRows(int32(*range(5)), final, taps), int32(3))
+    final, aux_hidden = (mx.zeros((5, count * 2048), mx.bfloat16) for count in (1, 8))
+    return count_launches(draft, TargetRows(int32(*range(5)), final, aux_hidden), int32(3))
 
 
 @seeming_metal()

@@ -26,8 +26,8 @@ SAMPLES = 8
 
 def random_sample(path: Path, prompt: int, reply: int, width: int, rng: np.random.Generator) -> Sample:
     tokens = rng.integers(200_000, size=prompt + reply, dtype=np.int32)
-    taps = mx.array(rng.standard_normal((tokens.size, width), dtype=np.float32))
-    return Sample.write(path, tokens, prompt, taps)
+    aux_hidden = mx.array(rng.standard_normal((tokens.size, width), dtype=np.float32))
+    return Sample.write(path, tokens, prompt, aux_hidden)
 
 
 def main() -> None:

@@ -15,12 +15,17 @@ LAYERS = [
     "bench",
     "training",
     "api",
+    "frontend",
     "chat",
+    "store",
+    "convert",
     "engine",
     "decoding",
+    "offload",
     "weights",
     "model",
     "kernels",
+    "util",
 ]
 FILES = sorted(SOURCE.rglob("*.py"))
 

@@ -97,7 +97,7 @@ class Image:
     digest: bytes
 
     @classmethod
-    def of(cls, rows: int, columns: int, pixels: bytes) -> "Picture":
+    def of(cls, rows: int, columns: int, pixels: bytes) -> "Image":
         return cls(rows, columns, pixels, hashlib.sha256(b"%d %d " % (rows, columns) + pixels).digest())
 
     @property

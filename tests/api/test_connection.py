@@ -14,7 +14,7 @@ from tests.support.serving import wait_for
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_a_silent_job(server, monkeypatch, caplog, stream):
-    monkeypatch.setattr(server.service, "keep_alive_seconds", 3600)
+    monkeypatch.setattr(server.manager, "keep_alive_seconds", 3600)
     server.engine.say("", finish=None)
     body = json.dumps({"messages": HELLO, "stream": stream})
     with caplog.at_level(logging.INFO, "clover_serve"):
@@ -30,7 +30,7 @@ def test_a_disconnect_cancels_a_silent_job(server, monkeypatch, caplog, stream):
 
 
 def test_a_silent_stream_gets_real_chunks(server, monkeypatch):
-    monkeypatch.setattr(server.service, "keep_alive_seconds", 0.01)
+    monkeypatch.setattr(server.manager, "keep_alive_seconds", 0.01)
     server.engine.say("", finish=None)
     with chat(server, stream=True) as stream:
         first, second, third = next(stream), next(stream), next(stream)
@@ -74,7 +74,7 @@ def test_health_is_200_only_while_requests_can_be_served(server, monkeypatch):
     assert 0 < report["memory"]["current_bytes"] <= report["memory"]["peak_bytes"]
     server.engine.healthy = False
     assert server.http.get("/health").status_code == 503
-    monkeypatch.setattr(server.service, "served", None)
+    monkeypatch.setattr(server.manager, "loaded", None)
     assert server.http.get("/health").status_code == 503
     assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
 

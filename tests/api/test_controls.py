@@ -19,9 +19,9 @@ def request_of(server, route, body):
 
 @pytest.fixture
 def serve_with(server):
-    served = server.service.served
-    yield lambda **options: setattr(server.service, "served", replace(served, **options))
-    server.service.served = served
+    served = server.manager.loaded
+    yield lambda **options: setattr(server.manager, "loaded", replace(served, **options))
+    server.manager.loaded = served
 
 
 @pytest.mark.parametrize(

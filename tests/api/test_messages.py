@@ -172,7 +172,7 @@ def test_so_do_a_bad_field_and_an_unknown_path(server):
 
 
 def test_text_that_is_held_back_does_not_stop_the_pings(server, monkeypatch):
-    monkeypatch.setattr(server.service, "keep_alive_seconds", 0.01)
+    monkeypatch.setattr(server.manager, "keep_alive_seconds", 0.01)
     server.engine.say(CALL, finish=None)  # inside the reasoning, so it is held until its meaning is known
     body = BODY | {"stream": True, "thinking": ADAPTIVE, "tools": [TOOL]}
     with server.http.stream("POST", "/v1/messages", json=body) as response:

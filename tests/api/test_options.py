@@ -135,7 +135,7 @@ def test_progress_tells_drafts_from_other_tokens_and_shows_sketches(server):
 
 def test_cached_tokens_reach_usage_the_log_and_observers(server, monkeypatch, caplog):
     records = []
-    monkeypatch.setattr(server.service, "observers", [records.append])
+    monkeypatch.setattr(server.manager, "observers", [records.append])
     server.engine.cached = 5
     with caplog.at_level(logging.INFO, "clover_serve"):
         usage = chat(server).usage
@@ -153,7 +153,7 @@ def test_a_reader_that_falls_far_behind_loses_its_request(server):
     server.engine.say("", finish=None)
 
     async def fall_behind():
-        generation = Generation(server.service.served, [(Request((1,)), PlainParser())])
+        generation = Generation(server.manager.loaded, [(Request((1,)), PlainParser())])
         (job,) = server.engine.jobs
         event = Tokens((1,), None, generation.timings)
         for count in (MAX_BACKLOG, 1):

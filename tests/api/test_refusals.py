@@ -179,7 +179,7 @@ def test_the_engines_refusal_comes_before_the_stream(server):
 
 
 def test_without_a_template_only_completions_answer(server, monkeypatch):
-    monkeypatch.setattr(server.service, "served", replace(server.service.served, template=None))
+    monkeypatch.setattr(server.manager, "loaded", replace(server.manager.loaded, template=None))
     assert "no chat template" in server.http.post(CHAT, json=good(CHAT)).json()["error"]["message"]
     assert server.http.post(COMPLETIONS, json=good(COMPLETIONS)).status_code == 200
 

@@ -143,7 +143,7 @@ def test_options_reach_the_engine(server):
 
 
 def test_a_silent_stream_gets_real_events_and_then_its_failure(server, monkeypatch):
-    monkeypatch.setattr(server.service, "keep_alive_seconds", 0.01)
+    monkeypatch.setattr(server.manager, "keep_alive_seconds", 0.01)
     server.engine.say("", finish=None)
     with server.client.responses.stream(model="m", input="a") as events:
         assert [next(events).type for _ in range(4)] == ["response.created", *["response.in_progress"] * 3]

@@ -10,7 +10,7 @@ import pytest
 
 from clover_serve.core import EngineOptions, Failed, Image, ImageSpan
 from clover_serve.decoding.sequence import ChunkLimits
-from clover_serve.engine import encoder as encoder
+from clover_serve.engine import encoder
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.job import Job
 from clover_serve.model.segment import Segment

@@ -101,15 +101,15 @@ class ScriptedEngine:
 @contextmanager
 def scripted_server(api_key=None):
     engine = ScriptedEngine()
-    service = ModelManager(
+    manager = ModelManager(
         LoadedModel("mini", engine, TOKENIZER, ChatTemplate.load(CLOVER_MINI / "hf", TOKENIZER))
     )
     with (
         listen("127.0.0.1", 0, allow_remote=False) as port,
-        HttpServer(create_app(service, api_key=api_key), port),
+        HttpServer(create_app(manager, api_key=api_key), port),
     ):
         endpoint = Endpoint(base_url(port), api_key or "none")
-        endpoint.engine, endpoint.service = engine, service
+        endpoint.engine, endpoint.manager = engine, manager
         try:
             yield endpoint
         finally:

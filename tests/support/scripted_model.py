@@ -86,10 +86,10 @@ def scripted_model(folder, api_key):
     tokenizer = Tokenizer.load(folder)
     engine = ScriptedEngine(EngineOptions(folder, decode="causal", context=CONTEXT), tokenizer)
     engine.start()
-    service = ModelManager(LoadedModel("scripted", engine, tokenizer, ChatTemplate.load(folder, tokenizer)))
+    manager = ModelManager(LoadedModel("scripted", engine, tokenizer, ChatTemplate.load(folder, tokenizer)))
     with (
         closing(engine),
         listen("127.0.0.1", 0, allow_remote=False) as port,
-        HttpServer(create_app(service, api_key=api_key), port) as server,
+        HttpServer(create_app(manager, api_key=api_key), port) as server,
     ):
         yield server.url, engine

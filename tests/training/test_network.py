@@ -39,7 +39,7 @@ def samples():
     for name in ("short", "long"):
         case = qwen_sequence(name)
         tokens = case["prompt_ids"] + case["greedy_ids"]
-        taps = run(target, target.new_state(4096), "chunk", tokens, 0).taps
+        taps = run(target, target.new_state(4096), "chunk", tokens, 0).aux_hidden
         made[name] = Unrounded(taps, np.array(tokens, dtype=np.int32), len(case["prompt_ids"]))
     return made
 
@@ -53,7 +53,7 @@ def anchors_of(cycles):
 
 
 def served_block(network, sample, position):
-    windows = network.absorb([network.spans[0].new_window(0, 0)], sample.taps(0, position), int32(0))
+    windows = network.absorb([network.spans[0].new_window(0, 0)], sample.aux_hidden(0, position), int32(0))
     state = DraftState(windows, int32(position), network.full_head)
     block = int32(int(sample.tokens[position]), *[network.config.mask_id] * 7)
     return network.run([Segment(network, state, "block", block, position)])[0]

@@ -134,4 +134,4 @@ def test_the_real_dflash_configs_are_read():
     assert (current.sliding, current.window, current.yarn) == ((True,) * 5 + (False,), 4096, None)
     assert (current.causal, current.full_causal, current.block_size) == (True, False, 16)
     assert (legacy.sliding, legacy.full_causal, legacy.yarn.factor) == ((False,) * 8, False, 64)
-    assert (legacy.block_size, legacy.mask_id, legacy.taps) == (16, 248070, (1, 10, 19, 28, 37))
+    assert (legacy.block_size, legacy.mask_id, legacy.aux_layers) == (16, 248070, (1, 10, 19, 28, 37))

@@ -89,7 +89,7 @@ def serving(args: argparse.Namespace) -> Iterator[tuple["HttpServer", str]]:
                 yield server, loaded.name
 
 
-def _load_or_quit(args: argparse.Namespace) -> "Served":
+def _load_or_quit(args: argparse.Namespace) -> "LoadedModel":
     try:
         return _load(args)
     except KeyboardInterrupt:
@@ -98,7 +98,7 @@ def _load_or_quit(args: argparse.Namespace) -> "Served":
         os._exit(0)
 
 
-def _load(args: argparse.Namespace) -> "Served":
+def _load(args: argparse.Namespace) -> "LoadedModel":
     from clover_serve.frontend.loading import start_serving
     from clover_serve.store.resolve import resolve
 

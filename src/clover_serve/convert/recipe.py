@@ -22,7 +22,9 @@ class QuantizationRecipe:
             return self.expert_bits, self.expert_group_size
         return {"router": ROUTER_BITS, "head": self.head_bits}.get(kind, self.bits), GROUP_SIZE
 
-    def changed(self, bits: int | None, expert_bits: int | None, head_bits: int | None) -> "Recipe":
+    def changed(
+        self, bits: int | None, expert_bits: int | None, head_bits: int | None
+    ) -> "QuantizationRecipe":
         """A width of its own wins over `bits`, which wins over the recipe."""
         return QuantizationRecipe(
             bits or self.bits,

@@ -22,7 +22,7 @@ class LogprobArrays(NamedTuple):
     top: mx.array
 
     @classmethod
-    def of(cls, kernels: Kernels, logits: mx.array, tokens: mx.array) -> "Scores":
+    def of(cls, kernels: Kernels, logits: mx.array, tokens: mx.array) -> "LogprobArrays":
         ids, values = kernels.shortlist(logits, min(MAX_LOGPROBS, logits.shape[1]))
         logits = logits.astype(mx.float32)
         total = mx.logsumexp(logits, axis=-1)

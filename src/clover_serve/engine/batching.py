@@ -9,7 +9,7 @@ from .memory import MemoryPlan
 
 def next_batch(jobs: list[Job], target: Network, plan: MemoryPlan) -> dict[Job, Segment]:
     """Drafters go first, so that everyone meets at the target. Whoever has waited longest is never left out."""
-    ready = sorted((job for job in jobs if not job.blocked_on), key=lambda job: job.served)
+    ready = sorted((job for job in jobs if not job.blocked_on), key=lambda job: job.last_pass)
     waiting = {job: job.waiting_for for job in ready if job.waiting_for}
     network = next((each.network for each in waiting.values() if each.network is not target), target)
     waiting = {job: segment for job, segment in waiting.items() if segment.network is network}

@@ -34,7 +34,7 @@ class Job:
         self.reply = SequenceOutput(request.settings)  # all that a pause keeps
         self.over = self.failed = False
         self.waiting_for: Segment | None = None
-        self.served = 0  # the number of the last pass that it had rows in
+        self.last_pass = 0  # the number of the last pass that it had rows in
         self.wanted: list[int] = []  # the lengths of the restore points that it used, or asked for
         self._listener = listener
         self._prompt_keys = image_keys(request.settings, tower) if request.settings.images else None

@@ -109,7 +109,7 @@ class Scheduler:
             for job, output in zip(jobs, outputs, strict=True):
                 if job.failed:  # by a fault of the GPU that another request met
                     continue
-                job.served, job.seq.chunking = self._passes, chunking
+                job.last_pass, job.seq.chunking = self._passes, chunking
                 with self._failing([job]):
                     job.resume(output)
 
@@ -145,7 +145,7 @@ class Scheduler:
         seq.chunking = prompt_limit(self._decoding_rows if self.running else 0, self.plan)
         self.caches.warm(job, seq, self.running, room)
         job.start(seq)
-        job.served = self._passes - 1  # ahead of those just served, but not of any that were left out
+        job.last_pass = self._passes - 1  # ahead of those just served, but not of any that were left out
         self.running.append(job)
 
     def _starting_bytes(self, job: Job) -> int:

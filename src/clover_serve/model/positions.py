@@ -24,7 +24,7 @@ class RopeAngles(NamedTuple):
     sin: mx.array
 
     @classmethod
-    def by(cls, angles: npt.NDArray[np.floating]) -> "Turns":
+    def by(cls, angles: npt.NDArray[np.floating]) -> "RopeAngles":
         return cls(mx.array(np.cos(angles).astype(np.float32)), mx.array(np.sin(angles).astype(np.float32)))
 
     def rotate(self, x: mx.array) -> mx.array:

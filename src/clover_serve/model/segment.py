@@ -44,7 +44,7 @@ class ForwardOutput:
 
     logits: mx.array  # [logit rows, vocabulary]
     hidden: mx.array  # [logit rows, hidden]: what the head read
-    taps: mx.array | None = None  # [rows, taps * hidden]: the layer outputs that the drafter reads
+    aux_hidden: mx.array | None = None  # [rows, taps * hidden]: the layer outputs that the drafter reads
     recurrent: Sequence[Recurrent] = ()  # what a commit puts in the state
     alone: bool = True  # no other segment shared the pass
     at_cuts: Sequence[Sequence[Recurrent]] = ()

@@ -27,7 +27,7 @@ class Target:
     layers: list[Layer]
     final_norm: mx.array
     head: Matrix
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     kv_bits: int | None = None
     most_pending: int = 500_000_000  # bytes of intermediates between two evaluations. The memory plan sets it
 
@@ -51,18 +51,18 @@ class Target:
         repeats = alone and segments[0].kind != "chunk"  # other shapes vary too much to be worth a trace
         budget = None if repeats else ScratchBudget(self.most_pending)
         parts = [open_part(segment, self.config, budget) for segment in segments]
-        hidden, taps, parts = (self.kernels.compiled(self.forward) if repeats else self.forward)(parts)
+        hidden, aux_hidden, parts = (self.kernels.compiled(self.forward) if repeats else self.forward)(parts)
 
         rows = [part.rows for part in parts]
         finals = split_rows(hidden, rows)
         wanted = [take_rows(final, s.logit_rows) for final, s in zip(finals, segments, strict=True)]
         all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
-        all_aux = [None] * len(rows) if taps is None else split_rows(taps, rows)
+        all_aux = [None] * len(rows) if aux_hidden is None else split_rows(aux_hidden, rows)
         for segment, part in zip(segments, parts, strict=True):
             segment.state.caches = part.caches
         return [
-            ForwardOutput(logits, h, tapped, part.recurrent, alone, part.at_cuts, final)
-            for logits, h, tapped, part, final in zip(all_logits, wanted, all_aux, parts, finals, strict=True)
+            ForwardOutput(logits, h, aux, part.recurrent, alone, part.at_cuts, final)
+            for logits, h, aux, part, final in zip(all_logits, wanted, all_aux, parts, finals, strict=True)
         ]
 
     def forward(self, parts: list[SegmentInputs]) -> tuple[mx.array, mx.array | None, list[SegmentInputs]]:
@@ -78,7 +78,7 @@ class Target:
             )
         x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
-        budget, tapped = parts[0].budget, {}
+        budget, aux = parts[0].budget, {}
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
             projected = project(kernels, h, layer.mixer.in_proj)
             if budget:
@@ -86,13 +86,15 @@ class Target:
             mixed = join_rows([layer.mixer.mix(kernels, *each) for each in by_part(projected, parts)])
             x, h = kernels.add_norm(x, kernels.linear(mixed, layer.mixer.out_proj), layer.post_norm, eps)
             x, h = kernels.add_norm(x, layer.mlp(kernels, h, parts), next_norm, eps)
-            if index in self.taps:
-                tapped[index] = x
+            if index in self.aux_layers:
+                aux[index] = x
             if budget:
                 states = [list(layers) for part in parts for layers in (part.recurrent, *part.at_cuts)]
                 budget.charge(self.layer_scratch(projected), (x, h, states))
-        taps = mx.concatenate([tapped[index] for index in self.taps], axis=-1) if self.taps else None
-        return h, taps, parts
+        aux_hidden = (
+            mx.concatenate([aux[index] for index in self.aux_layers], axis=-1) if self.aux_layers else None
+        )
+        return h, aux_hidden, parts
 
     def layer_scratch(self, projected: mx.array) -> int:
         """The bytes that a layer makes from its projection on, but for attention's scores."""

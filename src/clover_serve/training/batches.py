@@ -20,7 +20,7 @@ SPAN = 1024
 class Batch(NamedTuple):
     """Tokens are the student's columns. Positions count from the first tap, as only distances matter."""
 
-    taps: mx.array  # [samples, context, taps * hidden], padded with zeros that no block sees
+    aux_hidden: mx.array  # [samples, context, taps * hidden], padded with zeros that no block sees
     anchors: mx.array  # [samples, blocks]: their positions
     blocks: mx.array  # [samples, blocks, rows]: the anchor, then what the target wrote after it
     real: mx.array  # [samples, blocks, rows - 1]: False for a draft past the reply's end
@@ -37,7 +37,7 @@ def make_batch(student: Student, samples: Sequence[Sample], anchors: Sequence[In
         positions = chosen[:, None] + np.arange(config.block_size)
         parts.append(
             Batch(
-                taps=sample.taps(first, int(chosen.max())),
+                aux_hidden=sample.aux_hidden(first, int(chosen.max())),
                 anchors=mx.array(chosen - first),
                 blocks=mx.array(student.columns(sample.tokens[np.minimum(positions, last)])),
                 real=mx.array(positions[:, 1:]) <= last,

@@ -15,7 +15,7 @@ class Forward:
     def __init__(self, student: Student, changes: Changes, batch: Batch) -> None:
         self.student, self.changes, self.batch = student, changes, batch
         self.config = config = student.config
-        samples, context, _ = batch.taps.shape
+        samples, context, _ = batch.aux_hidden.shape
         rows = (batch.anchors[..., None] + mx.arange(config.block_size)).reshape(samples, -1)
         keys = mx.concatenate([mx.broadcast_to(mx.arange(context), (samples, context)), rows], axis=1)
         self.visible = visibility(config, rows, keys)
@@ -25,7 +25,7 @@ class Forward:
     def hidden(self) -> mx.array:
         """What the head reads for each draft: [samples, blocks, block size - 1, hidden]."""
         student, blocks = self.student, self.batch.blocks
-        context = self.norm("hidden_norm", self.linear("fc", self.batch.taps))
+        context = self.norm("hidden_norm", self.linear("fc", self.batch.aux_hidden))
         mask = int(student.used.searchsorted(self.config.mask_id))
         fed = mx.where(mx.arange(blocks.shape[2]) == 0, blocks, mask).flatten(1)
         x = student.embedding[fed].astype(mx.float32)

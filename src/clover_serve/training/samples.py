@@ -23,7 +23,7 @@ def oldest_seen(config: DFlash2Config, anchor: int) -> int:
 
 
 def sample_bytes(config: DFlash2Config, hidden: int, prompt: int, reply: int) -> int:
-    return (prompt - oldest_seen(config, prompt) + reply) * (len(config.taps) * hidden * TAP_BYTES + 4)
+    return (prompt - oldest_seen(config, prompt) + reply) * (len(config.aux_layers) * hidden * TAP_BYTES + 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +43,13 @@ class Sample:
         """The reply's positions that have a token after them to guess."""
         return range(self.reply_start, self.tokens.size - 1)
 
-    def taps(self, start: int, end: int) -> mx.array:
+    def aux_hidden(self, start: int, end: int) -> mx.array:
         with safe_open(self.path, framework="numpy") as file:
             return mx.array(file.get_slice("taps")[start:end]).view(mx.bfloat16)
 
     @classmethod
-    def write(cls, path: Path, tokens: Ints, reply_start: int, taps: mx.array) -> "Sample":
-        arrays = {"tokens": tokens, "taps": np.array(taps.astype(mx.bfloat16).view(mx.uint16))}
+    def write(cls, path: Path, tokens: Ints, reply_start: int, aux_hidden: mx.array) -> "Sample":
+        arrays = {"tokens": tokens, "taps": np.array(aux_hidden.astype(mx.bfloat16).view(mx.uint16))}
         partial = path.with_suffix(".partial")
         partial.write_bytes(save(arrays, {"format": FORMAT, "reply_start": str(reply_start)}))
         partial.replace(path)

@@ -59,7 +59,7 @@ def random_weights(config: DFlash2Config, hidden: int, vocabulary: int, seed: in
 
     dim = config.attention.head_dim
     width, kv_width = config.attention.heads * dim, config.attention.kv_heads * dim
-    tapped = len(config.taps) * hidden
+    tapped = len(config.aux_layers) * hidden
     tensors = {
         "fc.weight": mx.eye(hidden, tapped) + normal(hidden, tapped, 0.3),
         "hidden_norm.weight": mx.ones(hidden),

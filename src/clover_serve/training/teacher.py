@@ -72,19 +72,19 @@ class Teacher:
         """The taps come from a second pass, which is quick beside decoding, as it takes the reply in chunks."""
         reply = self.answer(example).tokens if example.reply is None else example.reply
         tokens, first = [*example.prompt, *reply], oldest_seen(self.config, len(example.prompt))
-        target, start, taps = self.modes.target, 0, []
+        target, start, aux_hidden = self.modes.target, 0, []
         state = target.new_state(len(tokens))
         while start < len(tokens):
             end = self.modes.chunking.end(start, len(tokens))
             [output] = target.run([Segment(target, state, "chunk", int32(*tokens[start:end]), start, None)])
             state.commit_chunk(output, end)
-            assert output.taps is not None
+            assert output.aux_hidden is not None
             if end > first:
-                taps.append(output.taps[max(first - start, 0) :])
-            mx.eval(state.arrays, taps)
+                aux_hidden.append(output.aux_hidden[max(first - start, 0) :])
+            mx.eval(state.arrays, aux_hidden)
             start = end
         kept = np.array(tokens[first:], dtype=np.int32)
-        return Sample.write(path, kept, len(example.prompt) - first, mx.concatenate(taps))
+        return Sample.write(path, kept, len(example.prompt) - first, mx.concatenate(aux_hidden))
 
 
 def release_memory() -> None:

@@ -65,7 +65,7 @@ class JsonFields:
     source: str
 
     @classmethod
-    def read(cls, path: Path) -> "Fields":
+    def read(cls, path: Path) -> "JsonFields":
         try:
             values = json.loads(read_small(path), object_pairs_hook=_without_contradictions)
         except (ValueError, RecursionError) as error:
@@ -80,12 +80,12 @@ class JsonFields:
         value = self.values.get(key)
         return default if value is None else value
 
-    def section(self, key: str) -> "Fields":
+    def section(self, key: str) -> "JsonFields":
         values = self.get(key, {})
         self.require(isinstance(values, dict), key, "an object")
         return JsonFields(values, self.source)
 
-    def over(self, other: "Fields") -> "Fields":
+    def over(self, other: "JsonFields") -> "JsonFields":
         """These values, with the other's where they are absent."""
         given = {key: value for key, value in self.values.items() if value is not None}
         return JsonFields({**other.values, **given}, self.source)

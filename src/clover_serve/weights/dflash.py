@@ -27,7 +27,7 @@ def build_dflash(config: DFlashConfig, tensors: Tensors, target: Target) -> DFla
     if isinstance(config, DFlash2Config):
         drafter = add_second_version(drafter, config, tensors)
     tensors.finish()
-    target.taps = config.taps
+    target.aux_layers = config.aux_layers
     return tensors.stage(drafter)
 
 
@@ -50,7 +50,7 @@ def build_common(config: DFlashConfig, tensors: Tensors, target: Target) -> DFla
         kernels=target.kernels,
         dtype=target.dtype,
         embedding=target.embedding,
-        fc=shrink(tensors.matrix("fc", hidden, len(config.taps) * hidden), tensors.dtype),
+        fc=shrink(tensors.matrix("fc", hidden, len(config.aux_layers) * hidden), tensors.dtype),
         hidden_norm=tensors.float32("hidden_norm.weight", hidden),
         spans=spans,
         context_keys=context_keys,

@@ -36,11 +36,11 @@ def test_each_figure_reaches_its_own_metric():
     )
     with scripted_server() as server:
         server.engine.stats = EngineStats(1, 2, 3, 4, 5, 6)
-        for observe in server.service.observers:
+        for observe in server.manager.observers:
             observe(record)
             observe(replace(record, outcome="cancelled", first_token_seconds=None))
         seen = scrape(server)
-        server.service.served = None
+        server.manager.loaded = None
         assert scrape(server)["ready"] == 0
     totals = {"prompt_tokens": 60, "cached_tokens": 40, "prefill_tokens": 20, "reply_tokens": 18, "cycles": 8}
     totals |= {"prefill_seconds": 1, "decode_seconds": 0.5, "draft_tokens": 14, "accepted_draft_tokens": 10}

@@ -258,7 +258,7 @@ def test_images_are_pasted_dropped_and_picked(server, visit, monkeypatch):
     expect(page.get_by_role("button", name="Add image")).to_be_hidden()
 
     template = ChatTemplate.load(seeing_model(), Tokenizer.load(seeing_model()))
-    monkeypatch.setattr(server.service, "served", replace(server.service.served, template=template))
+    monkeypatch.setattr(server.manager, "loaded", replace(server.manager.loaded, template=template))
     monkeypatch.setattr(server.engine, "info", replace(server.engine.info, images=RULES))
     page.reload()
     with page.expect_file_chooser() as chooser:

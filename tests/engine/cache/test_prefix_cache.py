@@ -7,7 +7,7 @@ from functools import partial
 import mlx.core as mx
 import pytest
 
-from clover_serve.engine.cache import manager as caches
+from clover_serve.engine.cache import manager
 from tests.support.engine_rig import CONTEXT, Rig, ask, text
 from tests.support.stack import exact_sizes, qwen_sequence
 
@@ -60,7 +60,7 @@ def test_marks_cost_no_pass_and_each_is_a_place_to_resume():
 
 
 def test_a_system_prompt_whose_end_changes_resumes_from_some_way_before_it(monkeypatch):
-    monkeypatch.setattr(caches, "BEFORE_SYSTEM_END", 50)
+    monkeypatch.setattr(manager, "BEFORE_SYSTEM_END", 50)
     rig = Rig()
     rig.run(ask(SYSTEM + text(20, 1), restore_positions=(300,)))
     assert rig.run(ask(SYSTEM[:280] + text(40, 2), restore_positions=(300,))).timings.cache_n == 250

@@ -15,7 +15,7 @@ from clover_serve.core import EngineOptions
 from clover_serve.engine import device, startup
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.memory import GB
-from clover_serve.engine.startup import autotune as contest
+from clover_serve.engine.startup import autotune
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.store import resolve as store
 from clover_serve.util import machine
@@ -120,7 +120,7 @@ def test_each_phase_is_logged_with_its_seconds_and_a_second_start_races_nothing(
     monkeypatch.setattr(mx, "compile", lambda function: function)  # the cpu kernels cannot be traced
     monkeypatch.setattr(startup, "on_gpu", lambda: True)
     monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
-    monkeypatch.setattr(contest, "contest", race := mock.Mock(return_value={"tuned": 1, "stock": 2}))
+    monkeypatch.setattr(autotune, "contest", race := mock.Mock(return_value={"tuned": 1, "stock": 2}))
     options = EngineOptions(QWEN, DFLASH2, kernels="cpu", context=128)
     for first in (True, False):
         race.reset_mock()

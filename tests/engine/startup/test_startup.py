@@ -14,7 +14,7 @@ from clover_serve.core import Request
 from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.engine import device, startup
-from clover_serve.engine.startup import autotune as contest
+from clover_serve.engine.startup import autotune
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import choose, cpu, reference
 from clover_serve.kernels.backend import BackendUnavailableError
@@ -110,15 +110,15 @@ def test_the_faster_of_a_kernel_and_stock_mlx_is_kept_and_remembered(monkeypatch
     def start():
         timed.clear()
         modes = load_modes(CLOVER, context=300)
-        contest.autotune_kernels(Warmup(modes))
+        autotune.autotune_kernels(Warmup(modes))
         assert list(modes.target.kernels.set_aside) == ["attend"]
         return bool(timed)
 
     assert [start(), start()] == [True, False]
-    assert json.loads(contest.record_file().read_text())["format"] == 1
-    monkeypatch.setattr(contest, "device_name", lambda: "Another chip")
+    assert json.loads(autotune.record_file().read_text())["format"] == 1
+    monkeypatch.setattr(autotune, "device_name", lambda: "Another chip")
     assert [start(), start()] == [True, False]
-    contest.record_file().write_text('{"format": 1, "machines": {"x": 3}}')
+    autotune.record_file().write_text('{"format": 1, "machines": {"x": 3}}')
     assert start()
 
 

@@ -36,7 +36,7 @@ class SamplingMetadata(NamedTuple):
     phase_ends: tuple[mx.array, ...]  # int32 [1] each: tokens after which a verify accepts no further draft
 
     @classmethod
-    def of(cls, settings: ResolvedParams, phase: Phase = Phase()) -> "Steering":  # noqa: B008 (it is immutable)
+    def of(cls, settings: ResolvedParams, phase: Phase = Phase()) -> "SamplingMetadata":  # noqa: B008 (it is immutable)
         if penalizes_twice(settings, phase):
             penalties = settings.default_penalties if phase.penalized else NO_PENALTIES
         else:
@@ -54,7 +54,7 @@ class SamplingMetadata(NamedTuple):
         )
         return cls(settings.temperature == 0, sampling, ending, think_end, phase_ends(settings, phase))
 
-    def reseeded(self, *address: int) -> "Steering":
+    def reseeded(self, *address: int) -> "SamplingMetadata":
         return self._replace(sampling=self.sampling._replace(seed=seed_words(*address)))
 
 

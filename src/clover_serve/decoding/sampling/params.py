@@ -58,7 +58,7 @@ class GenerationConfig:
     think_end_id: int | None
 
     @classmethod
-    def read(cls, fields: JsonFields, config: TargetConfig) -> "Defaults":
+    def read(cls, fields: JsonFields, config: TargetConfig) -> "GenerationConfig":
         # Clover's config.json names one stop id, and it is not the one that ends a turn.
         stop_ids = frozenset(fields.integers("eos_token_id", config.vocabulary) or config.stop_ids)
         think_end_ids = fields.integers("dllm_think_end_token_id", config.vocabulary)
@@ -116,7 +116,7 @@ class ResolvedParams:
     @classmethod
     def resolve(
         cls, request: Request, defaults: GenerationConfig, vocabulary: int, context: int
-    ) -> "Settings":
+    ) -> "ResolvedParams":
         check_prompt(request.prompt, vocabulary, context)
         for token, bias in request.logit_bias:
             within("logit_bias", token, None, 0, vocabulary - 1)

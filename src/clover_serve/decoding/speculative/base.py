@@ -16,22 +16,22 @@ class TargetRows(NamedTuple):
 
     tokens: mx.array  # int32 [rows]
     final: mx.array  # [rows, hidden]: after the last norm
-    taps: mx.array | None  # [rows, taps * hidden]
+    aux_hidden: mx.array | None  # [rows, taps * hidden]
 
     @classmethod
-    def of(cls, tokens: mx.array, output: ForwardOutput) -> "Rows":
+    def of(cls, tokens: mx.array, output: ForwardOutput) -> "TargetRows":
         assert output.final is not None
-        return cls(tokens, output.final, output.taps)
+        return cls(tokens, output.final, output.aux_hidden)
 
     @classmethod
-    def joined(cls, runs: list["TargetRows"]) -> "Rows":
-        taps = [run.taps for run in runs if run.taps is not None]
+    def joined(cls, runs: list["TargetRows"]) -> "TargetRows":
+        aux_hidden = [run.aux_hidden for run in runs if run.aux_hidden is not None]
         tokens, final = join_rows([run.tokens for run in runs]), join_rows([run.final for run in runs])
-        return cls(tokens, final, join_rows(taps) if taps else None)
+        return cls(tokens, final, join_rows(aux_hidden) if aux_hidden else None)
 
-    def between(self, start: int, end: int) -> "Rows":
-        taps = None if self.taps is None else self.taps[start:end]
-        return TargetRows(self.tokens[start:end], self.final[start:end], taps)
+    def between(self, start: int, end: int) -> "TargetRows":
+        aux_hidden = None if self.aux_hidden is None else self.aux_hidden[start:end]
+        return TargetRows(self.tokens[start:end], self.final[start:end], aux_hidden)
 
 
 class Drafter:
@@ -46,7 +46,7 @@ class Drafter:
         """If the guess reads the target's caches, wait for it. A verify that began sooner would copy them."""
 
     def attach(self, seq: Sequence) -> None:
-        """Told where the sequence starts: at `seq.prefilled`, with any `seq.notes` that were taken there."""
+        """Told where the sequence starts: at `seq.prefilled`, with any `seq.drafter_state` that were taken there."""
 
     def drafter_state(self, length: int) -> DrafterState:
         """What `attach` would need at `length`, which the drafter has just reached."""

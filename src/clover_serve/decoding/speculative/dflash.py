@@ -60,12 +60,12 @@ class DFlashDrafter(BlockDrafter):
 
     def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         """Rows that will have left every window by the horizon are skipped."""
-        assert rows.taps is not None
+        assert rows.aux_hidden is not None
         self.make_room(horizon, horizon)
         firsts, end = [max(context.first, start) for context in self.contexts], start + rows.tokens.size
         if (earliest := min(firsts)) >= end:
             return
-        shared = self.network.context(rows.taps[earliest - start :])
+        shared = self.network.context(rows.aux_hidden[earliest - start :])
         for span, (context, first) in enumerate(zip(self.contexts, firsts, strict=True)):
             if first < end:
                 context.take_chunk(
@@ -73,9 +73,9 @@ class DFlashDrafter(BlockDrafter):
                 )
 
     def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
-        assert rows.taps is not None
+        assert rows.aux_hidden is not None
         self.make_room(seq.least_position, seq.most_position)
-        windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.taps, seq.state.length)
+        windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.aux_hidden, seq.state.length)
         for context, window in zip(self.contexts, windows, strict=True):
             context.window = window
         return windows

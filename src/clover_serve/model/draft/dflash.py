@@ -63,10 +63,10 @@ class DFlash:
     full_head: Head
     trimmed_head: Head
 
-    def context(self, taps: mx.array) -> mx.array:
+    def context(self, aux_hidden: mx.array) -> mx.array:
         """What every layer makes its keys and values of. A row depends on its own taps alone."""
         return self.kernels.add_norm(
-            self.kernels.linear(taps, self.fc), None, self.hidden_norm, self.config.eps
+            self.kernels.linear(aux_hidden, self.fc), None, self.hidden_norm, self.config.eps
         )[1]
 
     def remember(self, span: int, window: Window, context: mx.array, position: mx.array) -> Window:
@@ -75,9 +75,9 @@ class DFlash:
         fresh = self.kernels.split_context(projected, position, keys.key_norms, periods, self.config.eps)
         return window.written(fresh, position)
 
-    def absorb(self, windows: list[Window], taps: mx.array, position: mx.array) -> list[Window]:
+    def absorb(self, windows: list[Window], aux_hidden: mx.array, position: mx.array) -> list[Window]:
         """Add the taps of the rows from `position` on."""
-        context = self.context(taps)
+        context = self.context(aux_hidden)
         return [self.remember(span, window, context, position) for span, window in enumerate(windows)]
 
     def run(self, segments: Sequence[Segment]) -> list[ForwardOutput]:

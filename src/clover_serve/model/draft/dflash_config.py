@@ -64,7 +64,7 @@ class DFlashConfig:
     full_causal: bool  # and in the others
     block_size: int  # the anchor included
     mask_id: int
-    taps: tuple[int, ...]  # the target layers whose outputs it reads
+    aux_layers: tuple[int, ...]  # the target layers whose outputs it reads
 
     @property
     def layers(self) -> int:
@@ -88,9 +88,9 @@ class DFlashConfig:
             full_causal=fields.flag("is_causal", fields.flag("causal", False)),
             block_size=fields.integer("block_size", least=2),
             mask_id=fields.integer("mask_token_id", least=0),
-            taps=fields.integers("target_layer_ids", below=len(target.full_attention)),
+            aux_layers=fields.integers("target_layer_ids", below=len(target.full_attention)),
         )
-        fields.require(bool(config.taps), "target_layer_ids", "a list of layers")
+        fields.require(bool(config.aux_layers), "target_layer_ids", "a list of layers")
         fields.require(config.block_size <= MAX_STEP_ROWS, "block_size", f"at most {MAX_STEP_ROWS}")
         fields.require(config.mask_id < target.vocabulary, "mask_token_id", "below vocab_size")
         return config
