@@ -60,7 +60,7 @@ TOOLS = [
 
 
 @dataclass(frozen=True)
-class Reply:
+class AgentReply:
     message: Json
     tokens: list[int]
     prompt_tokens: int
@@ -73,7 +73,7 @@ class Turn:
     """One answered request. Memory is in bytes, as it stood after the reply."""
 
     kind: str
-    reply: Reply
+    reply: AgentReply
     old_tokens: int  # how much of its prompt the server had computed for this conversation
     prefix_cache: float
     memory: float
@@ -84,7 +84,9 @@ class Turn:
         return self.reply.cached_tokens < self.old_tokens - TURN_OPENING
 
 
-def chat(server: Endpoint, body: Json, hang_up: Literal["prompt", "reply"] | None = None) -> Reply | None:
+def chat(
+    server: Endpoint, body: Json, hang_up: Literal["prompt", "reply"] | None = None
+) -> AgentReply | None:
     """A streamed chat completion. With `hang_up`, None: the connection closes during the prompt or the reply."""
     body = {"max_tokens": REPLY_TOKENS, "thinking_budget": THINKING_TOKENS, "seed": 0, **body}
     body |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
@@ -110,7 +112,7 @@ def chat(server: Endpoint, body: Json, hang_up: Literal["prompt", "reply"] | Non
                 return None
     usage = chunk["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return Reply(message, tokens, usage["prompt_tokens"], cached, first_token)
+    return AgentReply(message, tokens, usage["prompt_tokens"], cached, first_token)
 
 
 def add_delta(message: Json, delta: Json) -> None:
@@ -132,7 +134,7 @@ def gauges(server: Endpoint) -> dict[str, float]:
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 
-class Agent:
+class ScriptedAgent:
     """The client: it holds the history, and knows from the tokens alone what each request should find cached."""
 
     def __init__(self, server: Endpoint, system_tokens: int) -> None:
@@ -226,7 +228,7 @@ class Agent:
 
 def replay(server: Endpoint, turns: int, tokens: int) -> Iterator[Turn]:
     """`turns` turns that grow to `tokens` tokens, a compaction, and a few turns more."""
-    agent = Agent(server, system_tokens=tokens // 10)
+    agent = ScriptedAgent(server, system_tokens=tokens // 10)
     for number in range(1, turns + 1):
         left = tokens - len(agent.tokenize(agent.body()))
         share = left / max(turns - number, 1) * (agent.rng.uniform(0.2, 1.8) if number < turns - 2 else 1)

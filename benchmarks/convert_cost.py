@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from clover_serve.convert.writing import Piece, Slot, as_json, write_pack
+from clover_serve.convert.writing import Piece, TensorSpec, as_json, write_pack
 from random_pack import plan
 
 CONVERT = """
@@ -45,7 +45,7 @@ def checkpoint_shapes(config: plan.Config) -> Iterator[tuple[str, tuple[int, ...
 
 def random_piece(name: str, shape: tuple[int, ...]) -> Piece:
     starts = range(math.prod(shape), 0, -len(NOISE))
-    return Piece({name: Slot("BF16", shape)}, lambda: ({name: NOISE[:left]} for left in starts))
+    return Piece({name: TensorSpec("BF16", shape)}, lambda: ({name: NOISE[:left]} for left in starts))
 
 
 def count_weights(config: plan.Config) -> int:

@@ -96,23 +96,23 @@ def placed(exchange: tasks.Exchange, setting: str, rng: Random) -> tasks.Exchang
     return exchange
 
 
-def cell(marked: list[tuple[bool, Timings]], mode: str) -> str:
+def cell(graded: list[tuple[bool, Timings]], mode: str) -> str:
     # Outside diffusion, the first token comes from the prompt's pass and not from a cycle.
-    tokens = sum(timings.predicted_n - (mode != "diffusion") for _, timings in marked)
-    cycles = sum(timings.cycles for _, timings in marked)
+    tokens = sum(timings.predicted_n - (mode != "diffusion") for _, timings in graded)
+    cycles = sum(timings.cycles for _, timings in graded)
     return f"{sum(right for right, _ in marked) / len(marked):.1%}, {tokens / cycles:.2f}"
 
 
 def column(chat: Chat, mode: str, problems: dict[str, list[tasks.Exchange]]) -> list[str]:
     """A cell for each task, and one for all. Each mode has its own engine, so that none meets another's cache."""
-    marked: dict[str, list[tuple[bool, Timings]]] = {task: [] for task in problems}
+    graded: dict[str, list[tuple[bool, Timings]]] = {task: [] for task in problems}
     for task, exchanges in problems.items():
         for exchange in exchanges:
             answer = chat.answer(exchange, **MODES[mode])
-            marked[task].append((answer.message == exchange.reply, answer.timings))
+            graded[task].append((answer.message == exchange.reply, answer.timings))
     chat.engine.close()
-    everything = [mark for restore_positions in marked.values() for mark in restore_positions]
-    return [cell(restore_positions, mode) for restore_positions in (*marked.values(), everything)]
+    everything = [result for results in graded.values() for result in results]
+    return [cell(results, mode) for results in (*graded.values(), everything)]
 
 
 def main() -> None:

@@ -68,13 +68,13 @@ def chunk_scratch(plan: MemoryPlan, start: int, end: int, kv_bits: int | None = 
     modes = metal_graph.true_shape()
     target, evaluations = modes.target, []
 
-    def note(*trees: Any) -> None:
+    def record(*trees: Any) -> None:
         evaluations.append(list(launch_count._arrays(trees)))
 
     def outputs() -> list[mx.array]:
-        with mock.patch.multiple(mx, eval=note, async_eval=note):
+        with mock.patch.multiple(mx, eval=record, async_eval=record):
             output = run_alone(prefill(seq, drafter, end, LAST_ROW))
-        note(output.logits, seq.state.arrays, seq.points[0].arrays)
+        record(output.logits, seq.state.arrays, seq.points[0].arrays)
         return [array for arrays in evaluations for array in arrays]
 
     with (

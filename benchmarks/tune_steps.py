@@ -49,8 +49,10 @@ def main() -> None:
         trainer = Trainer(options, samples, Recipe(epochs=100, rank=32), work)
         trained = sum(array.size for array in trainer.state["changes"].values())
         print(f"{trained / 1e6:.1f} M trained values, over {trainer.student.tokens.size} rows of the head.")
-        deal = trainer.dealer.step
-        trainer.dealer.step = lambda step: deal(0)[: args.passes]  # the same blocks, so the loss must fall
+        batches_of = trainer.sampler.step
+        trainer.sampler.step = lambda step: batches_of(0)[
+            : args.passes
+        ]  # the same blocks, so the loss must fall
         for step in range(args.steps):
             start, loss = time.perf_counter(), trainer.step()
             print(f"Step {step + 1}: loss {loss:.4f}, {time.perf_counter() - start:.1f} s", flush=True)

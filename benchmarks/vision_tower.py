@@ -45,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
     width, height = map(int, args.size.split("x"))
     rows, columns = grid(height, width, ImageRules(32, 64, DEFAULT_TOKENS))
-    picture = Image.of(rows, columns, np.random.default_rng(0).bytes(rows * columns * 32 * 32 * 3))
+    image = Image.of(rows, columns, np.random.default_rng(0).bytes(rows * columns * 32 * 32 * 3))
 
     kernels = start_kernels(EngineOptions(Path()))
     tower = build_tower(VisionConfig(depth=args.depth, **QWEN), DenseTensors(), kernels)
@@ -53,7 +53,7 @@ def main() -> None:
         mx.eval(array)
     mx.clear_cache()
     mx.reset_peak_memory()
-    resting, work, times = mx.get_active_memory(), tower.encode(picture), [time.perf_counter()]
+    resting, work, times = mx.get_active_memory(), tower.encode(image), [time.perf_counter()]
     try:
         while True:
             next(work)
@@ -67,7 +67,7 @@ def main() -> None:
         f"time     {times[-1] - times[0]:.2f} s, in {len(times) - 1} pieces of {max(np.diff(times)):.3f} s or less"
     )
     print(f"weights  {sum(array.nbytes for array in weights) / 1e6:.0f} MB")
-    used, planned = mx.get_peak_memory() - resting, tower.scratch(picture.tokens)
+    used, planned = mx.get_peak_memory() - resting, tower.scratch(image.tokens)
     print(f"scratch  {used / 1e6:.0f} MB at its peak, of {planned / 1e6:.0f} MB planned")
     print(f"process  {memory_use().peak / 1e6:.0f} MB at its peak")
 

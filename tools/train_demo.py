@@ -36,12 +36,12 @@ def main() -> None:
     torch.set_num_threads(1)
     args.work.mkdir(parents=True, exist_ok=True)
     vocabulary = build_vocabulary()
-    twin = fitting.fit(vocabulary, args.seed, args.work / f"model-{args.seed}.pt")
+    model = fitting.fit(vocabulary, args.seed, args.work / f"model-{args.seed}.pt")
     with tempfile.TemporaryDirectory() as scratch:
         print(
-            f"The twin and the product agree to {pack.check(twin, vocabulary, Path(scratch)):.1g} in their logits."
+            f"PyTorch and the product agree to {pack.check(model, vocabulary, Path(scratch)):.1g} in their logits."
         )
-    pack.write(twin, vocabulary, args.out / "model")
+    pack.write(model, vocabulary, args.out / "model")
     drafter.fit_drafter(args.out / "model", args.out / "drafter", drafter.MIX, args.prompts, 1.1, args.seed)
     minutes, cpu_minutes = (time.monotonic() - started) / 60, time.process_time() / 60
     print(f"Wrote {args.out} in {minutes:.1f} minutes ({cpu_minutes:.1f} of CPU).")

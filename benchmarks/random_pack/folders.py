@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from random_pack import plan
-from random_pack.values import Quantized, bfloat16_bits, draw
+from random_pack.values import RandomQuantized, bfloat16_bits, draw
 
 SHARD_BYTES = 5 * 2**30
 HEADER_BLOCK = 16 * 1024
@@ -95,7 +95,7 @@ def _write_safetensors(path: Path, parameters: list[plan.Parameter], seed: int, 
 def _arrays(parameters: list[plan.Parameter], seed: int) -> Iterator[np.ndarray]:
     for parameter in parameters:
         value = draw(parameter, seed)
-        if isinstance(value, Quantized):
+        if isinstance(value, RandomQuantized):
             yield from (value.codes, bfloat16_bits(value.scales), bfloat16_bits(value.biases))
         else:
             yield bfloat16_bits(value)

@@ -107,7 +107,7 @@ def generation_config() -> Config:
 def drafter_config(target: Config) -> Config:
     """DFlash2, its taps moved to the same depths of a shorter target. Under 8 layers, some coincide."""
     layers = target["num_hidden_layers"]
-    taps = sorted({tap * layers // TRUE_LAYERS for tap in (1, 6, 11, 16, 22, 27, 32, 37)})
+    aux_layers = sorted({layer * layers // TRUE_LAYERS for layer in (1, 6, 11, 16, 22, 27, 32, 37)})
     return {
         "architectures": ["DFlash2DraftModel"],
         "model_type": "qwen3",
@@ -132,7 +132,7 @@ def drafter_config(target: Config) -> Config:
         "dflash_config": {
             "block_size": 8,
             "mask_token_id": 248077,
-            "target_layer_ids": taps,
+            "target_layer_ids": aux_layers,
             "conv_group_size": 16,
             "conv_kernel_size": 2,
             "selector_rank": 256,

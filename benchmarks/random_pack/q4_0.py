@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from random_pack import plan
-from random_pack.values import Quantized, draw
+from random_pack.values import RandomQuantized, draw
 
 BLOCK, BLOCK_BYTES = 32, 18
 
@@ -74,8 +74,8 @@ def _tensors(config: plan.Config) -> Iterator[tuple[str, str, plan.Parameter]]:
             yield (f"blk.{layer[1]}.{role}" if layer else role), role, parameter
 
 
-def _encode(value: np.ndarray | Quantized, role: str) -> np.ndarray:
-    if isinstance(value, Quantized):
+def _encode(value: np.ndarray | RandomQuantized, role: str) -> np.ndarray:
+    if isinstance(value, RandomQuantized):
         if value.bits == 4:
             return _q4_0_blocks(value)
         return (value.codes.astype(np.float32) - 128) * np.repeat(value.scales, plan.GROUP, axis=-1)
@@ -85,7 +85,7 @@ def _encode(value: np.ndarray | Quantized, role: str) -> np.ndarray:
     return value + 1 if zero_centred else value
 
 
-def _q4_0_blocks(value: Quantized) -> np.ndarray:
+def _q4_0_blocks(value: RandomQuantized) -> np.ndarray:
     """MLX puts neighbours in one byte; Q4_0 puts values j and j + 16 there, after the block's scale."""
     halves = value.codes.reshape(-1, 16).view(np.uint64)  # [blocks, values 0-15 | values 16-31]
     first, second, low = halves[:, 0], halves[:, 1], np.uint64(0x0F0F0F0F0F0F0F0F)

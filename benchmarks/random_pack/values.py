@@ -10,7 +10,7 @@ from random_pack.plan import GROUP, Parameter
 
 
 @dataclass(frozen=True)
-class Quantized:
+class RandomQuantized:
     """A value is scale * (code - middle code). That is both an MLX affine group and two Q4_0 blocks."""
 
     codes: np.ndarray  # uint8 [..., columns * bits / 8], the first code in the low bits
@@ -22,7 +22,7 @@ class Quantized:
         return self.scales * np.float32(-(2 ** (self.bits - 1)))
 
 
-def draw(parameter: Parameter, seed: int) -> np.ndarray | Quantized:
+def draw(parameter: Parameter, seed: int) -> np.ndarray | RandomQuantized:
     """Codes and scales, or float32 values that are exact in bfloat16."""
     rng = np.random.default_rng([seed, zlib.crc32(parameter.name.encode())])
     if parameter.bits is None:
@@ -32,7 +32,7 @@ def draw(parameter: Parameter, seed: int) -> np.ndarray | Quantized:
     # Uniform codes average half a step below the middle; scales of either sign keep that from adding up.
     jitter = rng.random((*rows, columns // GROUP), np.float32) - 0.5
     scales = (jitter + np.copysign(np.float32(0.75), jitter)) * (parameter.std * 12**0.5 / 2**parameter.bits)
-    return Quantized(words.view(np.uint8).reshape(*rows, -1), _cut(scales), parameter.bits)
+    return RandomQuantized(words.view(np.uint8).reshape(*rows, -1), _cut(scales), parameter.bits)
 
 
 def bfloat16_bits(values: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from clover_serve.convert import writing
-from clover_serve.convert.writing import Piece, Slot, write_pack
+from clover_serve.convert.writing import Piece, TensorSpec, write_pack
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import open_tensors
 
@@ -33,13 +33,15 @@ def write(out, made=None, fail=None, recipe="a"):
                 if fail and (n, index) == (3, 2):
                     fail()
                 yield {f"half.{n}": row, f"bits.{n}": row.view(np.uint32)}
-            result.notes["n"] = n
+            result.stats["n"] = n
 
-        result = Piece({f"half.{n}": Slot("BF16", (6, 8)), f"bits.{n}": Slot("U32", (6, 8))}, rows)
+        result = Piece(
+            {f"half.{n}": TensorSpec("BF16", (6, 8)), f"bits.{n}": TensorSpec("U32", (6, 8))}, rows
+        )
         return result
 
     pieces = [piece(n) for n in range(4)]
-    findings = lambda: {"notes": [piece.notes["n"] for piece in pieces]}  # noqa: E731
+    findings = lambda: {"notes": [piece.stats["n"] for piece in pieces]}  # noqa: E731
     write_pack(out, pieces, {"config.json": b"{}"}, {"recipe": recipe}, findings)
 
 

@@ -128,13 +128,13 @@ def test_the_script_still_makes_the_bundled_tokenizer_and_template():
     assert TEMPLATE.read_text() == (MODEL / "chat_template.jinja").read_text()
 
 
-def test_the_twin_that_is_trained_gives_the_products_logits(tmp_path):
+def test_the_torch_model_that_is_trained_gives_the_products_logits(tmp_path):
     torch = pytest.importorskip("torch", reason="only training the demo needs PyTorch")
-    from tools.demo import pack, twin
+    from tools.demo import pack, torch_model
 
     torch.manual_seed(0)
     vocabulary = build_vocabulary()
-    model = twin.Twin(vocabulary)
+    model = torch_model.TorchModel(vocabulary)
     for parameter in model.parameters():  # some start at zero, which would hide a mistake in their use
         parameter.data += 0.05 * torch.randn_like(parameter)
     assert pack.check(model, vocabulary, tmp_path) <= pack.TOLERANCE

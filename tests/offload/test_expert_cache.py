@@ -27,7 +27,7 @@ from clover_serve.offload import extents
 from clover_serve.offload.cache import ExpertCache
 from clover_serve.offload.on_demand import ExpertSizes, read_on_demand
 from clover_serve.offload.reader import ExpertReader
-from clover_serve.offload.slots import NOWHERE, Slots
+from clover_serve.offload.slots import NO_SLOT, SlotTable
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.tensors import arrays_in
@@ -48,10 +48,10 @@ def on_demand(folder, slots, backend=REFERENCE, dtype="auto"):
 def logits(target, prompt=PROMPT[:33], steps=((5,), (9, 70), (11,), (5, 6, 7, 8), (200,))):
     """A chunk and verifies, none of them evaluated until all have been run."""
     state = target.new_state(256)
-    traces = [run(target, state, "chunk", prompt, 0)]
-    state.commit_chunk(traces[0], len(prompt))
-    traces += [run(target, state, "step", tokens, len(prompt)) for tokens in steps]
-    return np.array(mx.concatenate([output.logits for output in traces]).astype(mx.float32))
+    outputs = [run(target, state, "chunk", prompt, 0)]
+    state.commit_chunk(outputs[0], len(prompt))
+    outputs += [run(target, state, "step", tokens, len(prompt)) for tokens in steps]
+    return np.array(mx.concatenate([output.logits for output in outputs]).astype(mx.float32))
 
 
 @pytest.mark.parametrize(
@@ -187,8 +187,8 @@ def test_a_harmed_file_is_named_and_leaves_nothing_in_the_cache(tmp_path, monkey
     with pytest.raises(CloverError, match=rf"{folder}/model-0000\d-of-00002.safetensors .* restart"):
         run(target, target.new_state(256), "chunk", PROMPT[:rows], 0)
     for ours, theirs in zip(target.layers, resident.layers, strict=True):
-        for expert in np.flatnonzero(ours.mlp.slots.place != NOWHERE).tolist():
-            slot = int(ours.mlp.slots.place[expert])
+        for expert in np.flatnonzero(ours.mlp.slots.slot_of != NO_SLOT).tolist():
+            slot = int(ours.mlp.slots.slot_of[expert])
             assert mx.array_equal(ours.mlp.down.weight[slot], theirs.mlp.down.weight[expert])
     if harm is unreadable:
         monkeypatch.undo()
@@ -255,21 +255,21 @@ def test_dear_reads_narrow_the_verify_and_are_not_learnt_twice():
 
 @given(st.integers(1, 9), st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=12), max_size=12))
 def test_a_slot_holds_one_expert_and_what_fits_is_all_held(count, passes):
-    slots = Slots(10, count)
+    slots = SlotTable(10, count)
     for experts in passes:
         ids = np.array(experts)[:, None]
-        wanted, before = slots.note(ids, np.ones(ids.shape, bool)), slots.place.copy()
+        wanted, before = slots.record(ids, np.ones(ids.shape, bool)), slots.slot_of.copy()
         entering, places = slots.make_room(wanted)
         assert set(entering) <= set(wanted)
-        assert ((slots.place == before) | (slots.place == NOWHERE)).all()
-        slots.place[entering] = places
-        taken = slots.place[slots.place != NOWHERE]
-        assert len(set(taken)) == len(taken) >= (before != NOWHERE).sum()
+        assert ((slots.slot_of == before) | (slots.slot_of == NO_SLOT)).all()
+        slots.slot_of[entering] = places
+        taken = slots.slot_of[slots.slot_of != NO_SLOT]
+        assert len(set(taken)) == len(taken) >= (before != NO_SLOT).sum()
         assert taken.max() < count
-        assert wanted.size > count or (slots.place[wanted] != NOWHERE).all()
+        assert wanted.size > count or (slots.slot_of[wanted] != NO_SLOT).all()
 
 
 def test_a_long_prompt_leaves_the_experts_that_its_end_used_most():
-    slots, ids = Slots(10, 2), np.array([0, 1] * 200 + [2, 3, 2, 3, 4] * 20)[:, None]
-    entering, _ = slots.make_room(slots.note(ids, np.ones(ids.shape, bool)))
+    slots, ids = SlotTable(10, 2), np.array([0, 1] * 200 + [2, 3, 2, 3, 4] * 20)[:, None]
+    entering, _ = slots.make_room(slots.record(ids, np.ones(ids.shape, bool)))
     assert sorted(entering) == [2, 3]

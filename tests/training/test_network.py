@@ -14,8 +14,8 @@ from clover_serve.model.draft.dflash import DraftState
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
 from clover_serve.training.batches import make_batch
-from clover_serve.training.network import Forward
-from clover_serve.training.objective import mark
+from clover_serve.training.network import DrafterForward
+from clover_serve.training.objective import score_drafts
 from clover_serve.training.samples import Sample
 from clover_serve.training.student import Student
 from tests.support.paths import DRAFTERS_MINI
@@ -29,7 +29,7 @@ NO_PENALTIES = mx.array([0.0, 0.0, 1.0])
 class Unrounded(Sample):
     """Holds float32 taps where the path would be, as the vectors were made with those."""
 
-    def taps(self, start, end):
+    def aux_hidden(self, start, end):
         return self.path[start:end]
 
 
@@ -39,8 +39,8 @@ def samples():
     for name in ("short", "long"):
         case = qwen_sequence(name)
         tokens = case["prompt_ids"] + case["greedy_ids"]
-        taps = run(target, target.new_state(4096), "chunk", tokens, 0).aux_hidden
-        made[name] = Unrounded(taps, np.array(tokens, dtype=np.int32), len(case["prompt_ids"]))
+        aux_hidden = run(target, target.new_state(4096), "chunk", tokens, 0).aux_hidden
+        made[name] = Unrounded(aux_hidden, np.array(tokens, dtype=np.int32), len(case["prompt_ids"]))
     return made
 
 
@@ -68,7 +68,7 @@ def test_one_padded_pass_gives_the_authors_logits_for_every_block(samples):
         for name in samples
     }
     batch = make_batch(student, samples.values(), [anchors_of(each.values()) for each in cycles.values()])
-    hidden = Forward(student, student.no_changes(4, 0), batch).hidden()
+    hidden = DrafterForward(student, student.initial_deltas(4, 0), batch).hidden()
     for row, name in enumerate(samples):
         assert len(cycles[name]) > 1
         for block, index in enumerate(cycles[name]):
@@ -85,7 +85,7 @@ def test_the_accepted_drafts_are_those_of_the_authors_free_runs(samples):
             c for c in CASES["free_run"]["dflash2"][name] if c["anchor_position"] + 8 <= sample.tokens.size
         ]
         batch = make_batch(student, [sample], [anchors_of(cycles)])
-        accepted = mark(student, student.no_changes(4, 0), batch, NO_PENALTIES).accepted
+        accepted = score_drafts(student, student.initial_deltas(4, 0), batch, NO_PENALTIES).accepted
         assert accepted[0].tolist() == [cycle["accepted"] for cycle in cycles]
         assert accepted.max() > 1
 
@@ -98,17 +98,17 @@ def test_a_saved_drafter_serves_the_chains_that_training_saw(samples, tmp_path, 
     sample, penalties = samples["long"], mx.array([0.9, 0.3, 1.05])
     student = student_of([sample], base)
     student.stored_types = dict.fromkeys(student.stored_types, mx.float32)
-    changes = {
+    deltas = {
         name: array + 0.05 * mx.random.normal(array.shape, key=mx.random.key(index))
-        for index, (name, array) in enumerate(student.no_changes(rank, 0).items())
+        for index, (name, array) in enumerate(student.initial_deltas(rank, 0).items())
     }
-    student.save(changes, tmp_path / "saved")
+    student.save(deltas, tmp_path / "saved")
     network = open_checkpoint(QWEN, drafter=tmp_path / "saved").drafter
 
     sampling = SamplingArrays(mx.array([0.0, 0, 1, 0]), penalties, mx.zeros(2, mx.uint32))
     anchors = np.array(sample.anchors[:-7:3], dtype=np.int32)
     batch = make_batch(student, [sample], [anchors])
-    hidden = Forward(student, changes, batch).hidden()
+    hidden = DrafterForward(student, deltas, batch).hidden()
     served = []
     for block, position in enumerate(anchors.tolist()):
         output = served_block(network, sample, position)
@@ -121,17 +121,19 @@ def test_a_saved_drafter_serves_the_chains_that_training_saw(samples, tmp_path, 
         served.append(
             int(np.cumprod(np.array(chain.tokens) == sample.tokens[position : position + 8]).sum()) - 1
         )
-    assert mark(student, changes, batch, penalties).accepted[0].tolist() == served
-    assert mark(student, changes, batch, NO_PENALTIES).accepted[0].tolist() != served
+    assert score_drafts(student, deltas, batch, penalties).accepted[0].tolist() == served
+    assert score_drafts(student, deltas, batch, NO_PENALTIES).accepted[0].tolist() != served
 
 
 def test_drafts_past_the_end_of_a_reply_and_padding_cost_nothing(samples):
     student, short = student_of(samples.values()), samples["short"]
-    changes, last = student.no_changes(4, 0), np.array(short.anchors[-1:], dtype=np.int32)
+    deltas, last = student.initial_deltas(4, 0), np.array(short.anchors[-1:], dtype=np.int32)
     alone = make_batch(student, [short], [last])
     assert alone.real.tolist() == [[[True] + [False] * 6]]
     padded = make_batch(
         student, [short, samples["long"]], [last, np.array(samples["long"].anchors[::9], np.int32)]
     )
     padded = padded._replace(real=padded.real & mx.array([True, False])[:, None, None])
-    assert_close(*(mark(student, changes, batch, mx.array([0.9, 0, 1.05])).loss for batch in (alone, padded)))
+    assert_close(
+        *(score_drafts(student, deltas, batch, mx.array([0.9, 0, 1.05])).loss for batch in (alone, padded))
+    )

@@ -69,12 +69,14 @@ def test_a_better_drafter_is_installed_and_an_interrupted_run_ends_the_same(
     tune, model, drafter, home, monkeypatch, capsys
 ):
     original = contents(drafter)
-    trained, judged = spy(monkeypatch, Teacher, "record"), spy(monkeypatch, Teacher, "tokens_per_cycle")
+    trained, measured = spy(monkeypatch, Teacher, "record"), spy(monkeypatch, Teacher, "tokens_per_cycle")
     steps = spy(monkeypatch, Trainer, "step")
     assert tune() == 0
     installed = tuned_drafter(model, drafter)
     assert f"--drafter {installed}" in capsys.readouterr().out
-    assert judged[0] == judged[1] and len({*trained, *judged[0]}) == len(trained) + len(judged[0]) == 10
+    assert (
+        measured[0] == measured[1] and len({*trained, *measured[0]}) == len(trained) + len(measured[0]) == 10
+    )
     assert contents(drafter) == original
     assert [path.name for path in (home / "tuning").iterdir()] == ["lock"]
     before, after = served(model, drafter), served(model, installed)

@@ -29,7 +29,7 @@ MOST_REPEATS = 500
 
 
 @dataclass(frozen=True)
-class Sample:
+class TokenizedExchange:
     task: str
     tokens: list[int]  # the prompt and the whole reply
     prompt: int  # its length
@@ -37,7 +37,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Batch:
+class DemoBatch:
     tasks: list[str]
     tokens: torch.Tensor  # [batch, rows + blocks * size]
     targets: torch.Tensor  # the same
@@ -59,18 +59,20 @@ class Batcher:
             vocabulary.id(token) for token in (START, END, MASK, "user", "tools", "<tool_response>")
         )
 
-    def sample(self, exchange: tasks.Exchange) -> Sample:
+    def sample(self, exchange: tasks.Exchange) -> TokenizedExchange:
         whole = Conversation((*exchange.messages, exchange.reply), exchange.tools)
         tokens = list(self.template.encode(whole).tokens)
         *_, opening, _ = (index for index, token in enumerate(tokens) if token == self.start)
         tokens = tokens[: tokens.index(self.end, opening) + 1]
         prompt = opening + (5 if exchange.thinking else 7)
         cut = exchange.task in RECITED and self.rng.random() < self.cut_share
-        return Sample(exchange.task, tokens, prompt, prompt + RECITED_TOKENS if cut else len(tokens) - 1)
+        return TokenizedExchange(
+            exchange.task, tokens, prompt, prompt + RECITED_TOKENS if cut else len(tokens) - 1
+        )
 
-    def batches(self, exchanges: list[tasks.Exchange], rows: int, previews: bool) -> Iterator[Batch]:
+    def batches(self, exchanges: list[tasks.Exchange], rows: int, previews: bool) -> Iterator[DemoBatch]:
         """Batches of about `rows` rows, each of samples that are about as long as each other."""
-        groups: list[list[Sample]] = [[]]
+        groups: list[list[TokenizedExchange]] = [[]]
         for sample in sorted(map(self.sample, exchanges), key=lambda sample: sample.rows):
             if sample.rows <= LONGEST:
                 if (len(groups[-1]) + 1) * sample.rows > rows:
@@ -81,7 +83,7 @@ class Batcher:
             [shape] = self.rng.choices(list(self.blocks), list(self.blocks.values()))
             yield self.batch(group, *(shape if previews else (0, 1)))
 
-    def batch(self, samples: list[Sample], blocks: int, size: int) -> Batch:
+    def batch(self, samples: list[TokenizedExchange], blocks: int, size: int) -> DemoBatch:
         rows = max(sample.rows for sample in samples)
         tokens, targets, starts = [], [], []
         for sample in samples:
@@ -103,11 +105,11 @@ class Batcher:
         gap, crowd = self.distances(samples, places)
         bias = crowd.masked_fill(~visible(first, rows, size), -math.inf)
         names = [sample.task for sample in samples]
-        return Batch(
+        return DemoBatch(
             names, torch.tensor(tokens), torch.tensor(targets), places + gap, bias, first, rows, size
         )
 
-    def block_start(self, sample: Sample, size: int) -> int:
+    def block_start(self, sample: TokenizedExchange, size: int) -> int:
         """Diffusion's blocks start at multiples of their size, and a speculative one anywhere."""
         return self.rng.randrange(sample.prompt, sample.rows + 1, size if self.rng.random() < 0.3 else 1)
 
@@ -119,7 +121,9 @@ class Batcher:
         known, share = rng.randrange(size - 1), rng.random() ** 2
         return [row == known or (row > known and rng.random() > share) for row in range(size)]
 
-    def distances(self, samples: list[Sample], places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def distances(
+        self, samples: list[TokenizedExchange], places: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Stand in for a long prompt: move an early part far back, and weigh it as if it were said many times.
 
         Returns what to add to the positions, and to attention's scores.
@@ -130,7 +134,7 @@ class Batcher:
         crowded = (places >= tools_end) & ~later
         return later * gap.long(), (later[:, :, None] & crowded[:, None, :]) * repeats.log()[..., None]
 
-    def distance(self, sample: Sample) -> tuple[float, float, float, float]:
+    def distance(self, sample: TokenizedExchange) -> tuple[float, float, float, float]:
         tokens, rng = sample.tokens, self.rng
         tools_end = tokens.index(self.end) if tokens[1] == self.tools else 0
         turns = [

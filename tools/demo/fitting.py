@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import tasks
-from .batches import IGNORED, POOL, RECITED, Batch, Batcher
-from .twin import Twin
+from .batches import IGNORED, POOL, RECITED, Batcher, DemoBatch
+from .torch_model import TorchModel
 from .vocabulary import Vocabulary
 
 
@@ -80,14 +80,14 @@ def orthogonal(x: Tensor) -> Tensor:
     return x
 
 
-class Tally:
+class TrainingStats:
     """How the twin did on batches before it learned from them."""
 
     def __init__(self) -> None:
         self.right: Counter[str] = Counter()
         self.seen: Counter[str] = Counter()
 
-    def add(self, batch: Batch, wanted: Tensor, right: Tensor) -> None:
+    def add(self, batch: DemoBatch, wanted: Tensor, right: Tensor) -> None:
         wrong = torch.zeros(batch.targets.numel(), dtype=torch.bool).index_put((wanted,), ~right)
         causal, masked = wrong.view_as(batch.targets).tensor_split([batch.rows], 1)
         self.seen.update(batch.tasks)
@@ -104,7 +104,7 @@ class Tally:
         )
 
 
-def stream(vocabulary: Vocabulary, seed: int, stage: Stage) -> Iterator[Batch]:
+def stream(vocabulary: Vocabulary, seed: int, stage: Stage) -> Iterator[DemoBatch]:
     rng = Random(seed)
     batcher = Batcher(vocabulary, rng, polishing=bool(stage.polished))
     mix = dict(zip(tasks.TAUGHT, stage.shares, strict=True))
@@ -113,47 +113,47 @@ def stream(vocabulary: Vocabulary, seed: int, stage: Stage) -> Iterator[Batch]:
         yield from batcher.batches(exchanges, BATCH_ROWS, previews=stage.preview > 0)
 
 
-def accumulate(twin: Twin, batch: Batch, stage: Stage, tally: Tally) -> None:
+def accumulate(model: TorchModel, batch: DemoBatch, stage: Stage, stats: TrainingStats) -> None:
     targets = batch.targets.flatten()
     wanted = (targets != IGNORED).nonzero()[:, 0]
-    loss, right = twin.loss(twin(batch, wanted), targets[wanted])
+    loss, right = model.loss(model(batch, wanted), targets[wanted])
     # A mask is worth less the more masks stand before it: speculation stops at the first miss.
     masks = (batch.targets[:, batch.rows :] != IGNORED).unflatten(1, (batch.starts.shape[1], batch.size))
     worth = [1 if task in stage.polished else stage.preview for task in batch.tasks]
     weights = torch.tensor(worth)[:, None] * 0.85 ** (masks.cumsum(-1) - 1).flatten(1)
     weights = torch.cat([torch.ones(len(weights), batch.rows), weights], 1).flatten()[wanted]
     (loss @ weights / BATCH_ROWS).backward()
-    tally.add(batch, wanted, right)
+    stats.add(batch, wanted, right)
 
 
-def fit(vocabulary: Vocabulary, seed: int, checkpoint: Path) -> Twin:
+def fit(vocabulary: Vocabulary, seed: int, checkpoint: Path) -> TorchModel:
     """Carries on from the checkpoint, if there is one."""
     torch.manual_seed(seed)
     torch.set_flush_denormal(True)
-    twin = Twin(vocabulary)
-    matrices = [p for p in twin.layers.parameters() if p.ndim == 2 and min(p.shape) >= 32]
-    others = [p for p in twin.parameters() if not any(p is matrix for matrix in matrices)]
+    model = TorchModel(vocabulary)
+    matrices = [p for p in model.layers.parameters() if p.ndim == 2 and min(p.shape) >= 32]
+    others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     muon, adam = Muon(matrices), torch.optim.Adam(others, betas=(0.9, 0.98), fused=True)
     done = 0
     if checkpoint.exists():
         done, weights, muon.momenta, moments = torch.load(checkpoint)
-        twin.load_state_dict(weights)
+        model.load_state_dict(weights)
         adam.load_state_dict(moments)
 
     while done < STEPS:
         *_, stage = (stage for stage in STAGES if stage.start <= done)
-        batches, tally = stream(vocabulary, seed * 10**6 + done, stage), Tally()
+        batches, stats = stream(vocabulary, seed * 10**6 + done, stage), TrainingStats()
         for step in range(done, done + STEPS_PER_REPORT):
-            twin.zero_grad()
+            model.zero_grad()
             for _ in range(BATCHES_PER_STEP):
-                accumulate(twin, next(batches), stage, tally)
-            torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0, foreach=True)
+                accumulate(model, next(batches), stage, stats)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
             pace = float(np.interp(step, list(PACE), list(PACE.values())))
             adam.param_groups[0]["lr"] = ADAM_RATE * pace
             adam.step()
             muon.step(MUON_RATE * pace)
         done, partial = done + STEPS_PER_REPORT, checkpoint.with_suffix(".part")
-        torch.save((done, twin.state_dict(), muon.momenta, adam.state_dict()), partial)
+        torch.save((done, model.state_dict(), muon.momenta, adam.state_dict()), partial)
         partial.replace(checkpoint)
-        print(f"step {done}/{STEPS}  {time.process_time():.0f} CPU s  {tally}", flush=True)
-    return twin
+        print(f"step {done}/{STEPS}  {time.process_time():.0f} CPU s  {stats}", flush=True)
+    return model

@@ -18,9 +18,9 @@ from clover_serve.model.state import int32
 from clover_serve.weights.checkpoint import Checkpoint
 
 from . import tasks
-from . import twin as shape
-from .batches import Batch, Batcher, layout, visible
-from .twin import Twin
+from . import torch_model as shape
+from .batches import Batcher, DemoBatch, layout, visible
+from .torch_model import TorchModel
 from .vocabulary import END, END_OF_TEXT, MASK, TEMPLATE, Vocabulary
 
 TOLERANCE = 2e-3
@@ -84,13 +84,13 @@ def generation_config(vocabulary: Vocabulary) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def tensors(twin: Twin) -> dict[str, torch.Tensor]:
-    embedding = twin.embed(torch.arange(len(twin.stem_of)))
+def tensors(model: TorchModel) -> dict[str, torch.Tensor]:
+    embedding = model.embed(torch.arange(len(model.stem_of)))
     named = {"model.embed_tokens.weight": embedding, "lm_head.weight": embedding}
-    for name, tensor in twin.state_dict().items():
+    for name, tensor in model.state_dict().items():
         if name.startswith(("layers.", "norm.")) and ".experts." not in name:
             named[f"model.{name}"] = tensor
-    for index, layer in enumerate(twin.layers):
+    for index, layer in enumerate(model.layers):
         name, experts = f"model.layers.{index}.mlp.experts", layer.mlp.experts
         named[f"{name}.gate_up_proj"] = torch.stack(
             [torch.cat([e.gate_proj.weight, e.up_proj.weight]) for e in experts]
@@ -99,9 +99,9 @@ def tensors(twin: Twin) -> dict[str, torch.Tensor]:
     return named
 
 
-def write(twin: Twin, vocabulary: Vocabulary, folder: Path, dtype: mx.Dtype = mx.bfloat16) -> None:
+def write(model: TorchModel, vocabulary: Vocabulary, folder: Path, dtype: mx.Dtype = mx.bfloat16) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    arrays = {name: mx.array(tensor.numpy()).astype(dtype) for name, tensor in tensors(twin).items()}
+    arrays = {name: mx.array(tensor.numpy()).astype(dtype) for name, tensor in tensors(model).items()}
     mx.save_safetensors(str(folder / "model.safetensors"), arrays)
     for name, values in ("config", config(vocabulary)), ("generation_config", generation_config(vocabulary)):
         (folder / f"{name}.json").write_text(json.dumps(values, indent=2) + "\n")
@@ -110,9 +110,9 @@ def write(twin: Twin, vocabulary: Vocabulary, folder: Path, dtype: mx.Dtype = mx
 
 
 @torch.no_grad()
-def check(twin: Twin, vocabulary: Vocabulary, scratch: Path) -> float:
+def check(model: TorchModel, vocabulary: Vocabulary, scratch: Path) -> float:
     """The largest difference between the twin's logits and the product's, on both pathways, in float32."""
-    write(twin, vocabulary, scratch, mx.float32)
+    write(model, vocabulary, scratch, mx.float32)
     checkpoint = Checkpoint.open(EngineOptions(scratch, dtype="float32"), Kernels(REFERENCE))
     checkpoint.read()
     target, rng = checkpoint.target, Random(0)
@@ -127,9 +127,9 @@ def check(twin: Twin, vocabulary: Vocabulary, scratch: Path) -> float:
     # The causal rows run on past the block's start, as they do in training. The block must not see them.
     tokens, starts = torch.tensor([sample.tokens + block]), torch.tensor([[len(prompt)]])
     sizes = starts, len(sample.tokens), len(block)
-    batch = Batch(["sort"], tokens, tokens, layout(*sizes), visible(*sizes).float().log(), *sizes)
+    batch = DemoBatch(["sort"], tokens, tokens, layout(*sizes), visible(*sizes).float().log(), *sizes)
     wanted = torch.cat([torch.arange(len(prompt)), len(sample.tokens) + torch.arange(len(block))])
-    logits = twin(batch, wanted) @ tensors(twin)["lm_head.weight"].T
+    logits = model(batch, wanted) @ tensors(model)["lm_head.weight"].T
     error = float(np.abs(np.concatenate([causal.logits, preview.logits]) - logits.numpy()).max())
     if not error <= TOLERANCE:
         raise SystemExit(f"The twin's logits differ from the product's by {error:.2g}.")

@@ -63,7 +63,7 @@ def source_code(characters: int) -> str:
     return text[:characters]
 
 
-class Ruler:
+class PromptSizer:
     """Learns from a server's own counts how much source code makes a prompt of a given length."""
 
     def __init__(self, overhead: int) -> None:

@@ -92,7 +92,7 @@ class _Run:
 
     def __init__(self, client: Client, plan: BenchPlan, report: Report, context: int | None) -> None:
         self.client, self.plan, self.report, self.context = client, plan, report, context
-        self.ruler = prompts.Ruler(overhead=0)
+        self.sizer = prompts.PromptSizer(overhead=0)
 
     def steps(self, subject: str, mode: str | None) -> Iterator[Step]:
         plan = self.plan
@@ -125,7 +125,7 @@ class _Run:
         except RefusedError:
             self.client.standard_only = True
             reply = self._chat(None, probe, GREEDY, 1)
-        self.ruler = prompts.Ruler(reply.prompt_tokens)
+        self.sizer = prompts.PromptSizer(reply.prompt_tokens)
         self._read(None, self._fitted(reply.prompt_tokens + PROBE_TOKENS, 1), 1)
         if self.plan.warm_up_prompt:
             # A guess from so short a probe can be a third out, so leave room for that.
@@ -166,7 +166,7 @@ class _Run:
     def _decode_in_context(self, row: Row, mode: str | None) -> None:
         if self._fits(row, self.plan.reply):
             extra = len(self.plan.task) - len(prompts.QUESTION)
-            reply = self._write(mode, SAMPLED, max(1, self.ruler.characters_for(row.size) - extra))
+            reply = self._write(mode, SAMPLED, max(1, self.sizer.characters_for(row.size) - extra))
             self._add_prefill(row, reply)
             self._add_decode(row, mode, reply)
 
@@ -209,10 +209,10 @@ class _Run:
         return self._chat(mode, prompts.conversation(self.plan.task, characters), settings, self.plan.reply)
 
     def _read(self, mode: str | None, size: int, max_tokens: int) -> tuple[list[Json], TimedReply]:
-        characters = self.ruler.characters_for(size)
+        characters = self.sizer.characters_for(size)
         messages = prompts.conversation(prompts.QUESTION, characters)
         reply = self._chat(mode, messages, SAMPLED, max_tokens)
-        self.ruler.learn(characters, reply.prompt_tokens)
+        self.sizer.learn(characters, reply.prompt_tokens)
         return messages, reply
 
     def _chat(self, mode: str | None, messages: list[Json], settings: Json, max_tokens: int) -> TimedReply:

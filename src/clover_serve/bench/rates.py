@@ -20,9 +20,9 @@ def decode_rate(reply: TimedReply) -> Rate:
 
     A reply with too few events for that is timed from its first event to its last, or else as a whole.
     """
-    marks = _tokens_so_far(reply)
-    window = [mark for mark in marks if HEAD_TOKENS <= mark[1] <= reply.tokens - TAIL_TOKENS]
-    for span in (window, marks):
+    arrivals = _tokens_so_far(reply)
+    window = [arrival for arrival in arrivals if HEAD_TOKENS <= arrival[1] <= reply.tokens - TAIL_TOKENS]
+    for span in (window, arrivals):
         if span and span[-1][0] > span[0][0]:
             (start, first), (end, last) = span[0], span[-1]
             return Rate((last - first) / (end - start))

@@ -61,9 +61,9 @@ class Report:
         notes = list(dict.fromkeys(note for row in self.rows for note in row.notes))
         cells = [["", "test", *(COLUMNS[name][0] for name in metrics), ""]]
         for row in self.rows:
-            marks = "".join(f"[{notes.index(note) + 1}]" for note in row.notes)
+            footnote_numbers = "".join(f"[{notes.index(note) + 1}]" for note in row.notes)
             title = TITLES[row.test].format(row.size)
-            cells.append([row.subject, title, *(_cell(row, name) for name in metrics), marks])
+            cells.append([row.subject, title, *(_cell(row, name) for name in metrics), footnote_numbers])
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         aligns = "<<" + ">" * len(metrics) + "<"
         lines = [

@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> None:
     from clover_serve.util.disk import amount
 
     recipe = RECIPES[args.recipe].changed(args.bits, args.expert_bits, args.head_bits)
-    shares = convert(args.source, args.out, recipe)
+    summaries = convert(args.source, args.out, recipe)
     print(f"{'KIND':14}{'BITS':>5}{'SIZE':>11}{'RMS ERROR':>11}")
-    for share in shares:
-        print(f"{share.kind:14}{share.bits:5}{amount(share.nbytes):>11}{share.error:11.2%}")
+    for row in summaries:
+        print(f"{row.kind:14}{row.bits:5}{amount(row.nbytes):>11}{row.error:11.2%}")
     print(f"Wrote {args.out}.")

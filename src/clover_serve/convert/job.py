@@ -23,7 +23,7 @@ from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.checkpoint import Checkpoint
 
-from .plan import Module, make_plan
+from .plan import QuantizedModule, make_plan
 from .recipe import GROUP_SIZE, ROUTER_BITS, QuantizationRecipe
 from .source import stored_tensors
 from .writing import as_json, check_destination, write_pack
@@ -37,7 +37,7 @@ CARRIED = re.compile(
 
 
 @dataclass(frozen=True)
-class Share:
+class KindSummary:
     """One kind of matrix in the finished pack. `error` is the RMS error over the RMS weight."""
 
     kind: str
@@ -46,7 +46,7 @@ class Share:
     error: float
 
 
-def convert(source: str, out: str, recipe: QuantizationRecipe) -> list[Share]:
+def convert(source: str, out: str, recipe: QuantizationRecipe) -> list[KindSummary]:
     """`source` is a folder or `OWNER/REPO[@REVISION]`, and `out` a folder that does not exist yet."""
     destination = as_path(out)
     check_destination(destination, 0)
@@ -76,10 +76,14 @@ def convert(source: str, out: str, recipe: QuantizationRecipe) -> list[Share]:
     log.info("Writing %s to %s.", amount(sum(piece.nbytes for piece in plan.pieces)), destination)
 
     def errors() -> dict[str, Any]:
-        return {"relative_rms_error": {share.kind: round(share.error, 6) for share in _shares(plan.modules)}}
+        return {
+            "relative_rms_error": {
+                summary.kind: round(summary.error, 6) for summary in _summaries(plan.modules)
+            }
+        }
 
     write_pack(destination, plan.pieces, files, record, errors, "Converting")
-    return _shares(plan.modules)
+    return _summaries(plan.modules)
 
 
 def _checkpoint(source: str, destination: Path, recipe: QuantizationRecipe) -> tuple[Path, dict[str, str]]:
@@ -116,7 +120,9 @@ def _unquantized_config(folder: Path) -> JsonFields:
     return config
 
 
-def _pack_config(config: JsonFields, recipe: QuantizationRecipe, modules: Sequence[Module]) -> dict[str, Any]:
+def _pack_config(
+    config: JsonFields, recipe: QuantizationRecipe, modules: Sequence[QuantizedModule]
+) -> dict[str, Any]:
     """No code goes into the pack, so neither do the keys that point to it."""
     quantization: dict[str, Any] = {"group_size": GROUP_SIZE, "bits": recipe.bits, "mode": "affine"}
     for module in modules:
@@ -126,11 +132,11 @@ def _pack_config(config: JsonFields, recipe: QuantizationRecipe, modules: Sequen
     return kept | {"quantization": quantization, "quantization_config": quantization}
 
 
-def _shares(modules: Sequence[Module]) -> list[Share]:
-    shares = []
+def _summaries(modules: Sequence[QuantizedModule]) -> list[KindSummary]:
+    summaries = []
     for kind in dict.fromkeys(module.kind for module in modules):
         alike = [module for module in modules if module.kind == kind]
-        error, norm = (sum(module.piece.notes[key] for module in alike) for key in ("error", "norm"))
+        error, norm = (sum(module.piece.stats[key] for module in alike) for key in ("error", "norm"))
         nbytes = sum(module.piece.nbytes for module in alike)
-        shares.append(Share(kind, alike[0].bits, nbytes, math.sqrt(error / norm) if norm else 0.0))
-    return sorted(shares, key=lambda share: -share.nbytes)
+        summaries.append(KindSummary(kind, alike[0].bits, nbytes, math.sqrt(error / norm) if norm else 0.0))
+    return sorted(summaries, key=lambda summary: -summary.nbytes)

@@ -14,7 +14,7 @@ from clover_serve.weights.target import PREFIX
 from .quantize import GROUP_SIZES, FloatType, quantize
 from .recipe import Kind, QuantizationRecipe
 from .source import SourceTensor
-from .writing import Piece, Slot, affine_slots
+from .writing import Piece, TensorSpec, affine_specs
 
 VISION = ("visual.", "vision_tower.")
 ONE_EXPERT = re.compile(r"(?P<mlp>.+)\.experts\.(?P<index>\d+)\.(?P<part>\w+\.weight)")
@@ -31,7 +31,7 @@ KINDS: dict[str, Kind] = {
 
 
 @dataclass(frozen=True)
-class Tensor:
+class PackTensor:
     """A tensor of the pack, before quantizing: its runs in the checkpoint, end to end."""
 
     name: str
@@ -40,7 +40,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Module:
+class QuantizedModule:
     """A matrix that is quantized. Its piece's notes hold the squared error and the squared norm."""
 
     name: str
@@ -53,7 +53,7 @@ class Module:
 @dataclass(frozen=True)
 class PackPlan:
     pieces: list[Piece]
-    modules: list[Module]
+    modules: list[QuantizedModule]
 
 
 def make_plan(stored: Mapping[str, SourceTensor], recipe: QuantizationRecipe) -> PackPlan:
@@ -67,13 +67,13 @@ def make_plan(stored: Mapping[str, SourceTensor], recipe: QuantizationRecipe) ->
     return plan
 
 
-def _renamed(stored: Mapping[str, SourceTensor]) -> Iterator[Tensor]:
+def _renamed(stored: Mapping[str, SourceTensor]) -> Iterator[PackTensor]:
     """With the pack's prefix, and the experts as three stacks. The vision tower stays wholly as it is."""
     apart: dict[str, list[SourceTensor]] = {}
     for old in sorted(stored, key=_natural):
         tensor, name = stored[old], PREFIX.sub("", old)
         if name.startswith(VISION):
-            yield Tensor(old, tensor.shape, [tensor])
+            yield PackTensor(old, tensor.shape, [tensor])
             continue
         name = (
             "language_model." if name.startswith(("lm_head.", "mtp.")) else "language_model.model."
@@ -84,16 +84,16 @@ def _renamed(stored: Mapping[str, SourceTensor]) -> Iterator[Tensor]:
         elif part == "gate_up_proj" and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
             experts, rows, width = tensor.shape
             halves = tensor.split(2 * experts)
-            yield Tensor(f"{mlp}.switch_mlp.gate_proj.weight", (experts, rows // 2, width), halves[0::2])
-            yield Tensor(f"{mlp}.switch_mlp.up_proj.weight", (experts, rows // 2, width), halves[1::2])
+            yield PackTensor(f"{mlp}.switch_mlp.gate_proj.weight", (experts, rows // 2, width), halves[0::2])
+            yield PackTensor(f"{mlp}.switch_mlp.up_proj.weight", (experts, rows // 2, width), halves[1::2])
         else:
-            yield Tensor(
+            yield PackTensor(
                 f"{mlp}.switch_mlp.{part}.weight" if part == "down_proj" else name, tensor.shape, [tensor]
             )
     for name, runs in apart.items():
         if len({(run.dtype, run.shape) for run in runs}) > 1:
             raise CloverError(f"The experts that make {name!r} differ in shape or type. {AGAIN}")
-        yield Tensor(name, (len(runs), *runs[0].shape), runs)
+        yield PackTensor(name, (len(runs), *runs[0].shape), runs)
 
 
 def _natural(name: str) -> str:
@@ -101,14 +101,14 @@ def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
-def _copied(tensor: Tensor) -> Piece:
+def _copied(tensor: PackTensor) -> Piece:
     return Piece(
-        {tensor.name: Slot(tensor.runs[0].dtype, tensor.shape)},
+        {tensor.name: TensorSpec(tensor.runs[0].dtype, tensor.shape)},
         lambda: ({tensor.name: values} for run in tensor.runs for values in run.slices()),
     )
 
 
-def _quantized(tensor: Tensor, recipe: QuantizationRecipe, tied: bool) -> Module | None:
+def _quantized(tensor: PackTensor, recipe: QuantizationRecipe, tied: bool) -> QuantizedModule | None:
     kind = next(
         (kind for ending, kind in KINDS.items() if re.search(rf"{ending}\.weight$", tensor.name)), None
     )
@@ -123,7 +123,7 @@ def _quantized(tensor: Tensor, recipe: QuantizationRecipe, tied: bool) -> Module
         return None
     name = tensor.name.removesuffix(".weight")
     stored: FloatType = "F16" if tensor.runs[0].dtype == "F16" else "BF16"
-    slots = affine_slots(name, tensor.shape, bits, group_size, stored)
+    specs = affine_specs(name, tensor.shape, bits, group_size, stored)
 
     def rows() -> Iterator[dict[str, NDArray[Any]]]:
         error = norm = 0.0
@@ -136,8 +136,8 @@ def _quantized(tensor: Tensor, recipe: QuantizationRecipe, tied: bool) -> Module
                         f"{run.path}: in {name}, {cause}. Download the checkpoint again."
                     ) from None
                 error, norm = error + part.squared_error, norm + part.squared_norm
-                yield dict(zip(slots, (part.weight, part.scales, part.biases), strict=True))
-        piece.notes.update(error=error, norm=norm)
+                yield dict(zip(specs, (part.weight, part.scales, part.biases), strict=True))
+        piece.stats.update(error=error, norm=norm)
 
-    piece = Piece(slots, rows)
-    return Module(name, kind, bits, group_size, piece)
+    piece = Piece(specs, rows)
+    return QuantizedModule(name, kind, bits, group_size, piece)

@@ -37,7 +37,7 @@ HEADER_BYTES = 2**14  # headers are padded to a multiple of a Mac's page
 DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "U32": "<u4", "U8": "u1"}
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor's type, from DTYPES, and its shape."""
 
     dtype: str
@@ -54,24 +54,24 @@ class Piece:
 
     `rows` yields the next values of some of the tensors, in row-major order, until all are full. Floats are
     rounded to the slot's type; uint16 in a BF16 slot is taken as raw bits. `rows` may put JSON values in
-    `notes`, which are restored when an earlier process made the piece.
+    `stats`, which are restored when an earlier process made the piece.
     """
 
-    slots: dict[str, Slot]
+    specs: dict[str, TensorSpec]
     rows: Callable[[], Iterable[Mapping[str, NDArray[Any]]]]
-    notes: dict[str, Any] = field(default_factory=dict)
+    stats: dict[str, Any] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
-        return sum(slot.nbytes for slot in self.slots.values())
+        return sum(spec.nbytes for spec in self.specs.values())
 
 
-def affine_slots(
+def affine_specs(
     module: str, shape: Sequence[int], bits: int, group_size: int, stored: FloatType = "BF16"
-) -> dict[str, Slot]:
+) -> dict[str, TensorSpec]:
     *outer, width = shape
-    per_group = Slot(stored, (*outer, width // group_size))
-    weight = Slot("U32", (*outer, width * bits // 32))
+    per_group = TensorSpec(stored, (*outer, width // group_size))
+    weight = TensorSpec("U32", (*outer, width * bits // 32))
     return {f"{module}.weight": weight, f"{module}.scales": per_group, f"{module}.biases": per_group}
 
 
@@ -127,18 +127,18 @@ def check_destination(out: Path, size: int) -> None:
 
 class _Shard:
     def __init__(self, pieces: Sequence[Piece]) -> None:
-        slots = [item for piece in pieces for item in piece.slots.items()]
-        ends = list(accumulate(slot.nbytes for _, slot in slots))
+        specs = [item for piece in pieces for item in piece.specs.items()]
+        ends = list(accumulate(spec.nbytes for _, spec in specs))
         entries = {
-            name: {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": [end - slot.nbytes, end]}
-            for (name, slot), end in zip(slots, ends, strict=True)
+            name: {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [end - spec.nbytes, end]}
+            for (name, spec), end in zip(specs, ends, strict=True)
         }
         text = json.dumps({"__metadata__": {"format": "mlx"}, **entries}, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % HEADER_BYTES)
         self.pieces = pieces
         self.header = len(text).to_bytes(8, "little") + text
         self.starts = {
-            name: len(self.header) + end - slot.nbytes for (name, slot), end in zip(slots, ends, strict=True)
+            name: len(self.header) + end - spec.nbytes for (name, spec), end in zip(specs, ends, strict=True)
         }
         self.nbytes = len(self.header) + ends[-1]
 
@@ -197,16 +197,16 @@ def _write_shards(
             with (work / name).open("r+b") as file:
                 file.write(shard.header)
                 for piece in shard.pieces:
-                    key = next(iter(piece.slots))
-                    crc, notes = done.get(key, (None, {}))
+                    key = next(iter(piece.specs))
+                    crc, stats = done.get(key, (None, {}))
                     if crc is not None and crc == _crc(file, shard.starts[key], piece.nbytes):
-                        piece.notes.update(notes)
+                        piece.stats.update(stats)
                         bar.update(piece.nbytes)
                         continue
                     _write_piece(file, piece, shard.starts, bar.update)
                     crc = _crc(file, shard.starts[key], piece.nbytes)
                     journal.write(
-                        b"\n" + json.dumps({"piece": key, "crc": crc, "notes": piece.notes}).encode()
+                        b"\n" + json.dumps({"piece": key, "crc": crc, "notes": piece.stats}).encode()
                     )
                 file.truncate(shard.nbytes)
                 os.fsync(file.fileno())
@@ -215,16 +215,16 @@ def _write_shards(
 def _write_piece(
     file: IO[bytes], piece: Piece, starts: Mapping[str, int], advance: Callable[[int], object]
 ) -> None:
-    filled = dict.fromkeys(piece.slots, 0)
+    filled = dict.fromkeys(piece.specs, 0)
     for arrays in piece.rows():
         for name, array in arrays.items():
-            data = _encoded(array, piece.slots[name].dtype)
+            data = _encoded(array, piece.specs[name].dtype)
             file.seek(starts[name] + filled[name])
             file.write(data.data)
             filled[name] += data.nbytes
             advance(data.nbytes)
-    if wrong := [name for name, slot in piece.slots.items() if filled[name] != slot.nbytes]:
-        raise AssertionError(f"{wrong[0]} was given {filled[wrong[0]]} bytes for {piece.slots[wrong[0]]}")
+    if wrong := [name for name, spec in piece.specs.items() if filled[name] != spec.nbytes]:
+        raise AssertionError(f"{wrong[0]} was given {filled[wrong[0]]} bytes for {piece.specs[wrong[0]]}")
 
 
 def _encoded(array: NDArray[Any], dtype: str) -> NDArray[Any]:

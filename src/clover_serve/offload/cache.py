@@ -22,21 +22,23 @@ from clover_serve.model.segment import Kind
 from clover_serve.model.state import SegmentInputs
 from clover_serve.model.target import Target
 
-from .slots import NOWHERE, Ids, Slots
+from .slots import NO_SLOT, Ids, SlotTable
 
 Bytes = npt.NDArray[np.uint8]
-Entry = list[Bytes]
+ExpertBuffers = list[Bytes]
 """One expert's place in a bank: its share of each of the gate and up's arrays, then of down's."""
 
 REMEMBERED_PASSES = 8
 
 
-class Bank:
+class ExpertBank:
     def __init__(self, gate_up: Matrix, down: Matrix) -> None:
         self.gate_up, self.down = gate_up, down
         arrays = [*gate_up.arrays, *down.arrays]
         mx.eval(arrays)
-        self.entries: list[Entry] = [list(entry) for entry in zip(*map(host_rows, arrays), strict=True)]
+        self.entries: list[ExpertBuffers] = [
+            list(entry) for entry in zip(*map(host_rows, arrays), strict=True)
+        ]
 
 
 def host_rows(array: mx.array) -> Bytes:
@@ -45,7 +47,7 @@ def host_rows(array: mx.array) -> Bytes:
 
 
 @dataclass
-class Pace:
+class ReadTime:
     """The time that recent passes of one kind spent on reading."""
 
     seconds: float = 0.0
@@ -62,7 +64,7 @@ class ExpertCache:
     hits: int = 0  # a pass counts each expert that it uses once
     misses: int = 0
     cold_row_seconds: float = 0.0  # the reading that a row would cause if routing were random
-    _paces: defaultdict[Kind, Pace] = field(default_factory=lambda: defaultdict(Pace))
+    _read_times: defaultdict[Kind, ReadTime] = field(default_factory=lambda: defaultdict(ReadTime))
 
     @staticmethod
     def of(target: Target) -> "ExpertCache | None":
@@ -71,8 +73,8 @@ class ExpertCache:
 
     def row_seconds(self, kind: Kind) -> float:
         """The reading that one more row in such a segment is likely to cause, in all layers."""
-        pace = self._paces[kind]
-        return self.layers * pace.seconds / pace.rows if pace.rows else self.cold_row_seconds
+        recent = self._read_times[kind]
+        return self.layers * recent.seconds / recent.rows if recent.rows else self.cold_row_seconds
 
     def observe(self, parts: Sequence[SegmentInputs], hits: int, misses: int, seconds: float) -> None:
         """Told what one layer did."""
@@ -80,9 +82,9 @@ class ExpertCache:
             return
         self.hits, self.misses = self.hits + hits, self.misses + misses
         if len({part.kind for part in parts}) == 1:
-            pace, kept = self._paces[parts[0].kind], 1 - 1 / (REMEMBERED_PASSES * self.layers)
-            pace.seconds = kept * pace.seconds + seconds
-            pace.rows = kept * pace.rows + sum(part.rows for part in parts)
+            recent, kept = self._read_times[parts[0].kind], 1 - 1 / (REMEMBERED_PASSES * self.layers)
+            recent.seconds = kept * recent.seconds + seconds
+            recent.rows = kept * recent.rows + sum(part.rows for part in parts)
 
     @contextmanager
     def warmup(self) -> Iterator[None]:
@@ -99,16 +101,16 @@ class CachedMoe(Moe):
     """`gate_up` and `down` are those of `held`."""
 
     cache: ExpertCache
-    slots: Slots
-    held: Bank  # the slots, then the shared expert unless it is apart
-    whole: Bank  # room for every expert, where the resident model has it. The layers take turns with it
-    read: Callable[[dict[int, Entry]], None]  # by expert. If it raises, the entries hold anything
+    slots: SlotTable
+    held: ExpertBank  # the slots, then the shared expert unless it is apart
+    whole: ExpertBank  # room for every expert, where the resident model has it. The layers take turns with it
+    read: Callable[[dict[int, ExpertBuffers]], None]  # by expert. If it raises, the entries hold anything
 
     def fill(self) -> None:
         """Read the first experts, which also shows how fast the disk is."""
         count, start = self.slots.count, time.perf_counter()
         self.read(dict(zip([*range(count), self.experts], self.held.entries, strict=False)))
-        self.slots.place[:count] = np.arange(count)
+        self.slots.slot_of[:count] = np.arange(count)
         misses = self.top_k * (1 - count / self.experts)
         self.cache.cold_row_seconds += misses * (time.perf_counter() - start) / len(self.held.entries)
 
@@ -123,8 +125,8 @@ class CachedMoe(Moe):
         routed = ~shared & (np.array(weights) != 0)
         if cache.warming_up:
             chosen %= slots.count
-        wanted = slots.note(chosen, routed)
-        missing = wanted[slots.place[wanted] == NOWHERE]
+        wanted = slots.record(chosen, routed)
+        missing = wanted[slots.slot_of[wanted] == NO_SLOT]
 
         # Slot numbers stand in for ids only where the result stays the same to the bit. The cpu kernel adds
         # up in the order of ids, and for many rows a GPU's kernel is chosen by the size of the bank.
@@ -133,7 +135,7 @@ class CachedMoe(Moe):
         cache.observe(parts, wanted.size - missing.size, missing.size, seconds)
 
         chosen[~routed] = wanted[0]  # a route of weight 0 may be computed, so it must not meet stale bytes
-        bank, places = (self.held, slots.place[chosen]) if in_place else (self.whole, chosen)
+        bank, places = (self.held, slots.slot_of[chosen]) if in_place else (self.whole, chosen)
         places[shared] = len(bank.entries) - 1
         cache.last = kernels.experts(x, mx.array(places, mx.int32), weights, bank.gate_up, bank.down)
         return cache.last
@@ -144,13 +146,13 @@ class CachedMoe(Moe):
             return 0.0
         entering, places = self.slots.make_room(wanted)
         seconds = self._timed_read(entering, self.held, places)
-        self.slots.place[entering] = places
+        self.slots.slot_of[entering] = places
         return seconds
 
     def _lay_out(self, wanted: Ids, missing: Ids) -> float:
         """Put the wanted experts in the whole bank, and keep the most used. Returns the seconds of reading."""
-        held, whole, place = self.held.entries, self.whole.entries, self.slots.place
-        for expert in wanted[place[wanted] != NOWHERE]:
+        held, whole, place = self.held.entries, self.whole.entries, self.slots.slot_of
+        for expert in wanted[place[wanted] != NO_SLOT]:
             copy_entry(whole[expert], held[place[expert]])
         if len(whole) > self.experts:
             copy_entry(whole[-1], held[-1])
@@ -162,12 +164,12 @@ class CachedMoe(Moe):
             place[expert] = slot
         return seconds
 
-    def _timed_read(self, experts: Ids, bank: Bank, places: Ids) -> float:
+    def _timed_read(self, experts: Ids, bank: ExpertBank, places: Ids) -> float:
         start = time.perf_counter()
         self.read({int(expert): bank.entries[place] for expert, place in zip(experts, places, strict=True)})
         return time.perf_counter() - start
 
 
-def copy_entry(to: Entry, source: Entry) -> None:
+def copy_entry(to: ExpertBuffers, source: ExpertBuffers) -> None:
     for part, values in zip(to, source, strict=True):
         part[:] = values

@@ -89,7 +89,7 @@ class Extent(NamedTuple):
 Read = tuple[Extent, Bytes]
 
 
-class Readers:
+class ReaderPool:
     """The threads touch no MLX array, only memory."""
 
     def __init__(self) -> None:

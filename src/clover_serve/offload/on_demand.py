@@ -11,9 +11,9 @@ from clover_serve.model.layers import Moe
 from clover_serve.model.target import Target
 from clover_serve.weights.checkpoint import Checkpoint
 
-from .cache import Bank, CachedMoe, ExpertCache
+from .cache import CachedMoe, ExpertBank, ExpertCache
 from .reader import EXPERT_TENSOR, ExpertFiles, ExpertReader
-from .slots import Slots
+from .slots import SlotTable
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,15 @@ def read_on_demand(checkpoint: Checkpoint, slots: int) -> None:
     wholes: dict[object, Matrix] = {}  # layers may differ in format
     for index, moe in tqdm(moes.items(), desc="Filling the expert cache", unit="layer", delay=0.5):
         pair, entries = (moe.gate_up, moe.down), moe.down.weight.shape[0]
-        held = Bank(*(empty_like(bank, slots + entries - moe.experts) for bank in pair))
+        held = ExpertBank(*(empty_like(bank, slots + entries - moe.experts) for bank in pair))
         cached = CachedMoe(
             **vars(replace(moe, gate_up=held.gate_up, down=held.down)),
             cache=cache,
-            slots=Slots(moe.experts, slots),
+            slots=SlotTable(moe.experts, slots),
             held=held,
-            whole=Bank(*(wholes.setdefault(signature(bank), empty_like(bank, entries)) for bank in pair)),
+            whole=ExpertBank(
+                *(wholes.setdefault(signature(bank), empty_like(bank, entries)) for bank in pair)
+            ),
             read=ExpertReader(files, index, moe, target.dtype),
         )
         cached.fill()

@@ -15,8 +15,8 @@ from clover_serve.weights.modelopt import from_modelopt
 from clover_serve.weights.target import PREFIX, build_mlp
 from clover_serve.weights.tensors import Tensors
 
-from .cache import Bytes, Entry, copy_entry, host_rows
-from .extents import Extent, OpenFile, Read, Readers
+from .cache import Bytes, ExpertBuffers, copy_entry, host_rows
+from .extents import Extent, OpenFile, Read, ReaderPool
 
 EXPERT_TENSOR = re.compile(r"layers\.(\d+)\.mlp\.(experts\.\d+|experts|switch_mlp|shared_expert)\.(.+)")
 TYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32, "F64": mx.float64, "U32": mx.uint32}
@@ -24,15 +24,15 @@ TYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32, "F64": mx.fl
 
 CONVERTED_AT_ONCE = 16
 
-Module = dict[str, Extent]
+ExpertExtents = dict[str, Extent]
 """Tensors by the end of their names, such as `up_proj.scales`."""
 
 
 class ExpertFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.readers = Readers()
-        self.layers: dict[int, dict[str, Module]] = defaultdict(dict)
+        self.readers = ReaderPool()
+        self.layers: dict[int, dict[str, ExpertExtents]] = defaultdict(dict)
         for path in weight_files(folder):
             for name, extent in OpenFile(path).tensors():
                 if match := EXPERT_TENSOR.fullmatch(PREFIX.sub("", name)):
@@ -56,7 +56,7 @@ class ExpertReader:
             if array is moe.gate_up.row_scales or array is moe.down.row_scales
         }
 
-    def __call__(self, entries: dict[int, Entry]) -> None:
+    def __call__(self, entries: dict[int, ExpertBuffers]) -> None:
         reads: list[Read] = []
         for expert, entry in entries.items():
             for place, offset, extent in self._runs[expert]:
@@ -68,7 +68,7 @@ class ExpertReader:
         while some := {expert: entries[expert] for expert in islice(others, CONVERTED_AT_ONCE)}:
             self._convert(some)
 
-    def _convert(self, entries: dict[int, Entry]) -> None:
+    def _convert(self, entries: dict[int, ExpertBuffers]) -> None:
         """Have the loader make the experts again, as they change type or format on the way."""
         reads = {
             f"{expert}.{name}": (extent, np.empty(extent.nbytes, np.uint8))
@@ -94,7 +94,7 @@ def stored_type(extent: Extent) -> mx.Dtype:
     return TYPES.get(extent.dtype, mx.uint8)
 
 
-def stored_expert(modules: dict[str, Module], expert: int, experts: int) -> Module:
+def stored_expert(modules: dict[str, ExpertExtents], expert: int, experts: int) -> ExpertExtents:
     """Its tensors, as if it were stored on its own. The shared expert follows the others."""
     if own := modules.get("shared_expert" if expert == experts else f"experts.{expert}"):
         return own
@@ -108,7 +108,7 @@ def stored_expert(modules: dict[str, Module], expert: int, experts: int) -> Modu
     return module
 
 
-def runs_as_stored(module: Module, moe: Moe) -> list[tuple[int, int, Extent]]:
+def runs_as_stored(module: ExpertExtents, moe: Moe) -> list[tuple[int, int, Extent]]:
     """Where each tensor goes: which part of an entry, and how far in. Empty if the loader changes any."""
     runs, first = [], 0
     for matrix, projections in ((moe.gate_up, ("gate", "up")), (moe.down, ("down",))):

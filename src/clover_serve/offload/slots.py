@@ -5,20 +5,20 @@ import numpy.typing as npt
 
 Ids = npt.NDArray[np.intp]
 
-NOWHERE = -1
+NO_SLOT = -1
 HALF_LIFE = 32
 """In rows: how soon a use stops counting. A prompt thus leaves the experts of its last lines."""
 
 
-class Slots:
+class SlotTable:
     """Each layer has its own. In one pool, the layers' fixed order would evict each just before its turn."""
 
     def __init__(self, experts: int, count: int) -> None:
         self.count = count
-        self.place: Ids = np.full(experts, NOWHERE)  # by expert. Set only once a slot holds all of it
+        self.slot_of: Ids = np.full(experts, NO_SLOT)  # by expert. Set only once a slot holds all of it
         self._uses = np.zeros(experts)
 
-    def note(self, ids: Ids, routed: npt.NDArray[np.bool_]) -> Ids:
+    def record(self, ids: Ids, routed: npt.NDArray[np.bool_]) -> Ids:
         """Count the uses that `routed` marks in `ids` [rows, top k]. Returns the experts, each once."""
         rows, _ = np.nonzero(routed)
         self._uses *= 0.5 ** (len(ids) / HALF_LIFE)
@@ -30,13 +30,13 @@ class Slots:
 
         If the wanted all fit, they all enter or stay. If not, they compete with the others.
         """
-        held = self.place != NOWHERE
+        held = self.slot_of != NO_SLOT
         claims = np.where(held, self._uses, -np.inf)
         claims[wanted] = np.inf if wanted.size <= self.count else self._uses[wanted]
         best = np.argsort(-claims, kind="stable")[: self.count]
         staying, entering = best[held[best]], best[~held[best] & (claims[best] > -np.inf)]
         empty = np.ones(self.count, bool)
-        empty[self.place[staying]] = False
+        empty[self.slot_of[staying]] = False
         held[staying] = False
-        self.place[held] = NOWHERE
+        self.slot_of[held] = NO_SLOT
         return entering, np.flatnonzero(empty)[: entering.size]

@@ -53,7 +53,7 @@ def stack_padded(arrays: Sequence[mx.array]) -> mx.array:
     return mx.stack([mx.pad(a, [(0, rows - a.shape[0])] + [(0, 0)] * (a.ndim - 1)) for a in arrays])
 
 
-class Dealer:
+class BatchSampler:
     """Deals each step's passes. They depend on the seed and the step alone, so a resumed run meets the same."""
 
     def __init__(self, student: Student, samples: Sequence[Sample], seed: int) -> None:
@@ -70,8 +70,8 @@ class Dealer:
     def step(self, step: int) -> list[Batch]:
         rng = np.random.default_rng([self.seed, step])
         size = (SAMPLES_PER_STEP // self.per_pass, self.per_pass)
-        dealt = rng.choice(len(self.samples), size, p=self.anchors / self.anchors.sum())
-        return [self.batch([self.samples[index] for index in indices], rng) for indices in dealt]
+        drawn = rng.choice(len(self.samples), size, p=self.anchors / self.anchors.sum())
+        return [self.batch([self.samples[index] for index in indices], rng) for indices in drawn]
 
     def batch(self, samples: Sequence[Sample], rng: np.random.Generator) -> Batch:
         count, anchors = BLOCKS_PER_PASS // self.per_pass, []

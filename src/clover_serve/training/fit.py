@@ -23,21 +23,21 @@ from ..core import EngineOptions
 from ..model.config import TargetConfig
 from ..weights.checkpoint import read_optional
 from ..weights.files import open_file
-from .batches import Batch, Dealer
-from .objective import mark
+from .batches import Batch, BatchSampler
+from .objective import score_drafts
 from .samples import Sample
-from .student import Changes, Student, is_matrix, write_arrays
+from .student import Student, WeightDeltas, is_matrix, write_arrays
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 SAVE_SECONDS = 60
-CHECKS, CHECK_STEPS = 10, 8
+VALIDATIONS, VALIDATION_STEPS = 10, 8
 """The changes are tried this often in a run, on this many steps' worth of the samples that were set aside."""
 
 CACHE_BYTES = 2**30  # passes vary in shape, so MLX's cache of freed buffers would otherwise fill the memory
 
-State = dict[str, Any]
+TrainerState = dict[str, Any]
 """A tree of arrays: the changes, Adam's moments and step, and the best changes so far with their score."""
 
 
@@ -61,26 +61,26 @@ class Trainer:
         mx.set_cache_limit(CACHE_BYTES)
         self.student = student = Student(options, samples)
         self.penalties = read_penalties(options.model)
-        aside = min(len(samples) // 16, 64)
-        self.dealer = Dealer(student, samples[aside:], recipe.seed)
-        self.checker = Dealer(student, samples[:aside], recipe.seed) if aside else None
-        self.steps = math.ceil(recipe.epochs * self.dealer.steps_per_epoch)
+        validating = min(len(samples) // 16, 64)
+        self.sampler = BatchSampler(student, samples[validating:], recipe.seed)
+        self.validation = BatchSampler(student, samples[:validating], recipe.seed) if validating else None
+        self.steps = math.ceil(recipe.epochs * self.sampler.steps_per_epoch)
         self.rate = recipe.learning_rate or default_rate(student.hidden)
         key = hashlib.sha256(repr((FORMAT, recipe, student.used.tolist())).encode()).hexdigest()[:16]
         self.path = work / f"training-{key}.safetensors"
 
         self.adam = optimizers.Adam(self.rate, betas=[0.9, 0.99], bias_correction=True)
-        changes = student.no_changes(recipe.rank, recipe.seed)
-        self.adam.init(changes)
+        deltas = student.initial_deltas(recipe.rank, recipe.seed)
+        self.adam.init(deltas)
         # Matrices that change whole take Adam's momentum made orthogonal (Muon), and learn in far fewer steps.
         self.whole_matrices = [
-            name for name, array in changes.items() if recipe.rank is None and is_matrix(name, array)
+            name for name, array in deltas.items() if recipe.rank is None and is_matrix(name, array)
         ]
         self.muon_gain = 0.3 * math.sqrt(student.hidden)  # so that its steps are the size of Adam's
-        self.state: State = {
-            "changes": changes,
+        self.state: TrainerState = {
+            "changes": deltas,
             "adam": self.adam.state,
-            "best": changes,
+            "best": deltas,
             "score": mx.array(0.0),
         }
         self.resume()
@@ -108,7 +108,7 @@ class Trainer:
     def step(self) -> float:
         """The state is replaced whole at the end, so that an interruption never leaves half a step in it."""
         step, state = self.done, tree_map(lambda array: array, self.state)
-        loss, gradients = self.gradients(state["changes"], self.dealer.step(step))
+        loss, gradients = self.gradients(state["changes"], self.sampler.step(step))
         gradients, norm = optimizers.clip_grad_norm(gradients, 1.0)
         if not math.isfinite(loss + float(norm)):
             raise CloverError(f"Training diverged at step {step + 1}. Use a lower --learning-rate.")
@@ -119,30 +119,35 @@ class Trainer:
         muon = optimizers.Muon(self.adam.learning_rate * self.muon_gain, momentum=0, weight_decay=0)
         state["changes"] = stepped | muon.apply_gradients(momenta, state["changes"])
         mx.eval(state)
-        if (step + 1) * CHECKS // self.steps > step * CHECKS // self.steps:
+        if (step + 1) * VALIDATIONS // self.steps > step * VALIDATIONS // self.steps:
             score = self.score(state["changes"])
             if score >= state["score"]:
                 state["best"], state["score"] = state["changes"], score
         self.state = state
         return loss
 
-    def gradients(self, changes: Changes, batches: Sequence[Batch]) -> tuple[float, Changes]:
-        def share(changes: Changes, batch: Batch) -> mx.array:
-            return mark(self.student, changes, batch, self.penalties).loss / len(batches)
+    def gradients(self, deltas: WeightDeltas, batches: Sequence[Batch]) -> tuple[float, WeightDeltas]:
+        def share(deltas: WeightDeltas, batch: Batch) -> mx.array:
+            return score_drafts(self.student, deltas, batch, self.penalties).loss / len(batches)
 
         total = None
         for batch in batches:
-            part = mx.value_and_grad(share)(changes, batch)
+            part = mx.value_and_grad(share)(deltas, batch)
             total = part if total is None else tree_map(mx.add, total, part)
             mx.eval(total)  # so that only one pass's activations are held
         assert total is not None
         return float(total[0]), total[1]
 
-    def score(self, changes: Changes) -> mx.array:
+    def score(self, deltas: WeightDeltas) -> mx.array:
         """The drafts accepted in a fixed set of blocks. With no samples set aside, the latest changes win."""
-        batches = (batch for step in range(CHECK_STEPS) if self.checker for batch in self.checker.step(step))
+        batches = (
+            batch
+            for step in range(VALIDATION_STEPS)
+            if self.validation
+            for batch in self.validation.step(step)
+        )
         accepted = (
-            np.array(mark(self.student, changes, batch, self.penalties).accepted) for batch in batches
+            np.array(score_drafts(self.student, deltas, batch, self.penalties).accepted) for batch in batches
         )
         return mx.array(float(sum(each.sum() for each in accepted)))
 

@@ -6,14 +6,14 @@ from clover_serve.model.draft.dflash_config import DFlash2Config
 
 from ..kernels.reference.dense import rms_norm, silu
 from .batches import Batch
-from .student import Changes, Student
+from .student import Student, WeightDeltas
 
 
-class Forward:
+class DrafterForward:
     """One pass. Its rows are [samples, blocks * block size, features]."""
 
-    def __init__(self, student: Student, changes: Changes, batch: Batch) -> None:
-        self.student, self.changes, self.batch = student, changes, batch
+    def __init__(self, student: Student, deltas: WeightDeltas, batch: Batch) -> None:
+        self.student, self.deltas, self.batch = student, deltas, batch
         self.config = config = student.config
         samples, context, _ = batch.aux_hidden.shape
         rows = (batch.anchors[..., None] + mx.arange(config.block_size)).reshape(samples, -1)
@@ -40,10 +40,10 @@ class Forward:
         return self.norm("norm", x.reshape(*blocks.shape, -1)[:, :, 1:])
 
     def linear(self, module: str, x: mx.array) -> mx.array:
-        return self.student.linear(self.changes, module, x)
+        return self.student.linear(self.deltas, module, x)
 
     def norm(self, module: str, x: mx.array) -> mx.array:
-        return rms_norm(x, self.student.tensor(self.changes, f"{module}.weight"), self.config.eps)
+        return rms_norm(x, self.student.tensor(self.deltas, f"{module}.weight"), self.config.eps)
 
     def mlp(self, name: str, z: mx.array) -> mx.array:
         gate, up = self.linear(f"{name}.gate_proj", z), self.linear(f"{name}.up_proj", z)
@@ -51,7 +51,7 @@ class Forward:
 
     def filters(self, name: str, u: mx.array) -> tuple[list[mx.array], list[mx.array]]:
         """Both taps of the sublayer's input side and of its output side, each [blocks, block size, hidden]."""
-        base = self.student.tensor(self.changes, f"{name}.base_kernel").reshape(4, -1)
+        base = self.student.tensor(self.deltas, f"{name}.base_kernel").reshape(4, -1)
         adjust = self.linear(f"{name}.kernel_projection", u).reshape(
             -1, self.config.block_size, 4, self.groups
         )

@@ -6,8 +6,8 @@ import mlx.core as mx
 
 from ..kernels.reference.sampling import apply_penalties
 from .batches import Batch
-from .network import Forward
-from .student import Changes, Student
+from .network import DrafterForward
+from .student import Student, WeightDeltas
 
 DECAY = 0.75
 """Each draft counts this much of the one before it, since it is of use only if that one is accepted."""
@@ -18,15 +18,15 @@ class DraftScores(NamedTuple):
     accepted: mx.array  # [samples, blocks]: how many drafts of the greedy chain the target would keep
 
 
-def mark(student: Student, changes: Changes, batch: Batch, penalties: mx.array) -> DraftScores:
+def score_drafts(student: Student, deltas: WeightDeltas, batch: Batch, penalties: mx.array) -> DraftScores:
     """Two cross-entropies: the head's, which puts the right token on the shortlist, and the selector's.
 
     Both take the shortlist's scores after the penalties, as the server does, so the drafter need not learn those.
     """
-    hidden = Forward(student, changes, batch).hidden()
+    hidden = DrafterForward(student, deltas, batch).hidden()
     logits = (hidden.astype(student.dtype) @ student.head.T).astype(mx.float32)
     wanted = batch.blocks[..., 1:, None]
-    candidates, listed = shortlist(mx.stop_gradient(logits), wanted, student.config.candidates)
+    candidates, listed = top_candidates(mx.stop_gradient(logits), wanted, student.config.candidates)
     right, counts = candidates == wanted, times_written(batch, candidates)
     values = mx.take_along_axis(logits, candidates, axis=-1)
 
@@ -34,9 +34,9 @@ def mark(student: Student, changes: Changes, batch: Batch, penalties: mx.array) 
     total = mx.logsumexp(mx.put_along_axis(logits, candidates, penalized, axis=-1), axis=-1)
     head_loss = total - (penalized * right).sum(axis=-1)
 
-    query = student.linear(changes, "candidate_selector.hidden_projection", hidden)
-    query = query * student.codes(changes, "predecessor", batch.blocks[..., :-1])
-    edges = (student.codes(changes, "successor", candidates) @ query[..., None]).squeeze(-1)
+    query = student.linear(deltas, "candidate_selector.hidden_projection", hidden)
+    query = query * student.codes(deltas, "predecessor", batch.blocks[..., :-1])
+    edges = (student.codes(deltas, "successor", candidates) @ query[..., None]).squeeze(-1)
     scores = apply_penalties(values + edges, counts, penalties)
     selector_loss = mx.logsumexp(scores, axis=-1) - (scores * right).sum(axis=-1)
 
@@ -49,7 +49,7 @@ def mark(student: Student, changes: Changes, batch: Batch, penalties: mx.array) 
     )
 
 
-def shortlist(logits: mx.array, wanted: mx.array, count: int) -> tuple[mx.array, mx.array]:
+def top_candidates(logits: mx.array, wanted: mx.array, count: int) -> tuple[mx.array, mx.array]:
     """The best columns, and whether the wanted one was among them. If not, it takes the place of the worst."""
     count = min(count, logits.shape[-1])
     best = mx.stop_gradient(mx.argpartition(logits, -count, axis=-1)[..., -count:]).astype(mx.int32)

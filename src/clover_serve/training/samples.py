@@ -12,7 +12,7 @@ from safetensors.numpy import save
 from clover_serve.model.draft.dflash_config import DFlash2Config
 
 FORMAT = "1"
-TAP_BYTES = 2  # bfloat16, which NumPy holds as its bits
+AUX_BYTES = 2  # bfloat16, which NumPy holds as its bits
 
 Ints = npt.NDArray[np.int32]
 
@@ -23,7 +23,7 @@ def oldest_seen(config: DFlash2Config, anchor: int) -> int:
 
 
 def sample_bytes(config: DFlash2Config, hidden: int, prompt: int, reply: int) -> int:
-    return (prompt - oldest_seen(config, prompt) + reply) * (len(config.aux_layers) * hidden * TAP_BYTES + 4)
+    return (prompt - oldest_seen(config, prompt) + reply) * (len(config.aux_layers) * hidden * AUX_BYTES + 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +60,9 @@ class Sample:
         """None if it is absent, damaged or of another format: it can always be made again."""
         try:
             with safe_open(path, framework="numpy") as file:
-                notes = file.metadata() or {}
-                if notes.get("format") == FORMAT:
-                    return cls(path, file.get_tensor("tokens"), int(notes["reply_start"]))
+                metadata = file.metadata() or {}
+                if metadata.get("format") == FORMAT:
+                    return cls(path, file.get_tensor("tokens"), int(metadata["reply_start"]))
         except (OSError, SafetensorError):
             pass
         return None

@@ -59,9 +59,9 @@ def random_weights(config: DFlash2Config, hidden: int, vocabulary: int, seed: in
 
     dim = config.attention.head_dim
     width, kv_width = config.attention.heads * dim, config.attention.kv_heads * dim
-    tapped = len(config.aux_layers) * hidden
+    aux_width = len(config.aux_layers) * hidden
     tensors = {
-        "fc.weight": mx.eye(hidden, tapped) + normal(hidden, tapped, 0.3),
+        "fc.weight": mx.eye(hidden, aux_width) + normal(hidden, aux_width, 0.3),
         "hidden_norm.weight": mx.ones(hidden),
         "norm.weight": mx.ones(hidden),
         "candidate_selector.hidden_projection.weight": normal(config.rank, hidden),

@@ -25,7 +25,7 @@ from ..weights.dflash import drafter_tensors
 from ..weights.files import open_tensors
 from .samples import Ints, Sample
 
-Changes = dict[str, mx.array]
+WeightDeltas = dict[str, mx.array]
 """By the tensor's name. A low-rank adapter is the pair NAME:down and NAME:up."""
 
 LEAST_UNIT = 0.01  # so that a tensor of zeros can change too
@@ -71,48 +71,46 @@ class Student:
     def columns(self, used_tokens: Ints) -> Ints:
         return np.searchsorted(self.used, used_tokens).astype(np.int32)
 
-    def no_changes(self, rank: int | None, seed: int) -> Changes:
+    def initial_deltas(self, rank: int | None, seed: int) -> WeightDeltas:
         """Where training starts. The layers' matrices get adapters of that rank; with None, all of them changes."""
-        changes = {}
+        deltas = {}
         keys = mx.random.split(mx.random.key(seed), len(self.base))
         for key, (name, array) in zip(keys, self.base.items(), strict=True):
             if name.endswith("_codebook"):
-                changes[name] = mx.zeros((self.used.size, array.shape[1]))
+                deltas[name] = mx.zeros((self.used.size, array.shape[1]))
             elif rank and is_matrix(name, array) and not name.startswith("candidate_selector."):
-                changes[f"{name}:down"] = mx.random.normal((rank, array.shape[1]), key=key) * rank**-0.5
-                changes[f"{name}:up"] = mx.zeros((array.shape[0], rank))
+                deltas[f"{name}:down"] = mx.random.normal((rank, array.shape[1]), key=key) * rank**-0.5
+                deltas[f"{name}:up"] = mx.zeros((array.shape[0], rank))
             else:
-                changes[name] = mx.zeros(array.shape)
-        return changes
+                deltas[name] = mx.zeros(array.shape)
+        return deltas
 
-    def tensor(self, changes: Changes, name: str) -> mx.array:
+    def tensor(self, deltas: WeightDeltas, name: str) -> mx.array:
         """The whole tensor as it now stands, in float32."""
         base, unit = self.base[name].astype(mx.float32), self.units[name]
         if name.endswith("_codebook"):
-            return base.at[self.tokens[: self.used.size]].add(unit * changes[name])
-        if name in changes:
-            return base + unit * changes[name]
-        return base + unit * changes[f"{name}:up"] @ changes[f"{name}:down"]
+            return base.at[self.tokens[: self.used.size]].add(unit * deltas[name])
+        if name in deltas:
+            return base + unit * deltas[name]
+        return base + unit * deltas[f"{name}:up"] @ deltas[f"{name}:down"]
 
-    def linear(self, changes: Changes, module: str, x: mx.array) -> mx.array:
+    def linear(self, deltas: WeightDeltas, module: str, x: mx.array) -> mx.array:
         name = f"{module}.weight"
-        if name in changes:
-            return x.astype(mx.float32) @ self.tensor(changes, name).T
-        narrow = x.astype(mx.float32) @ changes[f"{name}:down"].T
-        return (
-            x.astype(self.dtype) @ self.base[name].T + (self.units[name] * narrow) @ changes[f"{name}:up"].T
-        )
+        if name in deltas:
+            return x.astype(mx.float32) @ self.tensor(deltas, name).T
+        narrow = x.astype(mx.float32) @ deltas[f"{name}:down"].T
+        return x.astype(self.dtype) @ self.base[name].T + (self.units[name] * narrow) @ deltas[f"{name}:up"].T
 
-    def codes(self, changes: Changes, side: str, columns: mx.array) -> mx.array:
+    def codes(self, deltas: WeightDeltas, side: str, columns: mx.array) -> mx.array:
         name, used = f"candidate_selector.{side}_codebook", self.used.size
         units = mx.where(columns < used, self.units[name], 0.0)[..., None]
-        return self.base[name][self.tokens[columns]] + units * changes[name][mx.minimum(columns, used - 1)]
+        return self.base[name][self.tokens[columns]] + units * deltas[name][mx.minimum(columns, used - 1)]
 
-    def save(self, changes: Changes, folder: Path) -> None:
+    def save(self, deltas: WeightDeltas, folder: Path) -> None:
         """As an ordinary DFlash2 folder, with the base's names and types."""
         merged = {}
         for name, dtype in self.stored_types.items():
-            merged[name] = self.tensor(changes, name).astype(dtype)
+            merged[name] = self.tensor(deltas, name).astype(dtype)
             mx.eval(merged[name])
         write_drafter(folder, self.config_json, merged)
 

@@ -56,13 +56,13 @@ def tune(
     identity = (fingerprint(options.model), fingerprint(start), options.dtype, max_tokens, prompts)
     with workspace(*identity) as work:
         lengths = [len(example.prompt) for example in prompts.training]
-        taps = sum(
+        aux_bytes = sum(
             sample_bytes(config, target.hidden, n, min(max_tokens, target.context - n)) for n in lengths
         )
         # The result, and the training state twice over while it is replaced.
-        reserve(work, taps + 3 * sum(path.stat().st_size for path in weight_files(start)))
+        reserve(work, aux_bytes + 3 * sum(path.stat().st_size for path in weight_files(start)))
 
-        before, samples = study(options, prompts, places, max_tokens, work)
+        before, samples = prepare_samples(options, prompts, places, max_tokens, work)
         Trainer(options, samples, recipe, work).train(built := work / "drafter")
         with Teacher(replace(options, drafter=built), max_tokens) as teacher:
             after = teacher.tokens_per_cycle(prompts.held_out, "Measuring after")
@@ -76,11 +76,11 @@ def tune(
     return TuningResult(before, after, len(prompts.held_out), destination if after > before else None)
 
 
-def study(
+def prepare_samples(
     options: EngineOptions, prompts: Split, places: dict[Example, str], max_tokens: int, work: Path
 ) -> tuple[float, list[Sample]]:
     """All that training needs of the target, which is loaded only if some of that is missing."""
-    before = recall(work / "before.json")
+    before = read_baseline(work / "before.json")
     found = [Sample.read(sample_path(work, index)) for index in range(len(prompts.training))]
     samples = [sample for sample in found if sample]
     if samples:
@@ -95,7 +95,7 @@ def study(
     return before, samples
 
 
-def recall(path: Path) -> float | None:
+def read_baseline(path: Path) -> float | None:
     try:
         return float(path.read_bytes())
     except (OSError, ValueError):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from clover_serve.bench.client import Client, Json, RefusedError, TimedReply
-from clover_serve.bench.prompts import Ruler
+from clover_serve.bench.prompts import PromptSizer
 from clover_serve.bench.quality import CheckName, grading, material
 from clover_serve.bench.quality.material import MATERIAL, TOOLS
 from clover_serve.bench.quality.scorecard import Score, Scorecard
@@ -48,7 +48,7 @@ class Evaluator:
         self.settings, self.quick = settings, quick
         self._probe = cache(self._probe_once)
         self._causal = cache(partial(self._write, "causal"))
-        self._ruler: Ruler | None = None
+        self._sizer: PromptSizer | None = None
 
     def run(self, checks: Sequence[CheckName], card: Scorecard) -> None:
         rows = [row for row in self._rows() if row[0] in checks]
@@ -142,12 +142,12 @@ class Evaluator:
     def _needles(self, size: int) -> Iterator[Question]:
         if self.context and size * RECALL_SLACK > self.context:
             raise UnableError(f"it does not fit the context of {self.context:,} tokens")
-        if self._ruler is None:
+        if self._sizer is None:
             bare, sample = (self._send(material.recalling("garden", n)[0], 1, {}) for n in (1, 800))
-            self._ruler = Ruler(bare.prompt_tokens)
-            self._ruler.learn(800, sample.prompt_tokens)
+            self._sizer = PromptSizer(bare.prompt_tokens)
+            self._sizer.learn(800, sample.prompt_tokens)
         for room in material.NEEDLES:
-            messages, pin = material.recalling(room, self._ruler.characters_for(size))
+            messages, pin = material.recalling(room, self._sizer.characters_for(size))
             yield Question(messages, partial(grading.holds_number, pin), 32, {})
 
     def _compare_mode(self, check: CheckName, mode: str) -> Score:

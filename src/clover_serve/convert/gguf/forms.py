@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from clover_serve.convert.quantize import FloatType, Quantized, pack, quantize, rounded
-from clover_serve.convert.writing import Piece, Slot, affine_slots
+from clover_serve.convert.writing import Piece, TensorSpec, affine_specs
 
 from .blocks import LAYOUTS
 from .header import damaged
@@ -86,14 +86,14 @@ def choose_forms(parts: Sequence[TensorView], choice: Choice) -> list[Form]:
     return [matched(part.module) for part in parts]
 
 
-def slots_of(part: TensorView, form: Form) -> dict[str, Slot]:
+def slots_of(part: TensorView, form: Form) -> dict[str, TensorSpec]:
     if form.mode == "dense":
-        return {part.name: Slot(form.floats, part.shape)}
-    slots = affine_slots(part.module, part.shape, form.bits, form.group_size, form.floats)
+        return {part.name: TensorSpec(form.floats, part.shape)}
+    slots = affine_specs(part.module, part.shape, form.bits, form.group_size, form.floats)
     if form.mode != "affine":
-        slots[f"{part.module}.scales"] = Slot("U8", slots.pop(f"{part.module}.biases").shape)
+        slots[f"{part.module}.scales"] = TensorSpec("U8", slots.pop(f"{part.module}.biases").shape)
         if part.second_scale:
-            slots[f"{part.module}.weight_scale_2"] = Slot("F32", part.shape[:-2])
+            slots[f"{part.module}.weight_scale_2"] = TensorSpec("F32", part.shape[:-2])
     return slots
 
 

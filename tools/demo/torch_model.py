@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .batches import Batch
+from .batches import DemoBatch
 from .vocabulary import FORMS, Vocabulary, places_in_order
 
 HIDDEN = 128
@@ -31,7 +31,7 @@ def unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + EPS)
 
 
-class Norm(nn.Module):
+class TorchNorm(nn.Module):
     """Stores its multiplier less `centre`."""
 
     def __init__(self, size: int, start: float = 1.0, centre: float = 1.0) -> None:
@@ -42,15 +42,15 @@ class Norm(nn.Module):
         return F.rms_norm(x, self.weight.shape, self.centre + self.weight, EPS)
 
 
-class Attention(nn.Module):
+class TorchAttention(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         width = HEADS * HEAD_DIM
         self.q_proj, self.k_proj, self.v_proj = (linear(HIDDEN, n * width) for n in (2, 1, 1))
         self.o_proj = linear(width, HIDDEN, 0.2)
-        self.q_norm, self.k_norm = Norm(HEAD_DIM, 1.3), Norm(HEAD_DIM, 1.3)
+        self.q_norm, self.k_norm = TorchNorm(HEAD_DIM, 1.3), TorchNorm(HEAD_DIM, 1.3)
 
-    def forward(self, h: Tensor, batch: Batch) -> Tensor:
+    def forward(self, h: Tensor, batch: DemoBatch) -> Tensor:
         q, gate = self.q_proj(h).unflatten(-1, (HEADS, -1)).chunk(2, -1)
         k, v = (project(h).unflatten(-1, (HEADS, -1)) for project in (self.k_proj, self.v_proj))
         angles = batch.positions[..., None, None] * THETA ** (-torch.arange(0, ROTATED, 2) / ROTATED)
@@ -65,7 +65,7 @@ class Attention(nn.Module):
         return self.o_proj((mixed * gate.sigmoid()).flatten(2))
 
 
-class DeltaNet(nn.Module):
+class TorchDeltaNet(nn.Module):
     WIDTHS = (DELTA_HEADS * KEY_DIM, DELTA_HEADS * KEY_DIM, DELTA_HEADS * VALUE_DIM)
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class DeltaNet(nn.Module):
         channels, values = sum(self.WIDTHS), self.WIDTHS[2]
         self.in_proj_qkv, self.in_proj_z = linear(HIDDEN, channels), linear(HIDDEN, values)
         self.in_proj_a, self.in_proj_b = linear(HIDDEN, DELTA_HEADS, 0.1), linear(HIDDEN, DELTA_HEADS, 0.1)
-        self.out_proj, self.norm = linear(values, HIDDEN, 0.2), Norm(VALUE_DIM, centre=0)
+        self.out_proj, self.norm = linear(values, HIDDEN, 0.2), TorchNorm(VALUE_DIM, centre=0)
         # Each channel starts by reading one earlier row, so that copying has something to match from the start.
         self.conv1d = nn.Conv1d(channels, channels, TAPS, groups=channels, bias=False)
         self.conv1d.weight.data = F.one_hot(torch.arange(channels) % TAPS)[:, None].float()
@@ -84,7 +84,7 @@ class DeltaNet(nn.Module):
         self.bd_softmax_history_bias = nn.Parameter(torch.full((DELTA_HEADS,), 6.0))
         self.bd_softmax_history_c = nn.Parameter(torch.full((DELTA_HEADS,), 0.5))
 
-    def forward(self, h: Tensor, batch: Batch) -> Tensor:
+    def forward(self, h: Tensor, batch: DemoBatch) -> Tensor:
         rows = batch.rows
         u, block_u = self.in_proj_qkv(h).split([rows, h.shape[1] - rows], 1)
         u = F.pad(u, (0, 0, TAPS - 1, 0))
@@ -113,7 +113,7 @@ class DeltaNet(nn.Module):
         return unit(q), unit(k), v
 
     def preview(
-        self, own: Tensor, u: Tensor, keys: Tensor, written: Tensor, decay: Tensor, batch: Batch
+        self, own: Tensor, u: Tensor, keys: Tensor, written: Tensor, decay: Tensor, batch: DemoBatch
     ) -> Tensor:
         starts, size = batch.starts, batch.size
         sequence = torch.arange(len(starts))[:, None]
@@ -132,7 +132,7 @@ class DeltaNet(nn.Module):
         return out.transpose(1, 2).flatten(2, 3)
 
 
-class Mlp(nn.Module):
+class TorchMlp(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.gate_proj, self.up_proj = linear(HIDDEN, EXPERT_WIDTH), linear(HIDDEN, EXPERT_WIDTH)
@@ -142,13 +142,13 @@ class Mlp(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(h)) * self.up_proj(h) * weight)
 
 
-class Moe(nn.Module):
+class TorchMoe(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.gate, self.shared_expert_gate = linear(HIDDEN, EXPERTS, 0.3), linear(HIDDEN, 1, 0.3)
-        self.experts, self.shared_expert = nn.ModuleList(Mlp() for _ in range(EXPERTS)), Mlp()
+        self.experts, self.shared_expert = nn.ModuleList(TorchMlp() for _ in range(EXPERTS)), TorchMlp()
 
-    def forward(self, h: Tensor, batch: Batch, wanted: Tensor | slice) -> Tensor:
+    def forward(self, h: Tensor, batch: DemoBatch, wanted: Tensor | slice) -> Tensor:
         scores = self.gate(h)
         scores = scores.masked_fill(outside_coreset(scores.detach(), batch), -math.inf)
         h, scores = h.flatten(0, 1)[wanted], scores.flatten(0, 1)[wanted]
@@ -163,7 +163,7 @@ class Moe(nn.Module):
         return self.shared_expert(h, self.shared_expert_gate(h).sigmoid()).index_add(0, rows, routed)
 
 
-def outside_coreset(scores: Tensor, batch: Batch) -> Tensor:
+def outside_coreset(scores: Tensor, batch: DemoBatch) -> Tensor:
     """For each row and expert, whether the row is in a block that does without the expert."""
     chances = scores[:, batch.rows :].unflatten(1, (batch.starts.shape[1], batch.size)).softmax(-1)
     mass = (chances * (chances >= chances.topk(TOP_K).values[..., -1:])).sum(2)
@@ -172,20 +172,24 @@ def outside_coreset(scores: Tensor, batch: Batch) -> Tensor:
     return F.pad((ahead >= CORESET_TOP_P).repeat_interleave(batch.size, 1), (0, 0, batch.rows, 0))
 
 
-class Layer(nn.Module):
+class TorchLayer(nn.Module):
     def __init__(self, kind: str) -> None:
         super().__init__()
         self.mixer = "self_attn" if kind == "full_attention" else "linear_attn"
-        self.add_module(self.mixer, Attention() if kind == "full_attention" else DeltaNet())
-        self.input_layernorm, self.post_attention_layernorm, self.mlp = Norm(HIDDEN), Norm(HIDDEN), Moe()
+        self.add_module(self.mixer, TorchAttention() if kind == "full_attention" else TorchDeltaNet())
+        self.input_layernorm, self.post_attention_layernorm, self.mlp = (
+            TorchNorm(HIDDEN),
+            TorchNorm(HIDDEN),
+            TorchMoe(),
+        )
 
-    def forward(self, x: Tensor, batch: Batch, wanted: Tensor | slice) -> Tensor:
+    def forward(self, x: Tensor, batch: DemoBatch, wanted: Tensor | slice) -> Tensor:
         """[batch, rows, hidden] to [wanted rows, hidden]."""
         x = x + getattr(self, self.mixer)(self.input_layernorm(x), batch)
         return x.flatten(0, 1)[wanted] + self.mlp(self.post_attention_layernorm(x), batch, wanted)
 
 
-class Twin(nn.Module):
+class TorchModel(nn.Module):
     """The embedding, which is also the head, is the sum of a stem's vector and a form's."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -193,13 +197,13 @@ class Twin(nn.Module):
         self.stem_of, self.form_of = torch.tensor(vocabulary.stem_of), torch.tensor(vocabulary.form_of)
         self.stems = nn.Parameter(first_stems(vocabulary.stems))
         self.forms = nn.Parameter(0.15 * torch.randn(FORMS, HIDDEN))
-        self.layers = nn.ModuleList(Layer(kind) for kind in LAYERS)
-        self.norm = Norm(HIDDEN, 0.3)
+        self.layers = nn.ModuleList(TorchLayer(kind) for kind in LAYERS)
+        self.norm = TorchNorm(HIDDEN, 0.3)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(self.stem_of[tokens], self.stems) + F.embedding(self.form_of[tokens], self.forms)
 
-    def forward(self, batch: Batch, wanted: Tensor) -> Tensor:
+    def forward(self, batch: DemoBatch, wanted: Tensor) -> Tensor:
         """What the head reads, for the wanted rows of the flattened batch."""
         x = self.embed(batch.tokens)
         for layer in self.layers[:-1]:
