@@ -61,6 +61,8 @@ TOOLS = [
 
 @dataclass(frozen=True)
 class AgentReply:
+    """A streamed reply, as the agent receives it."""
+
     message: Json
     tokens: list[int]
     prompt_tokens: int
@@ -246,7 +248,7 @@ def printed_bytes(log: str, label: str) -> float:
 
 
 def report(server: Endpoint, turns: Iterable[Turn], idle: float) -> bool:
-    """Print each turn as it ends, and then the verdicts. Returns whether both claims hold.
+    """Print each turn as it ends, and then the results. Returns whether both claims hold.
 
     `idle` is the server's memory before its first request.
     """

@@ -75,7 +75,7 @@ def run_ours(args: argparse.Namespace) -> list[Figures]:
 
 
 class LlamaCpp:
-    """One sequence, through the C interface, which lets a pass choose the rows that get logits."""
+    """llama.cpp running one sequence, through the C interface, where a pass chooses the rows that get logits."""
 
     def __init__(self, args: argparse.Namespace, context: int) -> None:
         import llama_cpp

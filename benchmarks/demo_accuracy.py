@@ -35,6 +35,8 @@ SETTINGS = ("alone", "chat", "agent")
 
 @dataclass(frozen=True)
 class Answer:
+    """The assistant's parsed message, and the engine's timings for it."""
+
     message: Message
     timings: Timings
 

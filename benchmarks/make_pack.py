@@ -3,7 +3,7 @@
     python benchmarks/make_pack.py OUT --layers 8 --gguf OUT/model.gguf
     clover-serve --model OUT/model --drafter OUT/drafter
 
-A pass costs what the real model's does. The text is noise, and the drafter's guesses are never right.
+A pass costs what the real model's does. The text is noise, and no draft is ever accepted.
 """
 
 import argparse

@@ -3,8 +3,8 @@
     python benchmarks/make_pack.py OUT --layers 8
     python benchmarks/tune_steps.py OUT
 
-Training reads only the target's embedding and head, but eight layers give the drafter its eight taps.
-Taps and tokens are random. On Linux, put OpenBLAS in LD_PRELOAD, or a pass takes twenty minutes.
+Training reads only the target's embedding and head, but eight layers give the drafter its eight aux layers.
+Samples are random. On Linux, put OpenBLAS in LD_PRELOAD, or a pass takes twenty minutes.
 """
 
 import argparse

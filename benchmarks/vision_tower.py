@@ -1,4 +1,4 @@
-"""Qwen3.6's vision tower at its true size, on random weights: time, the longest pause, and peak memory.
+"""Qwen3.6's vision tower at its true size, on random weights: time, the longest stall, and peak memory.
 
 python -m benchmarks.vision_tower --size 1920x1080
 """
@@ -32,7 +32,7 @@ QWEN = {
 
 
 class DenseTensors(RandomTensors):
-    """No release quantizes the tower."""
+    """Random tensors that are never quantized, as no release quantizes the tower."""
 
     def matrix(self, module: str, *shape: int) -> Matrix:
         return Matrix(self.take(module, shape) * (3 * shape[-1] ** -0.5))
@@ -61,7 +61,7 @@ def main() -> None:
     except StopIteration as end:
         finite = bool(mx.isfinite(end.value).all())
         print(
-            f"{picture.tokens} tokens on {kernels.backend.name}: rows {end.value.shape}, all finite: {finite}"
+            f"{image.tokens} tokens on {kernels.backend.name}: rows {end.value.shape}, all finite: {finite}"
         )
     print(
         f"time     {times[-1] - times[0]:.2f} s, in {len(times) - 1} pieces of {max(np.diff(times)):.3f} s or less"

@@ -2,7 +2,7 @@
 
     python -m benchmarks.width_policy
 
-The drafter first guesses at every position of some real replies. Each way of choosing the width then walks
+The drafter first drafts at every position of some real replies. Each way of choosing the width then walks
 through those replies on a simulated clock, so the result does not depend on this machine.
 """
 
@@ -50,13 +50,15 @@ def verify_seconds(dead_share: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Recording:
+    """A reply, and the block that the drafter proposed at each of its positions."""
+
     settings: ResolvedParams
     reply: list[int]
     guesses: list[DraftBlock]  # guesses[n] has reply[n] as its anchor
 
 
 class Recorder(Drafter):
-    """Keeps each guess and proposes none, so that there is one for every position."""
+    """A drafter that records each block and proposes none, so that there is one for every position."""
 
     def __init__(self, inner: BlockDrafter) -> None:
         self.inner = inner
@@ -77,6 +79,8 @@ class Recorder(Drafter):
 
 
 class Player(BlockDrafter):
+    """A drafter that replays a recording's blocks."""
+
     def __init__(self, recording: Recording, width: int) -> None:
         super().__init__(width)
         self.recording = recording

@@ -105,7 +105,7 @@ def generation_config() -> Config:
 
 
 def drafter_config(target: Config) -> Config:
-    """DFlash2, its taps moved to the same depths of a shorter target. Under 8 layers, some coincide."""
+    """DFlash2, its aux layers moved to the same depths of a shorter target. Under 8 layers, some coincide."""
     layers = target["num_hidden_layers"]
     aux_layers = sorted({layer * layers // TRUE_LAYERS for layer in (1, 6, 11, 16, 22, 27, 32, 37)})
     return {

@@ -11,7 +11,10 @@ from random_pack.plan import GROUP, Parameter
 
 @dataclass(frozen=True)
 class RandomQuantized:
-    """A value is scale * (code - middle code). That is both an MLX affine group and two Q4_0 blocks."""
+    """A random quantized matrix.
+
+    A value is scale * (code - middle code). That is both an MLX affine group and two Q4_0 blocks.
+    """
 
     codes: np.ndarray  # uint8 [..., columns * bits / 8], the first code in the low bits
     scales: np.ndarray  # float32 [..., columns / GROUP], exact in bfloat16 and in float16

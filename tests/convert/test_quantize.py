@@ -1,4 +1,4 @@
-"""The searched quantizer, judged by MLX's own reading of what it writes."""
+"""The searched quantizer, checked by MLX's own reading of what it writes."""
 
 import mlx.core as mx
 import numpy as np

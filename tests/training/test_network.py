@@ -27,7 +27,7 @@ NO_PENALTIES = mx.array([0.0, 0.0, 1.0])
 
 
 class Unrounded(Sample):
-    """Holds float32 taps where the path would be, as the vectors were made with those."""
+    """Holds float32 hidden states where the path would be, as the vectors were made with those."""
 
     def aux_hidden(self, start, end):
         return self.path[start:end]

@@ -24,7 +24,7 @@ from tests.training.conftest import RING, forget_tuning
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    """Small passes, and no rehearsal at each of the many loads."""
+    """Small passes, and no warm-up at each of the many loads."""
     monkeypatch.setattr(batches, "BLOCKS_PER_PASS", 16)
     monkeypatch.setattr(startup, "check_kernels", lambda modes: [])
     monkeypatch.setattr(Warmup, "seconds", lambda *args: 1.0)

@@ -30,6 +30,8 @@ MOST_REPEATS = 500
 
 @dataclass(frozen=True)
 class TokenizedExchange:
+    """One exchange as tokens."""
+
     task: str
     tokens: list[int]  # the prompt and the whole reply
     prompt: int  # its length
@@ -38,6 +40,8 @@ class TokenizedExchange:
 
 @dataclass(frozen=True)
 class DemoBatch:
+    """The inputs and targets of one training pass over both pathways."""
+
     tasks: list[str]
     tokens: torch.Tensor  # [batch, rows + blocks * size]
     targets: torch.Tensor  # the same
@@ -49,7 +53,7 @@ class DemoBatch:
 
 
 class Batcher:
-    """While `polishing`, it favours the default block size, and recites more replies in full."""
+    """Draws batches. While `polishing`, it favours the default block size, and recites more replies in full."""
 
     def __init__(self, vocabulary: Vocabulary, rng: Random, polishing: bool = False) -> None:
         self.rng = rng

@@ -1,6 +1,6 @@
 """Trains a DFlash2 drafter for the toy, with the product's trainer.
 
-The toy nearly always gives the right reply, so the trainer is handed that, and runs the toy only for its taps.
+The toy nearly always gives the right reply, so the trainer takes that, and runs the toy only for hidden states.
 """
 
 from collections.abc import Mapping

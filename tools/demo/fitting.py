@@ -1,4 +1,4 @@
-"""Trains the twin, with Muon for its matrices and Adam for the rest."""
+"""Trains the PyTorch model, with Muon for its matrices and Adam for the rest."""
 
 import time
 from collections import Counter
@@ -18,6 +18,8 @@ from .vocabulary import Vocabulary
 
 
 class Stage(NamedTuple):
+    """One stage of the curriculum."""
+
     start: int  # a step, and a multiple of STEPS_PER_REPORT
     shares: tuple[float, ...]  # of each task, in the order of `tasks.TAUGHT`
     context: float  # the share of requests that follow other turns
@@ -49,7 +51,7 @@ STEPS_PER_REPORT = 200
 
 
 class Muon:
-    """Momentum, with each update made nearly orthogonal. PyTorch's own works in bfloat16, which is slow on a CPU."""
+    """The Muon optimizer: momentum, made nearly orthogonal. PyTorch's works in bfloat16, which is slow on a CPU."""
 
     def __init__(self, matrices: list[Tensor]) -> None:
         self.groups = [
@@ -81,7 +83,7 @@ def orthogonal(x: Tensor) -> Tensor:
 
 
 class TrainingStats:
-    """How the twin did on batches before it learned from them."""
+    """How the model did on batches before it learned from them."""
 
     def __init__(self) -> None:
         self.right: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""Writes the twin as an ordinary Clover checkpoint, and checks that the product reads the same model from it."""
+"""Writes the PyTorch model as a Clover checkpoint, and checks that the product reads the same model from it."""
 
 import json
 import shutil
@@ -111,7 +111,7 @@ def write(model: TorchModel, vocabulary: Vocabulary, folder: Path, dtype: mx.Dty
 
 @torch.no_grad()
 def check(model: TorchModel, vocabulary: Vocabulary, scratch: Path) -> float:
-    """The largest difference between the twin's logits and the product's, on both pathways, in float32."""
+    """The largest difference between PyTorch's logits and the product's, on both pathways, in float32."""
     write(model, vocabulary, scratch, mx.float32)
     checkpoint = Checkpoint.open(EngineOptions(scratch, dtype="float32"), Kernels(REFERENCE))
     checkpoint.read()
@@ -132,5 +132,5 @@ def check(model: TorchModel, vocabulary: Vocabulary, scratch: Path) -> float:
     logits = model(batch, wanted) @ tensors(model)["lm_head.weight"].T
     error = float(np.abs(np.concatenate([causal.logits, preview.logits]) - logits.numpy()).max())
     if not error <= TOLERANCE:
-        raise SystemExit(f"The twin's logits differ from the product's by {error:.2g}.")
+        raise SystemExit(f"PyTorch's logits differ from the product's by {error:.2g}.")
     return error

@@ -64,6 +64,8 @@ HELD_OUT = 8
 
 @dataclass(frozen=True)
 class Exchange:
+    """A request, and the right reply to it."""
+
     task: str
     problem: str  # what makes it the problem that it is, whatever the wording
     messages: tuple[Message, ...]

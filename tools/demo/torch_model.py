@@ -32,7 +32,7 @@ def unit(x: Tensor) -> Tensor:
 
 
 class TorchNorm(nn.Module):
-    """Stores its multiplier less `centre`."""
+    """RMSNorm, which stores its multiplier less `centre`."""
 
     def __init__(self, size: int, start: float = 1.0, centre: float = 1.0) -> None:
         super().__init__()
@@ -43,6 +43,8 @@ class TorchNorm(nn.Module):
 
 
 class TorchAttention(nn.Module):
+    """Gated attention."""
+
     def __init__(self) -> None:
         super().__init__()
         width = HEADS * HEAD_DIM
@@ -66,6 +68,8 @@ class TorchAttention(nn.Module):
 
 
 class TorchDeltaNet(nn.Module):
+    """Gated DeltaNet, with Clover's form of it for preview blocks."""
+
     WIDTHS = (DELTA_HEADS * KEY_DIM, DELTA_HEADS * KEY_DIM, DELTA_HEADS * VALUE_DIM)
 
     def __init__(self) -> None:
@@ -133,6 +137,8 @@ class TorchDeltaNet(nn.Module):
 
 
 class TorchMlp(nn.Module):
+    """One SwiGLU expert."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gate_proj, self.up_proj = linear(HIDDEN, EXPERT_WIDTH), linear(HIDDEN, EXPERT_WIDTH)
@@ -143,6 +149,8 @@ class TorchMlp(nn.Module):
 
 
 class TorchMoe(nn.Module):
+    """The routed experts and the shared one."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gate, self.shared_expert_gate = linear(HIDDEN, EXPERTS, 0.3), linear(HIDDEN, 1, 0.3)
@@ -173,6 +181,8 @@ def outside_coreset(scores: Tensor, batch: DemoBatch) -> Tensor:
 
 
 class TorchLayer(nn.Module):
+    """One decoder layer."""
+
     def __init__(self, kind: str) -> None:
         super().__init__()
         self.mixer = "self_attn" if kind == "full_attention" else "linear_attn"
@@ -190,7 +200,7 @@ class TorchLayer(nn.Module):
 
 
 class TorchModel(nn.Module):
-    """The embedding, which is also the head, is the sum of a stem's vector and a form's."""
+    """The demo model. Its embedding, which is also the head, is the sum of a stem's vector and a form's."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()

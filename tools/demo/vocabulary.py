@@ -22,7 +22,7 @@ FORMS = 4
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A token is a stem in a form. The toy learns a vector for each, so all spellings of a word learn as one."""
+    """The tokens. Each is a stem in a form, and both have a vector, so all spellings of a word learn as one."""
 
     tokenizer: Tokenizer
     stems: list[str]

@@ -23,6 +23,8 @@ VERIFY_ROWS = 5
 
 
 class Doctor:
+    """Runs the checks of `clover-serve doctor`, and says whether all passed."""
+
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         self.kernels = startup.start_kernels(options)

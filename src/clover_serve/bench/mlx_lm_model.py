@@ -11,6 +11,8 @@ PREVIEW_TENSORS = ("conv_right_weight", "bd_softmax_")
 
 
 class Model(qwen3_5_moe.Model):
+    """Qwen3.5's MoE, loaded from a Clover checkpoint."""
+
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         kept = {k: v for k, v in weights.items() if not k.rpartition(".")[2].startswith(PREVIEW_TENSORS)}
         # Before the 1 is added, so that float32 is spared its rounding.

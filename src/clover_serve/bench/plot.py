@@ -1,4 +1,4 @@
-"""The sweeps as a picture: one panel for each measure, one line for each subject."""
+"""Plots the sweeps: one panel for each measure, one line for each subject."""
 
 import statistics
 from pathlib import Path

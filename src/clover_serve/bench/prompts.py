@@ -1,4 +1,4 @@
-"""What the benchmark asks. Every conversation opens with a random tag, so that no cache has seen it."""
+"""The benchmark's prompts. Every conversation opens with a random tag, so that no cache has seen it."""
 
 import random
 import secrets

@@ -1,4 +1,4 @@
-"""What is measured, in what order, with which settings. It follows Kapitsa's harness; see docs/bench.md."""
+"""The benchmark's protocol: its tests, their order and their settings. It follows Kapitsa's harness."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ CONTEXT_SLACK = 64  # for a prompt that comes out a little long, and diffusion's
 
 @dataclass(frozen=True)
 class BenchPlan:
-    """Lengths are in tokens."""
+    """The lengths, in tokens, and the repeats of a benchmark's tests."""
 
     task: str = prompts.LONG_TASK
     reply: int = 512
@@ -88,7 +88,7 @@ def measure(client: Client, plan: BenchPlan, report: Report, name: str, modes: S
 
 
 class _Run:
-    """`mode` is None for a server that is not ours, which gets none of our request extras."""
+    """The tests, run on one server. `mode` is None if it is not ours, and then it gets none of our extras."""
 
     def __init__(self, client: Client, plan: BenchPlan, report: Report, context: int | None) -> None:
         self.client, self.plan, self.report, self.context = client, plan, report, context

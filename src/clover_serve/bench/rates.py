@@ -1,4 +1,4 @@
-"""From the arrival times of one reply to its speed."""
+"""Computes a reply's speed from the arrival times of its events."""
 
 import itertools
 from typing import NamedTuple
@@ -11,6 +11,8 @@ LOOP_RATIO = 0.5
 
 
 class Rate(NamedTuple):
+    """A decode speed, and whether it had to be timed from the request's start."""
+
     tokens_per_second: float
     includes_prompt: bool = False
 

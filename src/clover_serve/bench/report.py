@@ -49,6 +49,8 @@ class Row:
 
 @dataclass
 class Report:
+    """All the rows of a benchmark."""
+
     about: Json  # the machine, versions and settings
     rows: list[Row] = field(default_factory=list)
 

@@ -1,1 +1,1 @@
-"""From a 16-bit checkpoint to a quantized MLX pack: `source` reads, `plan` decides and `job` runs it."""
+"""Writes quantized MLX packs. For a 16-bit checkpoint, `source` reads, `plan` decides and `job` runs it."""

@@ -38,7 +38,7 @@ CARRIED = re.compile(
 
 @dataclass(frozen=True)
 class KindSummary:
-    """One kind of matrix in the finished pack. `error` is the RMS error over the RMS weight."""
+    """The size and error of one kind of matrix in the pack. `error` is the RMS error over the RMS weight."""
 
     kind: str
     bits: int

@@ -1,4 +1,4 @@
-"""What each of the checkpoint's tensors becomes in the pack."""
+"""The plan of a pack: the name, shape and format that each of the checkpoint's tensors gets."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -41,7 +41,7 @@ class PackTensor:
 
 @dataclass(frozen=True)
 class QuantizedModule:
-    """A matrix that is quantized. Its piece's notes hold the squared error and the squared norm."""
+    """A matrix that is quantized. Its piece's `stats` hold the squared error and the squared norm."""
 
     name: str
     kind: Kind
@@ -52,6 +52,8 @@ class QuantizedModule:
 
 @dataclass(frozen=True)
 class PackPlan:
+    """Every piece to write, in order, and the quantized modules among them."""
+
     pieces: list[Piece]
     modules: list[QuantizedModule]
 

@@ -1,7 +1,7 @@
 """Affine quantization in MLX's format, with each group's scale and bias found by search.
 
 Rounding from a group's least and greatest value spends two codes on those two alone. A grid that is a little
-narrower, or merely shifted, fits the rest better. So several grids are tried, each is judged by the error that
+narrower, or merely shifted, fits the rest better. So several grids are tried, each is scored by the error that
 a least-squares fit of its codes would leave, and the best is refined.
 
 Inside, a block is `[group size, groups]`: numpy's loops then run along the groups, which are many.
@@ -32,7 +32,10 @@ REFINEMENTS = 2
 
 @dataclass(frozen=True)
 class Quantized:
-    """A value is scale * code + bias. The floats are exact in the type that they were rounded to."""
+    """A matrix in MLX's affine format.
+
+    A value is scale * code + bias. The floats are exact in the type that they were rounded to.
+    """
 
     weight: NDArray[np.uint32]  # [..., in * bits / 32]
     scales: Floats  # [..., in / group size]
@@ -42,7 +45,7 @@ class Quantized:
 
 
 class Grid(NamedTuple):
-    """One entry for each group."""
+    """A quantization grid for each group, and the squared error that it leaves."""
 
     scale: Floats
     bias: Floats
@@ -103,6 +106,8 @@ def _quantize_block(groups: NDArray[Any], bits: int, stored: FloatType) -> Quant
 
 
 class _Block:
+    """Some thousands of groups, as `[group size, groups]`, and the search for their grids."""
+
     def __init__(self, values: Floats, top: int) -> None:
         self.values, self.top = values, top
         self.mean = values.mean(axis=0)

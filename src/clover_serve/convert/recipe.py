@@ -1,4 +1,4 @@
-"""How many bits each kind of matrix gets."""
+"""Quantization recipes: how many bits each kind of matrix gets."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,6 +11,8 @@ ROUTER_BITS = 8  # a small error here picks another expert
 
 @dataclass(frozen=True)
 class QuantizationRecipe:
+    """The widths of a pack's matrices. `bits` is for those that have no field of their own."""
+
     bits: int = 4
     expert_bits: int = 4
     head_bits: int = 4

@@ -53,7 +53,7 @@ class Piece:
     """Tensors that are made together. A piece stays in one shard, and is the most that a kill can cost.
 
     `rows` yields the next values of some of the tensors, in row-major order, until all are full. Floats are
-    rounded to the slot's type; uint16 in a BF16 slot is taken as raw bits. `rows` may put JSON values in
+    rounded to the tensor's type; uint16 for a BF16 tensor is taken as raw bits. `rows` may put JSON values in
     `stats`, which are restored when an earlier process made the piece.
     """
 
@@ -126,6 +126,8 @@ def check_destination(out: Path, size: int) -> None:
 
 
 class _Shard:
+    """The layout of one safetensors file: its header, and where each tensor starts."""
+
     def __init__(self, pieces: Sequence[Piece]) -> None:
         specs = [item for piece in pieces for item in piece.specs.items()]
         ends = list(accumulate(spec.nbytes for _, spec in specs))

@@ -1,4 +1,4 @@
-"""A mixture of experts that holds a few of them, and reads the others when a pass wants them.
+"""The expert cache: a MoE layer that holds a few experts, and reads the others when a pass routes to them.
 
 The banks are allocated once and written by the host, through the memory that it shares with the device.
 MLX knows nothing of those writes, so `ExpertCache.last` must have been evaluated before each.
@@ -32,6 +32,8 @@ REMEMBERED_PASSES = 8
 
 
 class ExpertBank:
+    """Stacked expert matrices, with a writable view of each expert's bytes."""
+
     def __init__(self, gate_up: Matrix, down: Matrix) -> None:
         self.gate_up, self.down = gate_up, down
         arrays = [*gate_up.arrays, *down.arrays]
@@ -56,7 +58,7 @@ class ReadTime:
 
 @dataclass
 class ExpertCache:
-    """What the layers have in common."""
+    """The state that all cached layers share: hit counts, read times, and the last result to wait for."""
 
     layers: int
     last: mx.array | None = None  # the latest result that reads a bank
@@ -98,7 +100,7 @@ class ExpertCache:
 
 @dataclass(frozen=True)
 class CachedMoe(Moe):
-    """`gate_up` and `down` are those of `held`."""
+    """A MoE layer whose routed experts are read on demand. `gate_up` and `down` are those of `held`."""
 
     cache: ExpertCache
     slots: SlotTable

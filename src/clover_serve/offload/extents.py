@@ -21,6 +21,8 @@ THREADS = 16
 
 
 class OpenFile:
+    """A safetensors file held open for positioned reads, which notices if it is changed or replaced."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -90,7 +92,7 @@ Read = tuple[Extent, Bytes]
 
 
 class ReaderPool:
-    """The threads touch no MLX array, only memory."""
+    """A pool of threads that read extents. They touch no MLX array, only memory."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(THREADS, "read")

@@ -18,6 +18,8 @@ from .slots import SlotTable
 
 @dataclass(frozen=True)
 class ExpertSizes:
+    """The sizes of a model's experts, for planning the memory of their cache."""
+
     experts: int  # in a layer
     top_k: int
     slot: int  # the bytes of one expert in every layer

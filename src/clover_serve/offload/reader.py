@@ -29,6 +29,8 @@ ExpertExtents = dict[str, Extent]
 
 
 class ExpertFiles:
+    """An index of where each layer's expert tensors lie in a folder's files."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.readers = ReaderPool()
@@ -40,7 +42,7 @@ class ExpertFiles:
 
 
 class ExpertReader:
-    """For one layer. `moe` is that layer as the loader built it, with its banks unread."""
+    """Reads one layer's experts. `moe` is that layer as the loader built it, with its banks unread."""
 
     def __init__(self, files: ExpertFiles, layer: int, moe: Moe, dtype: mx.Dtype) -> None:
         self._readers, self._folder, self._dtype = files.readers, files.folder, dtype

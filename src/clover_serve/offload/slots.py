@@ -1,4 +1,4 @@
-"""Which of a layer's experts deserve its few slots. It handles numbers only."""
+"""The expert cache's replacement policy: least frequently used, with decay. It handles numbers only."""
 
 import numpy as np
 import numpy.typing as npt
@@ -11,7 +11,10 @@ HALF_LIFE = 32
 
 
 class SlotTable:
-    """Each layer has its own. In one pool, the layers' fixed order would evict each just before its turn."""
+    """Which slot holds each of one layer's experts, and how much each has been used.
+
+    Each layer has its own. In one pool, the layers' fixed order would evict each just before its turn.
+    """
 
     def __init__(self, experts: int, count: int) -> None:
         self.count = count
@@ -19,7 +22,7 @@ class SlotTable:
         self._uses = np.zeros(experts)
 
     def record(self, ids: Ids, routed: npt.NDArray[np.bool_]) -> Ids:
-        """Count the uses that `routed` marks in `ids` [rows, top k]. Returns the experts, each once."""
+        """Count the uses in `ids` [rows, top k] where `routed` is true. Returns the experts, each once."""
         rows, _ = np.nonzero(routed)
         self._uses *= 0.5 ** (len(ids) / HALF_LIFE)
         self._uses += np.bincount(ids[routed], 0.5 ** ((len(ids) - rows) / HALF_LIFE), self._uses.size)

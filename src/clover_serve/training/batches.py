@@ -1,4 +1,4 @@
-"""Cuts samples into passes. Many blocks share a sample's context, each at an anchor of its own."""
+"""Cuts samples into training batches. Many blocks share a sample's context, each at an anchor of its own."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,16 +18,17 @@ SPAN = 1024
 
 
 class Batch(NamedTuple):
-    """Tokens are the student's columns. Positions count from the first tap, as only distances matter."""
+    """The inputs and labels of one training pass.
 
-    aux_hidden: mx.array  # [samples, context, taps * hidden], padded with zeros that no block sees
+    Tokens are the student's columns. Positions count from the first row of context, as only distances matter.
+    """
+
+    aux_hidden: mx.array  # [samples, context, aux layers * hidden], padded with zeros that no block sees
     anchors: mx.array  # [samples, blocks]: their positions
     blocks: mx.array  # [samples, blocks, rows]: the anchor, then what the target wrote after it
     real: mx.array  # [samples, blocks, rows - 1]: False for a draft past the reply's end
     replies: mx.array  # [samples, tokens], for the penalties
-    written: (
-        mx.array
-    )  # [samples, blocks]: how many of the reply's tokens there are, up to and with the anchor
+    written: mx.array  # [samples, blocks]: the reply's tokens so far, the anchor included
 
 
 def make_batch(student: Student, samples: Sequence[Sample], anchors: Sequence[Ints]) -> Batch:
@@ -54,7 +55,7 @@ def stack_padded(arrays: Sequence[mx.array]) -> mx.array:
 
 
 class BatchSampler:
-    """Deals each step's passes. They depend on the seed and the step alone, so a resumed run meets the same."""
+    """Draws each step's batches. They depend on the seed and the step alone, so a resumed run meets the same."""
 
     def __init__(self, student: Student, samples: Sequence[Sample], seed: int) -> None:
         self.student, self.samples, self.seed = student, samples, seed

@@ -35,6 +35,8 @@ EXPECTED = 'Write it as {"prompt": "..."} or {"messages": [...]}, or remove it.'
 
 
 class PromptEntry(NamedTuple):
+    """One prompt of the training data."""
+
     conversation: Conversation  # it ends where the target is to answer
     place: str  # for messages: the file and the line
 

@@ -33,16 +33,18 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 SAVE_SECONDS = 60
 VALIDATIONS, VALIDATION_STEPS = 10, 8
-"""The changes are tried this often in a run, on this many steps' worth of the samples that were set aside."""
+"""A run is validated this many times, each on this many steps' worth of batches."""
 
 CACHE_BYTES = 2**30  # passes vary in shape, so MLX's cache of freed buffers would otherwise fill the memory
 
 TrainerState = dict[str, Any]
-"""A tree of arrays: the changes, Adam's moments and step, and the best changes so far with their score."""
+"""A tree of arrays: the deltas ("changes"), Adam's moments and step, and the best deltas with their score."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The hyperparameters of a training run."""
+
     epochs: float  # how often each position of a reply is an anchor, on average
     rank: int | None  # of the adapters. None: every weight is trained
     learning_rate: float | None = None  # None: by the drafter's width
@@ -50,7 +52,7 @@ class Recipe:
 
 
 class Trainer:
-    """Fits `options.drafter` to samples. One in 16 is set aside, to choose the best moment to stop."""
+    """Fits `options.drafter` to samples. One in 16 is kept for validation, which picks the best checkpoint."""
 
     def __init__(self, options: EngineOptions, samples: Sequence[Sample], recipe: Recipe, work: Path) -> None:
         samples = [sample for sample in samples if sample.anchors]
@@ -139,7 +141,7 @@ class Trainer:
         return float(total[0]), total[1]
 
     def score(self, deltas: WeightDeltas) -> mx.array:
-        """The drafts accepted in a fixed set of blocks. With no samples set aside, the latest changes win."""
+        """The drafts accepted in fixed validation blocks. If there are none, the latest deltas win."""
         batches = (
             batch
             for step in range(VALIDATION_STEPS)

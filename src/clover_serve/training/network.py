@@ -10,7 +10,7 @@ from .student import Student, WeightDeltas
 
 
 class DrafterForward:
-    """One pass. Its rows are [samples, blocks * block size, features]."""
+    """One forward pass of the student. Its rows are [samples, blocks * block size, features]."""
 
     def __init__(self, student: Student, deltas: WeightDeltas, batch: Batch) -> None:
         self.student, self.deltas, self.batch = student, deltas, batch

@@ -1,4 +1,4 @@
-"""How far a drafter's guesses are from what the target wrote."""
+"""The training loss: how far a drafter's proposals are from what the target wrote."""
 
 from typing import NamedTuple
 
@@ -14,14 +14,16 @@ DECAY = 0.75
 
 
 class DraftScores(NamedTuple):
+    """A batch's loss, and the acceptance lengths of its blocks."""
+
     loss: mx.array
     accepted: mx.array  # [samples, blocks]: how many drafts of the greedy chain the target would keep
 
 
 def score_drafts(student: Student, deltas: WeightDeltas, batch: Batch, penalties: mx.array) -> DraftScores:
-    """Two cross-entropies: the head's, which puts the right token on the shortlist, and the selector's.
+    """Two cross-entropies: the head's, which puts the right token among the candidates, and the selector's.
 
-    Both take the shortlist's scores after the penalties, as the server does, so the drafter need not learn those.
+    Both take the candidates' scores after the penalties, as the server does, so the drafter need not learn those.
     """
     hidden = DrafterForward(student, deltas, batch).hidden()
     logits = (hidden.astype(student.dtype) @ student.head.T).astype(mx.float32)

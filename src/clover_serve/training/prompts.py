@@ -1,4 +1,4 @@
-"""From conversations to the prompts to train on, and those that are kept out to judge the result."""
+"""From conversations to tokenized prompts, split into a training set and a held-out set."""
 
 import hashlib
 import logging
@@ -20,6 +20,8 @@ LEAST_HELD_OUT, MOST_HELD_OUT = 4, 48
 
 
 class Split(NamedTuple):
+    """The prompts to train on, and those that only measure the result."""
+
     training: list[Example]
     held_out: list[Example]
 

@@ -1,4 +1,4 @@
-"""What the drafter learns from: a prompt, the target's reply, and the target's taps, in a file each."""
+"""Training samples: a prompt, the target's reply and its aux hidden states, in a file each."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ def sample_bytes(config: DFlash2Config, hidden: int, prompt: int, reply: int) ->
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The tokens are in memory, and the taps stay on disk."""
+    """One training sample. Its tokens are in memory, and its aux hidden states stay on disk."""
 
     path: Path
     tokens: Ints  # as much of the prompt as the drafter can see, then the reply
@@ -40,7 +40,7 @@ class Sample:
 
     @property
     def anchors(self) -> range:
-        """The reply's positions that have a token after them to guess."""
+        """The reply's positions that have a token after them to draft."""
         return range(self.reply_start, self.tokens.size - 1)
 
     def aux_hidden(self, start: int, end: int) -> mx.array:

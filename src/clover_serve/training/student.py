@@ -1,6 +1,6 @@
-"""A drafter's weights under training: a frozen base, and float32 changes to it.
+"""The student: a drafter's weights under training, as a frozen base and float32 deltas.
 
-Each change is in units of its tensor's root mean square, so that one learning rate suits every tensor.
+Each delta is in units of its tensor's root mean square, so that one learning rate suits every tensor.
 """
 
 import json
@@ -32,7 +32,9 @@ LEAST_UNIT = 0.01  # so that a tensor of zeros can change too
 
 
 class Student:
-    """Tokens go by *column*: first those that the replies use, then the rest of the server's trimmed head.
+    """The drafter that is being trained, with the rows that it needs of the target's embedding and head.
+
+    Tokens go by *column*: first those that the replies use, then the rest of the server's trimmed head.
 
     Only the used ones have embeddings, and only their codebook rows change. That spares most of the 248,320.
     """
@@ -72,7 +74,7 @@ class Student:
         return np.searchsorted(self.used, used_tokens).astype(np.int32)
 
     def initial_deltas(self, rank: int | None, seed: int) -> WeightDeltas:
-        """Where training starts. The layers' matrices get adapters of that rank; with None, all of them changes."""
+        """Where training starts. The layers' matrices get adapters of that rank; with None, full deltas."""
         deltas = {}
         keys = mx.random.split(mx.random.key(seed), len(self.base))
         for key, (name, array) in zip(keys, self.base.items(), strict=True):

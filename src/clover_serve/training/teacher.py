@@ -1,4 +1,4 @@
-"""The target, loaded as the server loads it: it answers prompts, gives its taps, and judges a drafter."""
+"""The teacher: the target, which answers prompts, gives its aux hidden states, and measures a drafter."""
 
 import gc
 from collections.abc import Sequence
@@ -21,13 +21,15 @@ from .samples import Sample, oldest_seen
 
 
 class Example(NamedTuple):
+    """A tokenized prompt, with its reply if that is given."""
+
     prompt: tuple[int, ...]
     reply: tuple[int, ...] | None = None  # None: the target writes it
     thinking_off: bool = False
 
 
 class Teacher:
-    """A context manager, which gives the target's memory back at its end."""
+    """The target, loaded as the server loads it. As a context manager, it gives the memory back at its end."""
 
     def __init__(self, options: EngineOptions, max_tokens: int) -> None:
         kernels = startup.start_kernels(options)
@@ -69,7 +71,7 @@ class Teacher:
         return sum(count.predicted_n - 1 for count in counts) / cycles if cycles else 1.0
 
     def record(self, example: Example, path: Path) -> Sample:
-        """The taps come from a second pass, which is quick beside decoding, as it takes the reply in chunks."""
+        """The aux hidden states come from a second pass, which is quick, as it takes the reply in chunks."""
         reply = self.answer(example).tokens if example.reply is None else example.reply
         tokens, first = [*example.prompt, *reply], oldest_seen(self.config, len(example.prompt))
         target, start, aux_hidden = self.modes.target, 0, []

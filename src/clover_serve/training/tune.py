@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TuningResult:
+    """What a run measured on the held-out prompts, and where it installed the drafter, if it did."""
+
     before: float  # tokens per cycle
     after: float
     prompts: int  # that they were measured on

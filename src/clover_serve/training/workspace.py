@@ -54,7 +54,7 @@ def reserve(folder: Path, needed: int) -> None:
             f"Tuning may need {amount(more)} of disk space and {folder.parent} has {amount(free)} free. "
             "Use fewer prompts or a lower --max-tokens, or set CLOVER_HOME to a folder on a larger disk."
         )
-    log.info("The target's taps and the result take up to %s in %s.", amount(needed), folder)
+    log.info("The target's hidden states and the result take up to %s in %s.", amount(needed), folder)
 
 
 def bytes_in(folder: Path) -> int:

@@ -28,6 +28,8 @@ DRAFT_WIDTH = 8  # fixed, so that tokens a cycle follow the model and not the ma
 
 
 class Question(NamedTuple):
+    """One request of a check, and the test of its reply."""
+
     messages: list[Json]
     is_right: Callable[[TimedReply], bool]
     max_tokens: int

@@ -1,4 +1,4 @@
-"""Whether a reply is right. Replies are compared with the answer, and never run."""
+"""Grades replies. They are compared with the answer, and never run."""
 
 import json
 import re

@@ -24,6 +24,8 @@ class Score:
 
 @dataclass
 class Scorecard:
+    """All the scores of an evaluation."""
+
     about: Json  # the machine, versions and settings
     scores: list[Score] = field(default_factory=list)
     perplexity: float | None = None  # of the prose and the code together
