@@ -105,25 +105,25 @@ def fork(seq: Sequence) -> Sequence:
 
 @seeming_metal()
 def verify_launches(rows: int) -> Launches:
-    """From the drafter's guess to the commit: the choice of width, the pass, the controls, sampling, acceptance."""
+    """From the drafter's draft to the commit: the choice of width, the pass, the controls, sampling, acceptance."""
     base, modes = sequence(true_shape()), true_shape()
 
-    def verify(guess: DraftBlock, terms: mx.array, chain: Chain, gain: mx.array) -> Any:
+    def verify(draft: DraftBlock, terms: mx.array, chain: Chain, gain: mx.array) -> Any:
         seq = fork(base)
         if rows > 1:
-            chain = seq.kernels.compiled(choose_chain)(guess, terms, chain, gain)
+            chain = seq.kernels.compiled(choose_chain)(draft, terms, chain, gain)
         [output] = seq.target.run([seq.verify(chain)])
         verdict = seq.judge(modes.sampler.exact, output, chain, seq.state.length)
         seq.state.commit_step(output, verdict.size)
         return verdict, output.aux_hidden, seq.state.arrays
 
-    guess, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
-    return count_launches(verify, guess, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))
+    draft, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
+    return count_launches(verify, draft, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))
 
 
 @seeming_metal()
 def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
-    """From a verify's rows to the next guess."""
+    """From a verify's rows to the next draft."""
     modes = true_shape(family)
     base = sequence(modes)
     original = hollow(modes.drafter(next(iter(modes.widths)), base, width))
@@ -131,11 +131,11 @@ def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
     def draft(rows: TargetRows, kept: mx.array) -> Any:
         drafter = copy.copy(original)
         if isinstance(drafter, MtpDrafter):
-            drafter.context = copy.copy(drafter.context)
+            drafter.cache = copy.copy(drafter.cache)
         elif isinstance(drafter, DFlashDrafter):
-            drafter.contexts = [copy.copy(context) for context in drafter.contexts]
+            drafter.caches = [copy.copy(cache) for cache in drafter.caches]
         drafter.absorb_step(base, rows, kept)
-        return run_alone(drafter.guess(base))
+        return run_alone(drafter.draft(base))
 
     final, aux_hidden = (mx.zeros((5, count * 2048), mx.bfloat16) for count in (1, 8))
     return count_launches(draft, TargetRows(int32(*range(5)), final, aux_hidden), int32(3))
@@ -145,7 +145,7 @@ def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
 def preview_launches(rows: int) -> Launches:
     """From the anchor to sampled drafts."""
     base = sequence(true_shape())
-    return count_launches(lambda: run_alone(true_shape().drafter("spec", base, rows).guess(fork(base))))
+    return count_launches(lambda: run_alone(true_shape().drafter("spec", base, rows).draft(fork(base))))
 
 
 class StandInDevice:
@@ -194,7 +194,7 @@ def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tup
     drafter = Drafter()
     if mode != "causal":
         source = next(iter(modes.widths)) if mode == "auto" else mode
-        drafter = AdaptiveDrafter(modes.drafter(source, seq, 8), kapitsa_policy(), free=mode == "auto")
+        drafter = AdaptiveDrafter(modes.drafter(source, seq, 8), kapitsa_policy(), optional=mode == "auto")
 
     def seconds() -> float:
         device.graphs.clear()

@@ -54,7 +54,7 @@ class Recording:
 
     settings: ResolvedParams
     reply: list[int]
-    guesses: list[DraftBlock]  # guesses[n] has reply[n] as its anchor
+    drafts: list[DraftBlock]  # drafts[n] has reply[n] as its anchor
 
 
 class Recorder(Drafter):
@@ -62,7 +62,7 @@ class Recorder(Drafter):
 
     def __init__(self, inner: BlockDrafter) -> None:
         self.inner = inner
-        self.guesses: list[DraftBlock] = []
+        self.drafts: list[DraftBlock] = []
 
     def attach(self, seq: sequence.Sequence) -> None:
         self.inner.attach(seq)
@@ -74,7 +74,7 @@ class Recorder(Drafter):
         return self.inner.absorb_step(seq, rows, kept)
 
     def propose(self, seq: sequence.Sequence) -> Passes:
-        self.guesses.append((yield from self.inner.queue_guess(seq)))
+        self.drafts.append((yield from self.inner.queue_draft(seq)))
         return (yield from super().propose(seq))
 
 
@@ -86,10 +86,10 @@ class Player(BlockDrafter):
         self.recording = recording
         self.passes = 0
 
-    def guess(self, seq: sequence.Sequence) -> Passes[DraftBlock]:
+    def draft(self, seq: sequence.Sequence) -> Passes[DraftBlock]:
         yield from ()
         self.passes += 1
-        return self.recording.guesses[len(seq.reply.tokens) - 1]
+        return self.recording.drafts[len(seq.reply.tokens) - 1]
 
 
 def record(modes: Modes, source: Mode, request: Request) -> Recording:
@@ -97,7 +97,7 @@ def record(modes: Modes, source: Mode, request: Request) -> Recording:
     seq = modes.sequence(settings)
     recorder = Recorder(modes.drafter(source, seq, ROWS))
     run_alone(decode_causal(seq, recorder, modes.sampler.exact, modes.sampler.exact))
-    return Recording(settings, seq.reply.tokens, recorder.guesses)
+    return Recording(settings, seq.reply.tokens, recorder.drafts)
 
 
 def replay(
@@ -156,7 +156,7 @@ def record_all(modes: Modes, model: Path, source: Mode, count: int, temperature:
         record(modes, source, Request(prompt, temperature=temperature, seed=seed))
         for seed, prompt in enumerate(prompts)
     ]
-    mx.eval([recording.guesses for recording in recordings])
+    mx.eval([recording.drafts for recording in recordings])
     return recordings
 
 

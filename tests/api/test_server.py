@@ -9,8 +9,8 @@ from fastapi import FastAPI, Request
 
 from clover_serve.api import server
 from clover_serve.api.address import listen
-from clover_serve.engine.engine import MOST_QUEUED
-from clover_serve.engine.scheduler import MOST_RUNNING
+from clover_serve.engine.engine import MAX_QUEUED
+from clover_serve.engine.scheduler import MAX_RUNNING
 from clover_serve.util.errors import CloverError
 
 
@@ -20,7 +20,7 @@ def test_a_macs_limit_on_open_files_is_raised_above_the_queues_length():
         try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
             with server.HttpServer(FastAPI(), port):
-                assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2 * (MOST_RUNNING + MOST_QUEUED)
+                assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2 * (MAX_RUNNING + MAX_QUEUED)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, before)
 

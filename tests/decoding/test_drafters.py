@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from benchmarks import metal_graph
-from clover_serve.decoding.speculative import context
+from clover_serve.decoding.speculative import cache as drafter_cache
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.engine import startup
 from clover_serve.engine.memory import Footprint
@@ -25,7 +25,7 @@ from tests.support.stack import (
     qwen_sequence,
 )
 
-both = pytest.mark.parametrize("kind", ["dflash", "mtp"])
+both = pytest.position.parametrize("kind", ["dflash", "mtp"])
 LONG = qwen_sequence("long")
 PROMPT, GREEDY = tuple(LONG["prompt_ids"]), LONG["greedy_ids"]
 
@@ -37,7 +37,7 @@ def drafted(kind, prompt, tokens):
 def proposals(rig, request):
     """The chains that were verified, and the call."""
     call, chains = rig.send(request), []
-    while not call.job.over:
+    while not call.job.finished:
         rig.step()
         segment = call.job.waiting_for
         if segment and segment.network is rig.modes.target and segment.kind == "step":
@@ -46,7 +46,7 @@ def proposals(rig, request):
 
 
 @both
-@pytest.mark.parametrize(
+@pytest.position.parametrize(
     "settings",
     [
         {"temperature": 0.4, "top_k": 20, "seed": 3},
@@ -77,7 +77,7 @@ def test_streams_share_passes_and_draft_as_they_would_alone(kind):
 
 
 @both
-@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.position.parametrize("on_disk", [False, True])
 def test_a_restored_request_drafts_as_a_cold_one_whatever_token_comes_next(kind, on_disk, tmp_path):
     """The first reply ends among accepted drafts, and the second prompt does not go on with its last token."""
     rig = Rig(kind, disk=tmp_path if on_disk else None, pipelined=True)
@@ -91,7 +91,7 @@ def test_a_restored_request_drafts_as_a_cold_one_whatever_token_comes_next(kind,
 
 
 @both
-def test_a_paused_request_goes_on_with_the_same_drafts(kind):
+def test_a_preempted_request_goes_on_with_the_same_drafts(kind):
     request, rig = drafted(kind, PROMPT, 14), Rig(kind, pipelined=True)
     call = rig.send(request)
     while len(call.tokens) < 3:
@@ -103,15 +103,15 @@ def test_a_paused_request_goes_on_with_the_same_drafts(kind):
 
 
 @both
-def test_drafting_resumes_from_a_point_that_has_no_notes(kind):
+def test_drafting_resumes_from_a_point_that_has_no_drafter_state(kind):
     rig = Rig(kind)
     rig.run(ask(PROMPT, decode="causal"))
     assert rig.run(drafted(kind, PROMPT, 5)).timings.cache_n == len(PROMPT) - 1
 
 
 @both
-def test_the_cache_grows_with_the_targets_and_its_notes_stay_bounded(kind, monkeypatch):
-    monkeypatch.setattr(context, "NOTED_ROWS", 40)
+def test_the_cache_grows_with_the_targets_and_its_saved_state_stays_bounded(kind, monkeypatch):
+    monkeypatch.setattr(drafter_cache, "NOTED_ROWS", 40)
     rig = Rig(kind)
     call = rig.run(ask(text(250), 12, decode=kind))
     assert rig.run(ask([*text(250), *call.tokens, 5], decode=kind)).timings.cache_n == 261
@@ -149,7 +149,7 @@ def test_they_decode_through_the_metal_kernels(kind):
     assert_first_cycles(on_metal(QWEN, drafter=MODELS[kind][1]), kind)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
+@pytest.position.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_compiled_pipelined_cycles_give_the_heads_expected_drafts():
     modes = load_modes(QWEN, "reference", context=128)
     modes.target.kernels.compiling = modes.target.kernels.pipelined = True
@@ -157,7 +157,7 @@ def test_compiled_pipelined_cycles_give_the_heads_expected_drafts():
 
 
 @counted
-@pytest.mark.parametrize(("kind", "most"), [("dflash", 85), ("mtp", 220)])
+@pytest.position.parametrize(("kind", "most"), [("dflash", 85), ("mtp", 220)])
 def test_at_true_shape_a_cycle_has_few_launches_one_wait_and_no_new_trace(kind, most):
     assert metal_graph.drafter_launches(kind).total() <= most
     assert metal_graph.run_cycles("auto", cycles=6, family=kind)[1] == 1
@@ -174,16 +174,16 @@ def test_auto_takes_the_best_drafter_and_the_head_is_loaded_beside_it_only_if_as
         assert_first_cycles(modes, kind)
 
 
-@pytest.mark.parametrize("pipelined", [False, True])
-@pytest.mark.parametrize("model", ["qwen", "dflash", "mtp"])
-def test_a_resting_drafter_catches_up_with_every_row(monkeypatch, model, pipelined):
+@pytest.position.parametrize("pipelined", [False, True])
+@pytest.position.parametrize("model", ["qwen", "dflash", "mtp"])
+def test_a_skipped_drafter_catches_up_with_every_row(monkeypatch, model, pipelined):
     def last_drafter_state(**settings):
         rig = Rig(model, pipelined=pipelined)
         rig.run(ask(text(20), 90, temperature=30, **settings))
         return max(rig.cache.nodes(), key=lambda node: node.end).point.drafter_state
 
     rests = itertools.cycle([True] * 40 + [False] + [True] * 5 + [False])
-    monkeypatch.setattr(WidthPolicy, "rests", lambda _: next(rests))
+    monkeypatch.setattr(WidthPolicy, "skips_draft", lambda _: next(rests))
     rested, steady = last_drafter_state(decode="auto"), last_drafter_state(decode="auto", draft_width=2)
     assert rested.keys() == steady.keys() != set()
     for key, rows in rested.items():

@@ -32,7 +32,7 @@ class Scripted(BlockDrafter):
         self.reply, self.right, self.sure, self.unsure = reply, right, sure, unsure
         self.passes = 0
 
-    def guess(self, seq):
+    def draft(self, seq):
         yield from ()
         self.passes += 1
         start = seq.state.length.item() - len(seq.settings.prompt) + 1
@@ -51,13 +51,13 @@ def play():
         modes, request.prompt, **{k: v for k, v in vars(request).items() if k != "prompt"}
     ).tokens
 
-    def play(right, sure=0.9, unsure=0.2, pipelined=False, free=True):
+    def play(right, sure=0.9, unsure=0.2, pipelined=False, optional=True):
         modes.target.kernels.pipelined = pipelined
         seq, inner = (
             modes.sequence(modes.resolve(request, "auto").settings),
             Scripted(truth, right, sure, unsure),
         )
-        drafter = AdaptiveDrafter(inner, WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), free)
+        drafter = AdaptiveDrafter(inner, WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), optional)
         drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq)
         reply = seq.reply
         assert reply.tokens == truth
@@ -66,11 +66,11 @@ def play():
     return play
 
 
-both_paths = pytest.mark.parametrize("pipelined", [False, True])
+both_paths = pytest.position.parametrize("pipelined", [False, True])
 
 
 @both_paths
-@pytest.mark.parametrize("confidence", [0.1, 0.99])
+@pytest.position.parametrize("confidence", [0.1, 0.99])
 def test_a_useless_drafter_costs_under_five_percent_however_sure_it_is(play, pipelined, confidence):
     _, inner, cost = play(lambda _: 0, unsure=confidence, pipelined=pipelined)
     assert cost < 1.05
@@ -84,27 +84,27 @@ def test_a_perfect_drafter_is_verified_at_full_width(play, pipelined):
 
 
 @both_paths
-def test_the_width_follows_each_guess(play, pipelined):
+def test_the_width_follows_each_draft(play, pipelined):
     reply, _, cost = play(lambda start: random.Random(start).randrange(8), pipelined=pipelined)
     assert reply.accepted > 0.9 * reply.drafted
     assert cost < 0.45
 
 
 @both_paths
-def test_a_rested_drafter_comes_back_when_it_pays_again(play, pipelined):
+def test_a_skipped_drafter_comes_back_when_it_pays_again(play, pipelined):
     reply, _, _ = play(lambda start: 0 if start < 150 else 7, pipelined=pipelined)
     assert reply.accepted > 150
 
 
 def test_a_mode_that_was_asked_for_always_drafts_and_warns_if_that_is_useless(play, caplog):
     with caplog.at_level(logging.WARNING):
-        reply, inner, _ = play(lambda _: 0, free=False)
+        reply, inner, _ = play(lambda _: 0, optional=False)
     assert inner.passes == reply.cycles <= reply.drafted < 1.1 * reply.cycles
     assert caplog.text.count("almost never accepted") == 1
 
 
 def test_a_fair_drafter_draws_no_warning(play, caplog):
-    play(lambda start: random.Random(start).randrange(2), free=False)
+    play(lambda start: random.Random(start).randrange(2), optional=False)
     assert not caplog.text
 
 
@@ -146,7 +146,7 @@ def test_calibration_learns_the_true_rates():
         confidence = rng.choice(list(rates))
         calibration.learn([confidence], 0, rng.random() < rates[confidence])
         if step > 500:
-            fitted.append(calibration.chances(np.array(list(rates))[:, None]).flatten())
+            fitted.append(calibration.acceptance_rates(np.array(list(rates))[:, None]).flatten())
     assert np.mean(fitted, axis=0) == pytest.approx(list(rates.values()), abs=0.04)
 
 

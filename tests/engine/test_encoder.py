@@ -97,7 +97,7 @@ def test_decoding_stands_where_a_prefill_of_the_same_tokens_would():
     assert scores(prefilled) == pytest.approx(scores(alone(request))[-1:], abs=1e-3)
 
 
-@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.position.parametrize("pipelined", [False, True])
 def test_drafts_company_and_chunks_that_cut_an_image_change_nothing(pipelined):
     Seeing(chunk=40, pipelined=pipelined).run(
         showing(text(30), WIDE, CAT, text(50), tokens=12, decode="dflash", draft_width=8),
@@ -118,17 +118,17 @@ def test_the_cache_tells_images_apart_and_none_is_encoded_twice(encodings):
         assert_as_alone(call)
 
 
-@pytest.mark.parametrize("mark", [30, 70])
-def test_a_point_within_or_after_an_image_is_lent_and_restored(mark):
+@pytest.position.parametrize("position", [30, 70])
+def test_a_point_within_or_after_an_image_is_lent_and_restored(position):
     rig = Seeing()
     requests = [
-        showing(text(9), WIDE, text(20), text(80, seed), restore_positions=(mark,)) for seed in (1, 2)
+        showing(text(9), WIDE, text(20), text(80, seed), restore_positions=(position,)) for seed in (1, 2)
     ]
     donor = rig.send(requests[0])
     while not (rig.scheduler.running and donor.job.seq.points):
         rig.step()
-    assert rig.run(requests[1]).timings.cache_n == mark
-    assert rig.run(showing(text(9), WIDE, text(20), text(5, 4))).timings.cache_n >= mark
+    assert rig.run(requests[1]).timings.cache_n == position
+    assert rig.run(showing(text(9), WIDE, text(20), text(5, 4))).timings.cache_n >= position
     assert_as_alone(donor)
 
 
@@ -163,8 +163,8 @@ def test_others_decode_while_the_tower_works(short_turns):
     assert_as_alone(talker)
 
 
-@pytest.mark.parametrize("steps", [2, 10, 14])
-def test_a_request_that_is_paused_and_loses_everything_resumes_rightly(steps, short_turns):
+@pytest.position.parametrize("steps", [2, 10, 14])
+def test_a_request_that_is_preempted_and_loses_everything_resumes_rightly(steps, short_turns):
     rig = Seeing(chunk=40)
     calls = [
         rig.send(showing(text(5), tokens=30, decode="causal")),
@@ -214,7 +214,7 @@ def test_the_metal_kernels_take_the_positions_after_an_image(monkeypatch):
     Seeing(on_metal(QWEN, context=1024)).run(showing(text(3), CAT, text(3), tokens=3))
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
+@pytest.position.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_what_was_compiled_for_text_serves_after_an_image():
     target = load_modes(QWEN, "reference").target
     kernels, heads = target.kernels, target.layers[-1].mixer.heads

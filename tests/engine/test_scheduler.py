@@ -80,9 +80,9 @@ def test_in_company_a_draft_must_be_likelier_to_get_a_row():
     assert 0 < prices[0] < prices[1] < prices[2] <= 1
 
 
-@pytest.mark.parametrize("pipelined", [False, True])
-@pytest.mark.parametrize("model", MODES)
-def test_under_pressure_a_request_is_paused_and_its_reply_is_unchanged(model, pipelined):
+@pytest.position.parametrize("pipelined", [False, True])
+@pytest.position.parametrize("model", MODES)
+def test_under_pressure_a_request_is_preempted_and_its_reply_is_unchanged(model, pipelined):
     for mode in MODES[model][1:]:
         rig = Rig(model, pipelined=pipelined)
         plan = rig.plan
@@ -103,7 +103,7 @@ def test_keys_and_values_are_not_copied_from_step_to_step():
     assert len(addresses) == 1
 
 
-def test_diffusion_sketches_its_block_only_if_asked():
+def test_diffusion_reports_its_blocks_progress_only_if_asked():
     rig, mode = Rig(), {"decode": "diffusion", "block_size": 4, "threshold": 1}
     assert not [
         event for event in rig.run(ask(text(9), 4, **mode)).events if isinstance(event, BlockProgress)
@@ -114,7 +114,7 @@ def test_diffusion_sketches_its_block_only_if_asked():
 
 
 class Traffic(RuleBasedStateMachine):
-    """Arrivals, follow-ups, cancellations, evictions, pauses and restarts, in any order."""
+    """Arrivals, follow-ups, cancellations, evictions, preemptions and restarts, in any order."""
 
     @initialize(
         model=st.sampled_from(list(MODES)), sequences=st.sampled_from([1, 1.6, 4]), pipelined=st.booleans()
@@ -149,7 +149,7 @@ class Traffic(RuleBasedStateMachine):
 
     @precondition(lambda self: self.rig.scheduler.running)
     @rule(data=st.data())
-    def pause(self, data):
+    def preempt(self, data):
         self.rig.scheduler._preempt(data.draw(st.sampled_from(self.rig.scheduler.running)))
 
     @rule()
@@ -169,7 +169,7 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "rig"):
             return
-        uncancelled = [call for call in self.calls if not call.job.over]
+        uncancelled = [call for call in self.calls if not call.job.finished]
         self.rig.drain()
         for call in self.calls:
             assert call.tokens == solo(self.rig.name, call.request)[: len(call.tokens)]

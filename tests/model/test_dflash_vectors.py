@@ -128,7 +128,7 @@ def test_the_context_and_the_first_layer_match(modes):
     norms, filtered, streams = (record(kernels, name) for name in ("add_norm", "conv_in", "conv_out_norm"))
     seq, drafter = first_guess(modes, temperature=0)
     assert_close(norms[-1][1][1], DRAFTS["short.context"])
-    run_alone(drafter.guess(seq))
+    run_alone(drafter.draft(seq))
     assert_close(filtered[0][1][0], DRAFTS["short.0.layer0_attn_in"])
     assert_close(streams[1][1][0], DRAFTS["short.0.layer0_out"])
 
@@ -136,7 +136,7 @@ def test_the_context_and_the_first_layer_match(modes):
 def test_a_sampled_chain_uses_the_noise_of_the_positions_that_it_drafts(modes):
     seq, drafter = first_guess(modes, temperature=0)
     seq.metadata = SamplingMetadata.of(modes.resolve(Request((1,), temperature=0.7, seed=5), "auto").settings)
-    path = run_alone(drafter.guess(seq)).tokens[1:].tolist()
+    path = run_alone(drafter.draft(seq)).tokens[1:].tolist()
     candidates = DRAFTS["short.0.candidates"]
     noise = sampling.gumbel(seq.metadata.sampling.seed, mx.arange(8, 15)[:, None], candidates)
     best = (path_scores("short.0", path) / 0.7 + noise).argmax(axis=-1)

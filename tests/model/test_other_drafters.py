@@ -64,7 +64,7 @@ def block_draft(seq, drafter, cycle):
 
 
 def chained_draft(seq, drafter, cycle):
-    passes, traces = drafter.guess(seq), [None]
+    passes, traces = drafter.draft(seq), [None]
     try:
         while True:
             traces += drafter.network.run([passes.send(traces[-1])])

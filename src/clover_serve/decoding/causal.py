@@ -11,8 +11,8 @@ LAST_ROW = slice(-1, None)
 
 
 def decode_causal(seq: Sequence, drafter: Drafter, rule: Rule, first_rule: Rule) -> Passes[None]:
-    if seq.reply.tokens:  # it was paused, and has its anchor
-        yield from prefill(seq, drafter, seq.least_position)
+    if seq.reply.tokens:  # it was preempted, and has its anchor
+        yield from prefill(seq, drafter, seq.min_position)
     else:
         yield from first_token(seq, drafter, first_rule)
     while not seq.reply.finish:
@@ -23,7 +23,7 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     """Draft, verify, and keep what the target agrees with."""
     chain = yield from drafter.propose(seq)
     output = yield seq.verify(chain)
-    drafter.wait_for_guess()
+    drafter.wait_for_draft()
     acceptance = seq.accept(rule, output, chain, seq.state.length)
     # So far this cycle is only a graph. The last one must end before it starts: MLX would copy a whole
     # KV cache rather than write to one that the device is still reading.
@@ -40,5 +40,5 @@ def first_token(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     output = yield from prefill(seq, drafter, seq.reply.history.size, LAST_ROW)
     assert output is not None
     chain = Chain(seq.anchor, int32(1))
-    seq.advance(output, chain, seq.accept(rule, output, chain, int32(seq.least_position)))
+    seq.advance(output, chain, seq.accept(rule, output, chain, int32(seq.min_position)))
     seq.reply.collect()

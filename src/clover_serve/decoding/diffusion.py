@@ -1,4 +1,4 @@
-"""Block diffusion: fill a block of masks pass by pass, surest rows first."""
+"""Block diffusion: fill a block of masks pass by pass, the most confident rows first."""
 
 import mlx.core as mx
 import numpy as np
@@ -15,9 +15,9 @@ from .speculative.base import Drafter
 
 
 def decode_diffusion(
-    seq: Sequence, listener: Drafter, mask_id: int, block_size: int, threshold: float
+    seq: Sequence, drafter: Drafter, mask_id: int, block_size: int, threshold: float
 ) -> Passes[None]:
-    yield from prefill(seq, listener, seq.reply.history.size)
+    yield from prefill(seq, drafter, seq.reply.history.size)
     if not seq.reply.tokens:
         seq.reply.mark_prefilled()
     while not seq.reply.finish:
@@ -54,16 +54,18 @@ def denoise(
         )
         logits = seq.sampler.controls.in_block(logits, positions, seq.counts, metadata, block)
         drawn = seq.sampler.draw(logits, positions, metadata)
-        sureness = probability(logits, drawn)
+        probabilities = probability(logits, drawn)
         scores = (
             None if seq.settings.logprobs is None else LogprobArrays.of(seq.kernels, output.logits, drawn)
         )
-        mx.eval(drawn, sureness, scores)
+        mx.eval(drawn, probabilities, scores)
         seq.reply.cycles += 1
 
-        tokens, confidence = to_list(drawn), to_list(sureness)
+        tokens, confidence = to_list(drawn), to_list(probabilities)
         fixed = (
-            in_order(seq, decided, tokens, confidence, threshold) if guided else surest(confidence, threshold)
+            in_order(seq, decided, tokens, confidence, threshold)
+            if guided
+            else most_confident(confidence, threshold)
         )
         for i in fixed:
             block[undecided[i]] = tokens[i]
@@ -77,7 +79,7 @@ def denoise(
     return block, [logprobs[row] for row in sorted(logprobs)]
 
 
-def surest(confidence: list[float], threshold: float) -> list[int]:
+def most_confident(confidence: list[float], threshold: float) -> list[int]:
     """The rows whose confidence is above the threshold, or else the one most confident."""
     return [i for i, p in enumerate(confidence) if p > threshold] or [confidence.index(max(confidence))]
 
@@ -94,6 +96,6 @@ def in_order(
     seq: Sequence, decided: list[int], tokens: list[int], confidence: list[float], threshold: float
 ) -> list[int]:
     """The first row, and those after it for as long as they are confident and allowed."""
-    sure = next((i for i in range(1, len(tokens)) if not confidence[i] > threshold), len(tokens))
-    allowed = seq.constraints.allowed(decided, tokens[: sure - 1])
-    return list(range(next((i for i in range(1, sure) if not allowed[i, tokens[i]]), sure)))
+    confident = next((i for i in range(1, len(tokens)) if not confidence[i] > threshold), len(tokens))
+    allowed = seq.constraints.allowed(decided, tokens[: confident - 1])
+    return list(range(next((i for i in range(1, confident) if not allowed[i, tokens[i]]), confident)))

@@ -1,4 +1,4 @@
-"""From a request to its decoder. No code above this file asks which mode a request uses."""
+"""The decoding modes: from a request to its decoder. No code above this file asks which mode a request uses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,6 +61,8 @@ class ResolvedRequest:
 
 
 class Modes:
+    """A loaded model's target, drafters and sampler, and the decoders that can be made of them."""
+
     def __init__(
         self,
         target: Target,

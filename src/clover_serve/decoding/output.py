@@ -47,7 +47,7 @@ class PendingCycle(NamedTuple):
 
 @dataclass(frozen=True)
 class CycleResult:
-    """What a cycle turned out to be."""
+    """The shape and duration of a finished cycle."""
 
     rows: int
     live: int
@@ -61,14 +61,14 @@ def to_list(array: mx.array) -> list[Any]:
 
 
 class SequenceOutput:
+    """A request's tokens so far, with their log-probabilities and timings. It outlives a preemption."""
+
     def __init__(self, settings: ResolvedParams) -> None:
         self.settings = settings
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.were_drafts: list[bool] = []  # for each token
-        self.block_progress: tuple[int | None, ...] | None = (
-            None  # diffusion's open block, until someone takes it
-        )
+        self.block_progress: tuple[int | None, ...] | None = None  # diffusion's open block, until it is sent
         self.finish: FinishReason | None = None
         self.cached = 0  # the prompt's tokens that were restored
         self.cycles = self.drafted = self.accepted = 0
@@ -84,7 +84,7 @@ class SequenceOutput:
         return self._history[: len(self.settings.prompt) + len(self.tokens)]
 
     @property
-    def most_unread(self) -> int:
+    def max_unread(self) -> int:
         return 0 if self._unread is None else self._unread.tokens.size
 
     def expect(self, cycle: PendingCycle) -> None:

@@ -1,4 +1,4 @@
-"""Feeds a sequence its prompt, and leaves restore points on the way."""
+"""Chunked prefill: it feeds a sequence its prompt, and leaves restore points on the way."""
 
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ from .speculative.base import Drafter, TargetRows
 def prefill(
     seq: Sequence, drafter: Drafter, end: int, last_logits: slice | None = None
 ) -> Passes[ForwardOutput | None]:
-    """Commit the history up to `end`, chunk by chunk. Returns the last chunk's trace, if any was needed."""
+    """Commit the history up to `end`, chunk by chunk. Returns the last chunk's output, if any was needed."""
     drafter.attach(seq)
     seq.drafter_state, seq.get_drafter_state = {}, drafter.drafter_state
     output = None
@@ -34,7 +34,7 @@ def prefill(
         seq.state.commit_chunk(output, stop)
         seq.reach(stop)
 
-        # A mark costs no pass of its own: the chunk is cut there only for the recurrence and the drafter.
+        # A restore point costs no pass: the chunk is cut there only for the recurrence and the drafter.
         pieces = zip(pairwise((0, *cuts, tokens.size)), (*output.at_cuts, output.recurrent), strict=True)
         for (first, last), recurrent in pieces:
             rows = TargetRows.of(tokens, output).between(first, last)

@@ -31,8 +31,9 @@ class ChunkLimits:
 
 
 class Sequence:
-    """The state holds every token but the newest, the anchor, which is chosen but not yet fed.
+    """A running request's model state and sampling state.
 
+    The state holds every token but the newest, the anchor, which is sampled but not yet fed.
     With pipelining the device runs a cycle ahead of `reply`. So positions and counts are arrays here, and the
     host knows the anchor's position only within bounds.
     """
@@ -50,7 +51,7 @@ class Sequence:
         self.kernels = target.kernels
         self.sampler = sampler
         self.constraints = constraints
-        self.reply = reply  # not empty if the request was paused
+        self.reply = reply  # not empty if the request was preempted
         self.settings = reply.settings
         self.chunking = chunking
         self.state = target.new_state(context, reply.history.size)
@@ -60,15 +61,11 @@ class Sequence:
         self._enter_phase()
 
         self.prefilled = 0  # how much of the history the prefill has behind it
-        self.drafter_state: DrafterState = {}  # from the point that it was restored to, until its drafter has read them
-        self.restore_positions: list[
-            int
-        ] = []  # the rising lengths at which the prefill has yet to leave a point
+        self.drafter_state: DrafterState = {}  # from its restore point, until its drafter has read it
+        self.restore_positions: list[int] = []  # rising; where the prefill has yet to leave a point
         self.points: list[RestorePoint] = []
         self.get_drafter_state: Callable[[int], DrafterState] = lambda length: {}
-        self.encoded: dict[
-            bytes, mx.array
-        ] = {}  # by digest: the rows of the images that the prefill has reached
+        self.encoded: dict[bytes, mx.array] = {}  # by digest: the images that the prefill has reached
 
     def restore(self, point: RestorePoint) -> None:
         """Before the decoder starts. The caches must already hold the point's keys and values."""
@@ -88,7 +85,7 @@ class Sequence:
 
     @property
     def unencoded_images(self) -> list[Image]:
-        """The pictures whose rows the prefill has yet to be given."""
+        """The images whose rows the prefill has yet to be given."""
         ahead = (image.picture for image in self.settings.images if image.end > self.prefilled)
         return [picture for picture in ahead if picture.digest not in self.encoded]
 
@@ -96,18 +93,18 @@ class Sequence:
         """Where the sequence stands. Drafts that were accepted after the reply's end are left out."""
         self.reply.collect()
         [length], [kept] = to_list(self.state.length), to_list(self.state.kept)
-        excess = min(max(length - self.least_position, 0), kept)
+        excess = min(max(length - self.min_position, 0), kept)
         return RestorePoint(
             length - excess, self.state.recurrent, kept - excess, self.get_drafter_state(length - excess)
         )
 
     @property
-    def least_position(self) -> int:
+    def min_position(self) -> int:
         return self.reply.history.size - 1
 
     @property
-    def most_position(self) -> int:
-        return self.least_position + self.reply.most_unread
+    def max_position(self) -> int:
+        return self.min_position + self.reply.max_unread
 
     def segment(
         self, kind: Kind, tokens: mx.array, start: int, logit_rows: slice | mx.array | None
@@ -115,15 +112,13 @@ class Sequence:
         return Segment(self.target, self.state, kind, tokens, start, logit_rows)
 
     def verify(self, chain: Chain) -> Segment:
-        return Segment(
-            self.target, self.state, "step", chain.tokens, self.most_position, ALL_ROWS, chain.live
-        )
+        return Segment(self.target, self.state, "step", chain.tokens, self.max_position, ALL_ROWS, chain.live)
 
     def behind_anchor(self, filler: int, rows: int) -> mx.array:
         return mx.where(after_first(rows), filler, self.anchor)
 
     def follow_phase(self) -> bool:
-        """Take note of the tokens read since the last call. Returns whether they change how to judge a chain."""
+        """Follow the tokens read since the last call. Returns whether they change which drafts are accepted."""
         phases = self.phases
         before, followed = phases.phase, phases.followed
         phases.follow(self.reply.tokens)
@@ -164,7 +159,7 @@ class Sequence:
         """A grammar runs on the host, so the host must catch up. The device verifies meanwhile."""
         reply = self.reply
         self.constraints.follow(reply.tokens)
-        if not self.constraints.binds(len(reply.tokens) + reply.most_unread + chain.tokens.size):
+        if not self.constraints.binds(len(reply.tokens) + reply.max_unread + chain.tokens.size):
             return None
         reply.collect()
         drafts = to_list(chain.tokens)[1:]

@@ -1,4 +1,4 @@
-"""Which of the waiting segments share the next pass. It handles counts only."""
+"""The batching policy: which of the waiting segments share the next pass. It handles counts only."""
 
 from ..decoding.sequence import ChunkLimits
 from ..kernels.operands import MAX_STEP_ROWS

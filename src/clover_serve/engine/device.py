@@ -1,4 +1,4 @@
-"""Sets up the device, and says how much memory it has."""
+"""The device's settings, its memory limits and its faults."""
 
 import logging
 import os
@@ -67,7 +67,7 @@ def wire_weights() -> None:
             mx.set_wired_limit(min(mx.get_active_memory() + WIRED_SLACK, memory_limit()))
         except (ValueError, RuntimeError) as error:
             log.warning(
-                "Could not wire the model's memory (%s). The first tokens after a pause will be slower.",
+                "Could not wire the model's memory (%s). The first tokens after idling will be slower.",
                 error,
             )
 

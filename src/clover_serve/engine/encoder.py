@@ -1,4 +1,4 @@
-"""Encodes the images that waiting chunks need, between the other requests' passes."""
+"""The vision encoder's runner, which encodes the images that waiting chunks need between others' passes."""
 
 import logging
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ TURN_SECONDS = 0.05
 
 
 class EncoderRunner:
-    """The tower's weights are read for the first image, and stay until their memory is wanted."""
+    """The vision tower and a cache of its outputs. Its weights stay loaded until their memory is wanted."""
 
     def __init__(self, files: TowerFiles, borrowed: int = 0) -> None:
         """The tower works between passes, so it may use `borrowed` bytes of their scratch."""
@@ -35,16 +35,16 @@ class EncoderRunner:
         self._weight_bytes = sum(array.nbytes for array in arrays_in(self._unread))
         self._tower: Tower | None = None
         self._work: tuple[bytes, Encoding] | None = None
-        self._paused = 0.0
+        self._last_turn = 0.0
 
     def nbytes(self, coming: Iterable[Image]) -> int:
-        """What it holds, and will need for pictures that have yet to be seen."""
+        """What it holds, and will need for images that have yet to be encoded."""
         largest = max((each.tokens for each in coming if each.digest not in self.encoded), default=0)
         weights = self._weight_bytes if largest or self._tower else 0
         return self.encoded.nbytes + weights + self._scratch(largest)
 
     def room(self, tokens: int) -> int:
-        """What it needs to encode a picture of that many tokens, and hand over its rows."""
+        """What it needs to encode an image of that many tokens, and hand over its rows."""
         rows = tokens * self.files.config.out * self._unread.dtype.size
         return self._weight_bytes + self._scratch(tokens) + 2 * rows
 
@@ -52,7 +52,7 @@ class EncoderRunner:
         return max(self._unread.scratch(tokens) - self._borrowed, 0)
 
     def release(self, coming: Iterable[Image]) -> bool:
-        """Give up the tower if none of the pictures needs it, or else spare encodings. Returns whether it did."""
+        """Give up the tower if none of the images needs it, or else spare encodings. Returns whether it did."""
         wanted = {each.digest for each in coming}
         if self._tower and all(digest in self.encoded for digest in wanted):
             log.info("Memory is short, so the vision tower is unloaded until the next image.")
@@ -62,32 +62,32 @@ class EncoderRunner:
         self.encoded.shrink(sum(rows.nbytes for rows in map(self.encoded.get, wanted) if rows is not None))
         return self.encoded.nbytes < before
 
-    def recall(self, embeddings: ImageEmbeddings) -> None:
+    def fill_from_cache(self, embeddings: ImageEmbeddings) -> None:
         for image in embeddings.missing:
             if (rows := self.encoded.get(image.picture.digest)) is not None:
                 embeddings.encoded[image.picture.digest] = rows
 
-    def rest(self) -> None:
-        """Nobody waits for a picture, so any that is half done is dropped."""
+    def drop_unfinished(self) -> None:
+        """Nobody waits for an image, so any that is half done is dropped."""
         self._work = None
 
     def advance(self, embeddings: ImageEmbeddings) -> None:
-        """Take one turn at the first picture that the chunk lacks."""
-        picture, now = embeddings.missing[0].picture, monotonic()
+        """Take one turn at the first image that the chunk lacks."""
+        image, now = embeddings.missing[0].picture, monotonic()
         if self._tower is None:
             log.info("Loading the vision tower: %.2f GB.", self._weight_bytes / 1e9)
             self._tower = self.files.tower()
-        if self._work is None or self._work[0] != picture.digest:
-            self._work, self._paused = (picture.digest, self._tower.encode(picture)), now
-        deadline = now + max(TURN_SECONDS, now - self._paused)
+        if self._work is None or self._work[0] != image.digest:
+            self._work, self._last_turn = (image.digest, self._tower.encode(image)), now
+        deadline = now + max(TURN_SECONDS, now - self._last_turn)
         try:
             next(self._work[1])
             while monotonic() < deadline:
                 next(self._work[1])
         except StopIteration as end:
-            embeddings.encoded[picture.digest], self._work = end.value, None
-            self.encoded.put(picture.digest, end.value)
+            embeddings.encoded[image.digest], self._work = end.value, None
+            self.encoded.put(image.digest, end.value)
         except BaseException:
             self._tower = self._work = None  # a weight may be half read
             raise
-        self._paused = monotonic()
+        self._last_turn = monotonic()

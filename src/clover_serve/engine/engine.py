@@ -26,13 +26,13 @@ from .scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-MOST_QUEUED = 256
+MAX_QUEUED = 256
 RETRY_SECONDS = 5
 DISK_POLL_SECONDS = 0.005
 
 
 class Engine:
-    """MLX's streams and traces belong to the thread that made them, so one thread does everything."""
+    """A model that serves requests on a thread of its own, since MLX's streams and traces belong to one thread."""
 
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
@@ -41,7 +41,9 @@ class Engine:
         self._modes: Modes | None = None  # set while requests are taken
         self._tower = b""  # its identity
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
-        self._door = threading.Lock()  # no job enters the inbox after it has been emptied for the last time
+        self._inbox_lock = (
+            threading.Lock()
+        )  # no job enters the inbox after it has been emptied for the last time
         self._awake = SleepGuard()
         self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
 
@@ -67,14 +69,14 @@ class Engine:
 
     def submit(self, request: Request, listener: Listener) -> Job:
         """Raises RequestError or UnavailableError. The listener runs on the engine's thread, and must be quick."""
-        with self._door:
+        with self._inbox_lock:
             if self._modes is None:
                 raise UnavailableError(
                     "The engine has stopped." if self._info.done() else "The model is loading."
                 )
             job = Job(self._modes.resolve(request, self.options.decode), listener, self._tower)
-            if self.stats.queued >= MOST_QUEUED:
-                raise BusyError(f"The server is busy: {MOST_QUEUED} requests are waiting.", RETRY_SECONDS)
+            if self.stats.queued >= MAX_QUEUED:
+                raise BusyError(f"The server is busy: {MAX_QUEUED} requests are waiting.", RETRY_SECONDS)
             self._inbox.put(job)
         return job
 
@@ -86,13 +88,13 @@ class Engine:
 
     def _main(self) -> None:
         try:
-            self._live()
+            self._load_and_serve()
         finally:
             self._awake.release()
             gc.collect()
             mx.clear_streams()  # left to the thread's exit, this can abort an interpreter that is closing
 
-    def _live(self) -> None:
+    def _load_and_serve(self) -> None:
         try:
             scheduler = self._load()
         except BaseException as error:
@@ -104,7 +106,7 @@ class Engine:
             log.exception("The engine stopped.")
             for running in scheduler.running:
                 running.failed = True
-        with self._door:
+        with self._inbox_lock:
             self._modes = None
         while not self._inbox.empty():
             if job := self._inbox.get():
@@ -151,13 +153,13 @@ class Engine:
         disk = scheduler.caches.disk
         while True:
             idle = not (scheduler.running or scheduler.queued)
-            patience = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None
-            if patience is None and self._inbox.empty():
+            timeout = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None
+            if timeout is None and self._inbox.empty():
                 self._awake.release()
             with suppress(Empty):
-                while job := self._inbox.get(timeout=patience):
+                while job := self._inbox.get(timeout=timeout):
                     scheduler.add(job)
-                    patience = 0
+                    timeout = 0
                 return
             self._awake.hold()
             with scheduler.surviving_gpu_faults():

@@ -26,13 +26,13 @@ Listener = Callable[[Event], None]
 
 
 class Job:
-    """Any thread may call `cancel`. The rest belongs to the engine's thread."""
+    """A request, its decoder and its listener. Any thread may call `cancel`; the rest is the engine thread's."""
 
     def __init__(self, request: ResolvedRequest, listener: Listener, tower: bytes = b"") -> None:
         """`tower` identifies the weights that will encode its images."""
         self.request = request
-        self.reply = SequenceOutput(request.settings)  # all that a pause keeps
-        self.over = self.failed = False
+        self.reply = SequenceOutput(request.settings)  # all that a preemption keeps
+        self.finished = self.failed = False
         self.waiting_for: Segment | None = None
         self.last_pass = 0  # the number of the last pass that it had rows in
         self.wanted: list[int] = []  # the lengths of the restore points that it used, or asked for
@@ -43,7 +43,7 @@ class Job:
 
     def cancel(self) -> None:
         """Work stops after the pass in progress. An event that is already on its way may still arrive."""
-        self.over = True
+        self.finished = True
 
     @property
     def seq(self) -> Sequence:
@@ -97,37 +97,37 @@ class Job:
     def report(self) -> None:
         reply, sent = self.reply, self._sent
         if reply.block_progress and self.request.progress:
-            self._tell(BlockProgress(reply.block_progress), last=False)
+            self._emit(BlockProgress(reply.block_progress), last=False)
         reply.block_progress = None
         if len(reply.tokens) > sent:
             self._sent = len(reply.tokens)
             logprobs = None if reply.settings.logprobs is None else tuple(reply.logprobs[sent:])
             drafted = tuple(reply.were_drafts[sent:])
             event = Tokens(tuple(reply.tokens[sent:]), logprobs, reply.timings, reply.finish, drafted)
-            self._tell(event, last=reply.finish is not None)
+            self._emit(event, last=reply.finish is not None)
 
     def fail(self, message: str) -> None:
         """Its state is not to be trusted."""
         self.failed = True
-        self.dismiss(message)
+        self.abort(message)
 
-    def dismiss(self, message: str) -> None:
-        self._tell(Failed(message), last=True)
+    def abort(self, message: str) -> None:
+        self._emit(Failed(message), last=True)
 
     def release(self) -> None:
         """Free the sequence's arrays now, however long the caller keeps the job."""
         self._running = self.waiting_for = None
 
-    def _tell(self, event: Event, last: bool) -> None:
-        if self.over:
+    def _emit(self, event: Event, last: bool) -> None:
+        if self.finished:
             return
         if last:
-            self.over = True
+            self.finished = True
         try:
             self._listener(event)
         except Exception:
             log.exception("A listener failed, so its request is cancelled.")
-            self.over = True
+            self.finished = True
 
 
 def image_keys(settings: ResolvedParams, tower: bytes) -> TokenIds:

@@ -1,4 +1,4 @@
-"""Divides the machine's memory between weights, sequences and scratch, before anything is read."""
+"""The memory plan: how memory is divided between weights, sequences and scratch, before anything is read."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -67,7 +67,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class ExpertPlan:
-    """Experts are read on demand."""
+    """The size of the expert cache, where experts are read on demand."""
 
     sizes: ExpertSizes
     slots: int  # in each layer
@@ -79,6 +79,8 @@ class ExpertPlan:
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The budget in bytes, and the limits on a pass that follow from it."""
+
     weights: int  # with any expert cache
     scratch: int
     sequences: int  # what running requests and the prefix cache may hold together

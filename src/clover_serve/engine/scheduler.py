@@ -1,4 +1,4 @@
-"""Decides which requests run, and keeps them and the prefix cache within one budget of memory."""
+"""The scheduler: it decides which requests run, and keeps them and the prefix cache within one budget."""
 
 import logging
 import math
@@ -24,7 +24,7 @@ from .memory import MemoryPlan
 
 log = logging.getLogger(__name__)
 
-MOST_RUNNING = 128
+MAX_RUNNING = 128
 HEADROOM = 64
 """A request is admitted if it has room for this many tokens beyond its history."""
 
@@ -35,6 +35,8 @@ TOWER_TOO_LARGE = (
 
 
 class Scheduler:
+    """The queue of waiting requests and the list of running ones. Each `step` runs one pass."""
+
     def __init__(
         self,
         modes: Modes,
@@ -68,7 +70,7 @@ class Scheduler:
 
     def stop(self, message: str) -> None:
         for job in [*self.running, *self.queued]:
-            job.dismiss(message)
+            job.abort(message)
         self.queued.clear()
         self._retire()
 
@@ -83,13 +85,13 @@ class Scheduler:
             return
         for job in self.running:
             if job.blocked_on:
-                encoder.recall(job.blocked_on)
+                encoder.fill_from_cache(job.blocked_on)
         for job in self.running:
             if embeddings := job.blocked_on:
                 with self._failing([job]):
                     encoder.advance(embeddings)
                 return
-        encoder.rest()
+        encoder.drop_unfinished()
 
     def _run(self) -> None:
         if not (batch := next_batch(self.running, self.modes.target, self.plan)):
@@ -115,14 +117,14 @@ class Scheduler:
 
     def _admit(self) -> None:
         """First come, first served. Only a request that waits to share another's prefill is overtaken."""
-        waiting, self.queued = deque(job for job in self.queued if not job.over), deque()
+        waiting, self.queued = deque(job for job in self.queued if not job.finished), deque()
         try:
             self._admit_from(waiting)
         finally:
             self.queued += waiting
 
     def _admit_from(self, waiting: deque[Job]) -> None:
-        while waiting and len(self.running) < MOST_RUNNING:
+        while waiting and len(self.running) < MAX_RUNNING:
             job = waiting[0]
             coming = self._unencoded_images(job)
             room = self._free(coming) - self._starting_bytes(job)
@@ -143,7 +145,7 @@ class Scheduler:
         job.reply.mark_started()
         seq = self.modes.sequence(job.request.settings, job.reply)
         seq.chunking = prompt_limit(self._decoding_rows if self.running else 0, self.plan)
-        self.caches.warm(job, seq, self.running, room)
+        self.caches.restore(job, seq, self.running, room)
         job.start(seq)
         job.last_pass = self._passes - 1  # ahead of those just served, but not of any that were left out
         self.running.append(job)
@@ -156,23 +158,25 @@ class Scheduler:
 
     def _free(self, coming: Sequence[Image] = ()) -> int:
         """What the running requests and the vision tower leave for the cache, if it also has to encode `coming`."""
-        seeing = self.encoder.nbytes(self._with_running(coming)) if self.encoder else 0
-        return self.plan.sequences - seeing - sum(job.nbytes(self.plan.footprint) for job in self.running)
+        encoder_bytes = self.encoder.nbytes(self._with_running(coming)) if self.encoder else 0
+        return (
+            self.plan.sequences - encoder_bytes - sum(job.nbytes(self.plan.footprint) for job in self.running)
+        )
 
     def _unencoded_images(self, job: Job) -> list[Image]:
-        """The pictures of a job that is about to start, but for those in its cached prefix."""
+        """The images of a job that is about to start, but for those in its cached prefix."""
         images = job.request.settings.images
         cached = self.caches.cache.match(job.keys[:-1]).length if images else 0
         return [image.picture for image in images if image.end > cached]
 
     def _with_running(self, coming: Sequence[Image]) -> list[Image]:
-        return [*coming, *(picture for job in self.running for picture in job.seq.unencoded_images)]
+        return [*coming, *(image for job in self.running for image in job.seq.unencoded_images)]
 
     def _release_encoder(self, coming: Sequence[Image] = ()) -> bool:
         return self.encoder is not None and self.encoder.release(self._with_running(coming))
 
     def _make_room(self) -> None:
-        """For the next pass: evict, unload an idle tower, drop running requests' points, then pause the youngest."""
+        """For the next pass: evict, unload an idle tower, drop running requests' points, and preempt the youngest."""
         while not self.caches.cache.shrink(min(free := self._free(), self.plan.most_cached)):
             if self._release_encoder() or self._drop_points(-free, even_if_too_few=True):
                 continue
@@ -180,7 +184,7 @@ class Scheduler:
             if len(self.running) > 1:
                 self._preempt(job)
             elif job.seq.unencoded_images:
-                job.dismiss(TOWER_TOO_LARGE.format(math.ceil(-free / 1e6)))
+                job.abort(TOWER_TOO_LARGE.format(math.ceil(-free / 1e6)))
                 self._leave(job)
             else:
                 return  # the plan has room for one alone
@@ -197,15 +201,15 @@ class Scheduler:
 
     def _preempt(self, job: Job) -> None:
         """Its state goes to the cache, where it may last. If not, its reply so far is prefilled again."""
-        log.info("Memory is short, so a request is paused at %d tokens.", job.reply.history.size)
+        log.info("Memory is short, so a request is preempted at %d tokens.", job.reply.history.size)
         self._preemptions += 1
         self._leave(job)
         job.report()
         self.queued.appendleft(job)
 
     def _retire(self) -> None:
-        if over := [job for job in self.running if job.over]:
-            for job in over:
+        if finished := [job for job in self.running if job.finished]:
+            for job in finished:
                 self._leave(job)
             self.caches.cache.shrink(min(self._free(), self.plan.most_cached))
             self._publish()
@@ -214,7 +218,7 @@ class Scheduler:
         self.running.remove(job)
         if not job.failed:
             try:
-                self.caches.keep(job)
+                self.caches.store(job)
             except Exception as error:
                 log.exception("A request's state could not be kept, so the prefix cache is emptied.")
                 self.caches.cache.clear()

@@ -14,8 +14,8 @@ from tests.support.stack import exact_sizes, qwen_sequence
 SYSTEM = text(300)
 
 
-@pytest.mark.parametrize("pipelined", [False, True])
-@pytest.mark.parametrize(
+@pytest.position.parametrize("pipelined", [False, True])
+@pytest.position.parametrize(
     ("model", "mode"), [("clover", "causal"), ("clover", "spec"), ("clover", "diffusion"), ("qwen", "auto")]
 )
 def test_a_repeat_and_a_follow_up_are_cached_and_unchanged(model, mode, pipelined):
@@ -26,7 +26,7 @@ def test_a_repeat_and_a_follow_up_are_cached_and_unchanged(model, mode, pipeline
     assert (timings.cache_n, timings.prompt_n) == ((58, 5) if mode == "diffusion" else (59, 4))
 
 
-@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.position.parametrize("pipelined", [False, True])
 def test_the_saved_state_ends_where_the_reply_does_even_inside_an_accepted_block(pipelined):
     rig, case = Rig("qwen", pipelined=pipelined), qwen_sequence("long")
     settings = {"temperature": 0, "decode": "dflash", "draft_width": 8}
@@ -36,7 +36,7 @@ def test_the_saved_state_ends_where_the_reply_does_even_inside_an_accepted_block
     assert follow_up.timings.cache_n == len(case["prompt_ids"]) + 6
 
 
-@pytest.mark.parametrize("earlier", ["dflash", "causal"])
+@pytest.position.parametrize("earlier", ["dflash", "causal"])
 def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold(earlier):
     prompt = qwen_sequence("long")["prompt_ids"]
     request = ask(
@@ -49,14 +49,14 @@ def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold(earlier):
     assert (warm.cycles, warm.draft_n_accepted) == (cold.cycles, cold.draft_n_accepted)
 
 
-def test_marks_cost_no_pass_and_each_is_a_place_to_resume():
+def test_restore_positions_cost_no_pass_and_each_is_a_place_to_resume():
     rig, prompt = Rig(), text(100)
     call = rig.send(ask(prompt, restore_positions=(30, 70, 98)))
     rig.step()
     assert len(call.tokens) == 1
     rig.drain()
-    for mark in (98, 70, 30):
-        assert rig.run(ask(prompt[: mark + 1] + text(9, mark))).timings.cache_n == mark
+    for position in (98, 70, 30):
+        assert rig.run(ask(prompt[: position + 1] + text(9, position))).timings.cache_n == position
 
 
 def test_a_system_prompt_whose_end_changes_resumes_from_some_way_before_it(monkeypatch):
@@ -106,7 +106,7 @@ def test_a_conversation_that_fills_the_budget_is_moved_out_of_the_cache_not_copi
     assert (call.timings.cache_n, rig.cache.nbytes) == (905, 0)
 
 
-@pytest.mark.parametrize("points_to_spare", [3, 4])
+@pytest.position.parametrize("points_to_spare", [3, 4])
 def test_a_moved_conversation_keeps_its_system_prompt_and_the_point_that_it_resumed_from(points_to_spare):
     footprint = Rig().plan.footprint
     rig = Rig(sequences=1 + points_to_spare * footprint.point / footprint.alone(CONTEXT))

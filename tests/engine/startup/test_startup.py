@@ -155,7 +155,7 @@ def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
     modes.target.kernels.pipelined = True
     seq = modes.sequence(modes.resolve(Request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings)
     inner = modes.drafter("dflash", seq, 8)
-    drafter = AdaptiveDrafter(inner, modes.policies["dflash"], free=True)
+    drafter = AdaptiveDrafter(inner, modes.policies["dflash"], optional=True)
     # Accepting every row gets there in a few thousand cycles.
     rule = lambda *args: modes.sampler.exact(*args)._replace(size=args[1].live)  # noqa: E731
     run_alone(first_token(seq, drafter, rule))

@@ -1,4 +1,4 @@
-"""Wraps a drafter, and verifies only as many drafts as are worth their rows."""
+"""Adaptive speculation: only as many drafts are verified as are worth their rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Proposal:
     depth: int = 0
 
     def grade(self, reply: list[int]) -> bool:
-        """Learn from as much as the reply shows. Returns whether the bet is still open."""
+        """Learn from as much as the reply shows. Returns whether some of it is still ungraded."""
         while self.depth < len(self.tokens) and self.start + self.depth < len(reply):
             right = self.tokens[self.depth] == reply[self.start + self.depth]
             self.learn(self.depth, right)
@@ -38,21 +38,23 @@ class Proposal:
 
 
 class AdaptiveDrafter(Drafter):
-    """If `free`, it may also rest the drafter, or copy from the conversation instead."""
+    """A drafter under a width policy. If `optional`, it may also be skipped, or give way to prompt lookup."""
 
-    def __init__(self, inner: BlockDrafter, policy: WidthPolicy, free: bool) -> None:
+    def __init__(self, inner: BlockDrafter, policy: WidthPolicy, optional: bool) -> None:
         self.inner = inner
         self.policy = policy
-        self.free = free
+        self.optional = optional
         self._proposals: list[Proposal] = []
-        self._guesses: list[tuple[int, DraftBlock]] = []  # with where in the reply each starts; not yet read
+        self._drafts: list[tuple[int, DraftBlock]] = []  # with where in the reply each starts; not yet read
         self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
-        self._resting = False
-        self._unheard: list[TargetRows] = []  # the latest plain cycles, which the drafter has yet to absorb
+        self._skipping = False
+        self._unabsorbed: list[
+            TargetRows
+        ] = []  # the latest plain cycles, which the drafter has yet to absorb
 
-    def wait_for_guess(self) -> None:
-        self.inner.wait_for_guess()
+    def wait_for_draft(self) -> None:
+        self.inner.wait_for_draft()
 
     def attach(self, seq: Sequence) -> None:
         self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
@@ -66,51 +68,51 @@ class AdaptiveDrafter(Drafter):
         self.inner.absorb_chunk(rows, start, horizon)
 
     def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
-        """A resting drafter takes rows in batches: one by one, each would cost a read of its weights."""
-        plain = self._resting and rows.tokens.size == 1
-        if not plain or len(self._unheard) == MAX_STEP_ROWS:
-            self.catch_up(seq.least_position)
+        """A skipped drafter takes rows in batches: one by one, each would cost a read of its weights."""
+        plain = self._skipping and rows.tokens.size == 1
+        if not plain or len(self._unabsorbed) == MAX_STEP_ROWS:
+            self.catch_up(seq.min_position)
             return self.inner.absorb_step(seq, rows, kept)
-        self._unheard.append(rows)
+        self._unabsorbed.append(rows)
         return rows
 
     def catch_up(self, length: int) -> None:
-        if unheard := self._unheard:
-            self._unheard = []
-            self.inner.absorb_chunk(TargetRows.joined(unheard), length - len(unheard), length)
+        if rows := self._unabsorbed:
+            self._unabsorbed = []
+            self.inner.absorb_chunk(TargetRows.joined(rows), length - len(rows), length)
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
-        guess, self._resting = None, self.free and self.policy.rests()
-        if not self._resting:
-            if self._unheard:
+        draft, self._skipping = None, self.optional and self.policy.skips_draft()
+        if not self._skipping:
+            if self._unabsorbed:
                 seq.reply.collect()
-                self.catch_up(seq.least_position)
-            guess = yield from self.inner.queue_guess(seq)
+                self.catch_up(seq.min_position)
+            draft = yield from self.inner.queue_draft(seq)
         self.review(seq)
-        self._drafted.append(guess is not None)
-        if guess is None and self.copy(seq) is None:
+        self._drafted.append(draft is not None)
+        if draft is None and self.copy(seq) is None:
             # The last cycle stays unread, so that the device never idles.
             return Chain(seq.anchor, int32(1))
 
         seq.reply.collect()
         self.review(seq)
         start, copy = len(seq.reply.tokens), self.copy(seq)
-        if guess is not None:
-            self._guesses.append((start, guess))
+        if draft is not None:
+            self._drafts.append((start, draft))
         if copy is not None:
-            self._proposals.append(Proposal(start, copy.tokens, partial(self.policy.copy_odds.learn, copy)))
-        plan = self.policy.plan(guess is not None, copy, must_draft=not self.free)
-        return self.assemble(seq, plan, guess, copy)
+            self._proposals.append(Proposal(start, copy.tokens, partial(self.policy.copy_rates.learn, copy)))
+        plan = self.policy.plan(draft is not None, copy, must_draft=not self.optional)
+        return self.assemble(seq, plan, draft, copy)
 
     def copy(self, seq: Sequence) -> Copy | None:
-        return find_copy(seq.reply.history, self.policy.rows - 1) if self.free else None
+        return find_copy(seq.reply.history, self.policy.rows - 1) if self.optional else None
 
-    def assemble(self, seq: Sequence, plan: VerifyPlan, guess: DraftBlock | None, copy: Copy | None) -> Chain:
+    def assemble(self, seq: Sequence, plan: VerifyPlan, draft: DraftBlock | None, copy: Copy | None) -> Chain:
         copied = copy.tokens if copy else [0] * plan.rows
         chain = Chain(int32(int(seq.reply.history[-1]), *copied[: plan.rows - 1]), int32(plan.fallback_rows))
-        if guess is not None and plan.rows > 1:
+        if draft is not None and plan.rows > 1:
             terms = mx.array(plan.terms, dtype=mx.float32)
-            chain = seq.kernels.compiled(choose_chain)(guess, terms, chain, mx.array([plan.fallback_gain]))
+            chain = seq.kernels.compiled(choose_chain)(draft, terms, chain, mx.array([plan.fallback_gain]))
         if seq.kernels.pipelined:
             return chain
         return Chain(chain.tokens[: to_list(chain.live)[0]], chain.live)
@@ -126,27 +128,27 @@ class AdaptiveDrafter(Drafter):
         self._reviewed, self._known = reply.cycles, len(reply.tokens)
 
         confidences = []
-        while self._guesses and self._guesses[0][0] < len(reply.tokens):
-            start, guess = self._guesses.pop(0)
-            confidences.append(to_list(guess.confidence))
+        while self._drafts and self._drafts[0][0] < len(reply.tokens):
+            start, draft = self._drafts.pop(0)
+            confidences.append(to_list(draft.confidence))
             learn = partial(self.policy.calibration.learn, confidences[-1])
-            self._proposals.append(Proposal(start, to_list(guess.tokens)[1 : self.policy.rows], learn))
+            self._proposals.append(Proposal(start, to_list(draft.tokens)[1 : self.policy.rows], learn))
         self._proposals = [proposal for proposal in self._proposals if proposal.grade(reply.tokens)]
         for confidence in confidences:
             self.policy.remember(confidence)
 
 
-def choose_chain(guess: DraftBlock, terms: mx.array, fallback: Chain, fallback_gain: mx.array) -> Chain:
-    """The prefix of the guess with the most expected tokens over its price, unless the fallback gains more.
+def choose_chain(draft: DraftBlock, terms: mx.array, fallback: Chain, fallback_gain: mx.array) -> Chain:
+    """The prefix of the draft with the most expected tokens over its price, unless the fallback gains more.
 
-    This runs on the device, as the guess is still being computed. See `VerifyPlan` for the terms.
+    This runs on the device, as the draft is still being computed. See `VerifyPlan` for the terms.
     """
     rows = fallback.tokens.size
-    q = mx.clip(guess.confidence[: rows - 1], 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)
+    q = mx.clip(draft.confidence[: rows - 1], 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)
     offset, slope, price = mx.split(terms.flatten(), 3)
     gains = mx.cumsum(mx.cumprod(mx.sigmoid(offset + slope * mx.log(q / (1 - q))))) - price
     better = gains.max(keepdims=True) > fallback_gain
     live = mx.argmax(gains, keepdims=True).astype(mx.int32) + 2
     return Chain(
-        mx.where(better, guess.tokens[:rows], fallback.tokens), mx.where(better, live, fallback.live)
+        mx.where(better, draft.tokens[:rows], fallback.tokens), mx.where(better, live, fallback.live)
     )

@@ -16,7 +16,7 @@ class TargetRows(NamedTuple):
 
     tokens: mx.array  # int32 [rows]
     final: mx.array  # [rows, hidden]: after the last norm
-    aux_hidden: mx.array | None  # [rows, taps * hidden]
+    aux_hidden: mx.array | None  # [rows, aux layers * hidden]
 
     @classmethod
     def of(cls, tokens: mx.array, output: ForwardOutput) -> "TargetRows":
@@ -35,25 +35,25 @@ class TargetRows(NamedTuple):
 
 
 class Drafter:
-    """As it stands, this drafts nothing: plain decoding."""
+    """A source of draft tokens. This base class proposes none, which is plain decoding."""
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
         """The rows to verify next."""
         yield from ()
         return Chain(seq.anchor, int32(1))
 
-    def wait_for_guess(self) -> None:
-        """If the guess reads the target's caches, wait for it. A verify that began sooner would copy them."""
+    def wait_for_draft(self) -> None:
+        """If the draft reads the target's caches, wait for it. A verify that began sooner would copy them."""
 
     def attach(self, seq: Sequence) -> None:
-        """Told where the sequence starts: at `seq.prefilled`, with any `seq.drafter_state` that were taken there."""
+        """Told where the sequence starts: at `seq.prefilled`, with any `seq.drafter_state` that was saved there."""
 
     def drafter_state(self, length: int) -> DrafterState:
         """What `attach` would need at `length`, which the drafter has just reached."""
         return {}
 
     def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
-        """Told of the prompt's rows. It will neither draft nor take notes before the position `horizon`."""
+        """Told of the prompt's rows. It will neither draft nor save its state before the position `horizon`."""
 
     def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """Told of each verify, before `kept` of its rows are committed. Returns its own arrays, for evaluation."""
@@ -61,25 +61,27 @@ class Drafter:
 
 
 class DraftBlock(NamedTuple):
+    """A drafter's tokens for one cycle, possibly not yet computed."""
+
     tokens: mx.array  # int32 [1 + drafts]: the anchor, then the drafts
     confidence: mx.array  # float32 [drafts]: the drafter's own probability for each, given those before it
 
 
 class BlockDrafter(Drafter, ABC):
-    """Guesses a block in one pass, and proposes its first `width` rows."""
+    """A drafter that drafts a whole block at a time, and proposes its first `width` rows."""
 
     def __init__(self, width: int) -> None:
         self.width = width
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
-        guess = yield from self.queue_guess(seq)
-        return Chain(guess.tokens[: self.width], int32(self.width))
+        draft = yield from self.queue_draft(seq)
+        return Chain(draft.tokens[: self.width], int32(self.width))
 
-    def queue_guess(self, seq: Sequence) -> Passes[DraftBlock]:
-        """The device drafts while the host reads the last verdict and builds the next verify."""
-        guess = yield from self.guess(seq)
-        mx.async_eval(guess)
-        return guess
+    def queue_draft(self, seq: Sequence) -> Passes[DraftBlock]:
+        """The device drafts while the host reads the last cycle's tokens and builds the next verify."""
+        draft = yield from self.draft(seq)
+        mx.async_eval(draft)
+        return draft
 
     @abstractmethod
-    def guess(self, seq: Sequence) -> Passes[DraftBlock]: ...
+    def draft(self, seq: Sequence) -> Passes[DraftBlock]: ...

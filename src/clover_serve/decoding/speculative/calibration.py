@@ -1,4 +1,4 @@
-"""Learns how often a draft is right, from the drafter's own confidence, which overstates it."""
+"""Calibration of a drafter's confidence, which overstates how often a draft is accepted."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ MISSES_PER_HIT = 10
 
 @dataclass
 class Fit:
-    """sigmoid(offset + slope * x), fitted online by an extended Kalman filter."""
+    """A logistic regression, sigmoid(offset + slope * x), fitted online by an extended Kalman filter."""
 
     offset: float = 0.0
     slope: float = 0.0
@@ -67,11 +67,11 @@ class Calibration:
         terms[:, 1:] += terms[:, :1]
         return terms
 
-    def chances(self, confidence: Floats) -> Floats:
+    def acceptance_rates(self, confidence: Floats) -> Floats:
         """[..., depths]: that each draft is right, if those before it are."""
         (offset, slope), q = self.terms, np.clip(confidence, 1 - CONFIDENCE_LIMIT, CONFIDENCE_LIMIT)
-        chances: Floats = 1 / (1 + np.exp(-offset - slope * np.log(q / (1 - q))))
-        return chances
+        rates: Floats = 1 / (1 + np.exp(-offset - slope * np.log(q / (1 - q))))
+        return rates
 
     def learn(self, confidence: list[float], depth: int, right: bool) -> None:
         if math.isfinite(confidence[depth]):

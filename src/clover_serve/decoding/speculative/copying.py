@@ -1,4 +1,4 @@
-"""Drafts by copying: when the latest tokens have occurred before, offer what followed them then."""
+"""Prompt lookup: when the latest tokens have occurred before, copy what followed them then."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ MEMORY = 0.98
 
 @dataclass(frozen=True)
 class Copy:
+    """Draft tokens copied from earlier in the conversation."""
+
     tokens: list[int]
     matched: int  # how many tokens before it are the same in both places
 
@@ -40,14 +42,14 @@ def find_copy(history: npt.NDArray[np.int32], most: int) -> Copy | None:
     return Copy((history[end + 1 : end + 1 + most].tolist() * most)[:most], matched)
 
 
-class CopyOdds:
+class CopyRates:
     """How often a match of each length has gone on for one more token."""
 
     def __init__(self) -> None:
         self._trials = np.full(LONGEST_MATCH + 1, float(PRIOR_TRIALS))
         self._hits = PRIOR_TRIALS * np.interp(np.arange(LONGEST_MATCH + 1), [3, 8, 16], [0.3, 0.6, 0.85])
 
-    def chances(self, copy: Copy) -> npt.NDArray[np.float64]:
+    def acceptance_rates(self, copy: Copy) -> npt.NDArray[np.float64]:
         """For each token, that it is right if those before it are."""
         lengths = np.minimum(copy.matched + np.arange(len(copy.tokens)), LONGEST_MATCH)
         return np.asarray(self._hits[lengths] / self._trials[lengths])

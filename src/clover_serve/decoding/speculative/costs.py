@@ -15,7 +15,7 @@ MOST_SAVED = 0.95
 
 
 class Costs:
-    """Measured at start-up, then corrected while serving: real text and long contexts cost differently."""
+    """A table of cycles' times, measured at start-up and corrected while serving."""
 
     def __init__(self, verify: Floats, draft: float) -> None:
         """`verify[rows - 1, live - 1]` is the seconds of a cycle without the drafter's pass."""

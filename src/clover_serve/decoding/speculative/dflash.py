@@ -9,7 +9,7 @@ from clover_serve.model.segment import Passes, Segment
 from clover_serve.model.state import DrafterState, int32
 
 from .base import BlockDrafter, DraftBlock, TargetRows
-from .context import Context
+from .cache import DrafterCache
 from .selector import Selector
 
 SHORT_BLOCK = 8
@@ -17,36 +17,38 @@ SHORT_BLOCK = 8
 
 
 class DFlashDrafter(BlockDrafter):
+    """One sequence's DFlash or DFlash2 drafter: the shared network, and KV caches of its own."""
+
     def __init__(self, network: DFlash, selector: Selector, seq: Sequence, width: int) -> None:
         super().__init__(width)
         self.network = network
         self.selector = selector
-        self.contexts = [Context(span, seq.state) for span in network.spans]
+        self.caches = [DrafterCache(span, seq.state) for span in network.spans]
 
     @property
     def windows(self) -> list[Window]:
-        return [context.window for context in self.contexts]
+        return [cache.window for cache in self.caches]
 
     def attach(self, seq: Sequence) -> None:
-        for context in self.contexts:
-            context.restore(seq.drafter_state, seq.prefilled)
+        for cache in self.caches:
+            cache.restore(seq.drafter_state, seq.prefilled)
 
     def drafter_state(self, length: int) -> DrafterState:
-        return {key: rows for context in self.contexts for key, rows in context.drafter_state(length).items()}
+        return {key: rows for cache in self.caches for key, rows in cache.drafter_state(length).items()}
 
     def make_room(self, least: int, most: int) -> None:
-        for context in self.contexts:
-            context.make_room(least, most)
+        for cache in self.caches:
+            cache.make_room(least, most)
 
-    def guess(self, seq: Sequence) -> Passes[DraftBlock]:
-        self.make_room(seq.least_position, seq.most_position)
+    def draft(self, seq: Sequence) -> Passes[DraftBlock]:
+        self.make_room(seq.min_position, seq.max_position)
         config, head, position = self.network.config, self.selector.head_for(seq), seq.state.length
         rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
         block = seq.behind_anchor(config.mask_id, rows)
         output = yield Segment(
-            self.network, DraftState(self.windows, position, head), "block", block, seq.most_position
+            self.network, DraftState(self.windows, position, head), "block", block, seq.max_position
         )
-        guess, _ = seq.kernels.compiled(self.selector.select)(
+        draft, _ = seq.kernels.compiled(self.selector.select)(
             output.logits,
             output.hidden,
             [],
@@ -56,26 +58,26 @@ class DFlashDrafter(BlockDrafter):
             seq.counts,
             seq.metadata.sampling,
         )
-        return guess
+        return draft
 
     def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
         """Rows that will have left every window by the horizon are skipped."""
         assert rows.aux_hidden is not None
         self.make_room(horizon, horizon)
-        firsts, end = [max(context.first, start) for context in self.contexts], start + rows.tokens.size
+        firsts, end = [max(cache.first, start) for cache in self.caches], start + rows.tokens.size
         if (earliest := min(firsts)) >= end:
             return
         shared = self.network.context(rows.aux_hidden[earliest - start :])
-        for span, (context, first) in enumerate(zip(self.contexts, firsts, strict=True)):
+        for span, (cache, first) in enumerate(zip(self.caches, firsts, strict=True)):
             if first < end:
-                context.take_chunk(
-                    self.network.remember(span, context.window, shared[first - earliest :], int32(first))
+                cache.take_chunk(
+                    self.network.remember(span, cache.window, shared[first - earliest :], int32(first))
                 )
 
     def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         assert rows.aux_hidden is not None
-        self.make_room(seq.least_position, seq.most_position)
+        self.make_room(seq.min_position, seq.max_position)
         windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.aux_hidden, seq.state.length)
-        for context, window in zip(self.contexts, windows, strict=True):
-            context.window = window
+        for cache, window in zip(self.caches, windows, strict=True):
+            cache.window = window
         return windows

@@ -9,6 +9,8 @@ from .selector import Selector
 
 
 class EdgeSelector(Selector):
+    """DFlash2's selector, which scores each pair of neighbouring candidates."""
+
     def __init__(self, network: DFlash2) -> None:
         super().__init__(network)
         self.network = network

@@ -8,7 +8,7 @@ from clover_serve.model.segment import Passes, Segment
 from clover_serve.model.state import DrafterState, int32
 
 from .base import BlockDrafter, DraftBlock, TargetRows
-from .context import Context
+from .cache import DrafterCache
 from .selector import Selector, Shortlists
 
 MOST_ROWS = 8
@@ -18,42 +18,45 @@ LAST_ROW = "mtp_last"
 
 
 class MtpDrafter(BlockDrafter):
-    """An entry needs the token after it. So the cache ends one short of the target's, and the target's last
-    final row waits beside it: for the anchor, or after a restore, for whatever token comes next."""
+    """One sequence's MTP drafter.
+
+    An entry needs the token after it. So the cache ends one short of the target's, and the target's last
+    final row waits beside it: for the anchor, or after a restore, for whatever token comes next.
+    """
 
     def __init__(self, network: Mtp, selector: Selector, seq: Sequence, width: int) -> None:
         super().__init__(width)
         self.network = network
         self.selector = selector
-        self.context = Context(network.span, seq.state)
+        self.cache = DrafterCache(network.span, seq.state)
         self._stand_at(0, mx.zeros((1, seq.target.config.hidden), network.dtype))
 
     def _stand_at(self, length: int, last: mx.array) -> None:
         self.last = last
-        # A reply may end within a verify, and its notes then need an earlier row than the last one kept.
+        # A reply may end within a verify, and its saved state then needs an earlier row than the last one kept.
         self._recent, self._recent_length = last, int32(length)
 
     def attach(self, seq: Sequence) -> None:
-        """Without notes, the first entry has zeros for the target's row."""
-        self.context.restore(seq.drafter_state, max(seq.prefilled - 1, 0))
+        """Without a saved state, the first entry has zeros for the target's row."""
+        self.cache.restore(seq.drafter_state, max(seq.prefilled - 1, 0))
         self._stand_at(seq.prefilled, seq.drafter_state.get(LAST_ROW, self.last))
 
     def drafter_state(self, length: int) -> DrafterState:
         return {
             LAST_ROW: self._recent[length - self._recent_length],
-            **self.context.drafter_state(length - 1),
+            **self.cache.drafter_state(length - 1),
         }
 
-    def guess(self, seq: Sequence) -> Passes[DraftBlock]:
-        self.context.make_room(seq.least_position, seq.most_position)
-        window, head, position = self.context.window, self.selector.head_for(seq), seq.state.length
+    def draft(self, seq: Sequence) -> Passes[DraftBlock]:
+        self.cache.make_room(seq.min_position, seq.max_position)
+        window, head, position = self.cache.window, self.selector.head_for(seq), seq.state.length
         entry = position - 1
-        draft = Draft(Entries(window.cache, entry - window.first, entry, self.last, []), head)
+        state = Draft(Entries(window.cache, entry - window.first, entry, self.last, []), head)
         select, token = seq.kernels.compiled(self.selector.select), seq.anchor
         earlier: list[Shortlists] = []
         while True:
-            output = yield Segment(self.network, draft, "step", token, seq.most_position)
-            guess, lists = select(
+            output = yield Segment(self.network, state, "step", token, seq.max_position)
+            draft, lists = select(
                 output.logits,
                 output.hidden,
                 earlier,
@@ -63,25 +66,25 @@ class MtpDrafter(BlockDrafter):
                 seq.counts,
                 seq.metadata.sampling,
             )
-            if guess.tokens.size >= self.width:
-                return guess
-            token, earlier = guess.tokens[-1:], [lists]
+            if draft.tokens.size >= self.width:
+                return draft
+            token, earlier = draft.tokens[-1:], [lists]
 
     def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
-        context = self.context
-        context.make_room(horizon, horizon)
+        cache = self.cache
+        cache.make_room(horizon, horizon)
         skipped = int(start == 0)  # no row precedes the first token
         if skipped < rows.tokens.size:
             hidden = mx.concatenate([self.last, rows.final[:-1]])[skipped:]
             position = int32(start + skipped - 1)
-            context.take_chunk(self.network.remember(context.window, rows.tokens[skipped:], hidden, position))
+            cache.take_chunk(self.network.remember(cache.window, rows.tokens[skipped:], hidden, position))
         self._stand_at(start + rows.tokens.size, rows.final[-1:])
 
     def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """Even accepted drafts get new entries, made of the target's rows and not of the head's own."""
-        context, self._recent_length = self.context, seq.state.length
-        context.make_room(seq.least_position, seq.most_position)
-        context.window, self._recent, self.last = seq.kernels.compiled(self.network.absorb)(
-            context.window, self.last, rows.tokens, rows.final, seq.state.length, kept
+        cache, self._recent_length = self.cache, seq.state.length
+        cache.make_room(seq.min_position, seq.max_position)
+        cache.window, self._recent, self.last = seq.kernels.compiled(self.network.absorb)(
+            cache.window, self.last, rows.tokens, rows.final, seq.state.length, kept
         )
-        return context.window, self._recent, self.last
+        return cache.window, self._recent, self.last

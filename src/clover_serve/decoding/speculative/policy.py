@@ -1,4 +1,4 @@
-"""Chooses how wide to verify, and whether to draft at all. It handles numbers only, no tensors.
+"""The width policy: how many drafts to verify, and whether to draft at all. It handles no tensors.
 
 Time has a price: `rate`, the tokens per second now being achieved. A draft is worth verifying if its chance
 of being accepted exceeds the price of its row.
@@ -14,15 +14,15 @@ import numpy as np
 from clover_serve.decoding.output import CycleResult
 
 from .calibration import Calibration, Floats
-from .copying import Copy, CopyOdds
+from .copying import Copy, CopyRates
 from .costs import Costs
 
-REMEMBERED_GUESSES = 24
+REMEMBERED_DRAFTS = 24
 HALF_LIFE = 48
-"""In tokens: how soon a guess stops being taken as a sample of the next ones."""
+"""In tokens: how soon a draft stops being taken as a sample of the next ones."""
 
 PRIOR_CONFIDENCE = 0.9
-CLEAR_WIN, GUESSES_PER_REVIEW = 1.25, 4
+CLEAR_WIN, DRAFTS_PER_REVIEW = 1.25, 4
 """While drafting is that much faster than plain decoding, it is reconsidered only this often, to spare the host."""
 
 FIRST_PROBING_SHARE, PROBING_SHARE = 0.03, 0.01
@@ -31,26 +31,26 @@ FIRST_PROBING_SHARE, PROBING_SHARE = 0.03, 0.01
 
 @dataclass(frozen=True)
 class VerifyPlan:
-    """The host fixes a verify's shape before the guess is known. The device then chooses within it."""
+    """A verify's shape, which the host fixes before the draft is known. The device then chooses within it."""
 
     rows: int
     terms: Floats  # [3, rows - 1]: for each draft, its calibration's offset and slope, and the price up to it
-    fallback_rows: int  # how many rows of the copy to verify, if the guess gains less; 1 is no draft at all
+    fallback_rows: int  # how many rows of the copy to verify, if the draft gains less; 1 is no draft at all
     fallback_gain: float
 
 
 class WidthPolicy:
-    """One for each drafter, shared by all requests."""
+    """The choice of how many drafts to verify. There is one for each drafter, shared by all requests."""
 
     def __init__(self, costs: Costs, rows: int) -> None:
         self.costs = costs
         self.rows = rows
         self.calibration = Calibration(rows - 1)
-        self.copy_odds = CopyOdds()
+        self.copy_rates = CopyRates()
         self._impossible = np.triu(np.full((rows, rows), math.inf), 1)  # more live rows than rows
         self._clock = 0  # tokens so far
-        self._guesses = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_GUESSES)
-        self._rest = self._last_rest = 0
+        self._drafts = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_DRAFTS)
+        self._backoff = self._last_backoff = 0
         self.rate = 1 / costs.plain
         self._reconsider()
 
@@ -58,7 +58,7 @@ class WidthPolicy:
         """In company a row delays everyone, so its price rises, and the rows go to the likeliest drafts of all."""
         if streams != self.costs.streams:
             if streams < self.costs.streams:
-                self._rest = 0
+                self._backoff = 0
             self.costs.streams = streams
             self._reconsider()
 
@@ -68,18 +68,21 @@ class WidthPolicy:
         self.rate = 1 / self.costs.plain
         self._reconsider()
 
-    def rests(self) -> bool:
+    def skips_draft(self) -> bool:
         """Whether this cycle goes without the drafter."""
-        self._rest -= 1
-        return self._rest >= 0
+        self._backoff -= 1
+        return self._backoff >= 0
 
-    def plan(self, guessed: bool, copy: Copy | None, must_draft: bool) -> VerifyPlan:
+    def plan(self, drafted: bool, copy: Copy | None, must_draft: bool) -> VerifyPlan:
         price = self._prices(self.rate)
-        sure = expected_tokens(self.copy_odds.chances(copy) if copy else np.zeros(self.rows - 1)) - price
+        sure = (
+            expected_tokens(self.copy_rates.acceptance_rates(copy) if copy else np.zeros(self.rows - 1))
+            - price
+        )
         if copy is None:
             sure[:, 1:] = -math.inf
         best = sure.max(axis=-1)
-        if guessed:
+        if drafted:
             best = self._weights @ np.maximum(best, (self._expected[:, None] - price).max(axis=-1))
         if must_draft:
             best[0] = -math.inf
@@ -96,30 +99,32 @@ class WidthPolicy:
             self.costs.observe(cycle.rows, cycle.live, drafted, cycle.seconds)
 
     def remember(self, confidence: list[float]) -> None:
-        """Take a guess as a sample of those to come, and rest the drafter for longer each time that it loses."""
-        self._guesses.append((self._clock, confidence[: self.rows - 1]))
+        """Take a draft as a sample of those to come, and skip the drafter for longer each time that it loses."""
+        self._drafts.append((self._clock, confidence[: self.rows - 1]))
         self._unconsidered += 1
-        if self._speed_up > CLEAR_WIN and self._unconsidered < GUESSES_PER_REVIEW:
+        if self._speed_up > CLEAR_WIN and self._unconsidered < DRAFTS_PER_REVIEW:
             return
         self._reconsider()
         if self._speed_up > 1:
-            self._rest = self._last_rest = 0
-        elif self._rest <= 0:
+            self._backoff = self._last_backoff = 0
+        elif self._backoff <= 0:
             longest = math.ceil(self.costs.draft / (PROBING_SHARE * self.costs.plain))
             first = (1 / self._speed_up - 1) / FIRST_PROBING_SHARE
-            self._rest = self._last_rest = min(math.ceil(max(2 * self._last_rest, first, 1)), longest)
+            self._backoff = self._last_backoff = min(
+                math.ceil(max(2 * self._last_backoff, first, 1)), longest
+            )
 
     def _reconsider(self) -> None:
-        """Replay the remembered guesses at the best width. That gives the rate, and drafting's gain."""
+        """Replay the remembered drafts at the best width. That gives the rate, and drafting's gain."""
         self._unconsidered = 0
-        ages = np.array([self._clock - clock for clock, _ in self._guesses])
+        ages = np.array([self._clock - clock for clock, _ in self._drafts])
         weights = 0.5 ** ((ages - ages.min()) / HALF_LIFE)
         self._weights = weights / weights.sum()
-        confidences = np.nan_to_num(np.array([confidence for _, confidence in self._guesses]))
-        self._expected = expected_tokens(self.calibration.chances(confidences))  # [guesses, live]
+        confidences = np.nan_to_num(np.array([confidence for _, confidence in self._drafts]))
+        self._expected = expected_tokens(self.calibration.acceptance_rates(confidences))  # [drafts, live]
 
         verify = self.costs.verify
-        gains = self._expected[:, None] - self._prices(self.rate)  # [guesses, rows, live]
+        gains = self._expected[:, None] - self._prices(self.rate)  # [drafts, rows, live]
         row = int((self._weights @ gains.max(axis=-1)).argmax())
         live = gains[:, row].argmax(axis=-1)
         tokens = self._weights @ self._expected[np.arange(live.size), live]
@@ -133,7 +138,7 @@ class WidthPolicy:
         return np.asarray(rate * seconds + self._impossible)
 
 
-def expected_tokens(chances: Floats) -> Floats:
+def expected_tokens(rates: Floats) -> Floats:
     """[..., drafts] to [..., 1 + drafts]: what a cycle yields on average with none, one, two... of them."""
-    ones = np.ones((*chances.shape[:-1], 1))
-    return np.cumsum(np.cumprod(np.concatenate([ones, chances], axis=-1), axis=-1), axis=-1)
+    ones = np.ones((*rates.shape[:-1], 1))
+    return np.cumsum(np.cumprod(np.concatenate([ones, rates], axis=-1), axis=-1), axis=-1)

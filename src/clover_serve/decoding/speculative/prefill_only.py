@@ -1,4 +1,4 @@
-"""Lets the model's own drafter read a prompt that it will not draft for."""
+"""A drafter that fills its KV cache during a prefill, and never drafts."""
 
 import mlx.core as mx
 
@@ -11,31 +11,34 @@ from .base import Drafter, TargetRows
 
 
 class PrefillOnlyDrafter(Drafter):
-    """The prompt's restore points then hold its notes. Without them, a later request that resumes there in a
-    drafting mode would draft blind. It does not follow the reply, which would slow every cycle."""
+    """A wrapper of `drafter` that also feeds the prompt to `prefilling`, so that a later request can draft.
 
-    def __init__(self, speaker: Drafter, listener: Drafter) -> None:
-        self.speaker, self.listener = speaker, listener
-        self._heard = 0
+    Without that, a request that resumed from this prompt's restore points would draft with no context.
+    `prefilling` does not follow the reply, which would slow every cycle.
+    """
+
+    def __init__(self, drafter: Drafter, prefilling: Drafter) -> None:
+        self.drafter, self.prefilling = drafter, prefilling
+        self._absorbed = 0
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
-        return self.speaker.propose(seq)
+        return self.drafter.propose(seq)
 
-    def wait_for_guess(self) -> None:
-        self.speaker.wait_for_guess()
+    def wait_for_draft(self) -> None:
+        self.drafter.wait_for_draft()
 
     def attach(self, seq: Sequence) -> None:
-        self._heard = seq.prefilled
-        self.speaker.attach(seq)
-        self.listener.attach(seq)
+        self._absorbed = seq.prefilled
+        self.drafter.attach(seq)
+        self.prefilling.attach(seq)
 
     def drafter_state(self, length: int) -> DrafterState:
-        return self.listener.drafter_state(length) if length == self._heard else {}
+        return self.prefilling.drafter_state(length) if length == self._absorbed else {}
 
     def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
-        self._heard = start + rows.tokens.size
-        self.speaker.absorb_chunk(rows, start, horizon)
-        self.listener.absorb_chunk(rows, start, horizon)
+        self._absorbed = start + rows.tokens.size
+        self.drafter.absorb_chunk(rows, start, horizon)
+        self.prefilling.absorb_chunk(rows, start, horizon)
 
     def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
-        return self.speaker.absorb_step(seq, rows, kept)
+        return self.drafter.absorb_step(seq, rows, kept)

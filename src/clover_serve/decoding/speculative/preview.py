@@ -17,7 +17,7 @@ Reading = Callable[[mx.array, mx.array, mx.array, mx.array, SamplingMetadata], D
 
 
 class PreviewReader:
-    """Turns a preview's logits into drafts. One serves all sequences, so that its traces are shared."""
+    """The sampler of drafts from a preview's logits. One serves all sequences, so that its traces are shared."""
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler = sampler
@@ -49,23 +49,25 @@ class PreviewReader:
 
 
 class PreviewDrafter(BlockDrafter):
+    """A drafter that runs the target itself on a block of masks."""
+
     def __init__(self, reading: Reading, mask_id: int, width: int) -> None:
         super().__init__(width)
         self.reading = reading
         self.mask_id = mask_id
         self._running: DraftBlock | None = None
 
-    def queue_guess(self, seq: Sequence) -> Passes[DraftBlock]:
-        self._running = guess = yield from super().queue_guess(seq)
-        return guess
+    def queue_draft(self, seq: Sequence) -> Passes[DraftBlock]:
+        self._running = draft = yield from super().queue_draft(seq)
+        return draft
 
-    def wait_for_guess(self) -> None:
-        guess, self._running = self._running, None
-        if guess is not None:
-            mx.eval(guess)
+    def wait_for_draft(self) -> None:
+        draft, self._running = self._running, None
+        if draft is not None:
+            mx.eval(draft)
 
-    def guess(self, seq: Sequence) -> Passes[DraftBlock]:
+    def draft(self, seq: Sequence) -> Passes[DraftBlock]:
         block = seq.behind_anchor(self.mask_id, self.width)
-        output = yield seq.segment("block", block, seq.most_position, AFTER_ANCHOR)
+        output = yield seq.segment("block", block, seq.max_position, AFTER_ANCHOR)
         read = seq.kernels.compiled(self.reading)
         return read(output.logits, seq.anchor, seq.state.length, seq.counts, seq.metadata)

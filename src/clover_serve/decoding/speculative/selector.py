@@ -1,4 +1,4 @@
-"""From a drafter's logits to a chain, with the penalties and the noise that will judge it."""
+"""The draft sampler: from a drafter's logits to a chain, with the target's own penalties and noise."""
 
 from typing import NamedTuple
 
@@ -25,12 +25,14 @@ LEAST_RANK = 8
 
 
 class Shortlists(NamedTuple):
+    """Each draft row's top-k candidates."""
+
     columns: mx.array  # int32 [drafts, candidates], of the head
     logits: mx.array
 
 
 class Selector:
-    """Takes each row's best candidate. One serves all sequences, so that its traces are shared."""
+    """The choice of each row's best candidate. One serves all sequences, so that its traces are shared."""
 
     def __init__(self, network: DFlash | Mtp) -> None:
         self.kernels = network.kernels

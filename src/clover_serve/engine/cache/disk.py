@@ -40,6 +40,8 @@ def identity(folders: Iterable[Path | None], *settings: object) -> bytes:
 
 
 class DiskCache:
+    """The prefix cache's restore points as files. It saves them between passes, a file at a time."""
+
     def __init__(self, file_cache: FileCache, identity: bytes) -> None:
         self.file_cache = file_cache
         self._identity = identity
@@ -87,7 +89,7 @@ class DiskCache:
         """The node may be evicted between any two files. A point is written last, so it is whole if it is there."""
         if (
             node.point is None
-            or node.passed_over
+            or node.superseded
             or node.end * sum(map(row_bytes, node.rows)) > self.file_cache.cap
         ):
             return

@@ -23,7 +23,7 @@ ABANDONED_SECONDS = 600
 
 
 class FileCache:
-    """Writes go one at a time, on a thread of their own. Several servers may share the folder."""
+    """An LRU cache of files, written one at a time on a thread of its own. Several servers may share the folder."""
 
     def __init__(self, folder: Path, cap: int) -> None:
         self.folder, self.cap = folder, cap

@@ -1,4 +1,4 @@
-"""Starts each sequence from as much earlier work as can be found, and keeps its own work afterwards."""
+"""The cache manager: it starts each sequence from the longest cached prefix, and caches its work afterwards."""
 
 import logging
 from collections.abc import Sequence as Several
@@ -26,6 +26,8 @@ SHORT = 64
 
 
 class CacheManager:
+    """The scheduler's one way to the prefix cache and the disk cache. It also chooses where restore points go."""
+
     def __init__(self, plan: MemoryPlan, disk: DiskCache | None) -> None:
         self.plan = plan
         self.cache = PrefixCache()
@@ -44,14 +46,14 @@ class CacheManager:
         have = max(self.cache.match(tokens).length, donor_for(tokens, running)[0])
         return coming - have > min(SHORT, tokens.size // 2)
 
-    def warm(self, job: Job, seq: Sequence, running: Several[Job], room: int) -> None:
+    def restore(self, job: Job, seq: Sequence, running: Several[Job], room: int) -> None:
         """Restore the sequence, and plan its points. The cache and those points may take `room` bytes together."""
         tokens = reusable(job)
         match = self.cache.match(tokens)
         keep = still_useful(match, job.request.restore_positions)
-        moved = self._restore(job, seq, match, keep, running, room)
+        moved = self._load_prefix(job, seq, match, keep, running, room)
         shared = max(match.shared, seq.prefilled)
-        if not job.wanted:  # it has not been paused
+        if not job.wanted:  # it has not been preempted
             seq.reply.cached = seq.prefilled
             if match.parted and match.shared >= seq.prefilled and tokens.size - seq.prefilled > SHORT:
                 message = (
@@ -75,8 +77,8 @@ class CacheManager:
                 seq.points.insert(0, point)
                 room -= point.nbytes
 
-    def keep(self, job: Job) -> None:
-        """Move the job's work into the cache, whether it finished, was cancelled or is being paused."""
+    def store(self, job: Job) -> None:
+        """Move the job's work into the cache, whether it finished, was cancelled or is being preempted."""
         seq = job.seq
         last = seq.last_point()
         points = [point for point in seq.points if point.length < last.length] + [last]
@@ -87,7 +89,7 @@ class CacheManager:
             if self.disk:
                 self.disk.save(new)
 
-    def _restore(
+    def _load_prefix(
         self, job: Job, seq: Sequence, match: Match, keep: list[Node], running: Several[Job], room: int
     ) -> list[RestorePoint]:
         """From memory, a running request or the disk, whichever has most.

@@ -34,6 +34,8 @@ def trim_heap() -> None:
 
 @dataclass(eq=False)
 class Node:
+    """A run of tokens in the radix tree."""
+
     parent: "Node | None"
     start: int
     tokens: TokenIds
@@ -41,7 +43,7 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)  # by first token
     point: RestorePoint | None = None  # at `end`
     used: int = 0  # the cache's clock when a request last wanted the point
-    passed_over: bool = False  # its conversation has moved on
+    superseded: bool = False  # its conversation has moved on
 
     @property
     def end(self) -> int:
@@ -65,6 +67,8 @@ class Node:
 
 
 class Match(NamedTuple):
+    """The result of looking a prompt up."""
+
     shared: int  # how many of the tokens the cache has seen
     node: Node | None  # the deepest point among them
     parted: bool  # whether what it has seen goes on differently
@@ -75,6 +79,8 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
+    """The radix tree, with its size in bytes and its eviction policy."""
+
     def __init__(self) -> None:
         self.root = Node(None, 0, np.zeros(0, dtype=np.int32), [])
         self.nbytes = 0
@@ -134,9 +140,9 @@ class PrefixCache:
         lengths = {*wanted, *(point.length for point in points)}
         for each in node.path():
             if each.end in lengths:
-                each.used, each.passed_over = self._clock, False
+                each.used, each.superseded = self._clock, False
             elif len(each.children) == 1:
-                each.passed_over = True
+                each.superseded = True
         return new
 
     def shrink(self, limit: int, keep: Container[Node] = (), worth: float = float("inf")) -> bool:
@@ -173,8 +179,8 @@ class PrefixCache:
             pending += node.children.values()
 
     def _worth(self, node: Node) -> float:
-        """The tokens that a point saves, fading with age. So a short side request cannot displace a long talk."""
-        return 0 if node.passed_over else node.end / (1 + self._clock - node.used)
+        """The tokens that a point saves, fading with age. So a short side request cannot displace a long one."""
+        return 0 if node.superseded else node.end / (1 + self._clock - node.used)
 
     def _evict(self, node: Node) -> None:
         """Drop the point, and the runs that lead to no other."""

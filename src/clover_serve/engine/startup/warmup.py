@@ -100,7 +100,7 @@ class Warmup:
                 self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
 
     def widths(self, seq: Sequence, drafter: BlockDrafter, widths: tuple[int, ...]) -> None:
-        guess = run_alone(drafter.queue_guess(seq))
+        guess = run_alone(drafter.queue_draft(seq))
         for rows in range(2, drafter.width + 1):
             fallback = Chain(guess.tokens[:rows], int32(1))
             mx.eval(self.kernels.compiled(choose_chain)(guess, mx.ones((3, rows - 1)), fallback, mx.zeros(1)))
@@ -158,7 +158,7 @@ class Warmup:
         """In a pipeline, only whole cycles can be timed. Elsewhere a wide verify's noise would swamp a draft."""
         if self.kernels.pipelined:
             return self.seconds(seq, drafter) - verify
-        return min(timeit.repeat(lambda: mx.eval(run_alone(drafter.guess(seq))), number=1, repeat=2))
+        return min(timeit.repeat(lambda: mx.eval(run_alone(drafter.draft(seq))), number=1, repeat=2))
 
     def verify_seconds(self, seq: Sequence) -> Floats:
         """[rows, live]. Without a pipeline the dead rows are cut off; with one, only their experts are skipped."""

@@ -1,4 +1,4 @@
-"""A drafter's keys and values for one sequence: made room for, noted at restore points, and restored."""
+"""A drafter's KV cache for one sequence."""
 
 import mlx.core as mx
 
@@ -7,7 +7,9 @@ from clover_serve.model.draft.common import NOTED_ROWS, Span, Window
 from clover_serve.model.state import DrafterState, SequenceState, copy_rows, int32
 
 
-class Context:
+class DrafterCache:
+    """The cache of one span of a drafter's layers. It slides or grows, and is saved in restore points."""
+
     def __init__(self, span: Span, state: SequenceState) -> None:
         self.span = span
         self._state = state
@@ -15,7 +17,7 @@ class Context:
         self.window = span.new_window(self.first, state.capacity)
 
     def restore(self, drafter_state: DrafterState, end: int) -> None:
-        """Without notes, as after a request that did not draft, it sees only what comes from `end` on."""
+        """Without a saved state, as after a request that did not draft, it sees only what comes from `end` on."""
         rows = drafter_state.get(self.span.name)
         self.first = end - (0 if rows is None else rows.shape[3])
         self.window = self.span.new_window(self.first, self._state.capacity)
