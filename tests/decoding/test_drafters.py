@@ -25,7 +25,7 @@ from tests.support.stack import (
     qwen_sequence,
 )
 
-both = pytest.position.parametrize("kind", ["dflash", "mtp"])
+both = pytest.mark.parametrize("kind", ["dflash", "mtp"])
 LONG = qwen_sequence("long")
 PROMPT, GREEDY = tuple(LONG["prompt_ids"]), LONG["greedy_ids"]
 
@@ -46,7 +46,7 @@ def proposals(rig, request):
 
 
 @both
-@pytest.position.parametrize(
+@pytest.mark.parametrize(
     "settings",
     [
         {"temperature": 0.4, "top_k": 20, "seed": 3},
@@ -77,7 +77,7 @@ def test_streams_share_passes_and_draft_as_they_would_alone(kind):
 
 
 @both
-@pytest.position.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("on_disk", [False, True])
 def test_a_restored_request_drafts_as_a_cold_one_whatever_token_comes_next(kind, on_disk, tmp_path):
     """The first reply ends among accepted drafts, and the second prompt does not go on with its last token."""
     rig = Rig(kind, disk=tmp_path if on_disk else None, pipelined=True)
@@ -149,7 +149,7 @@ def test_they_decode_through_the_metal_kernels(kind):
     assert_first_cycles(on_metal(QWEN, drafter=MODELS[kind][1]), kind)
 
 
-@pytest.position.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
+@pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_compiled_pipelined_cycles_give_the_heads_expected_drafts():
     modes = load_modes(QWEN, "reference", context=128)
     modes.target.kernels.compiling = modes.target.kernels.pipelined = True
@@ -157,7 +157,7 @@ def test_compiled_pipelined_cycles_give_the_heads_expected_drafts():
 
 
 @counted
-@pytest.position.parametrize(("kind", "most"), [("dflash", 85), ("mtp", 220)])
+@pytest.mark.parametrize(("kind", "most"), [("dflash", 85), ("mtp", 220)])
 def test_at_true_shape_a_cycle_has_few_launches_one_wait_and_no_new_trace(kind, most):
     assert metal_graph.drafter_launches(kind).total() <= most
     assert metal_graph.run_cycles("auto", cycles=6, family=kind)[1] == 1
@@ -174,8 +174,8 @@ def test_auto_takes_the_best_drafter_and_the_head_is_loaded_beside_it_only_if_as
         assert_first_cycles(modes, kind)
 
 
-@pytest.position.parametrize("pipelined", [False, True])
-@pytest.position.parametrize("model", ["qwen", "dflash", "mtp"])
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("model", ["qwen", "dflash", "mtp"])
 def test_a_skipped_drafter_catches_up_with_every_row(monkeypatch, model, pipelined):
     def last_drafter_state(**settings):
         rig = Rig(model, pipelined=pipelined)

@@ -66,11 +66,11 @@ def play():
     return play
 
 
-both_paths = pytest.position.parametrize("pipelined", [False, True])
+both_paths = pytest.mark.parametrize("pipelined", [False, True])
 
 
 @both_paths
-@pytest.position.parametrize("confidence", [0.1, 0.99])
+@pytest.mark.parametrize("confidence", [0.1, 0.99])
 def test_a_useless_drafter_costs_under_five_percent_however_sure_it_is(play, pipelined, confidence):
     _, inner, cost = play(lambda _: 0, unsure=confidence, pipelined=pipelined)
     assert cost < 1.05

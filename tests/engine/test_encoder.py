@@ -97,7 +97,7 @@ def test_decoding_stands_where_a_prefill_of_the_same_tokens_would():
     assert scores(prefilled) == pytest.approx(scores(alone(request))[-1:], abs=1e-3)
 
 
-@pytest.position.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("pipelined", [False, True])
 def test_drafts_company_and_chunks_that_cut_an_image_change_nothing(pipelined):
     Seeing(chunk=40, pipelined=pipelined).run(
         showing(text(30), WIDE, CAT, text(50), tokens=12, decode="dflash", draft_width=8),
@@ -118,7 +118,7 @@ def test_the_cache_tells_images_apart_and_none_is_encoded_twice(encodings):
         assert_as_alone(call)
 
 
-@pytest.position.parametrize("position", [30, 70])
+@pytest.mark.parametrize("position", [30, 70])
 def test_a_point_within_or_after_an_image_is_lent_and_restored(position):
     rig = Seeing()
     requests = [
@@ -163,7 +163,7 @@ def test_others_decode_while_the_tower_works(short_turns):
     assert_as_alone(talker)
 
 
-@pytest.position.parametrize("steps", [2, 10, 14])
+@pytest.mark.parametrize("steps", [2, 10, 14])
 def test_a_request_that_is_preempted_and_loses_everything_resumes_rightly(steps, short_turns):
     rig = Seeing(chunk=40)
     calls = [
@@ -214,7 +214,7 @@ def test_the_metal_kernels_take_the_positions_after_an_image(monkeypatch):
     Seeing(on_metal(QWEN, context=1024)).run(showing(text(3), CAT, text(3), tokens=3))
 
 
-@pytest.position.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
+@pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_what_was_compiled_for_text_serves_after_an_image():
     target = load_modes(QWEN, "reference").target
     kernels, heads = target.kernels, target.layers[-1].mixer.heads

@@ -80,8 +80,8 @@ def test_in_company_a_draft_must_be_likelier_to_get_a_row():
     assert 0 < prices[0] < prices[1] < prices[2] <= 1
 
 
-@pytest.position.parametrize("pipelined", [False, True])
-@pytest.position.parametrize("model", MODES)
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("model", MODES)
 def test_under_pressure_a_request_is_preempted_and_its_reply_is_unchanged(model, pipelined):
     for mode in MODES[model][1:]:
         rig = Rig(model, pipelined=pipelined)

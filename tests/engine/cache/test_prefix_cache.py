@@ -14,8 +14,8 @@ from tests.support.stack import exact_sizes, qwen_sequence
 SYSTEM = text(300)
 
 
-@pytest.position.parametrize("pipelined", [False, True])
-@pytest.position.parametrize(
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize(
     ("model", "mode"), [("clover", "causal"), ("clover", "spec"), ("clover", "diffusion"), ("qwen", "auto")]
 )
 def test_a_repeat_and_a_follow_up_are_cached_and_unchanged(model, mode, pipelined):
@@ -26,7 +26,7 @@ def test_a_repeat_and_a_follow_up_are_cached_and_unchanged(model, mode, pipeline
     assert (timings.cache_n, timings.prompt_n) == ((58, 5) if mode == "diffusion" else (59, 4))
 
 
-@pytest.position.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("pipelined", [False, True])
 def test_the_saved_state_ends_where_the_reply_does_even_inside_an_accepted_block(pipelined):
     rig, case = Rig("qwen", pipelined=pipelined), qwen_sequence("long")
     settings = {"temperature": 0, "decode": "dflash", "draft_width": 8}
@@ -36,7 +36,7 @@ def test_the_saved_state_ends_where_the_reply_does_even_inside_an_accepted_block
     assert follow_up.timings.cache_n == len(case["prompt_ids"]) + 6
 
 
-@pytest.position.parametrize("earlier", ["dflash", "causal"])
+@pytest.mark.parametrize("earlier", ["dflash", "causal"])
 def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold(earlier):
     prompt = qwen_sequence("long")["prompt_ids"]
     request = ask(
@@ -106,7 +106,7 @@ def test_a_conversation_that_fills_the_budget_is_moved_out_of_the_cache_not_copi
     assert (call.timings.cache_n, rig.cache.nbytes) == (905, 0)
 
 
-@pytest.position.parametrize("points_to_spare", [3, 4])
+@pytest.mark.parametrize("points_to_spare", [3, 4])
 def test_a_moved_conversation_keeps_its_system_prompt_and_the_point_that_it_resumed_from(points_to_spare):
     footprint = Rig().plan.footprint
     rig = Rig(sequences=1 + points_to_spare * footprint.point / footprint.alone(CONTEXT))
