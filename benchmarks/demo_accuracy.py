@@ -102,7 +102,7 @@ def cell(graded: list[tuple[bool, Timings]], mode: str) -> str:
     # Outside diffusion, the first token comes from the prompt's pass and not from a cycle.
     tokens = sum(timings.predicted_n - (mode != "diffusion") for _, timings in graded)
     cycles = sum(timings.cycles for _, timings in graded)
-    return f"{sum(right for right, _ in marked) / len(marked):.1%}, {tokens / cycles:.2f}"
+    return f"{sum(right for right, _ in graded) / len(graded):.1%}, {tokens / cycles:.2f}"
 
 
 def column(chat: Chat, mode: str, problems: dict[str, list[tasks.Exchange]]) -> list[str]:
