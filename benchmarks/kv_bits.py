@@ -19,8 +19,9 @@ from clover_serve.engine import startup
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.check import Call
 from clover_serve.model.config import TargetConfig
+from clover_serve.model.kv_cache import whole_tiles
 from clover_serve.model.segment import Segment
-from clover_serve.model.state import int32, whole_tiles
+from clover_serve.model.state import int32
 from clover_serve.model.target import Target
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
@@ -84,7 +85,7 @@ def report_launches() -> None:
     target = metal_graph.true_shape().target
     print("bits  bytes a token  verify of 1, 5 and 8 rows  preview of 8 and 32")
     for target.kv_bits in WIDTHS:
-        size = sum(cache.nbytes // cache.shape[3] for cache in target.new_state(256).caches)
+        size = sum(cache.row_bytes for cache in target.new_state(256).caches)
         verifies = [metal_graph.verify_launches(rows).total() for rows in (1, 5, 8)]
         previews = [metal_graph.preview_launches(rows).total() for rows in (8, 32)]
         print(f"{target.kv_bits or 16:4}  {size:13}  {verifies!s:25}  {previews}")

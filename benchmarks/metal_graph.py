@@ -113,9 +113,9 @@ def verify_launches(rows: int) -> Launches:
         if rows > 1:
             chain = seq.kernels.compiled(choose_chain)(draft, terms, chain, gain)
         [output] = seq.target.run([seq.verify(chain)])
-        verdict = seq.judge(modes.sampler.exact, output, chain, seq.state.length)
-        seq.state.commit_step(output, verdict.size)
-        return verdict, output.aux_hidden, seq.state.arrays
+        acceptance = seq.accept(modes.sampler.exact, output, chain, seq.state.length)
+        seq.state.commit_step(output, acceptance.size)
+        return acceptance, output.aux_hidden, seq.state.arrays
 
     draft, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
     return count_launches(verify, draft, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))

@@ -13,9 +13,9 @@ from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine import encoder
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.job import Job
+from clover_serve.model.batch import SegmentInputs
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
-from clover_serve.model.target import open_part
 from clover_serve.model.vision import Tower
 from clover_serve.weights.vision import TowerFiles
 from tests.engine.test_metal_path import on_metal
@@ -225,7 +225,7 @@ def test_what_was_compiled_for_text_serves_after_an_image():
 
     def part_with(lag):
         state = replace(target.new_state(256), length=int32(5), lag=lag)
-        return open_part(Segment(target, state, "step", int32(1, 2), 5), target.config)
+        return SegmentInputs.of(Segment(target, state, "step", int32(1, 2), 5), target.config)
 
     text_only = part_with(0)
     assert text_only.position is text_only.length  # so text pays no launch

@@ -100,9 +100,9 @@ def test_rows_can_be_cut_out_and_written_into_another_cache(bits):
     state = prefilled(target, TOKENS)
     expected = run(target, state, "step", [5, 6], len(TOKENS)).logits
     [old], [new] = state.caches, target.new_state(4096).caches
-    for rows in (slice(0, 13), slice(13, len(TOKENS))):
-        new[:, :, :, rows] = old[:, :, :, rows]
     moved = replace(state, caches=[new])
+    for start, end in ((0, 13), (13, len(TOKENS))):
+        moved.write_rows(0, old.copy(start, end), start)
     moved.reserve(300)
     assert mx.array_equal(run(target, moved, "step", [5, 6], len(TOKENS)).logits, expected)
 
@@ -143,4 +143,4 @@ def test_at_clovers_shape_packing_costs_one_launch_a_layer(bits, token_bytes, mo
     target, plain = metal_graph.true_shape().target, metal_graph.verify_launches(5)
     monkeypatch.setattr(target, "kv_bits", bits)
     assert metal_graph.verify_launches(5) - plain == {"pack_heads": 10}
-    assert sum(cache.nbytes // cache.shape[3] for cache in target.new_state(256).caches) == token_bytes
+    assert sum(cache.row_bytes for cache in target.new_state(256).caches) == token_bytes

@@ -99,7 +99,7 @@ def test_keys_and_values_are_not_copied_from_step_to_step():
     for _ in range(20):
         rig.step()
         mx.synchronize()
-        addresses.add(tuple(np.asarray(call.job.seq.state.caches[0]).ctypes.data for call in calls))
+        addresses.add(tuple(np.asarray(call.job.seq.state.caches[0].array).ctypes.data for call in calls))
     assert len(addresses) == 1
 
 

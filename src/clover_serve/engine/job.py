@@ -14,9 +14,9 @@ from clover_serve.decoding.sampling.params import ResolvedParams
 from ..core import BlockProgress, Event, Failed, Tokens
 from ..decoding.modes import ResolvedRequest
 from ..decoding.sequence import Sequence
+from ..model.kv_cache import cache_capacity
 from ..model.positions import ImageEmbeddings
 from ..model.segment import ForwardOutput, Passes, Segment
-from ..model.state import cache_capacity
 from .cache.prefix import TokenIds
 from .memory import Footprint
 

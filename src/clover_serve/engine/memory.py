@@ -9,8 +9,8 @@ from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 
 from ..decoding.sequence import ChunkLimits
+from ..model.kv_cache import cache_capacity
 from ..model.scratch import score_bytes
-from ..model.state import cache_capacity
 from ..weights.checkpoint import Checkpoint
 
 GB = 10**9
@@ -52,7 +52,7 @@ class Footprint:
         state = target.new_state(SMALLEST_CONTEXT)
         recurrent = sum(array.nbytes for layer in state.recurrent for array in layer)
         point = recurrent + sum(span.noted_bytes for span in spans)
-        token = sum(cache.nbytes // cache.shape[3] for cache in state.caches)
+        token = sum(cache.row_bytes for cache in state.caches)
         token += sum(span.row_bytes for span in spans if span.reach is None)
         return cls(token, point, point + recurrent + 8 * target.config.vocabulary)
 

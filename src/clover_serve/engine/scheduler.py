@@ -13,7 +13,7 @@ from clover_serve.util.errors import CloverError
 
 from ..core import EngineStats, Image
 from ..decoding.modes import Modes
-from ..model.state import cache_capacity
+from ..model.kv_cache import cache_capacity
 from . import device
 from .batching import next_batch, prompt_limit
 from .cache.disk import DiskCache

@@ -4,37 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..kernels.operands import MAX_STEP_ROWS, Recurrent
-from .positions import ImageEmbeddings, RopeAngles
-from .scratch import ScratchBudget
-from .segment import ForwardOutput, Kind
-
-CACHE_ROW_MULTIPLE = 256
+from ..kernels.operands import Recurrent
+from .kv_cache import KVCache, cache_capacity, whole_tiles
+from .segment import ForwardOutput
 
 
 def int32(*values: int) -> mx.array:
     return mx.array(list(values), dtype=mx.int32)
-
-
-def copy_rows(cache: mx.array, start: int, end: int) -> mx.array:
-    """A plain slice would keep the whole buffer alive, and stop MLX from updating it in place."""
-    return mx.contiguous(cache[:, :, :, start:end])
-
-
-def whole_tiles(rows: int) -> int:
-    return -(-rows // CACHE_ROW_MULTIPLE) * CACHE_ROW_MULTIPLE
-
-
-def cache_capacity(rows: int, smallest: int, context: int) -> int:
-    """Caches double, as each size needs its own traces. The largest has room for passes past the context's end."""
-    capacity = max(smallest, 1)
-    while capacity < rows:
-        capacity *= 2
-    return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_STEP_ROWS, rows))
 
 
 DrafterState = dict[str, mx.array]
@@ -67,7 +46,7 @@ class SequenceState:
     """A pass writes its keys and values past `length`, where they mean nothing until a commit moves it."""
 
     recurrent: list[Recurrent]  # per DeltaNet layer
-    caches: list[mx.array]  # per attention layer: [1, 2, KV heads, capacity, head dim]
+    caches: list[KVCache]  # per attention layer
     kept: mx.array  # int32 [1]: how many of the tapes' rows were accepted
     length: mx.array  # int32 [1]: the tokens committed, those rows included
     context: int
@@ -89,44 +68,20 @@ class SequenceState:
         """The caches must already hold the point's keys and values."""
         self.recurrent, self.kept, self.length = list(point.recurrent), int32(point.kept), int32(point.length)
 
-    def write_rows(self, slot: int, rows: mx.array, start: int) -> None:
-        self.caches[slot] = mx.slice_update(self.caches[slot], rows, int32(start), axes=(3,))
+    def write_rows(self, slot: int, rows: KVCache, start: int) -> None:
+        self.caches[slot] = self.caches[slot].written(rows, int32(start))
 
     def reserve(self, rows: int) -> None:
         for slot, cache in enumerate(self.caches):
-            if (capacity := cache.shape[3]) >= rows:
+            if cache.capacity >= rows:
                 return
-            more = cache_capacity(rows, capacity, self.context) - capacity
-            self.caches[slot] = mx.pad(cache, [(0, 0), (0, 0), (0, 0), (0, more), (0, 0)])
+            self.caches[slot] = cache.grown(cache_capacity(rows, cache.capacity, self.context))
             mx.eval(self.caches[slot])  # so that only one layer at a time is held twice
 
     @property
     def capacity(self) -> int:
-        return int(self.caches[0].shape[3]) if self.caches else whole_tiles(self.context)
+        return self.caches[0].capacity if self.caches else whole_tiles(self.context)
 
     @property
     def arrays(self) -> list[object]:
         return [self.recurrent, self.caches, self.length]
-
-
-class SegmentInputs(NamedTuple):
-    """A segment as a compiled pass takes it: arrays and plain values. Layers replace the lists' entries."""
-
-    kind: Kind
-    tokens: mx.array
-    live: mx.array | None
-    chunk_start: int  # 0 unless this is a chunk, since a plain value is part of a trace's key
-    length: mx.array
-    position: mx.array
-    kept: mx.array
-    recurrent: list[Recurrent]
-    caches: list[mx.array]
-    cuts: tuple[int, ...]
-    at_cuts: list[list[Recurrent]]  # [cut][layer], filled as the pass goes
-    embeddings: ImageEmbeddings | None  # only a chunk has these two, and no chunk is compiled
-    angles: RopeAngles | None  # in place of `position`
-    budget: ScratchBudget | None  # the whole pass's. A compiled pass is short, and has none
-
-    @property
-    def rows(self) -> int:
-        return int(self.tokens.shape[0])

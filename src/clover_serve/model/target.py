@@ -8,11 +8,13 @@ import mlx.core as mx
 from ..kernels import Kernels
 from ..kernels.operands import Matrix
 from .attention import Attention
+from .batch import ForwardBatch, SegmentInputs
 from .config import TargetConfig
-from .layers import DeltaNet, Layer, by_part, project
+from .kv_cache import CACHE_ROW_MULTIPLE, cache_capacity
+from .layers import DeltaNet, Layer, project
 from .scratch import ScratchBudget
 from .segment import ForwardOutput, Segment, join_rows, split_rows, take_rows
-from .state import CACHE_ROW_MULTIPLE, SegmentInputs, SequenceState, cache_capacity, int32
+from .state import SequenceState, int32
 
 COMPILED_CACHE_ROWS = 4096
 """Where passes are compiled, caches start this large, so that a short exchange meets only warmed-up traces."""
@@ -50,51 +52,47 @@ class Target:
         alone = len(segments) == 1
         repeats = alone and segments[0].kind != "chunk"  # other shapes vary too much to be worth a trace
         budget = None if repeats else ScratchBudget(self.most_pending)
-        parts = [open_part(segment, self.config, budget) for segment in segments]
-        hidden, aux_hidden, parts = (self.kernels.compiled(self.forward) if repeats else self.forward)(parts)
+        batch = ForwardBatch([SegmentInputs.of(segment, self.config, budget) for segment in segments])
+        hidden, aux_hidden, batch = (self.kernels.compiled(self.forward) if repeats else self.forward)(batch)
 
-        rows = [part.rows for part in parts]
-        finals = split_rows(hidden, rows)
+        finals = batch.split(hidden)
         wanted = [take_rows(final, s.logit_rows) for final, s in zip(finals, segments, strict=True)]
         all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
-        all_aux = [None] * len(rows) if aux_hidden is None else split_rows(aux_hidden, rows)
-        for segment, part in zip(segments, parts, strict=True):
-            segment.state.caches = part.caches
+        all_aux = [None] * len(finals) if aux_hidden is None else batch.split(aux_hidden)
+        for segment, inputs in zip(segments, batch.segments, strict=True):
+            segment.state.caches = inputs.caches
         return [
-            ForwardOutput(logits, h, aux, part.recurrent, alone, part.at_cuts, final)
-            for logits, h, aux, part, final in zip(all_logits, wanted, all_aux, parts, finals, strict=True)
+            ForwardOutput(logits, h, aux, s.recurrent, alone, s.at_cuts, final)
+            for logits, h, aux, s, final in zip(
+                all_logits, wanted, all_aux, batch.segments, finals, strict=True
+            )
         ]
 
-    def forward(self, parts: list[SegmentInputs]) -> tuple[mx.array, mx.array | None, list[SegmentInputs]]:
-        """All rows after the final norm, their taps, and the parts with their layers' new states."""
-        kernels, eps = self.kernels, self.config.eps
-        x = kernels.embed(join_rows([part.tokens for part in parts]), self.embedding, self.dtype)
-        if any(part.embeddings for part in parts):
-            x = join_rows(
-                [
-                    part.embeddings.laid_into(own) if part.embeddings else own
-                    for own, part in by_part(x, parts)
-                ]
-            )
+    def forward(self, batch: ForwardBatch) -> tuple[mx.array, mx.array | None, ForwardBatch]:
+        """All rows after the final norm, their aux hidden states, and the batch with its layers' new states."""
+        kernels, eps, segments = self.kernels, self.config.eps, batch.segments
+        x = kernels.embed(join_rows([s.tokens for s in segments]), self.embedding, self.dtype)
+        if any(s.embeddings for s in segments):
+            x = batch.map(lambda own, s: s.embeddings.laid_into(own) if s.embeddings else own, x)
         x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
-        budget, aux = parts[0].budget, {}
+        budget, aux = segments[0].budget, {}
         for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
             projected = project(kernels, h, layer.mixer.in_proj)
             if budget:
                 budget.charge(projected.nbytes, projected)
-            mixed = join_rows([layer.mixer.mix(kernels, *each) for each in by_part(projected, parts)])
+            mixed = layer.mixer(kernels, projected, batch)
             x, h = kernels.add_norm(x, kernels.linear(mixed, layer.mixer.out_proj), layer.post_norm, eps)
-            x, h = kernels.add_norm(x, layer.mlp(kernels, h, parts), next_norm, eps)
+            x, h = kernels.add_norm(x, layer.mlp(kernels, h, batch), next_norm, eps)
             if index in self.aux_layers:
                 aux[index] = x
             if budget:
-                states = [list(layers) for part in parts for layers in (part.recurrent, *part.at_cuts)]
+                states = [list(layers) for s in segments for layers in (s.recurrent, *s.at_cuts)]
                 budget.charge(self.layer_scratch(projected), (x, h, states))
         aux_hidden = (
             mx.concatenate([aux[index] for index in self.aux_layers], axis=-1) if self.aux_layers else None
         )
-        return h, aux_hidden, parts
+        return h, aux_hidden, batch
 
     def layer_scratch(self, projected: mx.array) -> int:
         """The bytes that a layer makes from its projection on, but for attention's scores."""
@@ -107,24 +105,3 @@ class Target:
         if hidden.shape[0] == 0:
             return mx.zeros((0, self.config.vocabulary), self.dtype)
         return self.kernels.linear(hidden, self.head)
-
-
-def open_part(segment: Segment, config: TargetConfig, budget: ScratchBudget | None = None) -> SegmentInputs:
-    state: SequenceState = segment.state
-    state.reserve(segment.start + segment.tokens.shape[0])
-    return SegmentInputs(
-        kind=segment.kind,
-        tokens=segment.tokens,
-        live=segment.live,
-        chunk_start=segment.start if segment.kind == "chunk" else 0,
-        length=state.length,
-        position=state.position,
-        kept=state.kept,
-        recurrent=list(state.recurrent),  # a copy: only a commit may change the state's
-        caches=state.caches,
-        cuts=segment.cuts,
-        at_cuts=[[] for _ in segment.cuts],
-        embeddings=segment.embeddings,
-        angles=segment.embeddings.angles(config.attention) if segment.embeddings else None,
-        budget=budget,
-    )

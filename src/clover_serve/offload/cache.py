@@ -6,7 +6,7 @@ MLX knows nothing of those writes, so `ExpertCache.last` must have been evaluate
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import cast
@@ -17,9 +17,9 @@ import numpy.typing as npt
 
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import MAX_STEP_ROWS, Matrix
+from clover_serve.model.batch import ForwardBatch
 from clover_serve.model.layers import Moe
 from clover_serve.model.segment import Kind
-from clover_serve.model.state import SegmentInputs
 from clover_serve.model.target import Target
 
 from .slots import NO_SLOT, Ids, SlotTable
@@ -78,15 +78,15 @@ class ExpertCache:
         recent = self._read_times[kind]
         return self.layers * recent.seconds / recent.rows if recent.rows else self.cold_row_seconds
 
-    def observe(self, parts: Sequence[SegmentInputs], hits: int, misses: int, seconds: float) -> None:
+    def observe(self, batch: ForwardBatch | None, hits: int, misses: int, seconds: float) -> None:
         """Told what one layer did."""
         if self.warming_up:
             return
         self.hits, self.misses = self.hits + hits, self.misses + misses
-        if len({part.kind for part in parts}) == 1:
-            recent, kept = self._read_times[parts[0].kind], 1 - 1 / (REMEMBERED_PASSES * self.layers)
+        if batch and len({segment.kind for segment in batch.segments}) == 1:
+            recent, kept = self._read_times[batch.segments[0].kind], 1 - 1 / (REMEMBERED_PASSES * self.layers)
             recent.seconds = kept * recent.seconds + seconds
-            recent.rows = kept * recent.rows + sum(part.rows for part in parts)
+            recent.rows = kept * recent.rows + batch.offsets[-1]
 
     @contextmanager
     def warmup(self) -> Iterator[None]:
@@ -117,7 +117,7 @@ class CachedMoe(Moe):
         self.cache.cold_row_seconds += misses * (time.perf_counter() - start) / len(self.held.entries)
 
     def weighted_sum(
-        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, parts: Sequence[SegmentInputs]
+        self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, batch: ForwardBatch | None
     ) -> mx.array:
         cache, slots = self.cache, self.slots
         last, cache.last = cache.last, None  # if it fails, it fails once
@@ -134,7 +134,7 @@ class CachedMoe(Moe):
         # up in the order of ids, and for many rows a GPU's kernel is chosen by the size of the bank.
         in_place = wanted.size <= slots.count and len(chosen) <= MAX_STEP_ROWS and kernels.backend.lazy
         seconds = self._admit(wanted, missing) if in_place else self._lay_out(wanted, missing)
-        cache.observe(parts, wanted.size - missing.size, missing.size, seconds)
+        cache.observe(batch, wanted.size - missing.size, missing.size, seconds)
 
         chosen[~routed] = wanted[0]  # a route of weight 0 may be computed, so it must not meet stale bytes
         bank, places = (self.held, slots.slot_of[chosen]) if in_place else (self.whole, chosen)

@@ -85,8 +85,8 @@ def test_a_verify_is_queued_only_after_the_preview_that_reads_its_caches(monkeyp
     monkeypatch.setattr(mx, "async_eval", noting("queue", mx.async_eval))
     rig.send(ask(text(20), 12, decode="spec", draft_width=width))
     rig.drain()
-    order = [event for event in events if event[1] in ("Guess", "Verdict")][1:]  # past the first token
-    cycle = [("queue", "Guess"), ("wait", "Guess"), ("queue", "Verdict")]
+    order = [event for event in events if event[1] in ("DraftBlock", "Acceptance")][1:]  # past the first token
+    cycle = [("queue", "DraftBlock"), ("wait", "DraftBlock"), ("queue", "Acceptance")]
     assert len(order) > 3
     assert order == (cycle * 12)[: len(order)]
 

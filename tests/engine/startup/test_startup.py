@@ -165,13 +165,15 @@ def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
         gc.collect()
         state = seq.state
         arrays = [
-            *state.caches,
+            *(cache.array for cache in state.caches),
             *(a for r in state.recurrent for a in r),
             state.kept,
             state.length,
             seq.counts,
         ]
-        return pending_nodes(*arrays, *inner.windows[0]), mx.get_active_memory() - state.caches[0].nbytes
+        return pending_nodes(
+            *arrays, inner.windows[0].cache.array, inner.windows[0].first
+        ), mx.get_active_memory() - state.caches[0].nbytes
 
     samples = []
     for goal in range(2000, 20001, 2000):

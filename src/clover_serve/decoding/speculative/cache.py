@@ -4,7 +4,8 @@ import mlx.core as mx
 
 from clover_serve.kernels.operands import MAX_STEP_ROWS
 from clover_serve.model.draft.common import NOTED_ROWS, Span, Window
-from clover_serve.model.state import DrafterState, SequenceState, copy_rows, int32
+from clover_serve.model.kv_cache import KVCache
+from clover_serve.model.state import DrafterState, SequenceState, int32
 
 
 class DrafterCache:
@@ -19,7 +20,7 @@ class DrafterCache:
     def restore(self, drafter_state: DrafterState, end: int) -> None:
         """Without a saved state, as after a request that did not draft, it sees only what comes from `end` on."""
         rows = drafter_state.get(self.span.name)
-        self.first = end - (0 if rows is None else rows.shape[3])
+        self.first = end - (0 if rows is None else KVCache(rows).capacity)
         self.window = self.span.new_window(self.first, self._state.capacity)
         if rows is not None:
             self.window = self.window.written(rows, self.window.first)
@@ -29,7 +30,7 @@ class DrafterCache:
         most = NOTED_ROWS if self.span.reach is None else self.span.reach - 1
         if end <= self.first:
             return {}
-        rows = copy_rows(self.window.cache, max(end - most - self.first, 0), end - self.first)
+        rows = self.window.cache.copy(max(end - most - self.first, 0), end - self.first).array
         if self.span.reach is None:
             mx.eval(rows)  # or the next write would copy the whole cache
         return {self.span.name: rows}
@@ -38,12 +39,12 @@ class DrafterCache:
         """For a pass's rows after an anchor that lies between these positions."""
         cache, reach = self.window.cache, self.span.reach
         if reach is None:
-            if (more := self._state.capacity - cache.shape[3]) > 0:
-                self.window = self.window._replace(cache=mx.pad(cache, [(0, 0)] * 3 + [(0, more), (0, 0)]))
-        elif most + MAX_STEP_ROWS - self.first > cache.shape[3]:
+            if cache.capacity < self._state.capacity:
+                self.window = self.window._replace(cache=cache.grown(self._state.capacity))
+        elif most + MAX_STEP_ROWS - self.first > cache.capacity:
             # The rows still in view move to the front. Keys stay in time order, which a ring would not give.
             first = max(least - reach + 1, 0)
-            self.window, self.first = Window(mx.roll(cache, self.first - first, axis=3), int32(first)), first
+            self.window, self.first = Window(cache.shifted(first - self.first), int32(first)), first
 
     def take_chunk(self, window: Window) -> None:
         """A sliding window waits for the first draft. Any other would keep a whole prompt's rows alive meanwhile."""

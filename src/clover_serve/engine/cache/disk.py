@@ -17,6 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from clover_serve.kernels.operands import Recurrent
+from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.state import RestorePoint, SequenceState, int32
 
 from .files import FileCache
@@ -90,7 +91,7 @@ class DiskCache:
         if (
             node.point is None
             or node.superseded
-            or node.end * sum(map(row_bytes, node.rows)) > self.file_cache.cap
+            or node.end * sum(layer.row_bytes for layer in node.rows) > self.file_cache.cap
         ):
             return
         tokens = np.concatenate([each.tokens for each in node.path()])
@@ -116,7 +117,7 @@ class DiskCache:
             arrays = cast(Arrays, mx.load(io.BytesIO(payload), format="safetensors"))
             for slot in range(len(state.caches)):
                 if (rows := arrays.pop(f"rows.{slot}", None)) is not None:
-                    state.write_rows(slot, rows, index * BLOCK_ROWS)
+                    state.write_rows(slot, KVCache(rows), index * BLOCK_ROWS)
             mx.eval(state.caches, arrays)
         return arrays
 
@@ -132,16 +133,12 @@ class DiskCache:
         return names
 
 
-def row_bytes(layer: mx.array) -> int:
-    return layer.nbytes // layer.shape[3]
-
-
 def rows_between(node: Node, start: int, end: int) -> Arrays:
     runs = [each for each in node.path() if max(each.start, start) < min(each.end, end)]
     return {
-        f"rows.{slot}": mx.concatenate(
-            [run.rows[slot][:, :, :, max(start - run.start, 0) : end - run.start] for run in runs], axis=3
-        )
+        f"rows.{slot}": KVCache.joined(
+            [run.rows[slot].view(max(start - run.start, 0), end - run.start) for run in runs]
+        ).array
         for slot in range(len(node.rows) if runs else 0)
     }
 

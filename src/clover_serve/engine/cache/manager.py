@@ -115,7 +115,7 @@ class CacheManager:
         if point is None and donor and donated > match.length and fits:
             point = next(point for point in donor.points if point.length == donated)
             for slot, cache in enumerate(donor.state.caches):
-                state.write_rows(slot, cache[:, :, :, :donated], 0)
+                state.write_rows(slot, cache.view(0, donated), 0)
                 mx.eval(state.caches[slot])
         if point is None and match.node:
             self.cache.load(match.node, state, move)

@@ -13,7 +13,8 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from clover_serve.model.state import RestorePoint, SequenceState, copy_rows
+from clover_serve.model.kv_cache import KVCache
+from clover_serve.model.state import RestorePoint, SequenceState
 
 TokenIds = npt.NDArray[np.int32]
 
@@ -39,7 +40,7 @@ class Node:
     parent: "Node | None"
     start: int
     tokens: TokenIds
-    rows: list[mx.array]  # per attention layer, the keys and values of these tokens
+    rows: list[KVCache]  # per attention layer, the keys and values of these tokens
     children: dict[int, "Node"] = field(default_factory=dict)  # by first token
     point: RestorePoint | None = None  # at `end`
     used: int = 0  # the cache's clock when a request last wanted the point
@@ -104,7 +105,7 @@ class PrefixCache:
             for each in path:
                 state.write_rows(slot, each.rows[slot], each.start)
                 if move:
-                    each.rows[slot] = mx.array([])
+                    each.rows[slot] = KVCache(mx.array([]))
             mx.eval(state.caches[slot])
             if move:
                 trim_heap()
@@ -133,7 +134,7 @@ class PrefixCache:
         while state.caches:  # a layer at a time, so that the rows are never held twice
             cache = state.caches.pop(0)
             for each in made:
-                each.rows.append(copy_rows(cache, each.start, each.end))
+                each.rows.append(cache.copy(each.start, each.end))
                 self.nbytes += each.rows[-1].nbytes
             mx.eval([each.rows for each in made])
 
@@ -211,8 +212,8 @@ class PrefixCache:
         size = shared - node.start
         head = Node(node.parent, node.start, node.tokens[:size].copy(), [], {int(node.tokens[size]): node})
         for slot, layer in enumerate(node.rows):
-            head.rows.append(copy_rows(layer, 0, size))
-            node.rows[slot] = copy_rows(layer, size, node.tokens.size)
+            head.rows.append(layer.copy(0, size))
+            node.rows[slot] = layer.copy(size, node.tokens.size)
             mx.eval(head.rows[slot], node.rows[slot])
         node.parent.children[int(head.tokens[0])] = head
         node.parent, node.start, node.tokens = head, shared, node.tokens[size:].copy()

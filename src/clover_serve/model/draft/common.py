@@ -7,7 +7,8 @@ import mlx.core as mx
 
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.config import AttentionShape
-from clover_serve.model.state import CACHE_ROW_MULTIPLE, int32, whole_tiles
+from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE, KVCache, whole_tiles
+from clover_serve.model.state import int32
 
 NOTED_ROWS = 4096
 """Every restore point holds a copy of the drafter's cache, so of one without a window it keeps only this many rows."""
@@ -24,12 +25,12 @@ class Head:
 class Window(NamedTuple):
     """The keys and values that some of a drafter's layers have made of a sequence's latest rows."""
 
-    cache: mx.array  # [layers, 2, KV heads, capacity, head dim]
+    cache: KVCache
     first: mx.array  # int32 [1]: the position of the cache's first row
 
     def written(self, fresh: mx.array, position: mx.array) -> "Window":
         """With new rows from `position` on. Those of rejected drafts are never read, and get overwritten."""
-        return Window(mx.slice_update(self.cache, fresh, position - self.first, axes=(3,)), self.first)
+        return Window(self.cache.written(KVCache(fresh), position - self.first), self.first)
 
 
 @dataclass(frozen=True)
@@ -56,5 +57,7 @@ class Span:
         return target_capacity if self.reach is None else whole_tiles(self.reach + CACHE_ROW_MULTIPLE)
 
     def new_window(self, first: int, target_capacity: int) -> Window:
-        size = (self.layers, 2, self.shape.kv_heads, self.capacity(target_capacity), self.shape.head_dim)
-        return Window(mx.zeros(size, self.dtype), int32(first))
+        shape, capacity = self.shape, self.capacity(target_capacity)
+        return Window(
+            KVCache.empty(self.layers, shape.kv_heads, capacity, shape.head_dim, self.dtype), int32(first)
+        )

@@ -97,7 +97,7 @@ class DFlash:
         kernels = self.kernels
         rows = [tokens.shape[0] for tokens, _, _ in blocks]
         places = [
-            (position, [(window.cache, position - window.first) for window in windows])
+            (position, [(window.cache.array, position - window.first) for window in windows])
             for _, windows, position in blocks
         ]
 

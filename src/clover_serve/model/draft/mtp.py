@@ -13,6 +13,7 @@ import mlx.core as mx
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.attention import Attention
+from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.layers import Mlp, Moe, project
 from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
 
@@ -22,7 +23,7 @@ from .common import Head, Span, Window
 class Entries(NamedTuple):
     """How far a draft has come, as a compiled pass takes it."""
 
-    cache: mx.array
+    cache: KVCache
     length: mx.array  # int32 [1]: the cache's rows that precede the draft's first entry
     position: mx.array  # int32 [1]: that entry's
     hidden: mx.array  # [1, hidden]: what the next entry joins with its token
@@ -114,7 +115,7 @@ class Mtp:
         mixed = []
         for draft, rows in zip(drafts, projected, strict=True):
             q, fresh = kernels.split_heads(rows, draft.position, self.attention.heads)
-            mixed.append(kernels.attend(q, fresh, draft.cache, draft.length, rows, 0, True, None)[-1:])
+            mixed.append(kernels.attend(q, fresh, draft.cache.array, draft.length, rows, 0, True, None)[-1:])
         x, u = kernels.add_norm(
             x, kernels.linear(join_rows(mixed), self.attention.out_proj), self.post_norm, self.eps
         )
