@@ -40,7 +40,7 @@ def throughput(streams: int, moments: list[float]) -> float:
 
 
 def run_ours(pack: Path) -> list[float]:
-    from clover_serve.core import EngineOptions, Request
+    from clover_serve.core import EngineOptions, Request, SamplingParams
     from clover_serve.engine import Engine
 
     def measure(streams: int) -> float:
@@ -48,7 +48,8 @@ def run_ours(pack: Path) -> list[float]:
         plain = {"temperature": 0, "presence_penalty": 0, "repetition_penalty": 1, "ignore_eos": True}
         jobs = [
             engine.submit(
-                Request(tuple(prompt), **plain), lambda _, i=i: events.put((i, time.perf_counter()))
+                Request(tuple(prompt), SamplingParams(**plain)),
+                lambda _, i=i: events.put((i, time.perf_counter())),
             )
             for i, prompt in enumerate(prompts(streams))
         ]

@@ -44,7 +44,7 @@ def seconds(action: Callable[..., object], *arguments: object) -> float:
 
 
 def run_ours(args: argparse.Namespace) -> list[Figures]:
-    from clover_serve.core import EngineOptions, Event, Failed, Request
+    from clover_serve.core import EngineOptions, Event, Failed, Request, SamplingParams
     from clover_serve.engine import Engine
     from clover_serve.util.errors import CloverError
 
@@ -52,7 +52,7 @@ def run_ours(args: argparse.Namespace) -> list[Figures]:
         greedy = {"temperature": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
         events: queue.SimpleQueue[tuple[float, Event]] = queue.SimpleQueue()
         start, times = time.perf_counter(), []
-        request = Request(tuple(prompt), max_tokens=args.decode + 1, **greedy)
+        request = Request(tuple(prompt), SamplingParams(max_tokens=args.decode + 1, **greedy))
         engine.submit(request, lambda event: events.put((time.perf_counter(), event)))
         while len(times) <= args.decode:
             now, event = events.get()

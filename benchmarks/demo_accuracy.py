@@ -18,7 +18,7 @@ from clover_serve.chat.deltas import Arguments, CallStart, Content, Reasoning
 from clover_serve.chat.parser import ChatParser
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Detokenizer, Tokenizer
-from clover_serve.core import EngineOptions, Event, Failed, Request, Timings, Tokens
+from clover_serve.core import EngineOptions, Event, Failed, Request, SamplingParams, Timings, Tokens
 from clover_serve.engine import Engine
 from clover_serve.store.names import DEMO
 from tools.demo import tasks
@@ -53,7 +53,9 @@ class Chat:
     def answer(self, exchange: tasks.Exchange, **settings: Any) -> Answer:
         prompt = self.template.encode(exchange.conversation)
         events: SimpleQueue[Event] = SimpleQueue()
-        self.engine.submit(Request(prompt.tokens, thinking_off=not prompt.thinking, **settings), events.put)
+        self.engine.submit(
+            Request(prompt.tokens, SamplingParams(**settings), thinking_off=not prompt.thinking), events.put
+        )
         text, detokenizer = "", Detokenizer(self.tokenizer)
         while isinstance(event := events.get(), Tokens):
             text += "".join(map(detokenizer.add, event.ids))

@@ -22,7 +22,7 @@ from mlx.utils import tree_flatten
 
 from benchmarks.launch_count import Launches, count_launches, hollow, with_metal_kernels
 from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launches, seeming_metal
-from clover_serve.core import Mode, ReplyTags, Request
+from clover_serve.core import Mode, ReplyTags, Request, SamplingParams
 from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.sampling.params import GenerationConfig
@@ -87,7 +87,9 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
 def sequence(modes: Modes) -> Sequence:
     """Sampled as in the benchmark, under the agent controls, and 1,000 tokens in."""
     request = Request(
-        tuple(range(CONTEXT)), temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True, tags=TAGS[0]
+        tuple(range(CONTEXT)),
+        SamplingParams(temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True),
+        tags=TAGS[0],
     )
     seq = modes.sequence(modes.resolve(request, "auto").settings)
     seq.reply.extend([1], [])
@@ -263,9 +265,20 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
             [*agents[:2], {}, {}, *agents[2:], {}]
         )  # an odd number, so each meets both temperatures
         for settings, temperature in product(drafted, (0, 0.9)):
-            settings = settings if settings.get("accept") == "threshold" else settings | next(controls)
-            request = Request(next(prompts), max_tokens=12, temperature=temperature, top_p=0.8, **settings)
-            order = modes.resolve(replace(request, logprobs=len(request.prompt) % 3 or None), "auto")
+            settings = settings | ({} if settings.get("accept") == "threshold" else next(controls))
+            prompt, tags = next(prompts), settings.pop("tags", None)
+            request = Request(
+                prompt,
+                SamplingParams(
+                    logprobs=len(prompt) % 3 or None,
+                    max_tokens=12,
+                    temperature=temperature,
+                    top_p=0.8,
+                    **settings,
+                ),
+                tags=tags,
+            )
+            order = modes.resolve(request, "auto")
             run_alone(order.decoder(modes.sequence(order.settings)))
         return kernels.traces - traces, variants - known
 

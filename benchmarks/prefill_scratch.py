@@ -19,7 +19,7 @@ from benchmarks import launch_count, metal_graph
 from benchmarks.launch_costs import VIEWS
 from benchmarks.launch_count import hollow
 from benchmarks.mlx_lm_graph import seeming_metal
-from clover_serve.core import Request
+from clover_serve.core import Request, SamplingParams
 from clover_serve.decoding.causal import LAST_ROW
 from clover_serve.decoding.prefill import prefill
 from clover_serve.decoding.sequence import ChunkLimits
@@ -81,7 +81,9 @@ def chunk_scratch(plan: MemoryPlan, start: int, end: int, kv_bits: int | None = 
         mock.patch.multiple(target, most_pending=plan.most_pending, kv_bits=kv_bits),
         mock.patch.object(modes, "context", plan.context + 1),
     ):
-        seq = modes.sequence(modes.resolve(Request((1,) * end, max_tokens=1), "auto").settings)
+        seq = modes.sequence(
+            modes.resolve(Request((1,) * end, SamplingParams(max_tokens=1)), "auto").settings
+        )
         seq.chunking, seq.restore_positions = ChunkLimits(end - start, end * end), [end]
         seq.reach(start)
         drafter = modes.drafter("dflash", seq, 8)

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.demo_accuracy import unseen
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import Mode, Request
+from clover_serve.core import Mode, Request, SamplingParams
 from clover_serve.decoding import sequence
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.modes import Modes
@@ -153,7 +153,7 @@ def record_all(modes: Modes, model: Path, source: Mode, count: int, temperature:
     Random(0).shuffle(exchanges)
     prompts = [template.encode(exchange.conversation).tokens for exchange in exchanges]
     recordings = [
-        record(modes, source, Request(prompt, temperature=temperature, seed=seed))
+        record(modes, source, Request(prompt, SamplingParams(temperature=temperature, seed=seed)))
         for seed, prompt in enumerate(prompts)
     ]
     mx.eval([recording.drafts for recording in recordings])

@@ -1,9 +1,12 @@
 """The words that the server and the engine share: options, a request, and the events that answer it."""
 
+# ruff: noqa: RUF009 (`option` makes a dataclass field, and no shared default)
+
 import hashlib
-from dataclasses import dataclass, field
+import math
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Mode = Literal["auto", "causal", "dflash", "mtp", "spec", "diffusion"]
 AcceptRule = Literal["exact", "threshold"]
@@ -13,6 +16,7 @@ ControlsName = Literal["agent", "checkpoint"]
 FinishReason = Literal["stop", "length"]
 
 MAX_LOGPROBS = 20
+MAX_WIDTH = 32
 
 
 @dataclass(frozen=True)
@@ -120,40 +124,60 @@ class ImageSpan(NamedTuple):
         return self.start + self.picture.tokens
 
 
+def option(about: str, least: float = -math.inf, most: float = math.inf, default: Any = None) -> Any:
+    """A field of SamplingParams, with its description for the OpenAPI document and the range that is checked."""
+    return field(default=default, metadata={"about": about, "range": (least, most)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose a reply's tokens. A field left at None takes the model's default.
+
+    Every protocol and the Python API accept each `option` under its name here. So a new one is a line in this
+    class, and the code that reads it from the sequence's `settings`.
+    """
+
+    # Each protocol spells these three in its own way.
+    max_tokens: int | None = field(default=None, metadata={"range": (1, math.inf)})  # clamped to the context
+    logprobs: int | None = field(
+        default=None, metadata={"range": (0, MAX_LOGPROBS)}
+    )  # alternatives per token
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
+
+    seed: int | None = option("One seed gives one reply, whatever drafted it.")
+    temperature: float | None = option("0 is greedy.", 0, 100)
+    top_k: int | None = option("Draw from this many of the likeliest tokens. 0 or -1: no limit.", -1)
+    top_p: float | None = option("Draw from the likeliest tokens that hold this much probability.", 0, 1)
+    min_p: float | None = option("Leave out tokens below this share of the best one's probability.", 0, 1)
+    presence_penalty: float | None = option("Taken from the logit of a token that the reply holds.", -2, 2)
+    frequency_penalty: float | None = option("The same, for each time that the reply holds it.", -2, 2)
+    repetition_penalty: float | None = option("Divides the logit of a token that the reply holds.", 1e-3, 2)
+    ignore_eos: bool = option("Go on past end tokens, to the limit.", default=False)
+
+    decode: Mode | None = option("The decoding mode. /health lists those available.")
+    draft_width: int | None = option("Rows per verify. Given, it turns adaptation off.", 1, MAX_WIDTH)
+    accept: AcceptRule = option("`threshold` keeps more drafts, and changes the reply.", default="exact")
+    block_size: int | None = option("Diffusion's block length.")
+    threshold: float | None = option("The confidence above which diffusion fixes a token.", 0, 1)
+
+    def with_defaults(self, defaults: "SamplingParams") -> "SamplingParams":
+        return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
+
+
 @dataclass(frozen=True)
 class Request:
-    """One reply to generate. A setting left at None takes the model's default."""
+    """One reply for the engine to generate."""
 
     prompt: tuple[int, ...]
-    images: tuple[ImageSpan, ...] = field(default=(), kw_only=True)  # in order, by the rules in EngineInfo
-    max_tokens: int | None = None  # clamped to the room left in the context
-    ignore_eos: bool = False
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    _: KW_ONLY
+    images: tuple[ImageSpan, ...] = ()  # in order, by the rules in EngineInfo
+    restore_positions: tuple[int, ...] = ()  # lengths of the prefixes that later prompts are likely to share
+    progress: bool = False  # whether to send BlockProgress events
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    restore_positions: tuple[
-        int, ...
-    ] = ()  # lengths of the prompt's prefixes that later prompts are likely to share
-    progress: bool = False  # whether to send Sketch events
-
-    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
-    grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end
     thinking_budget: ThinkingBudget | None = None
+    grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end
     tags: ReplyTags | None = None  # given, the `agent` controls apply. None: the checkpoint's
-
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None  # 0 or -1: no limit
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-
-    decode: Mode | None = None
-    draft_width: int | None = None  # rows per verify; given, it turns adaptation off
-    accept: AcceptRule = "exact"
-    block_size: int | None = None
-    threshold: float | None = None
 
 
 @dataclass(frozen=True)

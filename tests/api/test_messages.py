@@ -114,7 +114,7 @@ def test_the_stop_reason_says_why_the_reply_ended(server, client, stream, text, 
 def test_thinking_is_off_unless_asked_for(server, client, options, off, budget):
     ask(client, **options)
     request = server.engine.jobs[0].request
-    assert (request.thinking_off, request.thinking_budget, request.max_tokens) == (off, budget, 99)
+    assert (request.thinking_off, request.thinking_budget, request.sampling.max_tokens) == (off, budget, 99)
 
 
 def test_a_last_assistant_message_is_continued(server, client):

@@ -31,7 +31,7 @@ def test_n_gives_separate_choices_and_counts_the_prompt_once(server, stream):
             reply = events.until_done().current_completion_snapshot
     else:
         reply = server.client.chat.completions.create(**options)
-    assert [job.request.seed for job in server.engine.jobs] == [7, 8, 9]
+    assert [job.request.sampling.seed for job in server.engine.jobs] == [7, 8, 9]
     assert [
         (c.index, c.message.role, c.message.content, len(c.message.tool_calls)) for c in reply.choices
     ] == [(index, "assistant", "So.", 1) for index in range(3)]
@@ -54,7 +54,7 @@ def test_a_refusal_of_one_copy_cancels_the_others(server, monkeypatch):
 
 def test_logit_bias_passes_but_cannot_lift_the_ban_on_calls(server):
     chat(server, logit_bias={"7": -1.5, "506": 100}, tools=[BASH], tool_choice="none")
-    assert dict(server.engine.jobs[0].request.logit_bias) == {7: -1.5, 506: -math.inf}
+    assert dict(server.engine.jobs[0].request.sampling.logit_bias) == {7: -1.5, 506: -math.inf}
 
 
 def test_effort_sets_a_budget_and_leaves_the_prompt_alone(server):

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from clover_serve.core import Request
+from clover_serve.core import Request, SamplingParams
 from tests.support.scripted_engine import BASH, CALL, HELLO, NO_TOKEN, TOKENIZER, chat, prompt_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says this of /v1/completions
@@ -130,7 +130,7 @@ def test_every_setting_reaches_the_engine(server):
         "threshold": 0.5,
     }
     aliases = {"max_tokens": 1, "max_completion_tokens": 9, "repeat_penalty": 1.1}
-    expected = Request((), max_tokens=9, repetition_penalty=1.1, **settings)
+    expected = Request((), SamplingParams(max_tokens=9, repetition_penalty=1.1, **settings))
     for route in (chat, complete):
         route(server, extra_body=settings | aliases)
         assert replace(server.engine.jobs[-1].request, prompt=(), restore_positions=()) == expected
@@ -143,7 +143,9 @@ def test_null_means_absent_and_unknown_fields_are_ignored(server):
     server.http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 5})
     with_nulls, without = (job.request for job in server.engine.jobs)
     assert with_nulls == without
-    assert replace(without, prompt=(), restore_positions=(), tags=None) == Request((), max_tokens=5)
+    assert replace(without, prompt=(), restore_positions=(), tags=None) == Request(
+        (), SamplingParams(max_tokens=5)
+    )
 
 
 def test_chat_logprobs_give_each_tokens_bytes(server):

@@ -133,7 +133,11 @@ def test_options_reach_the_engine(server):
         server.client.responses.parse(model="m", input="a", text_format=Count, **options).output_parsed.n == 3
     )
     request = server.engine.jobs[0].request
-    assert (request.max_tokens, request.temperature, request.thinking_budget) == (9, 0.5, (256, 511))
+    assert (request.sampling.max_tokens, request.sampling.temperature, request.thinking_budget) == (
+        9,
+        0.5,
+        (256, 511),
+    )
     assert accepts(request.grammar, '</think>{"n": 3}')
     assert not accepts(request.grammar, '</think>{"m": 3}')
     respond(

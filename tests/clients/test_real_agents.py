@@ -175,7 +175,7 @@ def test_the_agent_edits_a_file_and_its_next_turns_hit_the_cache(request, tmp_pa
         assert after.timings.cache_n >= len(before.request.prompt) - case.rewritten
     assert {name: (home / name).read_text() for name in case.settings} == case.settings
     if agent in ("pi", "opencode", "openclaw"):  # these send the output limit that goes with the context
-        assert turns[0].request.max_tokens == CONTEXT // 4
+        assert turns[0].request.sampling.max_tokens == CONTEXT // 4
     if agent == "opencode":
         assert [turn.request.thinking_off for turn in engine.turns if turn not in turns] == [True]
 

@@ -46,7 +46,11 @@ def test_a_pipe_gets_only_the_answer_and_no_escape_code(server, monkeypatch, cap
     assert err.startswith("Hm.") and "tok/s" in err
     assert "system\nBe brief.<|im_end|>\n<|im_start|>user\nSum up\n\ncaf\ufffd notes" in prompts(server)[0]
     request = server.engine.jobs[0].request
-    assert (request.decode, request.temperature, request.max_tokens) == ("causal", 0.5, 99)
+    assert (request.sampling.decode, request.sampling.temperature, request.sampling.max_tokens) == (
+        "causal",
+        0.5,
+        99,
+    )
 
 
 def test_a_conversation_keeps_its_history_and_obeys_commands(server, monkeypatch, capsys):
@@ -66,7 +70,7 @@ def test_a_conversation_keeps_its_history_and_obeys_commands(server, monkeypatch
     _, second, third = prompts(server)
     assert "Hm.\n</think>\n\nHi.<|im_end|>\n<|im_start|>user\n/etc\ntwo<|im_end|>" in second
     assert "one" not in third
-    settings = [(job.request.decode, job.request.thinking_off) for job in server.engine.jobs]
+    settings = [(job.request.sampling.decode, job.request.thinking_off) for job in server.engine.jobs]
     assert settings == [(None, False), ("causal", False), ("causal", True)]
     assert "The modes are auto, causal." in capsys.readouterr().err
 

@@ -8,13 +8,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clover_serve.core import ReplyTags, Request, ThinkingBudget
+from clover_serve.core import ReplyTags, ThinkingBudget
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.sampling.phases import PhaseTracker, ends_in_loop
 from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.model.state import int32
-from tests.support.stack import CLOVER, QWEN, clover_prompt, drive, generate, load_modes, prefilled, run
+from tests.support.stack import (
+    CLOVER,
+    QWEN,
+    clover_prompt,
+    drive,
+    generate,
+    load_modes,
+    make_request,
+    prefilled,
+    run,
+)
 
 THINK_END, MASK, STOPS = 511, 300, [503, 505]
 DEFAULT = {"presence_penalty": 1.9, "frequency_penalty": 0.5, "repetition_penalty": 1.6}
@@ -79,7 +89,7 @@ class Knowing(Drafter):
 
 def with_drafts(modes, drafts, rows, pipelined, **fields):
     modes.target.kernels.pipelined = pipelined
-    seq = modes.sequence(modes.resolve(Request(PROMPT, **fields), "causal").settings)
+    seq = modes.sequence(modes.resolve(make_request(PROMPT, **fields), "causal").settings)
     drive(decode_causal(seq, Knowing(drafts, rows), modes.sampler.exact, modes.sampler.exact), seq)
     modes.target.kernels.pipelined = False
     return seq.reply
@@ -159,7 +169,7 @@ def test_a_loop_is_four_repeats_over_64_tokens(period, length, loops):
 
 
 def resolved(modes, **fields):
-    return modes.resolve(Request((1, 2), **fields), "auto").settings
+    return modes.resolve(make_request((1, 2), **fields), "auto").settings
 
 
 @pytest.mark.parametrize(

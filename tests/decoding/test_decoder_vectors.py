@@ -10,7 +10,17 @@ from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.sampling.sampler import Sampler, following
 from clover_serve.model.state import int32
 from tests.support.paths import CLOVER_MINI
-from tests.support.stack import BACKENDS, CLOVER, PACK, assert_close, drive, expected, generate, load_modes
+from tests.support.stack import (
+    BACKENDS,
+    CLOVER,
+    PACK,
+    assert_close,
+    drive,
+    expected,
+    generate,
+    load_modes,
+    make_request,
+)
 
 FILES = {CLOVER: CLOVER_MINI / "expected.json", PACK: CLOVER_MINI / "expected-pack.json"}
 MASK = 300
@@ -80,7 +90,7 @@ def test_self_speculation_drafts_and_accepts_the_same(backend, model, case):
     if case["rule"] == "threshold" or case["controls"] == "off":
         reply = generate(modes, prompt, segments, accept=case["rule"], **settings)
     else:
-        seq = modes.sequence(modes.resolve(Request(tuple(prompt), **settings), "auto").settings)
+        seq = modes.sequence(modes.resolve(make_request(tuple(prompt), **settings), "auto").settings)
         sampler, reply = FrozenExact(seq.kernels, modes.sampler.controls), seq.reply
         drafter = modes.drafter("spec", seq, case["width"], lossy=True)
         drive(decode_causal(seq, drafter, sampler.threshold, sampler.uncontrolled), seq, segments)

@@ -4,7 +4,7 @@ import pytest
 
 from clover_serve.core import Request
 from clover_serve.util.errors import RequestError
-from tests.support.stack import CLOVER, DFLASH2, QWEN, load_modes
+from tests.support.stack import CLOVER, DFLASH2, QWEN, load_modes, make_request
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +13,7 @@ def clover():
 
 
 def test_the_models_own_defaults_apply(clover):
-    settings = clover.order(Request((1, 2)), "auto").settings
+    settings = clover.resolve(Request((1, 2)), "auto").settings
     assert (settings.temperature, settings.penalties) == (0, (0.9, 0, 1.05))
     assert (settings.max_tokens, settings.stop_ids) == (256, {503, 505})
     qwen = load_modes(QWEN).resolve(Request((1, 2)), "auto").settings
@@ -21,12 +21,12 @@ def test_the_models_own_defaults_apply(clover):
 
 
 def test_an_output_limit_is_clamped_to_the_context(clover):
-    assert clover.order(Request((1,) * 290, max_tokens=10**12), "auto").settings.max_tokens == 10
+    assert clover.resolve(make_request((1,) * 290, max_tokens=10**12), "auto").settings.max_tokens == 10
 
 
 def test_an_overlong_prompt_is_refused_in_the_words_that_agents_know(clover):
     with pytest.raises(RequestError, match=r"^prompt is too long: 400 tokens > 300 maximum$") as refusal:
-        clover.order(Request((1,) * 400), "auto")
+        clover.resolve(Request((1,) * 400), "auto")
     assert refusal.value.code == "context_length_exceeded"
 
 
@@ -52,7 +52,7 @@ def test_an_overlong_prompt_is_refused_in_the_words_that_agents_know(clover):
 )
 def test_a_bad_setting_is_refused_by_name(clover, param, settings):
     with pytest.raises(RequestError) as refusal:
-        clover.order(Request(**{"prompt": (1, 2), **settings}), "auto")
+        clover.resolve(make_request(**{"prompt": (1, 2), **settings}), "auto")
     assert refusal.value.param == param
 
 
@@ -60,4 +60,4 @@ def test_a_model_without_preview_weights_says_so():
     modes = load_modes(QWEN, drafter=DFLASH2)
     assert modes.available == ("auto", "causal", "dflash")
     with pytest.raises(RequestError, match="preview weights"):
-        modes.resolve(Request((1,), decode="diffusion"), "auto")
+        modes.resolve(make_request((1,), decode="diffusion"), "auto")

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.core import Request
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock
@@ -18,7 +17,7 @@ from clover_serve.decoding.speculative.copying import find_copy
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.state import int32
-from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes
+from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes, make_request
 
 ROW, DRAFT, LENGTH = 0.12, 0.4, 400
 VERIFY = np.tile(1 + ROW * np.arange(8), (8, 1))
@@ -46,7 +45,9 @@ class Scripted(BlockDrafter):
 def play():
     """Decodes with a scripted drafter. Returns the reply, the drafter, and the cost per token (plain: 1)."""
     modes = load_modes(CLOVER)
-    request = Request((5, 6, 7), max_tokens=LENGTH, ignore_eos=True, temperature=30, seed=1, decode="causal")
+    request = make_request(
+        (5, 6, 7), max_tokens=LENGTH, ignore_eos=True, temperature=30, seed=1, decode="causal"
+    )
     truth = generate(
         modes, request.prompt, **{k: v for k, v in vars(request).items() if k != "prompt"}
     ).tokens
@@ -114,7 +115,7 @@ def test_a_passage_that_repeats_is_copied(pipelined):
     prompt, common = clover_prompt("text_river"), {"max_tokens": 200, "ignore_eos": True}
     truth = generate(modes, prompt, decode="causal", **common).tokens
     modes.target.kernels.pipelined = pipelined
-    seq = modes.sequence(modes.resolve(Request(prompt, **common), "auto").settings)
+    seq = modes.sequence(modes.resolve(make_request(prompt, **common), "auto").settings)
     drafter = AdaptiveDrafter(
         Scripted(truth, lambda _: 0, 0, 0.1), WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), True
     )

@@ -21,7 +21,7 @@ from clover_serve.weights.vision import TowerFiles
 from tests.engine.test_metal_path import on_metal
 from tests.support.engine_rig import Call, Rig, ask, text
 from tests.support.images import END, PAD, START, picture, seeing_model
-from tests.support.stack import QWEN, assert_close, load_modes
+from tests.support.stack import QWEN, assert_close, load_modes, resampled
 
 CAT, DOG, WIDE = picture(3, 4, seed=1), picture(3, 4, seed=2), picture(6, 9, seed=3)
 
@@ -65,7 +65,7 @@ def scores(call):
 @cache
 def alone(request):
     """Cold, undrafted, and with the whole prompt in one chunk."""
-    [call] = Seeing(chunk=1024).finished(replace(request, decode="causal", draft_width=None))
+    [call] = Seeing(chunk=1024).finished(resampled(request, decode="causal", draft_width=None))
     return call
 
 
@@ -92,7 +92,7 @@ def short_turns(monkeypatch):
 def test_decoding_stands_where_a_prefill_of_the_same_tokens_would():
     request = showing(text(9), WIDE, text(5), temperature=0)
     *reply, last = alone(request).tokens
-    prefilled = alone(replace(request, prompt=(*request.prompt, *reply), max_tokens=1))
+    prefilled = alone(resampled(replace(request, prompt=(*request.prompt, *reply)), max_tokens=1))
     assert prefilled.tokens == [last]
     assert scores(prefilled) == pytest.approx(scores(alone(request))[-1:], abs=1e-3)
 

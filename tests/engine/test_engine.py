@@ -7,15 +7,15 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from clover_serve.core import EngineOptions, Failed, Request
+from clover_serve.core import EngineOptions, Failed
 from clover_serve.decoding.output import SequenceOutput
 from clover_serve.engine import Engine, device
 from clover_serve.engine.scheduler import Scheduler
 from clover_serve.model.target import Target
 from clover_serve.util.errors import BusyError, CloverError, UnavailableError
-from tests.support.stack import CLOVER, DFLASH2, QWEN, clover_prompt, qwen_sequence
+from tests.support.stack import CLOVER, DFLASH2, QWEN, clover_prompt, make_request, qwen_sequence
 
-ENDLESS = Request((1, 2, 3), max_tokens=4000, ignore_eos=True, decode="causal")
+ENDLESS = make_request((1, 2, 3), max_tokens=4000, ignore_eos=True, decode="causal")
 
 
 @contextmanager
@@ -68,7 +68,9 @@ def test_requests_in_any_mix_of_modes_share_passes_and_keep_their_replies(engine
     modes = [{"decode": mode} for mode in ("auto", "causal", "spec", "diffusion")]
     modes.append({"decode": "spec", "accept": "threshold"})
     requests = [
-        Request(clover_prompt(name), max_tokens=24, seed=3, temperature=temperature, ignore_eos=True, **mode)
+        make_request(
+            clover_prompt(name), max_tokens=24, seed=3, temperature=temperature, ignore_eos=True, **mode
+        )
         for name, temperature in (("text_river", 0), ("think_bees", 0.8))
         for mode in modes
     ]
@@ -79,12 +81,12 @@ def test_drafter_passes_are_shared_too(monkeypatch):
     with running(QWEN, drafter=DFLASH2) as engine:
         cases = [qwen_sequence(name) for name in ("short", "long")]
         settings = {"max_tokens": 48, "temperature": 0, "decode": "dflash", "draft_width": 8}
-        requests = [Request(tuple(case["prompt_ids"]), **settings) for case in cases]
+        requests = [make_request(tuple(case["prompt_ids"]), **settings) for case in cases]
         assert_same_together(engine, requests, monkeypatch)
         last = {}
         for request in requests:
             engine.submit(request, lambda event, key=request.prompt: last.update({key: event}))
-        outcome(submit(engine, Request((1,), max_tokens=60, ignore_eos=True, decode="causal"))[1])
+        outcome(submit(engine, make_request((1,), max_tokens=60, ignore_eos=True, decode="causal"))[1])
         assert all(event.finish and event.timings.draft_n_accepted > 30 for event in last.values())
 
 
@@ -92,9 +94,9 @@ def test_a_cancelled_request_stops(engine):
     job, events = submit(engine, ENDLESS)
     events.get(timeout=300)
     job.cancel()
-    outcome(submit(engine, Request((1,), max_tokens=3))[1])
+    outcome(submit(engine, make_request((1,), max_tokens=3))[1])
     heard = events.qsize()
-    outcome(submit(engine, Request((1,), max_tokens=3))[1])
+    outcome(submit(engine, make_request((1,), max_tokens=3))[1])
     assert events.qsize() == heard < 3000
     assert job.waiting_for is None
 
@@ -108,7 +110,7 @@ def test_an_error_ends_its_own_request_alone(engine, monkeypatch):
         return extend(self, *args, **kwargs)
 
     monkeypatch.setattr(SequenceOutput, "extend", faulty)
-    streams = [submit(engine, Request((token,), max_tokens=9, ignore_eos=True))[1] for token in (12, 13)]
+    streams = [submit(engine, make_request((token,), max_tokens=9, ignore_eos=True))[1] for token in (12, 13)]
     assert len(outcome(streams[0])) == 9
     assert "unlucky" in outcome(streams[1]).message
     assert engine.healthy
@@ -159,7 +161,7 @@ def test_a_full_queue_refuses_at_once_and_takes_requests_again_later(engine, mon
     assert (len(jobs), refusal.value.retry_after) == (257, 5)
     while engine.stats.queued:
         time.sleep(0.01)
-    assert len(outcome(submit(engine, Request((1,), max_tokens=3, ignore_eos=True))[1])) == 3
+    assert len(outcome(submit(engine, make_request((1,), max_tokens=3, ignore_eos=True))[1])) == 3
 
 
 def test_if_the_engine_dies_health_fails_and_waiting_requests_hear_of_it(monkeypatch):

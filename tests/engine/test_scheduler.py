@@ -173,7 +173,7 @@ class Traffic(RuleBasedStateMachine):
         self.rig.drain()
         for call in self.calls:
             assert call.tokens == solo(self.rig.name, call.request)[: len(call.tokens)]
-        assert all(len(call.tokens) == call.request.max_tokens for call in uncancelled)
+        assert all(len(call.tokens) == call.request.sampling.max_tokens for call in uncancelled)
         assert self.rig.scheduler.stats.live_bytes == 0
         self.rig.close()
         self.rig.cache.shrink(0)

@@ -14,7 +14,6 @@ from mlx_lm.utils import load_model
 from clover_serve.bench.quality.material import MATERIAL
 from clover_serve.bench.quality.scoring import token_logprobs
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import Request
 from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.memory import plan_memory
 from clover_serve.engine.scheduler import Scheduler
@@ -26,7 +25,7 @@ from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.emulator import kernel_factory
 from tests.support.engine_rig import Call
-from tests.support.stack import TOLERANCE, generate, load_modes, prefilled, record, run
+from tests.support.stack import TOLERANCE, generate, load_modes, make_request, prefilled, record, run
 
 CONTEXT = 1024
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "seed": 3, "max_tokens": 10}
@@ -68,7 +67,7 @@ def serve(modes):
     scheduler = Scheduler(modes, replace(plan, chunking=ChunkLimits(128, 10**9), shared_rows=96), None)
 
     def together(*prompts):
-        calls = [Call(modes, Request(prompt, decode="causal", **SAMPLED)) for prompt in prompts]
+        calls = [Call(modes, make_request(prompt, decode="causal", **SAMPLED)) for prompt in prompts]
         for call in calls:
             scheduler.add(call.job)
         while scheduler.running or scheduler.queued:

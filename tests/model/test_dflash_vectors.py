@@ -3,7 +3,6 @@
 import mlx.core as mx
 import pytest
 
-from clover_serve.core import Request
 from clover_serve.decoding.causal import first_token
 from clover_serve.decoding.sampling.controls import SamplingMetadata
 from clover_serve.decoding.speculative.base import TargetRows
@@ -20,6 +19,7 @@ from tests.support.stack import (
     expected,
     generate,
     load_modes,
+    make_request,
     record,
     run,
 )
@@ -52,7 +52,7 @@ def test_the_targets_taps_and_logits_match(modes, name):
 @sequences
 def test_teacher_forced_cycles_match(modes, name):
     network, prompt = modes.dflash, CASES["sequences"][name]["prompt_ids"]
-    settings = modes.resolve(Request(tuple(prompt), temperature=0), "auto").settings
+    settings = modes.resolve(make_request(tuple(prompt), temperature=0), "auto").settings
     seq, sampling = modes.sequence(settings), SamplingMetadata.of(settings).sampling
     drafter = modes.drafter("dflash", seq, 8)
     output = run(modes.target, seq.state, "chunk", prompt, 0)
@@ -116,7 +116,9 @@ def assert_edges(network, hidden, cycle, key):
 
 def first_guess(modes, **settings):
     seq = modes.sequence(
-        modes.resolve(Request(tuple(CASES["sequences"]["short"]["prompt_ids"]), **settings), "auto").settings
+        modes.resolve(
+            make_request(tuple(CASES["sequences"]["short"]["prompt_ids"]), **settings), "auto"
+        ).settings
     )
     drafter = modes.drafter("dflash", seq, 8)
     run_alone(first_token(seq, drafter, modes.sampler.exact))
@@ -135,7 +137,9 @@ def test_the_context_and_the_first_layer_match(modes):
 
 def test_a_sampled_chain_uses_the_noise_of_the_positions_that_it_drafts(modes):
     seq, drafter = first_guess(modes, temperature=0)
-    seq.metadata = SamplingMetadata.of(modes.resolve(Request((1,), temperature=0.7, seed=5), "auto").settings)
+    seq.metadata = SamplingMetadata.of(
+        modes.resolve(make_request((1,), temperature=0.7, seed=5), "auto").settings
+    )
     path = run_alone(drafter.draft(seq)).tokens[1:].tolist()
     candidates = DRAFTS["short.0.candidates"]
     noise = sampling.gumbel(seq.metadata.sampling.seed, mx.arange(8, 15)[:, None], candidates)

@@ -6,7 +6,6 @@ from functools import cache
 import mlx.core as mx
 import pytest
 
-from clover_serve.core import Request
 from clover_serve.decoding.prefill import prefill
 from clover_serve.decoding.speculative.base import TargetRows
 from clover_serve.model.draft.dflash import DraftState
@@ -21,6 +20,7 @@ from tests.support.stack import (
     expected,
     generate,
     load_modes,
+    make_request,
     record,
     run,
 )
@@ -38,7 +38,7 @@ def load(tmp_path_factory):
 
 def prefilled(modes, name, width):
     prompt = CASES["sequences"][name]["prompt_ids"]
-    seq = modes.sequence(modes.resolve(Request(tuple(prompt), temperature=0), "auto").settings)
+    seq = modes.sequence(modes.resolve(make_request(tuple(prompt), temperature=0), "auto").settings)
     drafter = modes.drafter(next(iter(modes.widths)), seq, width)
     run_alone(prefill(seq, drafter, len(prompt)))
     return seq, drafter

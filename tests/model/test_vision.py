@@ -12,7 +12,7 @@ from clover_serve.api.protocols.openai.messages import History
 from clover_serve.chat.images import ImageDecoder, grid
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import EngineOptions, ImageRules, ImageSpan, Request
+from clover_serve.core import EngineOptions, ImageRules, ImageSpan
 from clover_serve.engine import Engine
 from clover_serve.model.positions import lag_at, positions
 from clover_serve.model.vision import cut_patches, pixel_values
@@ -21,7 +21,7 @@ from clover_serve.weights.vision import TowerFiles
 from tests.convert.gguf.test_vectors import pack, vector, waves
 from tests.support.images import data_url, encoded, picture, seeing_model, tower_weights, write_model
 from tests.support.serving import wait_for
-from tests.support.stack import BACKENDS, CLOVER, QWEN, assert_close, expected, open_checkpoint
+from tests.support.stack import BACKENDS, CLOVER, QWEN, assert_close, expected, make_request, open_checkpoint
 
 
 def assert_probe(array, wanted):
@@ -40,7 +40,9 @@ def request_of(case, model, rules):
     conversation = History.model_validate({"messages": [message | {"content": content}]}).as_conversation()
     prompt = ChatTemplate.load(model, Tokenizer.load(model)).encode(conversation, rules=rules)
     images = tuple(ImageSpan(start, ImageDecoder().decode(sent, 1, rules)) for start, sent in prompt.images)
-    return Request(prompt.tokens, images=images, max_tokens=8, temperature=0, logprobs=20, ignore_eos=True)
+    return make_request(
+        prompt.tokens, images=images, max_tokens=8, temperature=0, logprobs=20, ignore_eos=True
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models import qwen3_5_moe
 
-from clover_serve.core import EngineOptions, Failed, Request
+from clover_serve.core import EngineOptions, Failed
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.engine import Engine, startup
@@ -32,7 +32,7 @@ from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.tensors import arrays_in
 from tests.support.emulator import kernel_factory
-from tests.support.stack import CLOVER, DFLASH2, PACK, QWEN, generate, open_checkpoint, run
+from tests.support.stack import CLOVER, DFLASH2, PACK, QWEN, generate, make_request, open_checkpoint, run
 from tests.weights.test_layouts import CONFIG, mixed, mlx_lm_pack
 from tests.weights.test_modelopt import mixed_export, save
 
@@ -227,7 +227,7 @@ def test_a_model_that_does_not_fit_is_served_with_a_notice_and_outlives_a_failed
 
     def last_event():
         events = queue.Queue()
-        engine.submit(Request(PROMPT, max_tokens=1, temperature=0), events.put)
+        engine.submit(make_request(PROMPT, max_tokens=1, temperature=0), events.put)
         return events.get(timeout=60)
 
     with closing(Engine(EngineOptions(CLOVER, context=128, memory_limit=limit))) as engine:

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 from functools import cache
 
-from clover_serve.core import Failed, Request, Tokens
+from clover_serve.core import Failed, Tokens
 from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.cache.disk import DiskCache
 from clover_serve.engine.cache.files import FileCache
@@ -13,7 +13,7 @@ from clover_serve.engine.memory import plan_memory
 from clover_serve.engine.scheduler import Scheduler
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
-from tests.support.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_modes
+from tests.support.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_modes, make_request
 
 CONTEXT = 1024
 MODELS = {"clover": (CLOVER, None), "qwen": (QWEN, DFLASH2), "dflash": (QWEN, DFLASH), "mtp": (QWEN, None)}
@@ -30,7 +30,7 @@ def text(length, seed=0):
 
 
 def ask(prompt, tokens=6, **settings):
-    return Request(
+    return make_request(
         tuple(prompt), max_tokens=tokens, **{"ignore_eos": True, "seed": 1, "temperature": 0.8} | settings
     )
 

@@ -90,7 +90,7 @@ class ScriptedEngine:
             ids = tuple(tokens[start : start + width])
             count = start + len(ids)
             logprobs = None
-            if (wanted := job.request.logprobs) is not None:
+            if (wanted := job.request.sampling.logprobs) is not None:
                 logprobs = tuple(
                     Logprobs(-0.5, ((id_, -0.5), (NO_TOKEN, -float("inf")))[:wanted]) for id_ in ids
                 )

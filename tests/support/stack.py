@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from clover_serve.core import EngineOptions, Request
+from clover_serve.core import EngineOptions, Request, SamplingParams
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.decoding.sequence import ChunkLimits
@@ -81,9 +81,19 @@ def load_modes(model, backend="cpu", controls=None, chunk=64, context=4096, **op
     return modes
 
 
+def make_request(prompt, **settings):
+    """A Request from its own fields and those of SamplingParams, mixed."""
+    sampling = {name: settings.pop(name) for name in vars(SamplingParams()) if name in settings}
+    return Request(tuple(prompt), **{"sampling": SamplingParams(**sampling)} | settings)
+
+
+def resampled(request, **changes):
+    return replace(request, sampling=replace(request.sampling, **changes))
+
+
 def generate(modes, prompt, segments=None, **settings):
     """The finished reply. Each segment that was run is added to `segments`."""
-    order = modes.resolve(Request(tuple(prompt), **settings), "auto")
+    order = modes.resolve(make_request(prompt, **settings), "auto")
     seq = modes.sequence(order.settings)
     drive(order.decoder(seq), seq, segments)
     return seq.reply

@@ -19,7 +19,7 @@ from .diffusion import decode_diffusion
 from .output import SequenceOutput
 from .sampling.constraints import Grammars, LogitConstraints
 from .sampling.controls import Controls
-from .sampling.params import GenerationConfig, ResolvedParams, within
+from .sampling.params import GenerationConfig, ResolvedParams
 from .sampling.sampler import Sampler
 from .sequence import ChunkLimits, Sequence
 from .speculative.adaptive import AdaptiveDrafter
@@ -118,17 +118,15 @@ class Modes:
     def resolve(self, request: Request, default_mode: Mode) -> ResolvedRequest:
         """Raises RequestError. It touches no array, so any thread may call it."""
         settings = ResolvedParams.resolve(request, self.defaults, self.target.config.vocabulary, self.context)
-        mode = request.decode or default_mode
+        mode = settings.decode or default_mode
         if mode not in self.available:
             raise RequestError(
                 f"Mode {mode} is unavailable: {WHY_NOT.get(mode, 'unknown mode')}.", param="decode"
             )
-        if request.accept == "threshold" and mode != "spec":
+        if settings.accept == "threshold" and mode != "spec":
             raise RequestError('accept "threshold" is lossy, and only for decode "spec".', param="accept")
-        one_of("block_size", request.block_size, BLOCK_SIZES)
-        within("threshold", request.threshold, None, 0, 1)
-        within("draft_width", request.draft_width, None, 1, BLOCK_SIZES[-1])
-        decoder = self._diffusion(request) if mode == "diffusion" else self._causal(request, mode)
+        one_of("block_size", settings.block_size, BLOCK_SIZES)
+        decoder = self._diffusion(settings) if mode == "diffusion" else self._causal(settings, mode)
         return ResolvedRequest(settings, decoder, request.restore_positions, request.progress)
 
     def sequence(self, settings: ResolvedParams, reply: SequenceOutput | None = None) -> Sequence:
@@ -162,9 +160,9 @@ class Modes:
     def adaptive_rows(self, source: Mode) -> int:
         return min(ADAPTIVE_ROWS, self.widths[source][-1])
 
-    def _causal(self, request: Request, mode: Mode) -> Callable[[Sequence], Passes[None]]:
+    def _causal(self, settings: ResolvedParams, mode: Mode) -> Callable[[Sequence], Passes[None]]:
         source: Mode = next(iter(self.widths), "causal") if mode == "auto" else mode
-        lossy, width, sampler = request.accept == "threshold", request.draft_width, self.sampler
+        lossy, width, sampler = settings.accept == "threshold", settings.draft_width, self.sampler
         plain = source == "causal" or (width == 1 and not lossy)
         if not plain:
             one_of("draft_width", width, self.widths[source])
@@ -183,11 +181,11 @@ class Modes:
 
         return decoder
 
-    def _diffusion(self, request: Request) -> Callable[[Sequence], Passes[None]]:
+    def _diffusion(self, settings: ResolvedParams) -> Callable[[Sequence], Passes[None]]:
         preview = self.preview
         assert preview is not None
-        size = request.block_size or preview.block_size
-        threshold = preview.threshold if request.threshold is None else request.threshold
+        size = settings.block_size or preview.block_size
+        threshold = preview.threshold if settings.threshold is None else settings.threshold
         return lambda seq: decode_diffusion(
             seq, self._keeping_drafter_cache(seq, Drafter()), preview.mask_id, size, threshold
         )

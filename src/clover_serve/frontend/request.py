@@ -12,7 +12,7 @@ from clover_serve.chat.grammar import reply_grammar
 from clover_serve.chat.parser import ChatParser, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
-from clover_serve.core import ControlsName, ReplyTags, Request, ThinkingBudget
+from clover_serve.core import ControlsName, ReplyTags, Request, SamplingParams, ThinkingBudget
 from clover_serve.frontend.manager import LoadedModel
 from clover_serve.util.errors import RequestError
 
@@ -30,7 +30,7 @@ class GenerationRequest:
     """A request in no protocol's terms."""
 
     prompt: Conversation | str | Sequence[int]  # text and tokens are continued as they are
-    settings: Request  # `prepare` adds the prompt, and all else that needs the tokenizer
+    sampling: SamplingParams
     stop: Sequence[str] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     schema: JsonObject | None = None  # the answer is JSON that fits it
@@ -39,28 +39,30 @@ class GenerationRequest:
     copies: int = 1
     conversation_key: str | None = None
     controls: ControlsName | None = None
+    progress: bool = False  # tell of accepted drafts, and of diffusion's unfinished blocks
 
 
 def prepare(order: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
     """For each copy, the engine's request and the reader for its reply. Too slow for the event loop."""
-    loaded.check_ids([token for token, _ in order.settings.logit_bias], "logit_bias")
+    loaded.check_ids([token for token, _ in order.sampling.logit_bias], "logit_bias")
     if isinstance(order.prompt, Conversation):
         request, reader = _chat(order, order.prompt, loaded)
     else:
         request, reader = _completion(order, order.prompt, loaded)
-    if request.grammar and request.ignore_eos:
+    if request.grammar and order.sampling.ignore_eos:
         raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
     if controls_of(order, loaded) == "agent":
         ids = map(loaded.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
         thinking = not request.thinking_off and loaded.tokenizer.last_thinking_tag(request.prompt) == THINK
         request = replace(request, tags=ReplyTags(thinking, *ids))
-    seeds = [None if request.seed is None else request.seed + copy for copy in range(order.copies)]
-    return [(replace(request, seed=seed), reader()) for seed in seeds]
+    sampling = request.sampling
+    seeds = [None if sampling.seed is None else sampling.seed + copy for copy in range(order.copies)]
+    return [(replace(request, sampling=replace(sampling, seed=seed)), reader()) for seed in seeds]
 
 
 def controls_of(order: GenerationRequest, loaded: LoadedModel) -> ControlsName:
     """Raw completions and the threshold rule are how people reproduce the authors' results."""
-    reproduces = not isinstance(order.prompt, Conversation) or order.settings.accept == "threshold"
+    reproduces = not isinstance(order.prompt, Conversation) or order.sampling.accept == "threshold"
     return order.controls or loaded.controls or ("checkpoint" if reproduces else "agent")
 
 
@@ -72,7 +74,7 @@ def _completion(
     if order.schema is not None:
         grammar = reply_grammar(loaded.tokenizer, thinking=False, schema=order.schema)
     thinking_off = loaded.tokenizer.last_thinking_tag(tokens) == END_THINK
-    request = replace(order.settings, prompt=tokens, thinking_off=thinking_off, grammar=grammar)
+    request = Request(tokens, order.sampling, thinking_off=thinking_off, grammar=grammar)
     return request, partial(PlainParser, order.stop)
 
 
@@ -102,21 +104,21 @@ def _chat(
             parallel=choice.parallel,
         )
 
-    bias = dict(order.settings.logit_bias)
+    bias = dict(order.sampling.logit_bias)
     if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
         bias[call_id] = -math.inf
     budget, end_id = None, tokenizer.control_id(END_THINK)
     if prompt.thinking and order.thinking_budget is not None and end_id is not None:
         budget = ThinkingBudget(order.thinking_budget, end_id)
 
-    request = replace(
-        order.settings,
-        prompt=prompt.tokens,
+    request = Request(
+        prompt.tokens,
+        replace(order.sampling, logit_bias=tuple(bias.items())),
+        progress=order.progress,
         images=loaded.decode_images(prompt),
         restore_positions=prompt.restore_positions,
         thinking_off=not prompt.thinking,
         thinking_budget=budget,
-        logit_bias=tuple(bias.items()),
         grammar=grammar,
     )
     return request, partial(

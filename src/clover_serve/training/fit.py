@@ -15,7 +15,7 @@ from mlx import optimizers
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from tqdm import tqdm
 
-from clover_serve.decoding.sampling.params import GenerationConfig
+from clover_serve.decoding.sampling.params import GenerationConfig, Penalties
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
 
@@ -180,4 +180,4 @@ def schedule(step: int, steps: int) -> float:
 def read_penalties(model: Path) -> mx.array:
     config = TargetConfig.read(JsonFields.read(model / "config.json"))
     defaults = GenerationConfig.read(read_optional(model / "generation_config.json"), config)
-    return mx.array(list(defaults.penalties), mx.float32)
+    return mx.array(list(Penalties.of(defaults.sampling)), mx.float32)

@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 from tqdm import tqdm
 
+from clover_serve.core import SamplingParams
 from clover_serve.decoding.output import SequenceOutput
 from clover_serve.model.draft.dflash2 import DFlash2
 
@@ -53,10 +54,8 @@ class Teacher:
         """With the model's own sampling and controls. With a `width`, every cycle verifies that many rows."""
         request = Request(
             example.prompt,
-            max_tokens=self.max_tokens,
+            SamplingParams(max_tokens=self.max_tokens, seed=hash(example.prompt) % 2**32, draft_width=width),
             thinking_off=example.thinking_off,
-            seed=hash(example.prompt) % 2**32,
-            draft_width=width,
         )
         order = self.modes.resolve(request, "dflash" if width else "auto")
         seq = self.modes.sequence(order.settings)

@@ -142,7 +142,12 @@ def test_the_settings_reach_the_engine_and_a_diffusion_block_fills_in(server, vi
     page.get_by_label("Temperature").fill("0")
     job = start(server, page)
     request = job.request
-    assert (request.decode, request.progress, request.thinking_off, request.temperature) == (
+    assert (
+        request.sampling.decode,
+        request.progress,
+        request.thinking_off,
+        request.sampling.temperature,
+    ) == (
         "diffusion",
         True,
         True,

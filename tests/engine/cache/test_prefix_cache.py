@@ -1,7 +1,6 @@
 """A reply is the same cold, cached, repeated and in company; and the cache keeps what agents come back for."""
 
 import logging
-from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -9,7 +8,7 @@ import pytest
 
 from clover_serve.engine.cache import manager
 from tests.support.engine_rig import CONTEXT, Rig, ask, text
-from tests.support.stack import exact_sizes, qwen_sequence
+from tests.support.stack import exact_sizes, qwen_sequence, resampled
 
 SYSTEM = text(300)
 
@@ -43,7 +42,7 @@ def test_the_drafter_drafts_as_well_from_a_restored_point_as_cold(earlier):
         prompt, 40, temperature=0, decode="dflash", draft_width=8, restore_positions=(len(prompt) - 2,)
     )
     cold, rig = Rig("qwen").run(request).timings, Rig("qwen")
-    rig.run(replace(request, decode=earlier))
+    rig.run(resampled(request, decode=earlier))
     warm = rig.run(request).timings
     assert warm.cache_n == len(prompt) - 2
     assert (warm.cycles, warm.draft_n_accepted) == (cold.cycles, cold.draft_n_accepted)

@@ -10,7 +10,6 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
-from clover_serve.core import Request
 from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.engine import device, startup
@@ -30,6 +29,7 @@ from tests.support.stack import (
     expected,
     generate,
     load_modes,
+    make_request,
 )
 
 GREEDY = expected(CLOVER_MINI / "expected.json")["greedy"][6]
@@ -153,7 +153,9 @@ def pending_nodes(*arrays):
 def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
     modes = load_modes(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
     modes.target.kernels.pipelined = True
-    seq = modes.sequence(modes.resolve(Request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings)
+    seq = modes.sequence(
+        modes.resolve(make_request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings
+    )
     inner = modes.drafter("dflash", seq, 8)
     drafter = AdaptiveDrafter(inner, modes.policies["dflash"], optional=True)
     # Accepting every row gets there in a few thousand cycles.

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -13,12 +14,13 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    create_model,
     model_validator,
 )
 
 from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
 from clover_serve.chat.limits import MAX_SCHEMA_BYTES
-from clover_serve.core import AcceptRule, ControlsName, Mode, Request
+from clover_serve.core import ControlsName, SamplingParams
 from clover_serve.util.errors import RequestError
 
 T = TypeVar("T")
@@ -130,29 +132,12 @@ class OutputFormat(BodyObject):
         return None if self.type == "text" else {"type": "object"} if self.schema_ is None else self.schema_
 
 
-class SamplingFields(BodyObject):
-    """The fields that pass to the engine's request, under its names."""
-
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    ignore_eos: bool = Field(default=False, description="Go on past end tokens, to the limit.")
-    decode: Mode | None = Field(default=None, description="The decoding mode. /health lists those available.")
-    draft_width: int | None = Field(
-        default=None, description="Rows per verify. Given, it turns adaptation off."
-    )
-    accept: AcceptRule = Field(
-        default="exact", description="`threshold` keeps more drafts, and changes the reply."
-    )
-    block_size: int | None = Field(default=None, description="Diffusion's block length.")
-    threshold: float | None = Field(
-        default=None, description="The confidence above which diffusion fixes a token."
-    )
+_OPTIONS: dict[str, Any] = {
+    option.name: (option.type, Field(option.default, description=option.metadata["about"]))
+    for option in fields(SamplingParams)
+    if "about" in option.metadata
+}
+SamplingFields = create_model("SamplingFields", __base__=BodyObject, **_OPTIONS)
 
 
 class ControlsField(BodyObject):
@@ -163,18 +148,18 @@ class ControlsField(BodyObject):
     )
 
 
-class RequestBody(ControlsField, SamplingFields):
+class RequestBody(ControlsField, SamplingFields):  # type: ignore[misc, valid-type]
     """What every generating request may hold."""
 
     model: str = Field(default="", description="Any name is accepted.")
     stream: bool = False
     repeat_penalty: float | None = Field(default=None, description="Another name for repetition_penalty.")
 
-    def engine_request(self, max_tokens: int | None, **more: Any) -> Request:
-        settings = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        if self.repetition_penalty is None:
-            settings["repetition_penalty"] = self.repeat_penalty
-        return Request(prompt=(), max_tokens=max_tokens, **settings, **more)
+    def sampling(self, max_tokens: int | None, **more: Any) -> SamplingParams:
+        params = SamplingParams(
+            max_tokens=max_tokens, **{name: getattr(self, name) for name in _OPTIONS}, **more
+        )
+        return params.with_defaults(SamplingParams(repetition_penalty=self.repeat_penalty))
 
 
 class ThinkingFields(BodyObject):

@@ -1,16 +1,14 @@
-"""A request's settings, checked, and completed from the model's generation_config.json."""
+"""A request's sampling parameters, checked, and completed from the model's generation_config.json."""
 
 import math
 import secrets
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
-from clover_serve.core import MAX_LOGPROBS, ImageSpan, ReplyTags, Request, ThinkingBudget
+from clover_serve.core import ImageSpan, ReplyTags, Request, SamplingParams, ThinkingBudget
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import RequestError, too_long
 from clover_serve.util.json_fields import JsonFields
-
-T = TypeVar("T")
 
 MOST_BIAS = 100
 LOWEST_TEMPERATURE = 1e-5
@@ -31,6 +29,10 @@ class Penalties(NamedTuple):
     frequency: float = 0
     repetition: float = 1
 
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Penalties":
+        return cls(**given_penalties(params))
+
 
 NO_PENALTIES = Penalties()
 
@@ -45,12 +47,9 @@ class Ramp(NamedTuple):
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    max_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    penalties: Penalties
+    """The model's generation_config.json: its sampling defaults, its stop ids and Clover's rising bonuses."""
+
+    sampling: SamplingParams
     ending: Ramp  # for the stop and pad ids
     think_end: Ramp
     stop_ids: frozenset[int]
@@ -68,17 +67,18 @@ class GenerationConfig:
             fields.integer("dllm_think_end_window", 4096),
         )
         fields.require(len(think_end_ids) == 1 or not think_end.bonus, "dllm_think_end_token_id", "one token")
-        return cls(
+        sampling = SamplingParams(
             max_tokens=None if fields.get("max_new_tokens") is None else fields.integer("max_new_tokens"),
             temperature=fields.number("temperature", 1, most=100) if fields.flag("do_sample", False) else 0,
             top_k=fields.integer("top_k", 0, least=-1),
             top_p=fields.number("top_p", 1, most=1),
             min_p=fields.number("min_p", 0, most=1),
-            penalties=Penalties(
-                fields.number("presence_penalty", 0, least=-2, most=2),
-                fields.number("frequency_penalty", 0, least=-2, most=2),
-                fields.number("repetition_penalty", 1, least=1e-3, most=2),
-            ),
+            presence_penalty=fields.number("presence_penalty", 0, least=-2, most=2),
+            frequency_penalty=fields.number("frequency_penalty", 0, least=-2, most=2),
+            repetition_penalty=fields.number("repetition_penalty", 1, least=1e-3, most=2),
+        )
+        return cls(
+            sampling,
             ending=Ramp(
                 fields.number("dllm_length_penalty", 0),
                 fields.integer("dllm_length_penalty_start", 8192, least=0),
@@ -91,84 +91,81 @@ class GenerationConfig:
         )
 
 
-@dataclass(frozen=True)
-class ResolvedParams:
-    prompt: tuple[int, ...]
-    images: tuple[ImageSpan, ...]
+@dataclass(frozen=True, kw_only=True)
+class ResolvedParams(SamplingParams):
+    """SamplingParams with the model's defaults filled in, and what else a sequence needs of its request."""
+
     max_tokens: int
-    stop_ids: frozenset[int]
-    logprobs: int | None
     seed: int
     temperature: float  # 0: greedy
     top_k: int  # 0: no limit
     top_p: float
     min_p: float
-    penalties: Penalties
-    own_penalties: Penalties  # those of them that the request set
-    default_penalties: Penalties  # and the rest, which are the model's
+
+    prompt: tuple[int, ...]
+    images: tuple[ImageSpan, ...]
+    grammar: str | None
     tags: ReplyTags | None
+    thinking_budget: ThinkingBudget | None
+    stop_ids: frozenset[int]
+    own_penalties: Penalties  # those that the request set
+    default_penalties: Penalties  # and the rest, which are the model's
     ending: Ramp
     think_end: Ramp
-    logit_bias: tuple[tuple[int, float], ...]
-    grammar: str | None
-    thinking_budget: ThinkingBudget | None
+
+    @property
+    def penalties(self) -> Penalties:
+        return Penalties.of(self)
 
     @classmethod
     def resolve(
         cls, request: Request, defaults: GenerationConfig, vocabulary: int, context: int
     ) -> "ResolvedParams":
         check_prompt(request.prompt, vocabulary, context)
-        for token, bias in request.logit_bias:
-            within("logit_bias", token, None, 0, vocabulary - 1)
-            within("logit_bias", bias, None, -math.inf, MOST_BIAS)
-        if budget := request.thinking_budget:
-            within("thinking_budget", budget.tokens, None, 0, math.inf)
-            within("thinking_budget", budget.end_id, None, 0, vocabulary - 1)
+        check_ranges(request, vocabulary)
+        asked, tags, budget = request.sampling, request.tags, request.thinking_budget
+        params = asked.with_defaults(defaults.sampling)
+        if tags and is_unfiltered(asked, defaults.sampling):
+            params = replace(params, top_k=QWEN_TOP_K, top_p=QWEN_TOP_P)
         room = context - len(request.prompt)
-        limit = within("max_tokens", request.max_tokens, defaults.max_tokens or room, 1, math.inf)
-        if request.tags and limit >= LONG_LIMIT:
-            budget = leaving_room(budget, request.tags, min(limit, room))
-        if request.tags and is_unfiltered(request, defaults):
-            defaults = replace(defaults, top_k=QWEN_TOP_K, top_p=QWEN_TOP_P)
-        asked = (
-            within("presence_penalty", request.presence_penalty, None, -2, 2),
-            within("frequency_penalty", request.frequency_penalty, None, -2, 2),
-            within("repetition_penalty", request.repetition_penalty, None, 1e-3, 2),
-        )
-        own = {name: value for name, value in zip(Penalties._fields, asked, strict=True) if value is not None}
-        top_k = within("top_k", request.top_k, defaults.top_k, -1, math.inf)
-        temperature = within("temperature", request.temperature, defaults.temperature, 0, 100)
-        closed = defaults.think_end_id in request.prompt[-2:]  # a raw prompt that ends in "</think>\n\n"
-        thinking = request.tags.thinking if request.tags else not (request.thinking_off or closed)
-        return cls(
-            prompt=request.prompt,
-            images=request.images,
+        limit, top_k, temperature = params.max_tokens or room, params.top_k or 0, params.temperature or 0
+        if tags and limit >= LONG_LIMIT:
+            budget = leaving_room(budget, tags, min(limit, room))
+        params = replace(
+            params,
             max_tokens=min(limit, room),
-            stop_ids=frozenset() if request.ignore_eos else defaults.stop_ids,
-            logprobs=within("logprobs", request.logprobs, None, 0, MAX_LOGPROBS),
-            seed=secrets.randbits(64) if request.seed is None else request.seed,
+            seed=secrets.randbits(64) if asked.seed is None else asked.seed,
             temperature=0 if top_k == 1 or temperature < LOWEST_TEMPERATURE else temperature,
             top_k=top_k if 0 < top_k < vocabulary else 0,
-            top_p=within("top_p", request.top_p, defaults.top_p, 0, 1),
-            min_p=within("min_p", request.min_p, defaults.min_p, 0, 1),
-            penalties=defaults.penalties._replace(**own),
-            own_penalties=Penalties(**own),
-            default_penalties=defaults.penalties._replace(
-                **{name: getattr(NO_PENALTIES, name) for name in own}
-            ),
-            tags=request.tags,
-            ending=defaults.ending._replace(bonus=0) if request.ignore_eos else defaults.ending,
-            think_end=defaults.think_end if thinking else defaults.think_end._replace(bonus=0),
-            logit_bias=request.logit_bias,
+        )
+        closed = defaults.think_end_id in request.prompt[-2:]  # a raw prompt that ends in "</think>\n\n"
+        thinking = tags.thinking if tags else not (request.thinking_off or closed)
+        return cls(
+            **vars(params),
+            prompt=request.prompt,
+            images=request.images,
             grammar=request.grammar,
+            tags=tags,
             thinking_budget=budget,
+            stop_ids=frozenset() if asked.ignore_eos else defaults.stop_ids,
+            own_penalties=Penalties.of(asked),
+            default_penalties=Penalties.of(defaults.sampling)._replace(
+                **{name: getattr(NO_PENALTIES, name) for name in given_penalties(asked)}
+            ),
+            ending=defaults.ending._replace(bonus=0) if asked.ignore_eos else defaults.ending,
+            think_end=defaults.think_end if thinking else defaults.think_end._replace(bonus=0),
         )
 
 
-def is_unfiltered(request: Request, defaults: GenerationConfig) -> bool:
+def given_penalties(params: SamplingParams) -> dict[str, float]:
+    values = {name: getattr(params, f"{name}_penalty") for name in Penalties._fields}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def is_unfiltered(asked: SamplingParams, defaults: SamplingParams) -> bool:
     """A request that names a filter has chosen, even if it chose to let everything through."""
-    unnamed = request.top_k is None and request.top_p is None and request.min_p is None
-    return unnamed and defaults.top_k <= 0 and defaults.top_p == 1 and defaults.min_p == 0
+    unnamed = asked.top_k is None and asked.top_p is None and asked.min_p is None
+    return unnamed and defaults.top_k in (0, -1) and defaults.top_p == 1 and defaults.min_p == 0
 
 
 def leaving_room(budget: ThinkingBudget | None, tags: ReplyTags, limit: int) -> ThinkingBudget | None:
@@ -190,13 +187,19 @@ def check_prompt(prompt: tuple[int, ...], vocabulary: int, context: int) -> None
         raise RequestError(f"Token ids must be from 0 to {vocabulary - 1}.", param="prompt")
 
 
-Number = TypeVar("Number", bound=float)
+def check_ranges(request: Request, vocabulary: int) -> None:
+    for option in fields(SamplingParams):
+        if isinstance(value := getattr(request.sampling, option.name), int | float):
+            check_range(option.name, value, *option.metadata["range"])
+    for token, bias in request.sampling.logit_bias:
+        check_range("logit_bias", token, 0, vocabulary - 1)
+        check_range("logit_bias", bias, -math.inf, MOST_BIAS)
+    if budget := request.thinking_budget:
+        check_range("thinking_budget", budget.tokens, 0, math.inf)
+        check_range("thinking_budget", budget.end_id, 0, vocabulary - 1)
 
 
-def within(name: str, value: Number | None, default: T, least: float, most: float) -> Number | T:
-    if value is None:
-        return default
+def check_range(name: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:
         bounds = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
         raise RequestError(f"{name} must be {bounds}, not {value}.", param=name)
-    return value

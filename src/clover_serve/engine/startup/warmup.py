@@ -6,7 +6,7 @@ import timeit
 import mlx.core as mx
 import numpy as np
 
-from clover_serve.core import Mode, Request
+from clover_serve.core import Mode, Request, SamplingParams
 from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.diffusion import next_block
 from clover_serve.decoding.modes import ADAPTIVE_ROWS, Modes
@@ -54,15 +54,17 @@ class Warmup:
         )
         request = Request(
             tuple(prompt),
-            max_tokens=ROOM,
-            ignore_eos=True,
-            logprobs=1 if sampled else None,
-            seed=0,
-            temperature=0.7 if sampled else 0,
-            top_k=20,
-            top_p=0.95,
-            presence_penalty=0.5,
-            repetition_penalty=1.05,
+            SamplingParams(
+                max_tokens=ROOM,
+                ignore_eos=True,
+                logprobs=1 if sampled else None,
+                seed=0,
+                temperature=0.7 if sampled else 0,
+                top_k=20,
+                top_p=0.95,
+                presence_penalty=0.5,
+                repetition_penalty=1.05,
+            ),
         )
         return self.modes.sequence(ResolvedParams.resolve(request, self.modes.defaults, vocabulary, 2 * ROOM))
 

@@ -167,7 +167,7 @@ class MessagesBody(CountBody, RequestBody):
             budget = min(UNASKED_BUDGET, self.max_tokens // 2)
         return GenerationRequest(
             self.as_conversation(controls),
-            self.engine_request(self.max_tokens),
+            self.sampling(self.max_tokens),
             self.stop_sequences,
             self.tool_choice.as_choice(),
             schema=(self.output_config.format or self.output_format).as_schema("output_config.format"),

@@ -37,13 +37,11 @@ class ChatBody(CommonBody, ToolUse, History):
     def as_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        order = self.order(
-            self.as_conversation(),
-            logprobs=self.top_logprobs if self.logprobs else None,
-            progress=self.stream and self.return_progress,
-        )
         return replace(
-            order, tool_choice=self.as_choice(), thinking_budget=self.budget(self.reasoning_effort)
+            self.request_for(self.as_conversation(), self.top_logprobs if self.logprobs else None),
+            tool_choice=self.as_choice(),
+            thinking_budget=self.budget(self.reasoning_effort),
+            progress=self.stream and self.return_progress,
         )
 
 
@@ -71,7 +69,7 @@ class ChatCompletion(Envelope):
                 for id_ in step.block_progress.ids
             ]
             return {"progress": {"block": block}}
-        if self.order.settings.progress:
+        if self.order.progress:
             return {"progress": {"timings": asdict(generation.timings), "drafted": step.drafted}}
         return {}
 

@@ -30,7 +30,7 @@ class Completion(Envelope):
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, UNSUPPORTED)
         fields = CompletionBody.model_validate(body)
-        self.order = fields.order(_prompt(fields.prompt), logprobs=fields.logprobs)
+        self.order = fields.request_for(_prompt(fields.prompt), fields.logprobs)
         self._prepare_reply(fields, loaded)
         self._texts = [Detokenizer(loaded.tokenizer) for _ in range(fields.n)]
         self._offsets = [0] * fields.n  # of each reply's next token, in characters

@@ -62,12 +62,12 @@ class CommonBody(RequestBody):
         default=False, description="Name the tokens in logprobs `token_id:N`."
     )
 
-    def order(self, prompt: Conversation | str | list[int], **settings: Any) -> GenerationRequest:
+    def request_for(self, prompt: Conversation | str | list[int], logprobs: int | None) -> GenerationRequest:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         biases = tuple({int(token): bias for token, bias in self.logit_bias.items() if bias}.items())
         return GenerationRequest(
             prompt,
-            self.engine_request(limit, logit_bias=biases, **settings),
+            self.sampling(limit, logit_bias=biases, logprobs=logprobs),
             self.stop,
             schema=self.response_format.as_schema("response_format"),
             copies=self.n,

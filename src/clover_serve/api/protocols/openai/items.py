@@ -143,7 +143,7 @@ class ResponsesBody(ToolUse, ThinkingFields, RequestBody):
         system = [Message("system", self.instructions)] if self.instructions else []
         return GenerationRequest(
             Conversation((*system, *_turns(self.input)), tools, self.variables(self.reasoning.effort)),
-            self.engine_request(self.max_output_tokens),
+            self.sampling(self.max_output_tokens),
             tool_choice=self.as_choice(),
             schema=self.text.format.as_schema("text.format"),
             schema_param="text.format",
