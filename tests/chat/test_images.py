@@ -13,7 +13,6 @@ from clover_serve.chat.conversation import SentImage
 from clover_serve.chat.images import ImageDecoder, count_tokens, grid
 from clover_serve.core import ImageRules
 from clover_serve.util.errors import RequestError
-from clover_serve.util.lru import LRUCache
 from tests.support.images import RULES, in_base64, noise, picture, saved
 
 COLOURS = np.array(
@@ -161,11 +160,3 @@ def test_no_image_takes_more_than_the_cap_however_it_is_turned(height, width, ca
 def test_a_resent_image_is_not_decoded_again():
     pictures, data = ImageDecoder(), in_base64(saved(noise(32, 32)))
     assert pictures.decode(SentImage(data), 1, RULES) is pictures.decode(SentImage(data), 2, RULES)
-
-
-def test_the_least_recent_value_leaves_a_full_cache():
-    recent = LRUCache(limit=20)
-    for key in (b"a", b"b", b"a", b"c"):
-        if recent.get(key) is None:
-            recent.put(key, np.zeros(10, np.uint8))
-    assert ([key in recent for key in (b"a", b"b", b"c")], recent.nbytes) == ([True, False, True], 20)

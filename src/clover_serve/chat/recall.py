@@ -4,11 +4,10 @@ Codex sends that request with the whole history and no tools. Tools come first i
 the conversation's longest prompt would miss the cache from its first token.
 """
 
-import threading
-from collections import OrderedDict
 from dataclasses import dataclass
 
 from clover_serve.chat.conversation import Conversation, Tool
+from clover_serve.util.lru import LRUCache
 
 MAX_CONVERSATIONS = 32
 
@@ -22,22 +21,15 @@ class _Seen:
 
 class ToolRecall:
     def __init__(self) -> None:
-        self._seen: OrderedDict[int, _Seen] = OrderedDict()  # the least recent first
-        self._lock = threading.Lock()
+        self._seen: LRUCache[_Seen] = LRUCache(MAX_CONVERSATIONS, size_of=lambda _: 1)
 
     def note(self, key: str, conversation: Conversation) -> None:
         length = len(conversation.messages)
-        seen = _Seen(conversation.tools, length, _fingerprint(conversation, length))
-        with self._lock:
-            self._seen[hash(key)] = seen
-            self._seen.move_to_end(hash(key))
-            if len(self._seen) > MAX_CONVERSATIONS:
-                self._seen.popitem(last=False)
+        self._seen.put(hash(key), _Seen(conversation.tools, length, _fingerprint(conversation, length)))
 
     def tools(self, key: str, conversation: Conversation) -> tuple[Tool, ...]:
         """The tools last noted under `key`, if this conversation continues that one."""
-        with self._lock:
-            seen = self._seen.get(hash(key))
+        seen = self._seen.get(hash(key))
         continues = seen and len(conversation.messages) > seen.length
         return (
             seen.tools

@@ -5,7 +5,6 @@ the pieces that are done, and takes its own name in one step at the end.
 """
 
 import errno
-import fcntl
 import hashlib
 import json
 import math
@@ -25,13 +24,14 @@ from tqdm import tqdm
 
 from clover_serve.util.disk import amount, free_space, sha256
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import locked
 from clover_serve.weights.files import INDEX
 
 from .quantize import FloatType, rounded
 
 FORMAT = 1
 RECORD = "conversion.json"
-JOURNAL = "journal.jsonl"
+JOURNAL, LOCK = "journal.jsonl", "journal.lock"
 SHARD_BYTES = 5 * 2**30
 HEADER_BYTES = 2**14  # headers are padded to a multiple of a Mac's page
 DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "U32": "<u4", "U8": "u1"}
@@ -102,6 +102,7 @@ def write_pack(
             _write_the_rest(work, shards, files, {**record, **findings()})
             work.rename(out)  # fails, and replaces nothing, if a file or a folder with files has appeared
             (out / JOURNAL).unlink()
+            (out / LOCK).unlink()
 
 
 def work_folder(out: Path) -> Path:
@@ -163,11 +164,8 @@ def _journal(work: Path, plan: str) -> Iterator[tuple[IO[bytes], dict[str, Any]]
     if os.path.lexists(work) and not (work / JOURNAL).is_file() and (work.is_file() or any(work.iterdir())):
         raise CloverError(f"{work} is in the way. Move it, or name another folder.")
     work.mkdir(parents=True, exist_ok=True)
-    with (work / JOURNAL).open("a+b", buffering=0) as journal:
-        try:
-            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CloverError(f"Another process is writing {work}. Wait for it to finish.") from None
+    busy = f"Another process is writing {work}. Wait for it to finish."
+    with (work / JOURNAL).open("a+b", buffering=0) as journal, locked(work / LOCK, busy):
         journal.seek(0)
         first, *lines = journal.read().split(b"\n")
         heading, done = json.dumps({"format": FORMAT, "plan": plan}).encode(), {}

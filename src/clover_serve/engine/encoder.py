@@ -41,7 +41,7 @@ class EncoderRunner:
         """What it holds, and will need for images that have yet to be encoded."""
         largest = max((each.tokens for each in coming if each.digest not in self.encoded), default=0)
         weights = self._weight_bytes if largest or self._tower else 0
-        return self.encoded.nbytes + weights + self._scratch(largest)
+        return self.encoded.size + weights + self._scratch(largest)
 
     def room(self, tokens: int) -> int:
         """What it needs to encode an image of that many tokens, and hand over its rows."""
@@ -58,9 +58,9 @@ class EncoderRunner:
             log.info("Memory is short, so the vision tower is unloaded until the next image.")
             self._tower = self._work = None
             return True
-        before = self.encoded.nbytes
+        before = self.encoded.size
         self.encoded.shrink(sum(rows.nbytes for rows in map(self.encoded.get, wanted) if rows is not None))
-        return self.encoded.nbytes < before
+        return self.encoded.size < before
 
     def fill_from_cache(self, embeddings: ImageEmbeddings) -> None:
         for image in embeddings.missing:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from clover_serve.util.disk import sha256
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import as_text
 from clover_serve.util.json_fields import JsonFields, read_small
 
 from .names import is_weights
@@ -23,7 +24,7 @@ def listed(folder: Path) -> dict[str, str]:
     """SHA-256 by file name. Other tools also write a conversion.json, so one of another form lists nothing."""
     sums = {}
     if (folder / "SHA256SUMS").is_file():
-        text = read_small(folder / "SHA256SUMS").decode("utf-8-sig", errors="replace")
+        text = as_text(read_small(folder / "SHA256SUMS"), errors="replace")
         sums = {name: digest.lower() for digest, name in SUMS_LINE.findall(text)}
     with suppress(CloverError):
         files = JsonFields.read(folder / "conversion.json").get("files")

@@ -4,8 +4,6 @@ huggingface_hub supplies the listing, the credentials and the connection. The tr
 library discards a partial file when its process ends, and a shard is 5 GB.
 """
 
-import fcntl
-import logging
 import os
 import re
 import sys
@@ -13,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -33,11 +31,10 @@ from tqdm import tqdm
 
 from clover_serve.util.disk import amount, file_size, sha256
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import locked
 
 from .hub_errors import explained, is_passing
 from .names import is_weights
-
-log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -154,14 +151,14 @@ def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Eve
         return
     file.partial.parent.mkdir(parents=True, exist_ok=True)
     file.partial.touch()
-    preemptions = iter(RETRY_PAUSES)
+    pauses = iter(RETRY_PAUSES)
     while (before := file.bytes_on_disk) < file.size and not stop.is_set():
         try:
             _append_the_rest(file, advance, stop)
         except (httpx2.RequestError, errors.HfHubHTTPError) as error:
             if file.bytes_on_disk > before:
-                preemptions = iter(RETRY_PAUSES)
-            if not is_passing(error) or (pause := next(preemptions, None)) is None:
+                pauses = iter(RETRY_PAUSES)
+            if not is_passing(error) or (pause := next(pauses, None)) is None:
                 raise
             stop.wait(pause)
     if stop.is_set():
@@ -208,19 +205,11 @@ def _plain_name(name: str | None) -> str:
     return name
 
 
-@contextmanager
-def exclusive(snapshot: Path) -> Iterator[None]:
-    """One process at a time changes a repository's files. The lock ends with its process."""
+def exclusive(snapshot: Path) -> AbstractContextManager[None]:
+    """The lock that lets one process at a time change a repository's files."""
     storage = snapshot.parent.parent
     path = storage.parent / ".locks" / storage.name / "clover-serve.lock"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.warning("Another process is downloading to %s; waiting for it.", storage)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return locked(path, f"Another process is downloading to {storage}; waiting for it.", wait=True)
 
 
 @contextmanager

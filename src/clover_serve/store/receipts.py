@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 
 from clover_serve.util.disk import file_size
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
 
 from .names import is_gguf, is_weights
@@ -49,12 +50,11 @@ class Receipt:
         return receipt if inside and sized and receipt.folder.parent.name == "snapshots" else None
 
     def write(self) -> None:
-        path = _path(self.source)
-        draft = path.with_suffix(f".{os.getpid()}")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, default=os.fspath, indent=2))
-            draft.replace(path)
+            with atomic_write(_path(self.source)) as file:
+                file.write(
+                    json.dumps({"format": FORMAT, **asdict(self)}, default=os.fspath, indent=2).encode()
+                )
         except OSError as error:
             log.warning(
                 "The next start will need the network (%s). Set CLOVER_HOME to a writable folder.", error

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home, lasting_home
 
 log = logging.getLogger(__name__)
@@ -58,13 +59,11 @@ def tuned_folder(model: Path, drafter: Path) -> Path:
 
 
 def install(built: Path, folder: Path, scores: dict[str, float]) -> None:
-    """Move a drafter's files into `folder`. Each move is atomic, and the record makes a first one visible."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Copy a drafter's files into `folder`. Each write is atomic, and the record makes a first one visible."""
     (built / RECORD).write_text(json.dumps({"format": FORMAT, **scores}, indent=2) + "\n")
     for name in (CONFIG, WEIGHTS, RECORD):
-        arriving = folder / f".{name}"  # the two folders may be on different disks
-        shutil.move(built / name, arriving)
-        arriving.replace(folder / name)
+        with (built / name).open("rb") as source, atomic_write(folder / name) as file:
+            shutil.copyfileobj(source, file)
 
 
 def fingerprint(source: Path) -> str:

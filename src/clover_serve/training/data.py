@@ -1,6 +1,5 @@
 """Reads a user's prompts: JSON Lines in its common layouts, a JSON array, or plain text."""
 
-import codecs
 import json
 import logging
 import re
@@ -12,6 +11,7 @@ from pydantic import ValidationError
 
 from clover_serve.api.protocols.openai.messages import SentMessage, SentTool
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import as_text
 
 from ..chat.conversation import Conversation
 
@@ -19,10 +19,6 @@ log = logging.getLogger(__name__)
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # first, as one of these starts like UTF-16's
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 LOOKS_LIKE_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*["{\[])""")
 BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```).*)*")
 SEPARATOR = re.compile(r"-{3,}\s*")
@@ -65,18 +61,16 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise CloverError(f"Cannot read {path}: {error.strerror}. Give --data a file of prompts.") from None
-    encoding = next((name for name, marks in MARKS.items() if data.startswith(marks)), "utf-8")
     other_kind = data.startswith((b"{\\rtf", b"%PDF")) or path.suffix.lower() in TABLE_SUFFIXES
-    if other_kind or (encoding == "utf-8" and b"\0" in data):
+    if other_kind or "\0" in as_text(data, errors="replace"):
         raise CloverError(f"{path} is not plain text or JSON Lines. Save it as one of those, in UTF-8.")
     try:
-        text = data.decode(encoding)
+        return unix_lines(as_text(data)).removesuffix("\x1a")
     except UnicodeDecodeError as error:
-        line = unix_lines(data[: error.start].decode(encoding, errors="replace")).count("\n") + 1
+        line = unix_lines(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise CloverError(
-            f"{path}, line {line}: not {encoding.upper()} text. Save the file as UTF-8."
+            f"{path}, line {line}: not {error.encoding.upper()} text. Save the file as UTF-8."
         ) from None
-    return unix_lines(text).removeprefix("\ufeff").removesuffix("\x1a")
 
 
 def unix_lines(text: str) -> str:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from clover_serve.model.draft.dflash_config import DFlash2Config
+from clover_serve.util.files import atomic_write
 
 FORMAT = "1"
 AUX_BYTES = 2  # bfloat16, which NumPy holds as its bits
@@ -50,9 +51,8 @@ class Sample:
     @classmethod
     def write(cls, path: Path, tokens: Ints, reply_start: int, aux_hidden: mx.array) -> "Sample":
         arrays = {"tokens": tokens, "taps": np.array(aux_hidden.astype(mx.bfloat16).view(mx.uint16))}
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(save(arrays, {"format": FORMAT, "reply_start": str(reply_start)}))
-        partial.replace(path)
+        with atomic_write(path) as file:
+            file.write(save(arrays, {"format": FORMAT, "reply_start": str(reply_start)}))
         return cls(path, tokens, reply_start)
 
     @classmethod

@@ -14,6 +14,7 @@ import numpy as np
 from clover_serve.model.draft.dflash2 import DFlash2
 from clover_serve.store.tuned import CONFIG, WEIGHTS
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import atomic_write
 from clover_serve.util.json_fields import JsonFields
 
 from ..core import EngineOptions
@@ -138,7 +139,5 @@ def write_drafter(folder: Path, config: dict[str, Any], tensors: dict[str, mx.ar
 
 def write_arrays(path: Path, arrays: dict[str, mx.array]) -> None:
     """The file is whole or absent. MLX is given an open file so that a full disk raises OSError."""
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
+    with atomic_write(path) as file:
         mx.save_safetensors(file, arrays, {"format": "pt"})
-    partial.replace(path)

@@ -1,6 +1,5 @@
 """The folder that holds an unfinished run, so that the same command can resume it."""
 
-import fcntl
 import hashlib
 import logging
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import locked
 from clover_serve.util.home import clover_home
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,7 @@ def workspace(*identity: object) -> Iterator[Path]:
     root = clover_home() / "tuning"
     folder = root / hashlib.sha256(repr((FORMAT, identity)).encode()).hexdigest()[:16]
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        with (root / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CloverError("Another tune-drafter is running. Wait for it, or stop it.") from None
+        with locked(root / "lock", "Another tune-drafter is running. Wait for it, or stop it."):
             for other in root.glob("*/"):
                 if other != folder and other.is_dir() and (size := bytes_in(other)):
                     log.info(

@@ -1,44 +1,40 @@
-"""A cache that is bounded in bytes."""
+"""A bounded cache."""
 
 import threading
 from collections import OrderedDict
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Hashable
+from operator import attrgetter
+from typing import Generic, TypeVar
 
-
-class Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-Value = TypeVar("Value", bound=Sized)
+Value = TypeVar("Value")
 
 
 class LRUCache(Generic[Value]):
-    """Values by digest. The least recently used go first. Any thread may call it."""
+    """Values whose sizes add up to `limit` at most. The least recently used go first. Any thread may call it."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.nbytes = 0
-        self._values: OrderedDict[bytes, Value] = OrderedDict()
+    def __init__(self, limit: int, size_of: Callable[[Value], int] = attrgetter("nbytes")) -> None:
+        self.limit, self.size, self._size_of = limit, 0, size_of
+        self._values: OrderedDict[Hashable, Value] = OrderedDict()
         self._lock = threading.Lock()
 
-    def __contains__(self, digest: bytes) -> bool:
-        return digest in self._values
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._values
 
-    def get(self, digest: bytes) -> Value | None:
+    def get(self, key: Hashable) -> Value | None:
         with self._lock:
-            if digest in self._values:
-                self._values.move_to_end(digest)
-            return self._values.get(digest)
+            if key in self._values:
+                self._values.move_to_end(key)
+            return self._values.get(key)
 
-    def put(self, digest: bytes, value: Value) -> None:
+    def put(self, key: Hashable, value: Value) -> None:
         with self._lock:
-            if digest not in self._values:
-                self._values[digest] = value
-                self.nbytes += value.nbytes
+            if key in self._values:
+                self.size -= self._size_of(self._values.pop(key))
+            self._values[key] = value
+            self.size += self._size_of(value)
         self.shrink(self.limit)
 
     def shrink(self, limit: int) -> None:
         with self._lock:
-            while self.nbytes > limit:
-                self.nbytes -= self._values.popitem(last=False)[1].nbytes
+            while self.size > limit:
+                self.size -= self._size_of(self._values.popitem(last=False)[1])

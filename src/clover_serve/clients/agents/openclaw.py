@@ -1,7 +1,6 @@
 """OpenClaw: a profile of its own, run locally. The user's profile may belong to a running gateway."""
 
 import json
-import os
 from collections.abc import Sequence
 
 from clover_serve.clients.agents.base import (
@@ -15,6 +14,7 @@ from clover_serve.clients.agents.base import (
 )
 from clover_serve.clients.agents.pi import provider
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import atomic_write
 
 
 def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
@@ -29,9 +29,8 @@ def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
         "models": {"providers": {"clover": provider(target, f"${{{KEY_VARIABLE}}}")}},  # it is built on Pi
     }
     defaults = {"agents": {"defaults": {"workspace": str(folder / "workspace")}}}
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(merged(merged(defaults, own), settings), indent=2), encoding="utf-8")
-    draft.replace(path)
+    with atomic_write(path) as file:
+        file.write(json.dumps(merged(merged(defaults, own), settings), indent=2).encode())
     env = {"OPENCLAW_STATE_DIR": str(folder), "OPENCLAW_CONFIG_PATH": str(path)}
     return AgentCommand(arguments or ["tui", "--local"], env)
 

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -86,13 +86,8 @@ class FileCache:
         self._trim(self.cap - size)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            handle, partial = tempfile.mkstemp(".partial", dir=self.folder)  # which only its owner can read
-            try:
-                with os.fdopen(handle, "wb") as file:
-                    file.writelines([header_for(name, payload), payload])
-                Path(partial).replace(self.folder / name)
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            with atomic_write(self.folder / name, mode=0o600) as file:
+                file.writelines([header_for(name, payload), payload])
             self._warned = False
         except OSError as error:
             if not self._warned:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +14,7 @@ from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine.device import device_name
 from clover_serve.kernels.check import signature
 from clover_serve.model.segment import run_alone
+from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
 
 from .warmup import DummyDrafter, Warmup
@@ -109,11 +109,8 @@ def recall() -> dict[str, Times]:
 
 
 def remember(everything: dict[str, Times]) -> None:
-    path = record_file()
-    partial = path.with_suffix(f".{os.getpid()}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps({"format": FORMAT, "machines": everything}, indent=1))
-        partial.replace(path)
+        with atomic_write(record_file()) as file:
+            file.write(json.dumps({"format": FORMAT, "machines": everything}, indent=1).encode())
     except OSError as error:
         log.warning("Could not save the kernel timings (%s); the next start will measure them again.", error)

@@ -11,6 +11,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
 
 from ..backend import BackendUnavailableError
@@ -46,20 +47,14 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
             built = Path(folder) / name
             run_compiler([*command, "-o", str(built), *map(str, sorted(SOURCES.glob("*.c"))), "-lm"])
             with suppress(OSError):
-                publish(built, cached)
+                with atomic_write(cached, mode=0o777) as file:
+                    file.write(built.read_bytes())
                 return ctypes.CDLL(str(cached))
             return ctypes.CDLL(str(built))
     except OSError as error:
         raise BackendUnavailableError(
             f"the compiled kernels cannot be stored or loaded ({error}); set CLOVER_HOME to a writable folder."
         ) from error
-
-
-def publish(built: Path, cached: Path) -> None:
-    """Renaming is atomic, so another process finds the whole file or none."""
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cached.parent) as staging:
-        Path(shutil.copy(built, staging)).replace(cached)
 
 
 def find_compiler() -> list[str]:
