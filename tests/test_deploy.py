@@ -5,7 +5,7 @@ import plistlib
 import subprocess
 from contextlib import ExitStack, closing, suppress
 
-import httpx
+import httpx2
 import pytest
 
 from clover_serve.cli import build_parser
@@ -33,7 +33,7 @@ def cluster():
 
         def up():
             assert process.poll() is None
-            with suppress(httpx.TransportError):
+            with suppress(httpx2.TransportError):
                 return proxy.http.get("/health").is_success
 
         wait_for(up)

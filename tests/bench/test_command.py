@@ -4,7 +4,7 @@ import json
 import signal
 import subprocess
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
@@ -71,7 +71,7 @@ def test_mlx_lm_gives_the_reference_greedy_reply_through_the_view(layout):
         "logit_bias": {expected["mask_token_id"]: -100},  # mlx-lm does not know that it is never a reply
     }
     with servers.mlx_lm_server(CLOVER_MINI / layout, "float32") as client:
-        reply = httpx.post(f"{client.url}/completions", json=request, timeout=600, trust_env=False)
+        reply = httpx2.post(f"{client.url}/completions", json=request, timeout=600, trust_env=False)
     # Ids, because mlx-lm trims the space that a reply starts with.
     assert [token["id"] for token in reply.json()["choices"][0]["logprobs"]["content"]] == case["tokens"]
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -123,7 +123,7 @@ def test_health_is_503_while_loading_and_a_signal_ends_the_load(tmp_path, stop):
     os.mkfifo(folder / "chat_template.jinja")  # reading it blocks until it is written
     port = free_port()
     with launch("--model", folder, "--port", port) as command, (folder / "chat_template.jinja").open("w"):
-        response = httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, timeout=60)
+        response = httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False, timeout=60)
         assert (response.status_code, response.json()["status"]) == (503, "loading")
         command.process.send_signal(stop)
         assert command.process.wait(60) == 0

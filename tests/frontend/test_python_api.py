@@ -56,7 +56,7 @@ def test_dropping_a_stream_cancels_it(model):
     next(stream)
     del stream
     for _ in range(3000):
-        if not model._served.engine.stats.running:
+        if not model._loaded.engine.stats.running:
             return
         time.sleep(0.01)
     pytest.fail("it is still running")

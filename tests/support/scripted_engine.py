@@ -10,7 +10,8 @@ from clover_serve.api.server import HttpServer
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineInfo, EngineStats, Logprobs, Timings, Tokens
-from clover_serve.frontend.manager import LoadedModel, ModelManager
+from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.model import LoadedModel
 from tests.support.paths import CLOVER_MINI
 from tests.support.serving import Endpoint
 

@@ -14,7 +14,8 @@ from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions, Request, Timings, Tokens
 from clover_serve.engine import Engine
-from clover_serve.frontend.manager import LoadedModel, ModelManager
+from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.model import LoadedModel
 from random_pack import folders, plan, text
 from tests.support.paths import CLOVER_MINI
 

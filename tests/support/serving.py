@@ -14,7 +14,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
+import httpx2
 import openai
 
 COMMAND = (sys.executable, "-m", "clover_serve")
@@ -46,7 +46,7 @@ class Endpoint:
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
-        self.http = httpx.Client(base_url=base_url.removesuffix("/v1"), trust_env=False, timeout=600)
+        self.http = httpx2.Client(base_url=base_url.removesuffix("/v1"), trust_env=False, timeout=600)
 
     def close(self):
         self.client.close()

@@ -16,7 +16,8 @@ from clover_serve.api.pages import page_routes
 from clover_serve.api.routes import protocol_routes
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.core import Mode
-from clover_serve.frontend.manager import LoadedModel, ModelManager
+from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.machine import memory_use
 
 _ABOUT = (

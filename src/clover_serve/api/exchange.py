@@ -15,7 +15,8 @@ from clover_serve.chat.limits import MAX_BODY_BYTES, load_json
 from clover_serve.chat.parser import OutputParser
 from clover_serve.core import Request
 from clover_serve.frontend.generation import Generation, GenerationError, ReplyUpdate
-from clover_serve.frontend.manager import LoadedModel, ModelManager
+from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest, prepare
 from clover_serve.util.errors import RequestError
 
@@ -95,7 +96,7 @@ class _Answer(fastapi.Response):
         super().__init__()
         self._translation = translation
         self._generation = generation
-        self._service = manager
+        self._manager = manager
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = self._generation
@@ -115,7 +116,7 @@ class _Answer(fastapi.Response):
         finally:
             watcher.cancel()
             record = generation.close(scope["path"])
-            for observer in self._service.observers:
+            for observer in self._manager.observers:
                 observer(record)
 
     async def _watch(self, receive: Receive) -> None:
@@ -134,7 +135,7 @@ class _Answer(fastapi.Response):
             while generation.unfinished and not generation.abandoned:
                 if text or time.monotonic() >= due:
                     await write(text or translation.keep_alive(generation))
-                    due = time.monotonic() + self._service.keep_alive_seconds
+                    due = time.monotonic() + self._manager.keep_alive_seconds
                 steps = await generation.next_steps(due - time.monotonic())
                 text = "".join(translation.events(step, generation) for step in steps)
         except GenerationError as error:

@@ -30,7 +30,7 @@ _TOTALS: dict[str, tuple[str, Callable[[RequestRecord], float]]] = {
 
 class Metrics(Collector):
     def __init__(self, manager: ModelManager) -> None:
-        self._service = manager
+        self._manager = manager
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
             "clover_requests", "Generations that have ended.", ["route", "outcome"], registry=registry
@@ -59,7 +59,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        loaded, memory = self._service.loaded, memory_use()
+        loaded, memory = self._manager.loaded, memory_use()
         stats = loaded.engine.stats if loaded else EngineStats()
         for name, meaning, value in (
             ("ready", "1 while requests can be served.", bool(loaded and loaded.engine.healthy)),

@@ -19,7 +19,8 @@ from clover_serve.api.protocols.openai.responses import Responses
 from clover_serve.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES
-from clover_serve.frontend.manager import LoadedModel, ModelManager
+from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.model import LoadedModel
 
 Shape = type[BaseModel]
 

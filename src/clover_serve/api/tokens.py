@@ -5,7 +5,7 @@ from pydantic import Field
 from clover_serve.api.protocols.fields import BodyObject, Many
 from clover_serve.api.protocols.openai.messages import History, SentMessage
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.errors import RequestError
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
+import httpx2
 
 from clover_serve.util.errors import CloverError
 
@@ -80,20 +80,20 @@ class Client:
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         url = url.rstrip("/").removesuffix("/chat/completions")
         try:
-            address = httpx.URL(url)
+            address = httpx2.URL(url)
             if address.scheme not in ("http", "https") or not address.host:
-                raise httpx.InvalidURL(url)
-        except httpx.InvalidURL:
+                raise httpx2.InvalidURL(url)
+        except httpx2.InvalidURL:
             raise CloverError(f"{url!r} is not a URL. Give one like http://127.0.0.1:8080/v1.") from None
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
             raise CloverError("The API key holds characters that HTTP cannot send. Check --api-key.")
         self.url = f"{url}/v1" if address.path == "/" else url
         self.model = model
         self.standard_only = False
-        self._http = httpx.Client(
+        self._http = httpx2.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(30, read=None),  # a long prompt on a slow machine is silent for minutes
-            limits=httpx.Limits(max_connections=None),
+            timeout=httpx2.Timeout(30, read=None),  # a long prompt on a slow machine is silent for minutes
+            limits=httpx2.Limits(max_connections=None),
             trust_env=address.host not in LOOPBACK,
         )
 
@@ -102,7 +102,7 @@ class Client:
 
     def health(self) -> Json | None:
         """None unless `/health` answers 200. Only clover-serve is expected to say more than that."""
-        with suppress(httpx.HTTPError):
+        with suppress(httpx2.HTTPError):
             response = self._http.get(f"{self.url.removesuffix('/v1')}/health", timeout=10)
             if response.is_success:
                 with suppress(ValueError, TypeError):
@@ -118,23 +118,31 @@ class Client:
                 raise CloverError(f"{self.url} lists no model. Load one, or name it with --model.")
             return {"id": models[0]["id"], **models[0]}
 
+    def stream(self, body: Json) -> Iterator[Json]:
+        """The chunks of a chat reply. Closing the iterator cancels the request."""
+        url, body = f"{self.url}/chat/completions", body | {"stream": True}
+        with self._explained(), self._http.stream("POST", url, json=body) as response:
+            self._check(response)
+            response.headers["content-type"] = "text/event-stream"  # which not every server says
+            for event in httpx2.EventSource(response):
+                if event.data.strip() not in ("", "[DONE]"):
+                    if (chunk := json.loads(event.data)).get("error"):
+                        raise CloverError(f"{self.url} failed during a reply: {_message(event.data)}")
+                    yield chunk
+
     def chat(self, messages: list[Json], settings: Json) -> TimedReply:
         if self.standard_only:
             settings = {name: value for name, value in settings.items() if name in STANDARD_FIELDS}
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        body = {"model": self.model, "messages": messages, **streaming, **settings}
+        body = {
+            "model": self.model,
+            "messages": messages,
+            "stream_options": {"include_usage": True},
+            **settings,
+        }
         reply, start = TimedReply(), time.perf_counter()
-        with (
-            self._explained(),
-            self._http.stream("POST", f"{self.url}/chat/completions", json=body) as response,
-        ):
-            self._check(response)
-            for data in _events(response):
-                now = time.perf_counter() - start
-                chunk = json.loads(data)
-                if chunk.get("error"):
-                    raise CloverError(f"{self.url} failed during a reply: {_message(data)}")
-                reply.add(chunk, now)
+        with self._explained():
+            for chunk in self.stream(body):
+                reply.add(chunk, time.perf_counter() - start)
         if not reply.prompt_tokens:
             raise CloverError(
                 f"{self.url} ended a reply without `usage`, so its tokens cannot be counted. "
@@ -156,7 +164,7 @@ class Client:
                 return []
             return [float(value) for value in values[1:count]]
 
-    def _check(self, response: httpx.Response) -> None:
+    def _check(self, response: httpx2.Response) -> None:
         if response.is_success:
             return
         response.read()
@@ -171,7 +179,7 @@ class Client:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             raise CloverError(
                 f"No answer from {self.url} ({error}). Check that the server is running."
             ) from error
@@ -181,17 +189,7 @@ class Client:
             ) from error
 
 
-def _events(response: httpx.Response) -> Iterator[bytes]:
-    """Each `data:` line. Split as bytes: `iter_lines` would also break at a U+2028 inside the reply."""
-    rest = b""
-    for received in response.iter_bytes():
-        *lines, rest = (rest + received).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                yield data
-
-
-def _message(body: str | bytes) -> str:
+def _message(body: str) -> str:
     with suppress(ValueError, LookupError, TypeError):
         return str(json.loads(body)["error"]["message"])
-    return str(body[:200])
+    return body[:200]

@@ -53,7 +53,7 @@ def attached(args: argparse.Namespace, per_request: Collection[str] = ()) -> Ite
         connection = stack.enter_context(closing(Connection(url, args.api_key)))
         if args.url or (args.port and connection.listening()):
             connection.wait_until_ready()
-            _refuse_idle_flags(args, connection, per_request)
+            _refuse_unused_flags(args, connection, per_request)
         else:
             flags = vars(args) | _LOOPBACK | {"model": args.model or "clover"}
             print(f"Starting a server for {flags['model']}. It stops when you quit.", file=sys.stderr)
@@ -64,7 +64,9 @@ def attached(args: argparse.Namespace, per_request: Collection[str] = ()) -> Ite
         yield connection
 
 
-def _refuse_idle_flags(args: argparse.Namespace, connection: "Connection", allowed: Collection[str]) -> None:
+def _refuse_unused_flags(
+    args: argparse.Namespace, connection: "Connection", allowed: Collection[str]
+) -> None:
     """A flag for loading a model does nothing to one that is loaded."""
     served = connection.served
     satisfied = {

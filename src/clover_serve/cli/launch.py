@@ -29,4 +29,4 @@ def run(args: argparse.Namespace) -> int:
 
     program = find_program(args.agent)  # first: a missing agent should not cost a download
     with attached(args) as connection:
-        return run_agent(args.agent, program, connection.target, args.arguments)
+        return run_agent(args.agent, program, connection.details, args.arguments)

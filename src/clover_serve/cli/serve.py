@@ -13,7 +13,7 @@ from clover_serve.cli.options import Subparsers, add_engine_flags, engine_option
 
 if TYPE_CHECKING:
     from clover_serve.api.server import HttpServer
-    from clover_serve.frontend.manager import LoadedModel
+    from clover_serve.frontend.model import LoadedModel
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -82,11 +82,8 @@ def serving(args: argparse.Namespace) -> Iterator[tuple["HttpServer", str]]:
         app = create_app(
             manager, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode
         )
-        with HttpServer(app, port) as server:
-            loaded = _load_or_quit(args)
-            with closing(loaded.engine):
-                manager.loaded = loaded
-                yield server, loaded.name
+        with HttpServer(app, port) as server, closing(manager):
+            yield server, manager.open(lambda: _load_or_quit(args)).name
 
 
 def _load_or_quit(args: argparse.Namespace) -> "LoadedModel":
@@ -99,11 +96,11 @@ def _load_or_quit(args: argparse.Namespace) -> "LoadedModel":
 
 
 def _load(args: argparse.Namespace) -> "LoadedModel":
-    from clover_serve.frontend.loading import start_serving
+    from clover_serve.frontend.loading import load_model
     from clover_serve.store.resolve import resolve
 
     resolved = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
-    return start_serving(resolved.name, engine_options(args, resolved.model, resolved.drafter))
+    return load_model(resolved.name, engine_options(args, resolved.model, resolved.drafter))
 
 
 def port_number(text: str) -> int:

@@ -1,12 +1,10 @@
 """A running clover-serve, as its own clients see it."""
 
-import json
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import httpx
+import httpx2
 
 from clover_serve.bench.client import Client, Json
 from clover_serve.clients.agents.base import ServerDetails
@@ -14,7 +12,7 @@ from clover_serve.util.errors import CloverError
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ServedModel:
     """What /health says of the model."""
 
     model: str
@@ -25,7 +23,9 @@ class Loaded:
 
 
 class Connection(Client):
-    served: Loaded  # set by `wait_until_ready`
+    """A client that knows clover-serve's /health."""
+
+    served: ServedModel  # set by `wait_until_ready`
 
     def __init__(self, url: str, api_key: str | None) -> None:
         super().__init__(url, api_key)
@@ -33,7 +33,7 @@ class Connection(Client):
         self._api_key = api_key
 
     @property
-    def target(self) -> ServerDetails:
+    def details(self) -> ServerDetails:
         return ServerDetails(
             self.root, self._api_key or "none", self.served.model, self.served.context, self.served.images
         )
@@ -42,7 +42,7 @@ class Connection(Client):
         with self._explained():
             try:
                 self._probe()
-            except httpx.ConnectError:
+            except httpx2.ConnectError:
                 return False
         return True
 
@@ -56,7 +56,7 @@ class Connection(Client):
                 report = self._probe()
             if report["status"] != "ok":
                 raise CloverError(f"The engine at {self.root} has stopped; restart that server.")
-            self.served = Loaded(
+            self.served = ServedModel(
                 report["model"],
                 int(report["context"]),
                 report["modes"],
@@ -64,22 +64,6 @@ class Connection(Client):
                 bool(report.get("images")),
             )
         self.first_model()
-
-    def stream(self, body: Json) -> Iterator[Json]:
-        """The chunks of a chat reply. Closing the iterator cancels the request."""
-        with (
-            self._explained(),
-            self._http.stream(
-                "POST", f"{self.url}/chat/completions", json=body | {"stream": True}
-            ) as response,
-        ):
-            self._check(response)
-            for line in response.iter_lines():
-                if line.startswith("data: {"):
-                    chunk = json.loads(line.removeprefix("data: "))
-                    if "error" in chunk:
-                        raise CloverError(chunk["error"]["message"])
-                    yield chunk
 
     def _probe(self) -> Json:
         """/health, without the key: what listens there may be another program."""

@@ -1,4 +1,4 @@
-"""Runs an agent in the foreground, as the shell would have."""
+"""The launcher, which runs an agent in the foreground, as the shell would have."""
 
 import os
 import shutil
@@ -20,11 +20,11 @@ def find_program(agent: Agent) -> str:
     return program
 
 
-def run_agent(agent: Agent, program: str, target: ServerDetails, arguments: Sequence[str]) -> int:
+def run_agent(agent: Agent, program: str, server: ServerDetails, arguments: Sequence[str]) -> int:
     """Returns the agent's exit status."""
     try:
-        launch = agent.prepare(target, arguments)
-        wanted = {**os.environ, **_proxy_exception(target), KEY_VARIABLE: target.key, **launch.env}
+        launch = agent.prepare(server, arguments)
+        wanted = {**os.environ, **_proxy_exception(server), KEY_VARIABLE: server.key, **launch.env}
         env = {name: value for name, value in wanted.items() if value is not None}
         # Without close_fds, Python spawns instead of forking, and this process may hold the whole model.
         process = subprocess.Popen([program, *launch.arguments], env=env, close_fds=False)
@@ -36,9 +36,9 @@ def run_agent(agent: Agent, program: str, target: ServerDetails, arguments: Sequ
     return status if status >= 0 else 128 - status
 
 
-def _proxy_exception(target: ServerDetails) -> dict[str, str]:
+def _proxy_exception(server: ServerDetails) -> dict[str, str]:
     """An agent that honours HTTP_PROXY would send its prompts for a local server through the proxy."""
-    host = urlsplit(target.url).hostname or ""
+    host = urlsplit(server.url).hostname or ""
     if host not in LOOPBACK:
         return {}
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")

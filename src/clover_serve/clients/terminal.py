@@ -34,6 +34,8 @@ def opening_message(argument: str | None) -> str | None:
 
 
 class Chat:
+    """A conversation with the server, shown as it streams."""
+
     def __init__(self, connection: Connection, system: str | None, settings: Json) -> None:
         if not math.isfinite(settings.get("temperature") or 0):
             raise CloverError("--temperature is not a number; give one like 0.7.")
@@ -45,23 +47,23 @@ class Chat:
     def converse(self) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` its editing keys and history)
-        _note(f"{self._connection.served.model} at {self._connection.root}. /help lists the commands.\n")
+        _inform(f"{self._connection.served.model} at {self._connection.root}. /help lists the commands.\n")
         while True:
             try:
                 message = _read()
                 if message.strip() in ("/quit", "/exit"):
                     return
                 if re.fullmatch(r"/[a-z?]+( +\S+)?", message.strip()):
-                    _note(self._obey(message.split()))
+                    _inform(self._run_command(message.split()))
                 elif message.strip():
                     self.ask(message)
             except EOFError:
-                _note("\n")
+                _inform("\n")
                 return
             except KeyboardInterrupt:
-                _note("\n")
+                _inform("\n")
             except CloverError as error:
-                _note(f"error: {error}\n")
+                _inform(f"error: {error}\n")
 
     def ask(self, message: str) -> None:
         """Show the reply as it comes. What arrived of one that is stopped stays in the conversation."""
@@ -74,10 +76,10 @@ class Chat:
                 delta = last["choices"][0]["delta"]
                 if thought := delta.get("reasoning_content"):
                     reply["reasoning_content"] += thought
-                    _note(thought)
+                    _inform(thought)
                 if text := delta.get("content"):
                     if reply["reasoning_content"] and not reply["content"]:
-                        _note("\n\n")
+                        _inform("\n\n")
                     reply["content"] += text
                     _show(text, sys.stdout)
         finally:
@@ -86,9 +88,9 @@ class Chat:
                 _show("\n", sys.stdout)
         if "timings" in last:
             cut = ", cut at the token limit" if last["choices"][0]["finish_reason"] == "length" else ""
-            _note(f"[{_figures(last['timings'])}{cut}]\n")
+            _inform(f"[{_statistics(last['timings'])}{cut}]\n")
 
-    def _obey(self, words: list[str]) -> str:
+    def _run_command(self, words: list[str]) -> str:
         modes = self._connection.served.modes
         match words:
             case ["/new"]:
@@ -120,7 +122,7 @@ def _text(typed: str) -> str:
     return typed.encode(errors="replace").decode()
 
 
-def _figures(timings: Json) -> str:
+def _statistics(timings: Json) -> str:
     tokens, cached = timings["predicted_n"], timings["cache_n"]
     parts = [f"{tokens} tokens"]
     if timings["cycles"] and timings["predicted_ms"]:
@@ -129,7 +131,7 @@ def _figures(timings: Json) -> str:
     return ", ".join([*parts, f"{cached} of {cached + timings['prompt_n']} prompt tokens cached"])
 
 
-def _note(text: str) -> None:
+def _inform(text: str) -> None:
     _show(text, sys.stderr, dim=sys.stderr.isatty() and not os.environ.get("NO_COLOR"))
 
 

@@ -72,6 +72,14 @@ def wire_weights() -> None:
             )
 
 
+def release_memory() -> None:
+    """Give the system the buffers that MLX keeps for reuse, and wire none of those that come later."""
+    drain()
+    mx.clear_cache()
+    if on_metal():
+        mx.set_wired_limit(0)
+
+
 def gpu_fault(error: BaseException) -> str | None:
     """What to tell users, if the error is a failed command buffer. Its results then count as computed, wrongly."""
     if "Command buffer execution failed" not in (text := str(error)):

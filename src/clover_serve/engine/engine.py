@@ -18,7 +18,7 @@ from ..decoding.modes import Modes
 from ..weights.checkpoint import Checkpoint
 from ..weights.vision import TowerFiles
 from . import startup
-from .device import device_name, gpu_fault
+from .device import device_name, gpu_fault, release_memory
 from .encoder import EncoderRunner
 from .job import Job, Listener
 from .memory import smallest_scratch
@@ -92,6 +92,7 @@ class Engine:
         finally:
             self._awake.release()
             gc.collect()
+            release_memory()
             mx.clear_streams()  # left to the thread's exit, this can abort an interpreter that is closing
 
     def _load_and_serve(self) -> None:

@@ -13,7 +13,7 @@ from clover_serve.chat.deltas import Delta
 from clover_serve.chat.parser import Ending, OutputParser
 from clover_serve.chat.tokenizer import END_THINK, Detokenizer, Tokenizer
 from clover_serve.core import BlockProgress, Event, Failed, Logprobs, Request, Timings, Tokens
-from clover_serve.frontend.manager import Cancellable, LoadedModel
+from clover_serve.frontend.model import Cancellable, LoadedModel
 from clover_serve.frontend.record import RequestRecord
 from clover_serve.util.errors import CloverError
 

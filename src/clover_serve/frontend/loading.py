@@ -1,4 +1,4 @@
-"""From a model's folders to something that can be served."""
+"""The loader, which makes a `LoadedModel` from a model's folders."""
 
 import logging
 
@@ -6,13 +6,13 @@ from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions
 from clover_serve.engine import Engine
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 
 log = logging.getLogger(__name__)
 
 
-def start_serving(name: str, options: EngineOptions) -> LoadedModel:
-    """The small files come first, so that a fault in one does not cost a load. The caller closes the engine."""
+def load_model(name: str, options: EngineOptions) -> LoadedModel:
+    """The small files come first, so that a fault in one does not cost a load. A manager closes the result."""
     tokenizer = Tokenizer.load(options.model)
     template = ChatTemplate.load(options.model, tokenizer)
     if template is None:

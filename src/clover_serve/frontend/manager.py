@@ -1,92 +1,32 @@
-"""What is being served."""
+"""The model's lifetime, for the server and the Python API alike."""
 
-import logging
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
-from clover_serve.chat.conversation import Conversation
-from clover_serve.chat.images import ImageDecoder
-from clover_serve.chat.recall import ToolRecall
-from clover_serve.chat.template import ChatTemplate, Prompt
-from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.record import RequestRecord
-from clover_serve.util.errors import RequestError, UnavailableError
-
-
-class Cancellable(Protocol):
-    def cancel(self) -> None: ...
-
-
-class EngineClient(Protocol):
-    """The part of the engine that the server uses."""
-
-    @property
-    def info(self) -> EngineInfo: ...
-
-    @property
-    def healthy(self) -> bool: ...
-
-    @property
-    def stats(self) -> EngineStats: ...
-
-    def submit(self, request: Request, listener: Callable[[Event], None]) -> Cancellable: ...
-
-    def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    name: str
-    engine: EngineClient
-    tokenizer: Tokenizer
-    template: ChatTemplate | None
-    controls: ControlsName | None = None  # for requests that name none
-    created: int = field(default_factory=lambda: int(time.time()))
-    recall: ToolRecall = field(default_factory=ToolRecall)
-    pictures: ImageDecoder = field(default_factory=ImageDecoder)
-    warned: set[str] = field(default_factory=set)
-
-    def warn_once(self, log: logging.Logger, message: str) -> None:
-        if message not in self.warned:
-            self.warned.add(message)
-            log.warning("%s", message)
-
-    def render(self, conversation: Conversation) -> Prompt:
-        if self.template is None:
-            raise RequestError(f"{self.name} has no chat template; use /v1/completions.", param="messages")
-        return self.template.encode(conversation, self.engine.info.context, self.engine.info.images)
-
-    def decode_images(self, prompt: Prompt) -> tuple[ImageSpan, ...]:
-        info = self.engine.info
-        if info.images is None or len(prompt.tokens) >= info.context:  # the engine will refuse such a prompt
-            return ()
-        return tuple(
-            ImageSpan(start, self.pictures.decode(image, number, info.images))
-            for number, (start, image) in enumerate(prompt.images, 1)
-        )
-
-    def encode(self, text: str) -> list[int]:
-        self.tokenizer.refuse_if_vast(text, self.engine.info.context)
-        return self.tokenizer.encode(text)
-
-    def check_ids(self, tokens: Sequence[int], param: str) -> None:
-        size = self.engine.info.vocab_size
-        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-            raise RequestError(f"The ids in {param} must be from 0 to {size - 1}.", param=param)
+from clover_serve.util.errors import UnavailableError
 
 
 @dataclass
 class ModelManager:
-    """The server's state. It answers before there is a model, to say that one is loading."""
+    """The owner of the one model in memory. It exists before the model does, to say that one is loading."""
 
     loaded: LoadedModel | None = None
     keep_alive_seconds: float = 10.0  # agents give up on a silent stream
-    observers: list[Callable[[RequestRecord], None]] = field(
-        default_factory=list
-    )  # told of each ended generation
+    # Each is told of every generation that ends.
+    observers: list[Callable[[RequestRecord], None]] = field(default_factory=list)
+
+    def open(self, load: Callable[[], LoadedModel]) -> LoadedModel:
+        """Load a model in place of any that is held, so that two are never in memory together."""
+        self.close()
+        self.loaded = load()
+        return self.loaded
+
+    def close(self) -> None:
+        """End every request with an error, and give the memory back."""
+        if self.loaded:
+            self.loaded.engine.close()
 
     def ready(self) -> LoadedModel:
         if self.loaded is None:

@@ -15,8 +15,8 @@ from clover_serve.api.protocols.openai.chat import ChatBody, whole_message
 from clover_serve.chat.deltas import Content
 from clover_serve.core import BackendName, ControlsName, EngineOptions, Event, Failed, Mode, Precision, Tokens
 from clover_serve.frontend.generation import ChoiceState, GenerationError, ReplyUpdate
-from clover_serve.frontend.loading import start_serving
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.loading import load_model
+from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.request import prepare
 from clover_serve.store.resolve import resolve
 from clover_serve.util.errors import CloverError, RequestError
@@ -45,9 +45,9 @@ class Reply:
 class Model:
     """Made by `load`. Any number of threads may use it at once, and their requests share passes."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
-        self._loaded = loaded
-        self._close = weakref.finalize(self, loaded.engine.close)
+    def __init__(self, manager: ModelManager) -> None:
+        self._loaded = manager.ready()
+        self._close = weakref.finalize(self, manager.close)
 
     def generate(self, prompt: Prompt, **fields: Any) -> Reply:
         """`prompt` is a user's message, or a list of messages. `fields` are those of Chat Completions."""
@@ -125,4 +125,4 @@ def load(
     options = EngineOptions(
         found.model, found.drafter, decode, kernels, dtype, context, kv_bits=kv_bits, controls=controls
     )
-    return Model(start_serving(found.name, options))
+    return Model(ModelManager(load_model(found.name, options)))

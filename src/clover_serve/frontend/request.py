@@ -13,7 +13,7 @@ from clover_serve.chat.parser import ChatParser, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
 from clover_serve.core import ControlsName, ReplyTags, Request, SamplingParams, ThinkingBudget
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.errors import RequestError
 
 log = logging.getLogger(__name__)

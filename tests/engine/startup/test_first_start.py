@@ -64,7 +64,7 @@ def test_only_the_weights_are_wired_once_they_are_read(mac, monkeypatch, flags):
         startup.load(checkpoint, options)
         assert calls == [pytest.approx(before + checkpoint.nbytes, abs=checkpoint.nbytes / 4)] * wired
 
-    monkeypatch.setattr("clover_serve.frontend.loading.start_serving", load)
+    monkeypatch.setattr("clover_serve.frontend.loading.load_model", load)
     serve._load(build_parser().parse_args(["serve", "--model", "demo", *flags]))
     assert (RENEWAL in os.environ) == wired
     limited.assert_called_once_with(9.5 * GB)
@@ -85,7 +85,9 @@ def test_a_verify_is_queued_only_after_the_preview_that_reads_its_caches(monkeyp
     monkeypatch.setattr(mx, "async_eval", noting("queue", mx.async_eval))
     rig.send(ask(text(20), 12, decode="spec", draft_width=width))
     rig.drain()
-    order = [event for event in events if event[1] in ("DraftBlock", "Acceptance")][1:]  # past the first token
+    order = [event for event in events if event[1] in ("DraftBlock", "Acceptance")][
+        1:
+    ]  # past the first token
     cycle = [("queue", "DraftBlock"), ("wait", "DraftBlock"), ("queue", "Acceptance")]
     assert len(order) > 3
     assert order == (cycle * 12)[: len(order)]

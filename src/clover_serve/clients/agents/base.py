@@ -1,4 +1,4 @@
-"""What an agent's file is given, and what it gives back."""
+"""The types that describe a coding agent, and the helpers that the agents' files share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ KEY_VARIABLE = "CLOVER_API_KEY"
 
 @dataclass(frozen=True)
 class ServerDetails:
+    """What an agent must be told of the server and its model."""
+
     url: str  # without /v1
     key: str
     name: str
@@ -33,12 +35,16 @@ class ServerDetails:
 
 @dataclass(frozen=True)
 class AgentCommand:
+    """The arguments and the environment that point an agent at the server."""
+
     arguments: Sequence[str]
     env: Mapping[str, str | None] = field(default_factory=dict)  # None removes a variable
 
 
 @dataclass(frozen=True)
 class Agent:
+    """A coding agent that `launch` can run."""
+
     command: str
     title: str
     install: str

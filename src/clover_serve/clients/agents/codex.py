@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails
 
 
-def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
+def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     settings = {
         "model": MODEL,
         "model_provider": "clover",
-        "model_context_window": target.context,
+        "model_context_window": server.context,
         "model_providers.clover.name": "clover-serve",
-        "model_providers.clover.base_url": f"{target.url}/v1",
+        "model_providers.clover.base_url": f"{server.url}/v1",
         "model_providers.clover.wire_api": "responses",
         "model_providers.clover.env_key": KEY_VARIABLE,
         "web_search": "disabled",  # it runs on OpenAI's servers

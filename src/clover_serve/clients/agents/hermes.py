@@ -24,10 +24,10 @@ model:
 """
 
 
-def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
-    if target.context < _LEAST_CONTEXT:
+def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
+    if server.context < _LEAST_CONTEXT:
         raise CloverError(
-            f"Hermes needs a context of {_LEAST_CONTEXT} tokens, and the server has {target.context}; "
+            f"Hermes needs a context of {_LEAST_CONTEXT} tokens, and the server has {server.context}; "
             "start it with a larger --context, and with --kv-bits 8 if that does not fit."
         )
     folder = own_folder("hermes")
@@ -35,8 +35,8 @@ def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
         settings.write_text(_SETTINGS, encoding="utf-8")
     env = {
         "HERMES_HOME": str(folder),
-        "CLOVER_BASE_URL": f"{target.url}/v1",
-        "CLOVER_CONTEXT": str(target.context),
+        "CLOVER_BASE_URL": f"{server.url}/v1",
+        "CLOVER_CONTEXT": str(server.context),
         "CUSTOM_BASE_URL": None,  # it would win over the settings
     }
     return AgentCommand(arguments, env)

@@ -17,7 +17,7 @@ from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
 
 
-def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
+def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     folder = own_folder("openclaw")
     path = folder / "openclaw.json"
     try:
@@ -26,7 +26,7 @@ def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
         raise CloverError(f"{path} is not plain JSON ({error}); correct it, or remove it.") from error
     settings = {
         "agents": {"defaults": {"model": {"primary": f"clover/{MODEL}"}}},
-        "models": {"providers": {"clover": provider(target, f"${{{KEY_VARIABLE}}}")}},  # it is built on Pi
+        "models": {"providers": {"clover": provider(server, f"${{{KEY_VARIABLE}}}")}},  # it is built on Pi
     }
     defaults = {"agents": {"defaults": {"workspace": str(folder / "workspace")}}}
     with atomic_write(path) as file:

@@ -10,26 +10,26 @@ from clover_serve.util.errors import CloverError
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
 
 
-def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
+def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     model = {
-        "name": target.name,
+        "name": server.name,
         "reasoning": True,
         "tool_call": True,
         "temperature": True,
-        "limit": {"context": target.context, "output": target.max_output},
+        "limit": {"context": server.context, "output": server.max_output},
     }
-    if target.images:
-        model |= {"attachment": True, "modalities": {"input": target.inputs, "output": ["text"]}}
+    if server.images:
+        model |= {"attachment": True, "modalities": {"input": server.inputs, "output": ["text"]}}
     # Each conversation starts with a request for its title, which is not worth thinking about.
     quick = model | {
-        "name": f"{target.name}, not thinking",
+        "name": f"{server.name}, not thinking",
         "reasoning": False,
         "options": {"chat_template_kwargs": {"enable_thinking": False}},
     }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "env": [KEY_VARIABLE],
-        "options": {"baseURL": f"{target.url}/v1"},
+        "options": {"baseURL": f"{server.url}/v1"},
         "models": {MODEL: model, f"{MODEL}-quick": quick},
     }
     settings = {

@@ -7,25 +7,25 @@ from pathlib import Path
 from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails
 
 
-def provider(target: ServerDetails, key: str) -> dict[str, object]:
+def provider(server: ServerDetails, key: str) -> dict[str, object]:
     model = {
         "id": MODEL,
-        "name": target.name,
+        "name": server.name,
         "reasoning": True,
-        "input": target.inputs,
-        "contextWindow": target.context,
-        "maxTokens": target.max_output,
+        "input": server.inputs,
+        "contextWindow": server.context,
+        "maxTokens": server.max_output,
         "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
         "compat": {"thinkingFormat": "qwen-chat-template"},  # without it, `--thinking off` sends nothing
     }
-    return {"baseUrl": f"{target.url}/v1", "api": "openai-completions", "apiKey": key, "models": [model]}
+    return {"baseUrl": f"{server.url}/v1", "api": "openai-completions", "apiKey": key, "models": [model]}
 
 
-def prepare(target: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
+def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     extension = Path(__file__).with_suffix(".js")
     return AgentCommand(
         ["-e", str(extension), "--provider", "clover", "--model", MODEL, *arguments],
-        {"CLOVER_PI_PROVIDER": json.dumps(provider(target, f"${KEY_VARIABLE}"))},
+        {"CLOVER_PI_PROVIDER": json.dumps(provider(server, f"${KEY_VARIABLE}"))},
     )
 
 

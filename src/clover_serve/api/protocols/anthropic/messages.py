@@ -11,7 +11,7 @@ from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.parser import Ending
 from clover_serve.frontend.generation import Generation
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

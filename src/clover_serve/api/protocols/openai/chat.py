@@ -14,7 +14,7 @@ from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning
 from clover_serve.core import MAX_LOGPROBS
 from clover_serve.frontend.generation import Generation, ReplyUpdate
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
 

@@ -12,7 +12,7 @@ from clover_serve.chat.deltas import Content
 from clover_serve.chat.tokenizer import Detokenizer
 from clover_serve.core import MAX_LOGPROBS
 from clover_serve.frontend.generation import ReplyUpdate
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.errors import RequestError
 
 

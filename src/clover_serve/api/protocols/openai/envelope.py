@@ -12,7 +12,7 @@ from clover_serve.api.exchange import Translation, to_json
 from clover_serve.api.protocols.openai.fields import CommonBody
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.generation import Generation, ReplyUpdate
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 
 _DONE = "data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in

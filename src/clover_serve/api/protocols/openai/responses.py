@@ -13,7 +13,7 @@ from clover_serve.api.protocols.openai.items import CUSTOM_PARAMETERS, Responses
 from clover_serve.chat.conversation import Conversation, JsonObject, Tool
 from clover_serve.chat.parser import Ending
 from clover_serve.frontend.generation import Generation
-from clover_serve.frontend.manager import LoadedModel
+from clover_serve.frontend.model import LoadedModel
 
 _UNSUPPORTED = {
     "previous_response_id": (),

@@ -1,0 +1,81 @@
+"""A loaded model: an engine, with the tokenizer and the chat template that turn text into its requests."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from clover_serve.chat.conversation import Conversation
+from clover_serve.chat.images import ImageDecoder
+from clover_serve.chat.recall import ToolRecall
+from clover_serve.chat.template import ChatTemplate, Prompt
+from clover_serve.chat.tokenizer import Tokenizer
+from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request
+from clover_serve.util.errors import RequestError
+
+
+class Cancellable(Protocol):
+    """A request that the engine has accepted."""
+
+    def cancel(self) -> None: ...
+
+
+class EngineClient(Protocol):
+    """The part of the engine that the front end uses."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def healthy(self) -> bool: ...
+
+    @property
+    def stats(self) -> EngineStats: ...
+
+    def submit(self, request: Request, listener: Callable[[Event], None]) -> Cancellable: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A model that is in memory, and what is remembered between its requests."""
+
+    name: str
+    engine: EngineClient
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    controls: ControlsName | None = None  # for requests that name none
+    created: int = field(default_factory=lambda: int(time.time()))
+    recall: ToolRecall = field(default_factory=ToolRecall)
+    image_decoder: ImageDecoder = field(default_factory=ImageDecoder)
+    warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, log: logging.Logger, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            log.warning("%s", message)
+
+    def render(self, conversation: Conversation) -> Prompt:
+        if self.template is None:
+            raise RequestError(f"{self.name} has no chat template; use /v1/completions.", param="messages")
+        return self.template.encode(conversation, self.engine.info.context, self.engine.info.images)
+
+    def decode_images(self, prompt: Prompt) -> tuple[ImageSpan, ...]:
+        info = self.engine.info
+        if info.images is None or len(prompt.tokens) >= info.context:  # the engine will refuse such a prompt
+            return ()
+        return tuple(
+            ImageSpan(start, self.image_decoder.decode(image, number, info.images))
+            for number, (start, image) in enumerate(prompt.images, 1)
+        )
+
+    def encode(self, text: str) -> list[int]:
+        self.tokenizer.refuse_if_vast(text, self.engine.info.context)
+        return self.tokenizer.encode(text)
+
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        size = self.engine.info.vocab_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise RequestError(f"The ids in {param} must be from 0 to {size - 1}.", param=param)
