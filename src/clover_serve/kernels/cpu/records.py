@@ -18,7 +18,7 @@ MAX_MEMORY_DIM = 256
 
 
 class CStruct(ctypes.Structure):
-    """Pointers, then numbers. It keeps the arrays that it points to alive."""
+    """A C struct of pointers, then numbers. It keeps the arrays that it points to alive."""
 
     def __init__(self, addresses: list[Address | None], *numbers: float) -> None:
         super().__init__(*(None if at is None else ctypes.addressof(at) for at in addresses), *numbers)
@@ -31,18 +31,26 @@ def layout(pointers: str, integers: str, floats: str = "") -> list[tuple[str, ty
 
 
 class MatrixRecord(CStruct):
+    """`Matrix` in panel.h."""
+
     _fields_ = layout("weight scales biases row_scales", "experts outputs inputs bits group type")
 
 
 class DeltaRecord(CStruct):
+    """`DeltaWeights` in recurrence.c."""
+
     _fields_ = layout("conv decay_rate dt_bias norm", "taps key_heads key_dim value_heads value_dim", "eps")
 
 
 class PreviewRecord(CStruct):
+    """`PreviewWeights` in recurrence.c."""
+
     _fields_ = layout("conv_right logit_scale history_bias history_c", "taps channels heads history_decay")
 
 
 class HeadRecord(CStruct):
+    """`Heads` in attention.c."""
+
     _fields_ = layout("query_norm key_norm periods", "dim pairs query_heads kv_heads gated", "eps")
 
 

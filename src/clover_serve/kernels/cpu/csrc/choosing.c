@@ -1,6 +1,6 @@
 // Operations that choose: experts from router logits, and tokens from the head's. None sorts a vocabulary.
 #include "pool.h"
-#include "tile.h"
+#include "simd.h"
 
 // ---- The best few
 
@@ -118,7 +118,7 @@ EXPORT int route(
 
 // ---- Tokens
 
-// The arrays of `Chance`.
+// The arrays of `SamplingArrays`.
 typedef struct { float temperature, top_k, top_p, min_p; } Filters;
 typedef struct { float presence, frequency, repetition; } Penalties;
 

@@ -1,7 +1,7 @@
 // `multiply_tile` for NVFP4 and MXFP4. Twice a code's value is a whole number from -12 to 12, so the
 // integer dot products serve here too: a code is unpacked as that number plus LIFT, and each sum starts at
 // minus LIFT times its activations.
-#include "panel.h"
+#include "fp4.h"
 
 #define LIFT 12
 #define HALF (BLOCK / 2)  // the weights of one NVFP4 scale

@@ -1,7 +1,29 @@
 // What tile.c and fp4.c are made of: rounded inputs, panels of weights, and sums in registers.
 #pragma once
 
-#include "tile.h"
+#include "simd.h"
+
+#define TILE (2 * LANES)
+
+// The most inputs of one `multiply_tile`: their sums and values stay in the core's own cache.
+#define MAX_INPUTS 96
+
+// Mirrored in records.py.
+typedef struct {
+    const uint8_t *weight, *scales, *biases;
+    const float *row_scales;  // only FP4 weights have them
+    int experts, out, in;
+    int bits, group;  // 0 for dense weights
+    int type;         // of the scales and biases, or of dense weights
+} Matrix;
+
+typedef struct {
+    long first[2];  // each panel's first row, counted through all experts
+    int rows[2];    // how many of its lanes are real
+} Tile;
+
+// One vector for each panel of a tile.
+typedef vfloat Pair[2];
 
 #define BLOCK 32  // activations that share one scale
 
@@ -100,11 +122,7 @@ INLINE int next_held(int left) { return left <= HELD ? left : left < 2 * HELD ? 
 // Like `multiply_tile` for rounded inputs. Returns false, having done nothing, for a case that it does not serve.
 bool multiply_straight(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums);
 
-// ---- FP4
-
-void start_fp4_sums(Block *blocks, int count);
-
-// Like `multiply_tile`, onto sums of zero.
-void multiply_fp4(
-    const Matrix *matrix, Tile tile, Tile next, const void *const *inputs, int count, bool rounded, Pair *sums
+// sums[i] += the sum over d < depth of columns[d] * inputs[i][offset + d], for float inputs.
+void accumulate_floats(
+    const Pair *columns, int depth, const void *const *inputs, int offset, int count, Pair *sums
 );

@@ -1,3 +1,5 @@
+// The thread pool.
+//
 // A job waits for its items, never for a thread: a worker that is asleep or has lost its core claims nothing
 // and delays nobody.
 #include "pool.h"

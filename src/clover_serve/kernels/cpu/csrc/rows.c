@@ -1,6 +1,6 @@
-// Operations that treat every row alike: conversions, the embedding, norms and DFlash2's convolutions.
+// Operations that treat every row alike: conversions, norms and DFlash2's convolutions.
 #include "pool.h"
-#include "tile.h"
+#include "simd.h"
 
 void load_row(vfloat *row, const void *array, int type, long index, long count) {
     for (long i = 0; i < count; i += LANES) row[i / LANES] = load(array, type, index + i, count - i);
@@ -25,35 +25,6 @@ void rms_norm(vfloat *row, long count, const float *weight, float eps) {
     float scale = 1 / sqrtf(dot(row, row, count) / count + eps);
     for (long i = 0; i < count; i += LANES)
         row[i / LANES] = row[i / LANES] * scale * load(weight, FLOAT32, i, count - i);
-}
-
-static void dequantize_row(float *row, const Matrix *m, long index) {
-    const uint8_t *bytes = m->weight + index * (m->in / 8 * m->bits);
-    for (int first = 0; first < m->in; first += m->group) {
-        long group = (index * m->in + first) / m->group;
-        float scale = load_one(m->scales, m->type, group), bias = load_one(m->biases, m->type, group);
-        for (int column = first; column < first + m->group; column++) {
-            int byte = column * m->bits / 8, shift = column * m->bits % 8;
-            int pair = bytes[byte] | (shift + m->bits > 8 ? bytes[byte + 1] << 8 : 0);
-            row[column] = scale * (pair >> shift & ((1 << m->bits) - 1)) + bias;
-        }
-    }
-}
-
-EXPORT int embed(void *out, int type, const int *ids, int rows, const Matrix *table) {
-    long width = table->in;
-    vfloat row[CEIL_DIV(width, LANES)];
-    for (int i = 0; i < rows; i++) {
-        if (ids[i] < 0 || ids[i] >= table->out) return DECLINED;
-        if (table->row_scales)
-            dequantize_fp4_row((float *)row, table, ids[i]);
-        else if (table->bits)
-            dequantize_row((float *)row, table, ids[i]);
-        else
-            load_row(row, table->weight, table->type, ids[i] * width, width);
-        store_row(out, type, i * width, width, row);
-    }
-    return DONE;
 }
 
 typedef struct {

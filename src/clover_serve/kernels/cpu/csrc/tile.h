@@ -6,29 +6,7 @@
 // adds up its terms from left to right, which makes it independent of how many inputs there are.
 #pragma once
 
-#include "simd.h"
-
-#define TILE (2 * LANES)
-
-// The most inputs of one `multiply_tile`: their sums and values stay in the core's own cache.
-#define MAX_INPUTS 96
-
-// Mirrored in records.py.
-typedef struct {
-    const uint8_t *weight, *scales, *biases;
-    const float *row_scales;  // only FP4 weights have them
-    int experts, out, in;
-    int bits, group;  // 0 for dense weights
-    int type;         // of the scales and biases, or of dense weights
-} Matrix;
-
-typedef struct {
-    long first[2];  // each panel's first row, counted through all experts
-    int rows[2];    // how many of its lanes are real
-} Tile;
-
-// One vector for each panel of a tile.
-typedef vfloat Pair[2];
+#include "panel.h"
 
 // Rows of activations as `multiply_tile` reads them: floats, or blocks rounded to 8 bits.
 typedef struct {
@@ -40,8 +18,6 @@ typedef struct {
 // Only 16-bit activations that meet quantized weights are rounded.
 Inputs prepare_inputs(const void *x, int type, int rows, const Matrix *matrix);
 
-void dequantize_fp4_row(float *row, const Matrix *matrix, long index);
-
 // The two panels that follow row `first`, cut off at row `end`.
 INLINE Tile adjacent_panels(long first, long end) {
     long second = MIN(first + LANES, end);
@@ -51,9 +27,4 @@ INLINE Tile adjacent_panels(long first, long end) {
 // sums[i] = the tile's rows times inputs[i]. Meanwhile `next`, which may be empty, is fetched from memory.
 void multiply_tile(
     const Matrix *matrix, Tile tile, Tile next, const void *const *inputs, int count, bool rounded, Pair *sums
-);
-
-// sums[i] += the sum over d < depth of columns[d] * inputs[i][offset + d], for float inputs.
-void accumulate_floats(
-    const Pair *columns, int depth, const void *const *inputs, int offset, int count, Pair *sums
 );
