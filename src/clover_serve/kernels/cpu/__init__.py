@@ -12,7 +12,7 @@ import os
 from clover_serve.util.errors import CloverError
 
 from ..backend import Backend, Operation
-from . import attention, choosing, dense, recurrence
+from . import attention, dense, recurrence, selection
 from .arrays import NotServedError
 from .build import load_library, usable_instruction_sets
 
@@ -32,11 +32,11 @@ KERNELS: tuple[Operation, ...] = (
     attention.pack_heads,
     attention.attend,
     attention.attend_chunk,
-    choosing.route,
-    choosing.penalize,
-    choosing.draw,
-    choosing.shortlist,
-    choosing.select_chain,
+    selection.route,
+    selection.penalize,
+    selection.draw,
+    selection.shortlist,
+    selection.select_chain,
 )
 
 MAX_THREADS = 1024

@@ -7,7 +7,7 @@ import mlx.core as mx
 from ..operands import HeadWeights
 from ..packed import packed_bits, packed_width
 from .arrays import address, checked, finish, float_type, require, zeros
-from .records import MAX_HEAD_DIM, HeadRecord, head_record
+from .structs import MAX_HEAD_DIM, HeadStruct, head_struct
 
 NO_WINDOW = 2**31 - 1
 
@@ -15,13 +15,13 @@ NO_WINDOW = 2**31 - 1
 def split_heads(
     library: CDLL, projected: mx.array, position: mx.array, heads: HeadWeights
 ) -> tuple[mx.array, mx.array]:
-    record, kind = head_record(heads), float_type(projected, 2)
-    (rows, width), dim = projected.shape, record.dim
+    struct, kind = head_struct(heads), float_type(projected, 2)
+    (rows, width), dim = projected.shape, struct.dim
     require(width == (heads.query_heads * (2 if heads.gated else 1) + 2 * heads.kv_heads) * dim)
     queries = zeros((heads.query_heads, rows, dim), projected.dtype)
     fresh = zeros((1, 2, heads.kv_heads, rows, dim), projected.dtype)
     inputs = (address(projected), kind, rows, 1, checked(position, mx.int32, 1))
-    library.split_heads(address(queries), address(fresh), *inputs, byref(record))
+    library.split_heads(address(queries), address(fresh), *inputs, byref(struct))
     return queries, fresh
 
 
@@ -34,7 +34,7 @@ def split_context(
     kv_heads, odd = divmod(width, 2 * layers * dim)
     require(not odd and 0 < 2 * pairs <= dim <= MAX_HEAD_DIM)
     arrays = [None, checked(key_norms, mx.float32, layers, dim), checked(periods, mx.float32, pairs)]
-    no_queries = HeadRecord(arrays, dim, pairs, 0, kv_heads, False, eps)
+    no_queries = HeadStruct(arrays, dim, pairs, 0, kv_heads, False, eps)
     fresh = zeros((layers, 2, kv_heads, rows, dim), projected.dtype)
     inputs = (address(projected), kind, rows, layers, checked(position, mx.int32, 1))
     library.split_heads(None, address(fresh), *inputs, byref(no_queries))

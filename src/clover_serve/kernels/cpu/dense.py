@@ -6,23 +6,23 @@ import mlx.core as mx
 
 from ..operands import Matrix
 from .arrays import FLOAT_TYPES, MAX_WIDTH, address, checked, finish, float_type, require, zeros
-from .records import matrix_record
+from .structs import matrix_struct
 
 
 def embed(library: CDLL, ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx.array:
-    record, rows = matrix_record(table), ids.size
-    require(rows and table.weight.ndim == 2 and record.inputs <= MAX_WIDTH and dtype in FLOAT_TYPES)
-    out = zeros((rows, record.inputs), dtype)
-    finish(library.embed(address(out), FLOAT_TYPES[dtype], checked(ids, mx.int32, rows), rows, byref(record)))
+    struct, rows = matrix_struct(table), ids.size
+    require(rows and table.weight.ndim == 2 and struct.inputs <= MAX_WIDTH and dtype in FLOAT_TYPES)
+    out = zeros((rows, struct.inputs), dtype)
+    finish(library.embed(address(out), FLOAT_TYPES[dtype], checked(ids, mx.int32, rows), rows, byref(struct)))
     return out
 
 
 def linear(library: CDLL, x: mx.array, matrix: Matrix, gated: bool = False) -> mx.array:
-    record, kind = matrix_record(matrix), float_type(x, 2)
+    struct, kind = matrix_struct(matrix), float_type(x, 2)
     rows, width = x.shape
-    require(width == record.inputs and matrix.weight.ndim == 2 and not (gated and record.outputs % 2))
-    out = zeros((rows, record.outputs // 2 if gated else record.outputs), x.dtype)
-    finish(library.linear(address(out), address(x), kind, rows, byref(record), gated))
+    require(width == struct.inputs and matrix.weight.ndim == 2 and not (gated and struct.outputs % 2))
+    out = zeros((rows, struct.outputs // 2 if gated else struct.outputs), x.dtype)
+    finish(library.linear(address(out), address(x), kind, rows, byref(struct), gated))
     return out
 
 
@@ -33,7 +33,7 @@ def gated_linear(library: CDLL, x: mx.array, gate_up: Matrix) -> mx.array:
 def experts(
     library: CDLL, x: mx.array, ids: mx.array, weights: mx.array, gate_up: Matrix, down: Matrix
 ) -> mx.array:
-    first, second, kind = matrix_record(gate_up), matrix_record(down), float_type(x, 2)
+    first, second, kind = matrix_struct(gate_up), matrix_struct(down), float_type(x, 2)
     rows, width = x.shape
     require(width == first.inputs and first.outputs == 2 * second.inputs and first.experts == second.experts)
     slots = ids.size // rows

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ..operands import TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
 from .arrays import address, checked, finish, float_type, require, zeros
-from .records import delta_record, preview_record
+from .structs import delta_struct, preview_struct
 
 
 def delta_step(
@@ -39,10 +39,10 @@ def delta_preview(
     weights: DeltaWeights,
     preview: PreviewWeights,
 ) -> mx.array:
-    record = preview_record(preview)
-    require(record.channels == weights.channels and record.heads == weights.value_heads)
+    struct = preview_struct(preview)
+    require(struct.channels == weights.channels and struct.heads == weights.value_heads)
     out, inputs = operands(projected, state, kept, weights)
-    finish(library.delta(address(out), None, None, *inputs, byref(record), False))
+    finish(library.delta(address(out), None, None, *inputs, byref(struct), False))
     return out
 
 
@@ -50,10 +50,10 @@ def operands(
     projected: mx.array, state: Recurrent, kept: mx.array, weights: DeltaWeights
 ) -> tuple[mx.array, tuple[object, ...]]:
     """An output to fill, and the arguments that the operations share."""
-    record, kind, dtype = delta_record(weights), float_type(projected, 2), projected.dtype
+    struct, kind, dtype = delta_struct(weights), float_type(projected, 2), projected.dtype
     (rows, width), columns, history = projected.shape, weights.tape_columns, weights.history
     values, room = weights.value_heads * weights.value_dim, state.tape.size // columns - history
     require(width == columns + values)
     memory = checked(state.memory, mx.float32, weights.value_heads, weights.value_dim, weights.key_dim)
     tape = (checked(state.tape, dtype, history + room, columns), room, checked(kept, mx.int32, 1))
-    return zeros((rows, values), dtype), (address(projected), kind, rows, memory, *tape, byref(record))
+    return zeros((rows, values), dtype), (address(projected), kind, rows, memory, *tape, byref(struct))

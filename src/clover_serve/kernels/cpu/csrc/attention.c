@@ -9,7 +9,7 @@
 #define KEY_BLOCK 64
 #define KEY_SPAN 512  // a few rows share out their keys between threads in spans of this many
 
-// Mirrored in records.py.
+// Mirrored in structs.py.
 typedef struct {
     const float *query_norm, *key_norm, *periods;
     int dim, pairs, query_heads, kv_heads, gated;
@@ -82,16 +82,16 @@ typedef struct {
 
 // Writes one head of one row from its spans' partial results.
 static void join_head(const Attention *a, long row, long head, const float *partials) {
-    float highest = -INFINITY, total = 0, shares[a->spans];
+    float highest = -INFINITY, total = 0, probs[a->spans];
     for (int span = 0; span < a->spans; span++) highest = MAX(highest, partials[span * PARTIAL(a)]);
     for (int span = 0; span < a->spans; span++) {
-        shares[span] = expf(partials[span * PARTIAL(a)] - highest);
-        total += shares[span] * partials[span * PARTIAL(a) + 1];
+        probs[span] = expf(partials[span * PARTIAL(a)] - highest);
+        total += probs[span] * partials[span * PARTIAL(a) + 1];
     }
     for (int i = 0, left = a->dim; left > 0; i += LANES, left -= LANES) {
         vfloat sum = {0};
         for (int span = 0; span < a->spans; span++)
-            sum += shares[span] * load(partials, FLOAT32, span * PARTIAL(a) + 2 + i, left);
+            sum += probs[span] * load(partials, FLOAT32, span * PARTIAL(a) + 2 + i, left);
         sum /= total;
         long gate = row * a->gate_width + (2 * head + 1) * a->dim + i;
         if (a->gates) sum *= sigmoid(load(a->gates, a->type, gate, left));
@@ -133,7 +133,7 @@ INLINE int end_seen(const Attention *a, int row) {
 
 // Turns one query's scores into weights, of which keys `from` to `to` are visible, and updates its highest
 // score and total. Returns the factor by which its earlier sums shrink.
-static float weigh(
+static float softmax_block(
     vfloat scores[KEY_BLOCK / LANES], int from, int to, float scale, float *highest, float *total
 ) {
     vint lane;
@@ -186,7 +186,7 @@ static void attend_item(const void *job, int item, int next) {
         }
         for (int i = 0; i < count; i++) {
             int row = (start + i) / repeats, from = first_seen(a, row) - first, to = end_seen(a, row) - first;
-            float shrink = weigh(weights[i], from, to, 1 / sqrtf(dim), &highest[i], &total[i]);
+            float shrink = softmax_block(weights[i], from, to, 1 / sqrtf(dim), &highest[i], &total[i]);
             for (int tile = 0; tile < tiles && shrink != 1; tile++)
                 sums[tile][i][0] *= shrink, sums[tile][i][1] *= shrink;
         }

@@ -1,20 +1,20 @@
 // `multiply_tile` for NVFP4 and MXFP4. Twice a code's value is a whole number from -12 to 12, so the
-// integer dot products serve here too: a code is unpacked as that number plus LIFT, and each sum starts at
-// minus LIFT times its activations.
+// integer dot products serve here too: a code is unpacked as that number plus FP4_BIAS, and each sum starts at
+// minus FP4_BIAS times its activations.
 #include "fp4.h"
 
-#define LIFT 12
+#define FP4_BIAS 12
 #define HALF (BLOCK / 2)  // the weights of one NVFP4 scale
 #define SPAN 8            // blocks that are unpacked together
 
-static const uint8_t LIFTED[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+static const uint8_t FP4_BIASED[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 void start_fp4_sums(Block *blocks, int count) {
     for (Block *block = blocks; block < blocks + count; block++)
         for (int half = 0; half < 2; half++) {
             int sum = 0;
             for (int i = 0; i < HALF; i++) sum += ((const int8_t *)block->codes)[half * HALF + i];
-            block->starts[half] = -LIFT * sum;
+            block->starts[half] = -FP4_BIAS * sum;
         }
 }
 
@@ -30,7 +30,7 @@ void dequantize_fp4_row(float *row, const Matrix *m, long index) {
     for (int first = 0; first < m->in; first += m->group) {
         float scale = half_scale((vword){scales[first / m->group]}, m->group)[0];
         for (int column = first; column < first + m->group; column++)
-            row[column] = (LIFTED[bytes[column / 2] >> 4 * (column % 2) & 15] - LIFT) * scale * row_scale;
+            row[column] = (FP4_BIASED[bytes[column / 2] >> 4 * (column % 2) & 15] - FP4_BIAS) * scale * row_scale;
     }
 }
 
@@ -52,7 +52,7 @@ INLINE void unpack_side(Span *span, int side, Panel codes, Panel scales, int gro
         if (block % 2 == 0) prefetch_step(ahead);
         read_words(words, &codes, (span->first + block) * (BLOCK / 2));
         UNROLL for (int part = 0; part < BLOCK / 4; part++)
-            span->codes[block][part][side] = look_up(LIFTED, words[part / 2] >> 4 * (part % 2) & 0x0F0F0F0F);
+            span->codes[block][part][side] = look_up(FP4_BIASED, words[part / 2] >> 4 * (part % 2) & 0x0F0F0F0F);
     }
 }
 
@@ -85,7 +85,7 @@ static void add_dequantized(const Span *span, const void *const *inputs, int cou
     for (int block = 0; block < span->blocks; block++) {
         for (int place = 0; place < BLOCK; place++)
             for (int side = 0; side < 2; side++) {
-                vint codes = (vint)(span->codes[block][place / 4][side] >> 8 * (place % 4) & 0xFF) - LIFT;
+                vint codes = (vint)(span->codes[block][place / 4][side] >> 8 * (place % 4) & 0xFF) - FP4_BIAS;
                 vfloat scale = span->scales[block][place / HALF][side];
                 columns[four_bit_column(place)][side] = __builtin_convertvector(codes, vfloat) * scale;
             }

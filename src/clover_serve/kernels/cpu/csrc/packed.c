@@ -30,7 +30,7 @@ static void pack_row(uint32_t *row, const float *x, int dim, int bits) {
         for (int i = first; i < first + GROUP_CODES; i++) least = MIN(least, x[i]), most = MAX(most, x[i]);
         Word bias = outwards(least), scale = outwards((most - bias.number) * (1 / top));
         for (int i = first; i < first + GROUP_CODES && scale.number > 0; i++) {
-            float code = (x[i] - bias.number) / scale.number + ROUNDER - ROUNDER;
+            float code = (x[i] - bias.number) / scale.number + MAGIC - MAGIC;
             row[i * bits / 32] |= (uint32_t)MIN(code, top) << i * bits % 32;
         }
         row[dim * bits / 32 + first / GROUP_CODES] = bias.bits | scale.bits >> 16;

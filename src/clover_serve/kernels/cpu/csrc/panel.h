@@ -8,7 +8,7 @@
 // The most inputs of one `multiply_tile`: their sums and values stay in the core's own cache.
 #define MAX_INPUTS 96
 
-// Mirrored in records.py.
+// Mirrored in structs.py.
 typedef struct {
     const uint8_t *weight, *scales, *biases;
     const float *row_scales;  // only FP4 weights have them
@@ -120,7 +120,7 @@ INLINE int next_held(int left) { return left <= HELD ? left : left < 2 * HELD ? 
 #define EACH_SUM EACH_INPUT UNROLL for (int side = 0; side < 2; side++)
 
 // Like `multiply_tile` for rounded inputs. Returns false, having done nothing, for a case that it does not serve.
-bool multiply_straight(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums);
+bool multiply_gemv(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums);
 
 // sums[i] += the sum over d < depth of columns[d] * inputs[i][offset + d], for float inputs.
 void accumulate_floats(

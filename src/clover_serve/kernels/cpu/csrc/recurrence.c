@@ -5,10 +5,10 @@
 #include "pool.h"
 #include "tile.h"
 
-#define MAX_DIM 256  // as in records.py
+#define MAX_DIM 256  // as in structs.py
 #define ROW_BLOCK 32
 
-// Both mirrored in records.py.
+// Both mirrored in structs.py.
 typedef struct {
     const float *conv, *decay_rate, *dt_bias, *norm;
     int taps, key_heads, key_dim, value_heads, value_dim;
@@ -60,7 +60,7 @@ static void convolve(vfloat *out, const Delta *d, int row, int ahead, long first
     for (int i = 0; i < CEIL_DIV(count, LANES); i++) out[i] = silu(out[i]);
 }
 
-static void make_unit(vfloat *x, int count) {
+static void l2_normalize(vfloat *x, int count) {
     float scale = 1 / sqrtf(dot(x, x, count) + 1e-6f);
     for (int i = 0; i < CEIL_DIV(count, LANES); i++) x[i] *= scale;
 }
@@ -78,8 +78,8 @@ static void prepare(Row *r, const Delta *d, int head, int row, int ahead) {
     prefetch(later, (d->channels + head) * size);
     prefetch(later, (d->channels + w->value_heads + head) * size);
 
-    convolve(r->q, d, row, ahead, q, w->key_dim), make_unit(r->q, w->key_dim);
-    convolve(r->k, d, row, ahead, k, w->key_dim), make_unit(r->k, w->key_dim);
+    convolve(r->q, d, row, ahead, q, w->key_dim), l2_normalize(r->q, w->key_dim);
+    convolve(r->k, d, row, ahead, k, w->key_dim), l2_normalize(r->k, w->key_dim);
     convolve(r->v, d, row, ahead, v, w->value_dim);
     float b = load_one(sequence_row(d, row), d->type, d->channels + head);
     float a = load_one(sequence_row(d, row), d->type, d->channels + w->value_heads + head) + w->dt_bias[head];
@@ -173,21 +173,21 @@ static void preview_rows(const Delta *d, int head, const Pair *memory, Row *rows
     const PreviewWeights *p = d->preview;
     int count = d->rows, key_dim = d->w.key_dim;
     for (int t = 0; t < count; t++) prepare(&rows[t], d, head, d->kept + t, MIN(p->taps, count - 1 - t));
-    float slot = p->history_bias[head] + p->history_c[head] * logf(count / 32.0f), shares[ROW_BLOCK];
+    float slot = p->history_bias[head] + p->history_c[head] * logf(count / 32.0f), probs[ROW_BLOCK];
     for (int t = 0; t < count; t++) {
         float highest = slot;
         for (int s = 0; s < count; s++) {
-            shares[s] = p->logit_scale[head] * dot(rows[t].q, rows[s].k, key_dim);
-            highest = MAX(highest, shares[s]);
+            probs[s] = p->logit_scale[head] * dot(rows[t].q, rows[s].k, key_dim);
+            highest = MAX(highest, probs[s]);
         }
         float history = expf(slot - highest), total = history;
-        for (int s = 0; s < count; s++) total += shares[s] = expf(shares[s] - highest);
+        for (int s = 0; s < count; s++) total += probs[s] = expf(probs[s] - highest);
         history *= (p->history_decay ? rows[t].decay : 1) / sqrtf(key_dim);
         for (int index = 0; index < CEIL_DIV(d->w.value_dim, TILE); index++)
             recall(&rows[t].out[2 * index], memory + index * key_dim, rows[t].q, key_dim);
         for (int index = 0; index < CEIL_DIV(d->w.value_dim, LANES); index++) {
             vfloat sum = history * rows[t].out[index];
-            for (int s = 0; s < count; s++) sum = mul_add(splat(shares[s]), rows[s].v[index], sum);
+            for (int s = 0; s < count; s++) sum = mul_add(splat(probs[s]), rows[s].v[index], sum);
             rows[t].out[index] = sum / total;
         }
         write_output(d, head, t, rows[t].out);

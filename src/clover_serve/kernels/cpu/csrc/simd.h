@@ -95,13 +95,13 @@ INLINE float lane_max(vfloat v) {
 }
 
 // 1.5 * 2^23. Near this number a float's last bit is worth 1, so its low bits are an integer.
-#define ROUNDER 12582912.0f
-#define ROUNDER_BITS 0x4B400000
+#define MAGIC 12582912.0f
+#define MAGIC_BITS 0x4B400000
 
 // Good to a few units in the last place. Exactly 0 below -87.
 INLINE vfloat vector_exp(vfloat x) {
     x = choose(x > 88.0f, splat(88.0f), x);
-    vfloat rounded = mul_add(x, splat(1.44269504f), splat(ROUNDER)), twos = rounded - ROUNDER;
+    vfloat rounded = mul_add(x, splat(1.44269504f), splat(MAGIC)), twos = rounded - MAGIC;
     // ln 2 comes in two parts, the first short enough for an exact product.
     vfloat rest = mul_add(twos, splat(2.12194440e-4f), mul_add(twos, splat(-0.693359375f), x));
     static const float taylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
@@ -280,11 +280,11 @@ INLINE vword look_up(const uint8_t table[16], vword bytes) {
 //
 // `dots_add` multiplies each lane's 4 unsigned bytes by the 4 signed bytes of `x`. After at most 8 of them,
 // `dots_scaled` gives each lane's total times `scale`. `small` promises that the sums fit in 16 bits, as with
-// codes below 16. `offset` is -ROUNDER * scale, and must be exact.
+// codes below 16. `offset` is -MAGIC * scale, and must be exact.
 
 #ifdef __AVX512VNNI__
-// Sums that start at ROUNDER's bits are floats already, which saves converting them.
-INLINE vint dots_start(void) { return (vint){0} + ROUNDER_BITS; }
+// Sums that start at MAGIC's bits are floats already, which saves converting them.
+INLINE vint dots_start(void) { return (vint){0} + MAGIC_BITS; }
 INLINE vint small_dots_from(int16_t start) { return dots_start() + start; }
 
 INLINE vint dots_add(vint sums, vword codes, vint x, bool small) {

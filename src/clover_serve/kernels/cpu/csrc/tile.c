@@ -39,13 +39,13 @@ static void round_row(Block *blocks, const void *x, int type, long start, const 
         vfloat sum = {0};
         UNROLL for (int i = 0; i < BLOCK; i += LANES) {
             vfloat values = load(x, type, start + block * BLOCK + i, LANES);
-            vfloat rounded = mul_add(values, splat(inverse), splat(ROUNDER));
+            vfloat rounded = mul_add(values, splat(inverse), splat(MAGIC));
             quad codes = low_bytes((vword)rounded);
             memcpy(&blocks[block].codes[i / 4], &codes, LANES);
-            sum += rounded - ROUNDER;
+            sum += rounded - MAGIC;
         }
         group_sum = (block & (group_blocks - 1) ? group_sum : 0) + lane_sum(sum) * scale;
-        blocks[block].offset = -ROUNDER * scale, blocks[block].group_sum = group_sum;
+        blocks[block].offset = -MAGIC * scale, blocks[block].group_sum = group_sum;
     }
     if (matrix->bits == 4)
         for (long block = 0; block < count; block++)
@@ -240,7 +240,7 @@ static void multiply_dense(
 void multiply_tile(
     const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, bool rounded, Pair *sums
 ) {
-    if (rounded && multiply_straight(m, tile, next, inputs, count, sums)) return;
+    if (rounded && multiply_gemv(m, tile, next, inputs, count, sums)) return;
     memset(sums, 0, count * sizeof(Pair));
     if (!m->bits) {
         multiply_dense(m, tile, next, inputs, count, sums);

@@ -1,4 +1,4 @@
-"""Operations that choose experts or tokens."""
+"""Top-k selection and sampling, of experts and of tokens."""
 
 from ctypes import CDLL, byref, c_float
 
@@ -86,9 +86,9 @@ def select_chain(
     logit_kind, hidden_kind, book_kind = float_type(logits, 2), float_type(hidden, 2), float_type(book, 2)
     (drafts, candidates), (tokens, rank) = logits.shape, book.shape
     require(max(candidates, rank) <= MAX_CHOICES and hidden.shape == (drafts, rank))
-    chain, shares = zeros((drafts + 1,), mx.int32), zeros((drafts,), mx.float32)
+    chain, probs = zeros((drafts + 1,), mx.int32), zeros((drafts,), mx.float32)
     status = library.select_chain(
-        *(address(chain), address(shares), checked(anchor, mx.int32, 1)),
+        *(address(chain), address(probs), checked(anchor, mx.int32, 1)),
         *(checked(columns, mx.int32, drafts, candidates), address(logits), logit_kind, drafts, candidates),
         *(
             checked(vocabulary, mx.int32, vocabulary.size),
@@ -103,4 +103,4 @@ def select_chain(
         checked(sampling.seed, mx.uint32, 2),
     )
     finish(status)
-    return chain, shares
+    return chain, probs

@@ -1,4 +1,4 @@
-// Decoding's usual product: a few rounded inputs, and 4-bit weights in groups of 64 with bfloat16 scales.
+// The matrix-vector product of decoding: a few rounded inputs, and 4-bit weights in groups of 64.
 //
 // With so few inputs, storing the unpacked codes costs more than using them. Here they go straight from memory
 // into the products. The sums are those of tile.c, to the bit.
@@ -57,7 +57,7 @@ INLINE void multiply_panel(
     EACH_INPUT sums[i][side] = total[i];
 }
 
-bool multiply_straight(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums) {
+bool multiply_gemv(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums) {
     bool usual = m->bits == 4 && m->group == 2 * BLOCK && m->type == BFLOAT16 && !m->row_scales;
     bool whole = m->in % (SPAN * 2 * BLOCK) == 0 && tile.rows[0] == LANES && tile.rows[1] == LANES;
     // It pays with AVX2. With AVX-512, tile.c is as fast.

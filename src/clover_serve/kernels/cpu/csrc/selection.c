@@ -1,8 +1,8 @@
-// Operations that choose: experts from router logits, and tokens from the head's. None sorts a vocabulary.
+// Top-k selection and sampling: experts from router logits, and tokens from the head's. None sorts a vocabulary.
 #include "pool.h"
 #include "simd.h"
 
-// ---- The best few
+// ---- Top-k
 
 // Integers in the same order as the floats, and back.
 INLINE uint32_t ordered(float x) {
@@ -36,7 +36,7 @@ static void sift(Rank *heap, long size, long place, Rank rank) {
 }
 
 // The `wanted` best of `count` scores, best first. Nearly all scores are passed over with one comparison.
-static void find_best(Rank *best, int wanted, const float *scores, int count) {
+static void top_k_of(Rank *best, int wanted, const float *scores, int count) {
     for (int i = wanted - 1; i >= 0; i--) sift(best, wanted, i, rank_of(scores[i], i));
     float lowest = score_of(best[0]);
     for (int i = wanted; i < count; i++) {
@@ -59,7 +59,7 @@ EXPORT int shortlist(
     int status = scores && best ? DONE : DECLINED;
     for (long row = 0; row < rows && status == DONE; row++) {
         load_row(scores, logits, type, row * width, width);
-        find_best(best, count, (float *)scores, width);
+        top_k_of(best, count, (float *)scores, width);
         for (int i = 0; i < count; i++) *columns++ = index_of(best[i]), *chosen++ = score_of(best[i]);
     }
     free(scores), free(best);
@@ -68,9 +68,9 @@ EXPORT int shortlist(
 
 // ---- Experts
 
-// Sets `barred` to 0 for the experts of the coreset, and to -inf for the others.
+// Sets `mask` to 0 for the experts of the coreset, and to -inf for the others.
 static void find_coreset(
-    float *barred, const void *logits, int type, int rows, int width, int count, int top_k, float top_p
+    float *mask, const void *logits, int type, int rows, int width, int count, int top_k, float top_p
 ) {
     vfloat row_scores[CEIL_DIV(count, LANES)];
     float *scores = (float *)row_scores, mass[count], total = 0, before = 0;
@@ -78,15 +78,15 @@ static void find_coreset(
     memset(mass, 0, sizeof mass);
     for (long row = 0; row < rows; row++) {
         load_row(row_scores, logits, type, row * width, count);
-        find_best(best, top_k, scores, count);
+        top_k_of(best, top_k, scores, count);
         float sum = 0;
         for (int i = 0; i < count; i++) sum += scores[i] = expf(scores[i] - score_of(best[0]));
         for (int i = 0; i < top_k; i++) mass[index_of(best[i])] += scores[index_of(best[i])] / sum;
     }
     for (int i = 0; i < count; i++) total += mass[i];
-    find_best(best, count, mass, count);
+    top_k_of(best, count, mass, count);
     for (int i = 0; i < count; before += score_of(best[i++]) / total)
-        barred[index_of(best[i])] = before < top_p ? 0 : -INFINITY;
+        mask[index_of(best[i])] = before < top_p ? 0 : -INFINITY;
 }
 
 // `ids` and `weights` arrive as zeros, which is what a dead row keeps.
@@ -94,15 +94,15 @@ EXPORT int route(
     int *ids, float *weights, const void *logits, int type, int rows, int width, const int *live, int count,
     int top_k, int shared, const float *top_p
 ) {
-    vfloat scores[CEIL_DIV(count, LANES)], barred[CEIL_DIV(count, LANES)];
+    vfloat scores[CEIL_DIV(count, LANES)], mask[CEIL_DIV(count, LANES)];
     Rank best[top_k];
-    memset(barred, 0, sizeof barred);
-    if (top_p) find_coreset((float *)barred, logits, type, rows, width, count, top_k, *top_p);
+    memset(mask, 0, sizeof mask);
+    if (top_p) find_coreset((float *)mask, logits, type, rows, width, count, top_k, *top_p);
     int slots = top_k + shared, alive = live ? MIN(*live, rows) : rows;
     for (long row = 0; row < alive; row++, ids += slots, weights += slots) {
         load_row(scores, logits, type, row * width, count);
-        for (int i = 0; i < CEIL_DIV(count, LANES); i++) scores[i] += barred[i];
-        find_best(best, top_k, (float *)scores, count);
+        for (int i = 0; i < CEIL_DIV(count, LANES); i++) scores[i] += mask[i];
+        top_k_of(best, top_k, (float *)scores, count);
         float sum = 0;
         for (int i = 0; i < top_k; i++) {
             ids[i] = score_of(best[i]) > -INFINITY ? index_of(best[i]) : 0;
@@ -187,7 +187,7 @@ static float lowest_allowed(const float *logits, int width, Filters f, vfloat *s
     bool top_k = f.top_k >= 1 && f.top_k < width;
     int wanted = top_k ? f.top_k : 1, count = 0;
     Rank *best = (Rank *)scratch;
-    find_best(best, wanted, logits, width);
+    top_k_of(best, wanted, logits, width);
     float highest = score_of(best[0]), lowest = top_k ? score_of(best[wanted - 1]) : -INFINITY;
 
     if (f.top_p < 1) {
@@ -226,7 +226,7 @@ static void draw_row(const void *job, int row, int next) {
     const float *logits = d->logits + (long)row * d->width;
     if (!d->filters) {
         Rank best;
-        find_best(&best, 1, logits, d->width);
+        top_k_of(&best, 1, logits, d->width);
         d->tokens[row] = index_of(best);
         return;
     }
@@ -258,7 +258,7 @@ EXPORT int draw(
 
 // `tokens` is how many the codebooks and `counts` all cover.
 EXPORT int select_chain(
-    int *chain, float *shares, const int *anchor, const int *columns, const void *logits, int logit_type,
+    int *chain, float *probs, const int *anchor, const int *columns, const void *logits, int logit_type,
     int drafts, int candidates, const int *vocabulary, int vocabulary_size, const void *hidden,
     int hidden_type, int rank, const void *predecessor, const void *successor, int type, int tokens,
     const int *counts, const int *position, const Filters *filters, const Penalties *penalties,
@@ -282,10 +282,10 @@ EXPORT int select_chain(
             scores[i] = score + filters->temperature * noise;
         }
         Rank best;
-        find_best(&best, 1, scores, candidates);
+        top_k_of(&best, 1, scores, candidates);
         float sum = 0;
         for (int i = 0; i < candidates; i++) sum += expf(scores[i] - score_of(best));
-        chain[row + 1] = vocabulary[columns[index_of(best)]], shares[row] = 1 / sum;
+        chain[row + 1] = vocabulary[columns[index_of(best)]], probs[row] = 1 / sum;
     }
     return DONE;
 }
