@@ -21,11 +21,18 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 Tensors = dict[str, mx.array]
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+)
 STREAM_SCALE, QK_SCALE = 2.0**10, 2.0**-10
 DELTA_HEADS, DELTA_DIM = 2, 64
 MASK_TOKEN = 16  # <empty_output>, which chat never uses
@@ -42,7 +49,8 @@ FAULTS = ("rope-base", "norms", "gate-up")
 
 def download() -> Path:
     """SmolLM2's folder in the Hugging Face cache (270 MB). Raises OSError if it cannot be had."""
-    return Path(snapshot_download(REPO, allow_patterns=["*.json", "model.safetensors"]))
+    paths = [hf_hub_download(REPO, name) for name in FILES]  # by name, as not every mirror lists a repository
+    return Path(paths[0]).parent
 
 
 def write(source: Path, out: Path, clover_controls: bool = False, fault: str | None = None) -> None:
