@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from clover_serve.core import BlockProgress
 from clover_serve.decoding.speculative.policy import WidthPolicy
@@ -92,6 +92,20 @@ def test_under_pressure_a_request_is_preempted_and_its_reply_is_unchanged(model,
         assert rig.scheduler.stats.preemptions > 0
 
 
+def test_the_prefix_cache_gives_way_before_a_running_requests_keys_and_values_grow():
+    rig = Rig()
+    rig.run(ask(text(100, 1), 1))
+    call = rig.send(ask(text(180), 90, decode="causal"))
+    rig.step(3)
+    before = rig.cache.nbytes
+    object.__setattr__(
+        rig.plan, "sequences", rig.scheduler.stats.live_bytes + before + 200 * rig.plan.footprint.token
+    )
+    while len(call.tokens) < 85:
+        rig.step()
+    assert rig.cache.nbytes < before
+
+
 def test_keys_and_values_are_not_copied_from_step_to_step():
     rig, addresses = Rig(), set()
     calls = [rig.send(ask(text(9, seed), 30, decode="causal")) for seed in (1, 2)]
@@ -114,7 +128,10 @@ def test_diffusion_reports_its_blocks_progress_only_if_asked():
 
 
 class Traffic(RuleBasedStateMachine):
-    """Arrivals, follow-ups, cancellations, evictions, preemptions and restarts, in any order."""
+    """Arrivals, follow-ups, cancellations, evictions, preemptions and restarts, in any order.
+
+    The rig checks the budget after each pass.
+    """
 
     @initialize(
         model=st.sampled_from(list(MODES)), sequences=st.sampled_from([1, 1.6, 4]), pipelined=st.booleans()
@@ -158,13 +175,6 @@ class Traffic(RuleBasedStateMachine):
             call.job.cancel()
         self.rig.close()
         self.rig = self.boot()
-
-    @invariant()
-    def the_budget_holds_for_the_next_pass(self):
-        self.rig.scheduler._make_room()
-        self.rig.scheduler._publish()
-        stats = self.rig.scheduler.stats
-        assert stats.live_bytes + stats.cached_bytes <= stats.budget_bytes
 
     def teardown(self):
         if not hasattr(self, "rig"):

@@ -84,6 +84,19 @@ class Rig:
             if self.disk:
                 self.disk.work()
             assert self.cache.nbytes == sum(node.nbytes for node in self.cache.nodes())
+            assert self.held_bytes() <= self.plan.sequences
+
+    def held_bytes(self):
+        """Counted from the arrays themselves, and not from the scheduler's accounts."""
+        held = sum(node.nbytes for node in self.cache.nodes())
+        for seq in (job.seq for job in self.scheduler.running):
+            held += sum(cache.nbytes for cache in seq.state.caches) + sum(
+                point.nbytes for point in seq.points
+            )
+            held += 2 * sum(
+                array.nbytes for layer in seq.state.recurrent for array in layer
+            )  # before and after
+        return held
 
     def drain(self):
         while self.scheduler.running or self.scheduler.queued:

@@ -93,6 +93,8 @@ def seed_words(*address: int) -> mx.array:
 
 
 class Controls:
+    """The logits processor: it applies the penalties and bonuses, as each kind of pass needs them."""
+
     def __init__(self, kernels: Kernels, defaults: GenerationConfig, mask_id: int | None) -> None:
         self.kernels = kernels
         self.think_end_id = defaults.think_end_id

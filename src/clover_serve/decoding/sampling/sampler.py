@@ -1,4 +1,4 @@
-"""Draws tokens and judges drafts, on the device. The methods are pure, so that they can be compiled."""
+"""The sampler: it draws tokens and accepts drafts, on the device."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,6 +22,8 @@ class Chain(NamedTuple):
 
 
 class Acceptance(NamedTuple):
+    """What a verify adds to the reply."""
+
     tokens: mx.array  # int32 [rows]; the first `size` continue the reply
     size: mx.array  # int32 [1]: the accepted drafts, and one token of the target's own
     anchor: mx.array  # int32 [1]: that last token
@@ -29,10 +31,12 @@ class Acceptance(NamedTuple):
 
 
 Rule = Callable[[mx.array, Chain, mx.array, mx.array, SamplingMetadata], Acceptance]
-"""Takes a verify's logits and chain, the anchor's position, the reply's counts and its steering."""
+"""Takes a verify's logits and chain, the anchor's position, the reply's counts and its sampling metadata."""
 
 
 class Sampler:
+    """The acceptance rules, for all sequences. Each is pure, so that it can be compiled."""
+
     def __init__(self, kernels: Kernels, controls: Controls) -> None:
         self.kernels = kernels
         self.controls = controls
