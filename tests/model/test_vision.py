@@ -8,12 +8,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from clover_serve.api.protocols.openai.messages import History
 from clover_serve.chat.images import ImageDecoder, grid
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions, ImageRules, ImageSpan
 from clover_serve.engine import Engine
+from clover_serve.frontend.inputs.messages import History
 from clover_serve.model.positions import lag_at, positions
 from clover_serve.model.vision import cut_patches, pixel_values
 from clover_serve.util.errors import CloverError

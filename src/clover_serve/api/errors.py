@@ -8,9 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clover_serve.api.exchange import json_response
-from clover_serve.api.protocols.fields import first_fault
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.generation import GenerationError
+from clover_serve.frontend.inputs.fields import first_fault
 from clover_serve.util.errors import BusyError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)

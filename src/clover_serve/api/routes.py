@@ -7,16 +7,24 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from clover_serve.api import replies
 from clover_serve.api.errors import is_anthropic
 from clover_serve.api.exchange import Translation, answer, compute, json_response
+from clover_serve.api.protocols.anthropic import replies as anthropic
 from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
 from clover_serve.api.protocols.anthropic.messages import Messages, count_tokens
+from clover_serve.api.protocols.openai import replies as openai
 from clover_serve.api.protocols.openai.chat import ChatBody, ChatCompletion
 from clover_serve.api.protocols.openai.completions import Completion, CompletionBody
 from clover_serve.api.protocols.openai.items import ResponsesBody
 from clover_serve.api.protocols.openai.responses import Responses
-from clover_serve.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from clover_serve.api.protocols.tokens import (
+    DetokenizeBody,
+    Detokenized,
+    TokenizeBody,
+    Tokenized,
+    detokenize,
+    tokenize,
+)
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES
 from clover_serve.frontend.manager import ModelManager
@@ -25,15 +33,15 @@ from clover_serve.frontend.model import LoadedModel
 Shape = type[BaseModel]
 
 _GENERATING: list[tuple[str, str, Shape, Shape, type[Translation]]] = [
-    ("/v1/chat/completions", "OpenAI Chat Completions", ChatBody, replies.ChatCompletion, ChatCompletion),
-    ("/v1/completions", "OpenAI Completions", CompletionBody, replies.Completion, Completion),
-    ("/v1/responses", "OpenAI Responses", ResponsesBody, replies.Response, Responses),
-    ("/v1/messages", "Anthropic Messages", MessagesBody, replies.Message, Messages),
+    ("/v1/chat/completions", "OpenAI Chat Completions", ChatBody, openai.ChatCompletion, ChatCompletion),
+    ("/v1/completions", "OpenAI Completions", CompletionBody, openai.Completion, Completion),
+    ("/v1/responses", "OpenAI Responses", ResponsesBody, openai.Response, Responses),
+    ("/v1/messages", "Anthropic Messages", MessagesBody, anthropic.Message, Messages),
 ]
 _COMPUTING: list[tuple[str, str, Shape, Shape, Callable[[JsonObject, LoadedModel], JsonObject]]] = [
-    ("/v1/messages/count_tokens", "Count a Messages prompt", CountBody, replies.TokenCount, count_tokens),
-    ("/tokenize", "Text or messages to tokens", TokenizeBody, replies.Tokenized, tokenize),
-    ("/detokenize", "Tokens to text", DetokenizeBody, replies.Detokenized, detokenize),
+    ("/v1/messages/count_tokens", "Count a Messages prompt", CountBody, anthropic.TokenCount, count_tokens),
+    ("/tokenize", "Text or messages to tokens", TokenizeBody, Tokenized, tokenize),
+    ("/detokenize", "Tokens to text", DetokenizeBody, Detokenized, detokenize),
 ]
 _REFUSALS = {
     400: "The request cannot be served as it stands.",
@@ -79,7 +87,7 @@ def protocol_routes(manager: ModelManager) -> APIRouter:
     refusals = _refusals("/v1/models", 401, 403, 503)
 
     @router.get(
-        "/v1/models", summary="List the one model", responses={200: {"model": replies.Models}, **refusals}
+        "/v1/models", summary="List the one model", responses={200: {"model": openai.Models}, **refusals}
     )
     async def models() -> Response:
         return json_response({"object": "list", "data": [_model_json(manager.ready())]})
@@ -87,7 +95,7 @@ def protocol_routes(manager: ModelManager) -> APIRouter:
     @router.get(
         "/v1/models/{name:path}",
         summary="Describe the model, under any name",
-        responses={200: {"model": replies.Model}, **refusals},
+        responses={200: {"model": openai.Model}, **refusals},
         openapi_extra={
             "parameters": [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
         },
@@ -99,7 +107,7 @@ def protocol_routes(manager: ModelManager) -> APIRouter:
 
 
 def _refusals(path: str, *statuses: int) -> dict[int | str, JsonObject]:
-    shape = replies.AnthropicError if is_anthropic(path) else replies.OpenAIError
+    shape = anthropic.AnthropicError if is_anthropic(path) else openai.OpenAIError
     return {status: {"description": _REFUSALS[status], "model": shape} for status in statuses}
 
 

@@ -10,23 +10,21 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import ValidationError
 
-from clover_serve.api.protocols.fields import first_fault
-from clover_serve.api.protocols.openai.chat import ChatBody, whole_message
 from clover_serve.chat.deltas import Content
 from clover_serve.core import BackendName, ControlsName, EngineOptions, Event, Failed, Mode, Precision, Tokens
 from clover_serve.frontend.generation import ChoiceState, GenerationError, ReplyUpdate
+from clover_serve.frontend.inputs.fields import first_fault
+from clover_serve.frontend.inputs.options import ChatFields
 from clover_serve.frontend.loading import load_model
 from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.message import whole_message
 from clover_serve.frontend.request import prepare
 from clover_serve.store.resolve import resolve
 from clover_serve.util.errors import CloverError, RequestError
 
 Prompt = str | list[dict[str, Any]]
 
-ONLY_OVER_HTTP = {"model", "messages", "n", "stream", "stream_options", "logprobs", "top_logprobs"}
-FIELDS = {
-    name for name in ChatBody.model_fields if name not in ONLY_OVER_HTTP and not name.startswith("return_")
-}
+FIELDS = ChatFields.model_fields.keys() - {"messages"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Model:
             raise RequestError(f"{min(unknown)} is not a field. The fields are {', '.join(sorted(FIELDS))}.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            order = ChatBody.model_validate({"messages": messages, **fields}).as_request()
+            order = ChatFields.model_validate({"messages": messages, **fields}).chat_request()
         except ValidationError as error:
             param, message = first_fault(error)
             raise RequestError(message, param=param) from None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from clover_serve.api.protocols.openai.messages import SentMessage, SentTool
+from clover_serve.frontend.inputs.messages import SentMessage, SentTool
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
 

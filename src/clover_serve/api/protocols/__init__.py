@@ -1,1 +1,1 @@
-"""The protocols, a folder for each, and what they share: request fields and content blocks."""
+"""The protocols, a folder for each, and what they share. Each translates to and from the front end's terms."""

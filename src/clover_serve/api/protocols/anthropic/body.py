@@ -1,4 +1,4 @@
-"""A Messages request, as it is sent and as an order."""
+"""A Messages request, as it is sent and as a GenerationRequest."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from clover_serve.api.protocols.fields import (
+from clover_serve.api.protocols.body import RequestBody
+from clover_serve.chat.choice import ToolChoice
+from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
+from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.core import ControlsName
+from clover_serve.frontend.inputs.fields import (
     IMAGE_TYPES,
     BodyObject,
     ContentPart,
@@ -15,7 +20,6 @@ from clover_serve.api.protocols.fields import (
     ControlsField,
     Many,
     OutputFormat,
-    RequestBody,
     Schema,
     Stops,
     ThinkingFields,
@@ -23,10 +27,6 @@ from clover_serve.api.protocols.fields import (
     or_text,
     text_of,
 )
-from clover_serve.chat.choice import ToolChoice
-from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
-from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.core import ControlsName
 from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
 

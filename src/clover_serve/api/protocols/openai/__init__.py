@@ -1,1 +1,1 @@
-"""OpenAI's Chat Completions and Completions protocols."""
+"""OpenAI's Chat Completions, Completions and Responses protocols."""

@@ -1,19 +1,17 @@
 """POST /v1/chat/completions."""
 
-import secrets
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from pydantic import Field
 
-from clover_serve.api.protocols.fields import refuse_unsupported
+from clover_serve.api.protocols.body import refuse_unsupported
 from clover_serve.api.protocols.openai.envelope import Envelope, finite
-from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody, ToolUse
-from clover_serve.api.protocols.openai.messages import History
+from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning
 from clover_serve.core import MAX_LOGPROBS
 from clover_serve.frontend.generation import Generation, ReplyUpdate
+from clover_serve.frontend.inputs.options import ChatFields
+from clover_serve.frontend.message import MessageWriter, whole_message
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
@@ -27,7 +25,9 @@ _UNSUPPORTED = UNSUPPORTED | {
 }
 
 
-class ChatBody(CommonBody, ToolUse, History):
+class ChatBody(CommonBody, ChatFields):
+    """A Chat Completions request."""
+
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     return_progress: bool = Field(
@@ -37,12 +37,8 @@ class ChatBody(CommonBody, ToolUse, History):
     def as_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        return replace(
-            self.request_for(self.as_conversation(), self.top_logprobs if self.logprobs else None),
-            tool_choice=self.as_choice(),
-            thinking_budget=self.budget(self.reasoning_effort),
-            progress=self.stream and self.return_progress,
-        )
+        request = self.chat_request(self.top_logprobs if self.logprobs else None)
+        return replace(request, copies=self.n, progress=self.stream and self.return_progress)
 
 
 class ChatCompletion(Envelope):
@@ -55,7 +51,7 @@ class ChatCompletion(Envelope):
         fields = ChatBody.model_validate(body)
         self.order = fields.as_request()
         self._prepare_reply(fields, loaded)
-        self._writers = [_MessageWriter() for _ in range(fields.n)]
+        self._writers = [MessageWriter() for _ in range(fields.n)]
 
     def opening(self, generation: Generation) -> str:
         starts = [self._choice(ReplyUpdate(index=choice.index)) for choice in generation.choices]
@@ -94,50 +90,3 @@ class ChatCompletion(Envelope):
                 for token, entry in zip(step.tokens, step.logprobs, strict=True)
             ]
         }
-
-
-class _MessageWriter:
-    """Turns one reply's deltas into a message's fields."""
-
-    def __init__(self) -> None:
-        self._calls = 0
-
-    def fields(self, deltas: Sequence[Delta]) -> JsonObject:
-        reasoning: list[str] = []
-        content: list[str] = []
-        names: dict[int, str] = {}  # of the calls that start here, by index
-        arguments: dict[int, list[str]] = {}
-        for delta in deltas:
-            match delta:
-                case Reasoning():
-                    reasoning.append(delta.text)
-                case Content():
-                    content.append(delta.text)
-                case CallStart():
-                    names[self._calls], arguments[self._calls] = delta.name, []
-                    self._calls += 1
-                case Arguments():
-                    arguments.setdefault(self._calls - 1, []).append(delta.text)
-        calls = [_call_json(index, names.get(index), "".join(pieces)) for index, pieces in arguments.items()]
-        fields = {"reasoning_content": "".join(reasoning), "content": "".join(content), "tool_calls": calls}
-        return {name: value for name, value in fields.items() if value}
-
-
-def whole_message(deltas: Sequence[Delta]) -> JsonObject:
-    """A call that was cut is left out. A stream has already sent its start, as unfinished JSON."""
-    fields, ended = _MessageWriter().fields(deltas), sum(isinstance(delta, CallEnd) for delta in deltas)
-    if calls := fields.pop("tool_calls", [])[:ended]:
-        fields["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
-    return {"role": "assistant", "content": None, "reasoning_content": None, **fields}
-
-
-def _call_json(index: int, name: str | None, arguments: str) -> JsonObject:
-    if name is None:
-        return {"index": index, "function": {"arguments": arguments}}
-    call_id = f"call{secrets.token_hex(12)}"  # letters and digits only: some clients strip the rest
-    return {
-        "index": index,
-        "id": call_id,
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }

@@ -1,10 +1,11 @@
 """POST /v1/completions."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema
 
-from clover_serve.api.protocols.fields import refuse_unsupported, unsupported
+from clover_serve.api.protocols.body import refuse_unsupported
 from clover_serve.api.protocols.openai.envelope import Envelope, finite
 from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
 from clover_serve.chat.conversation import JsonObject
@@ -12,11 +13,14 @@ from clover_serve.chat.deltas import Content
 from clover_serve.chat.tokenizer import Detokenizer
 from clover_serve.core import MAX_LOGPROBS
 from clover_serve.frontend.generation import ReplyUpdate
+from clover_serve.frontend.inputs.fields import unsupported
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.errors import RequestError
 
 
 class CompletionBody(CommonBody):
+    """A Completions request."""
+
     prompt: Annotated[
         Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "integer"}}]})
     ]
@@ -30,7 +34,7 @@ class Completion(Envelope):
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, UNSUPPORTED)
         fields = CompletionBody.model_validate(body)
-        self.order = fields.request_for(_prompt(fields.prompt), fields.logprobs)
+        self.order = replace(fields.request_for(_prompt(fields.prompt), fields.logprobs), copies=fields.n)
         self._prepare_reply(fields, loaded)
         self._texts = [Detokenizer(loaded.tokenizer) for _ in range(fields.n)]
         self._offsets = [0] * fields.n  # of each reply's next token, in characters

@@ -1,25 +1,14 @@
-"""The request fields that Chat Completions and Completions share, and OpenAI's `tool_choice`."""
+"""The request fields that Chat Completions and Completions share."""
 
-from typing import Annotated, Any, get_args
+from typing import Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field
 
-from clover_serve.api.protocols.fields import (
-    BodyObject,
-    Many,
-    OutputFormat,
-    RequestBody,
-    Schema,
-    Stops,
-    unsupported,
-)
-from clover_serve.chat.choice import CallMode, ToolChoice
-from clover_serve.chat.conversation import Conversation, qualified
-from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.frontend.request import GenerationRequest
+from clover_serve.api.protocols.body import RequestBody
+from clover_serve.frontend.inputs.fields import BodyObject
+from clover_serve.frontend.inputs.options import ReplyFields
 
 MAX_CHOICES = 16
-MAX_BIASES = 1024
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {"best_of": (1,), "echo": (False,), "suffix": ("",)}
 
@@ -28,99 +17,12 @@ class StreamOptions(BodyObject):
     include_usage: bool = False
 
 
-class NamedSchema(BodyObject):
-    schema_: Schema | None = Field(default=None, alias="schema")
+class CommonBody(ReplyFields, RequestBody):
+    """A request whose reply is a list of choices."""
 
-
-class ResponseFormat(OutputFormat):
-    json_schema: NamedSchema | None = None
-
-    @model_validator(mode="after")
-    def _unwrap(self) -> "ResponseFormat":
-        if self.json_schema:
-            self.schema_ = self.json_schema.schema_
-        return self
-
-
-class CommonBody(RequestBody):
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    stop: Annotated[
-        Stops,
-        BeforeValidator(
-            lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | Stops
-        ),
-    ] = Field(default=[])
-    logit_bias: dict[
-        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)] | None
-    ] = Field(default={}, max_length=MAX_BIASES)
-    response_format: ResponseFormat = ResponseFormat()
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = Field(default=False, description="Add choices[].token_ids.")
     return_tokens_as_token_ids: bool = Field(
         default=False, description="Name the tokens in logprobs `token_id:N`."
     )
-
-    def request_for(self, prompt: Conversation | str | list[int], logprobs: int | None) -> GenerationRequest:
-        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        biases = tuple({int(token): bias for token, bias in self.logit_bias.items() if bias}.items())
-        return GenerationRequest(
-            prompt,
-            self.sampling(limit, logit_bias=biases, logprobs=logprobs),
-            self.stop,
-            schema=self.response_format.as_schema("response_format"),
-            copies=self.n,
-            controls=self.controls,
-        )
-
-
-class Named(BodyObject):
-    name: str = ""
-
-
-class ChosenTool(Named):
-    """Chat Completions puts the name under `function`, and Responses beside the type."""
-
-    type: str = "function"
-    function: Named | None = None
-    namespace: str | None = None
-
-    def full_name(self) -> str:
-        return qualified(self.namespace, (self.function or self).name)
-
-
-class AllowedTools(BodyObject):
-    mode: CallMode = "auto"
-    tools: Many[ChosenTool] = Field(default=[], max_length=MAX_TOOLS)
-
-
-class SentChoice(ChosenTool, AllowedTools):
-    allowed_tools: AllowedTools | None = None
-
-    def as_choice(self, *, parallel: bool) -> ToolChoice:
-        if self.type in ("function", "custom"):
-            return ToolChoice("required", (self.full_name(),), parallel=False)
-        if self.type == "allowed_tools":
-            allowed = self.allowed_tools or self
-            names = tuple(tool.full_name() for tool in allowed.tools if tool.type in ("function", "custom"))
-            return ToolChoice(allowed.mode, names, parallel)
-        if mode := next((mode for mode in get_args(CallMode) if mode == self.type), None):
-            return ToolChoice(mode, parallel=parallel)
-        raise unsupported(
-            "tool_choice must be auto, none, required, a function or allowed_tools.", "tool_choice"
-        )
-
-
-class ToolUse(BodyObject):
-    tool_choice: Annotated[
-        SentChoice,
-        BeforeValidator(
-            lambda choice: {"type": choice} if isinstance(choice, str) else choice,
-            json_schema_input_type=CallMode | SentChoice,
-        ),
-    ] = Field(default_factory=lambda: SentChoice(type="auto"))
-    parallel_tool_calls: bool = True
-
-    def as_choice(self) -> ToolChoice:
-        return self.tool_choice.as_choice(parallel=self.parallel_tool_calls)

@@ -1,4 +1,4 @@
-"""A Responses request, as it is sent and as an order."""
+"""A Responses request, as it is sent and as a GenerationRequest."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,21 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from clover_serve.api.protocols.fields import (
-    BodyObject,
-    ContentParts,
-    Many,
-    OutputFormat,
-    RequestBody,
-    Schema,
-    ThinkingFields,
-    message_of,
-    or_text,
-    text_of,
-    unsupported,
-)
-from clover_serve.api.protocols.openai.fields import ToolUse
-from clover_serve.api.protocols.openai.messages import ROLES
+from clover_serve.api.protocols.body import RequestBody
 from clover_serve.chat.conversation import (
     Conversation,
     JsonObject,
@@ -31,6 +17,20 @@ from clover_serve.chat.conversation import (
     read_arguments,
 )
 from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.frontend.inputs.fields import (
+    BodyObject,
+    ContentParts,
+    Many,
+    OutputFormat,
+    Schema,
+    ThinkingFields,
+    message_of,
+    or_text,
+    text_of,
+    unsupported,
+)
+from clover_serve.frontend.inputs.messages import ROLES
+from clover_serve.frontend.inputs.options import ToolChoiceFields
 from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
 
@@ -125,7 +125,7 @@ class Text(BodyObject):
     format: OutputFormat = OutputFormat()
 
 
-class ResponsesBody(ToolUse, ThinkingFields, RequestBody):
+class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
     input: Annotated[Many[Item], or_text(list[Item], "content")]
     instructions: str | None = None
     tools: Many[ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)

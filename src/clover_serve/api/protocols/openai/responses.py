@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
-from clover_serve.api.protocols.fields import refuse_unsupported
+from clover_serve.api.protocols.body import refuse_unsupported
 from clover_serve.api.protocols.openai.items import CUSTOM_PARAMETERS, ResponsesBody
 from clover_serve.chat.conversation import Conversation, JsonObject, Tool
 from clover_serve.chat.parser import Ending

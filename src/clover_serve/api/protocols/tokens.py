@@ -1,16 +1,16 @@
 """POST /tokenize and /detokenize, under the field names of both vLLM and llama.cpp."""
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from clover_serve.api.protocols.fields import BodyObject, Many
-from clover_serve.api.protocols.openai.messages import History, SentMessage
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.frontend.inputs.fields import BodyObject, Many
+from clover_serve.frontend.inputs.messages import History, SentMessage
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.errors import RequestError
 
 
 class TokenizeBody(History):
-    """Give one of prompt, content and messages."""
+    """What to tokenize. Give one of prompt, content and messages."""
 
     prompt: str | None = Field(
         default=None, description="Raw text, in which control strings are control tokens."
@@ -20,7 +20,24 @@ class TokenizeBody(History):
 
 
 class DetokenizeBody(BodyObject):
+    """The tokens to spell."""
+
     tokens: Many[int]
+
+
+class Tokenized(BaseModel):
+    """The tokens, and how many the context holds."""
+
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class Detokenized(BaseModel):
+    """The text, under the names of vLLM and llama.cpp."""
+
+    prompt: str
+    content: str
 
 
 def tokenize(body: JsonObject, loaded: LoadedModel) -> JsonObject:

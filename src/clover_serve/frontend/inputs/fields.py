@@ -1,8 +1,8 @@
-"""The request fields that the protocols share. The engine checks their ranges."""
+"""The request fields that the protocols and the Python API share. The engine checks their ranges."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -73,7 +73,7 @@ class BodyObject(BaseModel):
 
 
 class ContentPart(BodyObject):
-    """A piece of a message. One that the model cannot read becomes the note `[TYPE omitted]`."""
+    """A piece of a message. One that the model cannot read becomes the text `[TYPE omitted]`."""
 
     known_types: ClassVar[tuple[str, ...]] = ("text", "refusal", *IMAGE_TYPES)
 
@@ -123,6 +123,8 @@ def message_of(role: Role, parts: Sequence[ContentPart], separator: str = "\n", 
 
 
 class OutputFormat(BodyObject):
+    """The form of the answer: free text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Schema | None = Field(default=None, alias="schema")
 
@@ -137,10 +139,12 @@ _OPTIONS: dict[str, Any] = {
     for option in fields(SamplingParams)
     if "about" in option.metadata
 }
-SamplingFields = create_model("SamplingFields", __base__=BodyObject, **_OPTIONS)
+_OptionFields = create_model("_OptionFields", __base__=BodyObject, **_OPTIONS)
 
 
 class ControlsField(BodyObject):
+    """The choice of controls, which also bears on the prompt in Messages."""
+
     controls: ControlsName | None = Field(
         default=None,
         description="`agent` fits the model's default penalties and bonuses to long turns with tools. "
@@ -148,11 +152,9 @@ class ControlsField(BodyObject):
     )
 
 
-class RequestBody(ControlsField, SamplingFields):  # type: ignore[misc, valid-type]
-    """What every generating request may hold."""
+class SamplingFields(ControlsField, _OptionFields):  # type: ignore[misc, valid-type]
+    """The options of SamplingParams, under their own names."""
 
-    model: str = Field(default="", description="Any name is accepted.")
-    stream: bool = False
     repeat_penalty: float | None = Field(default=None, description="Another name for repetition_penalty.")
 
     def sampling(self, max_tokens: int | None, **more: Any) -> SamplingParams:
@@ -176,14 +178,6 @@ class ThinkingFields(BodyObject):
 
     def budget(self, effort: str | None) -> int | None:
         return EFFORT_BUDGETS.get(effort or "") if self.thinking_budget is None else self.thinking_budget
-
-
-def refuse_unsupported(body: JsonObject, options: Mapping[str, tuple[Any, ...]]) -> None:
-    """`options` would change the reply and are not implemented. With each go the values that ask for nothing."""
-    for name, harmless in options.items():
-        if body.get(name) is not None and body[name] not in harmless:
-            instead = "".join(f", or send {json.dumps(value)}" for value in harmless)
-            raise unsupported(f"This value of {name} is not supported; leave it out{instead}.", name)
 
 
 def unsupported(message: str, param: str) -> RequestError:

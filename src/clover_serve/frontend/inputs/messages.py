@@ -1,10 +1,12 @@
-"""Chat Completions' messages and tools, as they are sent and as the conversation holds them."""
+"""The chat format's messages and tools, as they are sent and as the conversation holds them."""
 
 from typing import Any, Literal
 
 from pydantic import Field
 
-from clover_serve.api.protocols.fields import (
+from clover_serve.chat.conversation import Conversation, Message, Role, Tool, ToolCall, read_arguments
+from clover_serve.chat.limits import MAX_TOOLS
+from clover_serve.frontend.inputs.fields import (
     BodyObject,
     ContentParts,
     Many,
@@ -12,8 +14,6 @@ from clover_serve.api.protocols.fields import (
     ThinkingFields,
     message_of,
 )
-from clover_serve.chat.conversation import Conversation, Message, Role, Tool, ToolCall, read_arguments
-from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.util.errors import RequestError
 
 ROLES: dict[str, Role] = {
@@ -27,16 +27,22 @@ ROLES: dict[str, Role] = {
 
 
 class CalledFunction(BodyObject):
+    """A function that was called, with its arguments as JSON text or an object."""
+
     name: str = ""
     arguments: Any = None
 
 
 class SentCall(BodyObject):
+    """A tool call in an earlier turn."""
+
     id: str = ""
     function: CalledFunction | None = None
 
 
 class SentMessage(BodyObject):
+    """One turn of the conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: ContentParts = Field(default=[])
     reasoning_content: str = ""
@@ -51,7 +57,7 @@ class SentMessage(BodyObject):
             if call.function
         )
         reasoning = self.reasoning_content or self.reasoning
-        # The templates join this protocol's parts with nothing between them.
+        # The templates join this format's parts with nothing between them.
         return message_of(
             ROLES[self.role],
             self.content,
@@ -63,6 +69,8 @@ class SentMessage(BodyObject):
 
 
 class DeclaredFunction(BodyObject):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: Schema | None = None
@@ -70,7 +78,7 @@ class DeclaredFunction(BodyObject):
 
 
 class SentTool(BodyObject):
-    """A tool of any `type` but `function` is skipped."""
+    """A tool. One of any `type` but `function` is skipped."""
 
     known_types = ("function",)
 

@@ -1,4 +1,4 @@
-"""The shapes of the replies, for the OpenAPI document. The tests hold the real replies to them."""
+"""The shapes of OpenAI's replies, for the OpenAPI document. The tests hold the real replies to them."""
 
 from typing import Any, Literal
 
@@ -17,16 +17,6 @@ class Fault(BaseModel):
 
 class OpenAIError(BaseModel):
     error: Fault
-
-
-class AnthropicFault(BaseModel):
-    type: str
-    message: str
-
-
-class AnthropicError(BaseModel):
-    type: Literal["error"]
-    error: AnthropicFault
 
 
 class CachedTokens(BaseModel):
@@ -135,54 +125,6 @@ class Response(Generated):
     incomplete_details: dict[str, str] | None
     output: list[TextItem | CallItem]
     usage: ResponseUsage
-
-
-class TextBlock(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingBlock(BaseModel):
-    type: Literal["thinking"]
-    thinking: str
-    signature: str
-
-
-class ToolUseBlock(BaseModel):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class TokenCount(BaseModel):
-    input_tokens: int
-
-
-class MessageUsage(TokenCount):
-    cache_read_input_tokens: int
-    cache_creation_input_tokens: int
-    output_tokens: int
-
-
-class Message(Generated):
-    type: Literal["message"]
-    role: Literal["assistant"]
-    content: list[ThinkingBlock | TextBlock | ToolUseBlock]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
-    stop_sequence: str | None
-    usage: MessageUsage
-
-
-class Tokenized(BaseModel):
-    tokens: list[int]
-    count: int
-    max_model_len: int
-
-
-class Detokenized(BaseModel):
-    prompt: str
-    content: str
 
 
 class Model(BaseModel):

@@ -1,0 +1,54 @@
+"""A reply as a message in the chat format: whole, or in the pieces that a stream sends."""
+
+import secrets
+from collections.abc import Sequence
+
+from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning
+
+
+class MessageWriter:
+    """Turns one reply's deltas into a message's fields."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+
+    def fields(self, deltas: Sequence[Delta]) -> JsonObject:
+        reasoning: list[str] = []
+        content: list[str] = []
+        names: dict[int, str] = {}  # of the calls that start here, by index
+        arguments: dict[int, list[str]] = {}
+        for delta in deltas:
+            match delta:
+                case Reasoning():
+                    reasoning.append(delta.text)
+                case Content():
+                    content.append(delta.text)
+                case CallStart():
+                    names[self._calls], arguments[self._calls] = delta.name, []
+                    self._calls += 1
+                case Arguments():
+                    arguments.setdefault(self._calls - 1, []).append(delta.text)
+        calls = [_call_json(index, names.get(index), "".join(pieces)) for index, pieces in arguments.items()]
+        fields = {"reasoning_content": "".join(reasoning), "content": "".join(content), "tool_calls": calls}
+        return {name: value for name, value in fields.items() if value}
+
+
+def whole_message(deltas: Sequence[Delta]) -> JsonObject:
+    """A call that was cut is left out. A stream has already sent its start, as unfinished JSON."""
+    fields, ended = MessageWriter().fields(deltas), sum(isinstance(delta, CallEnd) for delta in deltas)
+    if calls := fields.pop("tool_calls", [])[:ended]:
+        fields["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
+    return {"role": "assistant", "content": None, "reasoning_content": None, **fields}
+
+
+def _call_json(index: int, name: str | None, arguments: str) -> JsonObject:
+    if name is None:
+        return {"index": index, "function": {"arguments": arguments}}
+    call_id = f"call{secrets.token_hex(12)}"  # letters and digits only: some clients strip the rest
+    return {
+        "index": index,
+        "id": call_id,
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
