@@ -1,6 +1,7 @@
-"""Imports point down the list of packages only."""
+"""Imports point down the list of packages only, and a name means one class."""
 
 import ast
+from collections import defaultdict
 
 import pytest
 
@@ -70,3 +71,15 @@ def test_no_import_points_up():
 )
 def test_a_package_keeps_to_its_own_libraries(layer, banned):
     assert not banned & {name[0] for path in FILES if layer_of(path) == layer for name in imports(path)}
+
+
+def test_no_two_classes_share_a_name():
+    """A protocol's wire types keep that protocol's names, so each protocol's folder is a namespace of its own."""
+    homes = defaultdict(list)
+    for path in FILES:
+        scope = path.parent.name if path.parent.parent.name == "protocols" else ""
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                homes[scope, node.name].append(str(path.relative_to(SOURCE)))
+    homes["", "Model"].remove("bench/mlx_lm_model.py")  # mlx-lm looks for this name
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}

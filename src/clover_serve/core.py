@@ -114,7 +114,7 @@ class Image:
 
 
 class ImageSpan(NamedTuple):
-    """A picture, and where the run of placeholders that it fills starts in the prompt."""
+    """An image, and where the run of placeholders that it fills starts in the prompt."""
 
     start: int
     picture: Image

@@ -163,7 +163,7 @@ def test_a_reader_that_falls_far_behind_loses_its_request(server):
             await asyncio.sleep(0)
         assert job.cancelled.is_set()
         with pytest.raises(GenerationError, match="behind"):
-            await generation.next_steps()
+            await generation.next_updates()
 
     asyncio.run(fall_behind())
 

@@ -1,1 +1,1 @@
-"""The HTTP server. Each protocol translates to one `Order` and from one stream of `Step`s."""
+"""The HTTP server. Each protocol translates to a `GenerationRequest`, and from a stream of `ReplyUpdate`s."""

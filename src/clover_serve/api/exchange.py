@@ -33,7 +33,7 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 class Translation(ABC):
     """One request in one protocol. The constructor reads the body, and the methods write the reply."""
 
-    order: GenerationRequest
+    request: GenerationRequest
     stream: bool
 
     @abstractmethod
@@ -41,7 +41,7 @@ class Translation(ABC):
         """Raises RequestError, or pydantic's ValidationError, for a body that cannot be served."""
 
     @abstractmethod
-    def whole(self, steps: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
+    def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
         """The reply to a request that is not streamed."""
 
     @abstractmethod
@@ -49,8 +49,8 @@ class Translation(ABC):
         """The server-sent events that start a stream."""
 
     @abstractmethod
-    def events(self, step: ReplyUpdate, generation: Generation) -> str:
-        """The events of a step, if it has any. Those of the last step close the stream."""
+    def events(self, update: ReplyUpdate, generation: Generation) -> str:
+        """The events of an update, if it has any. Those of the last update close the stream."""
 
     @abstractmethod
     def keep_alive(self, generation: Generation) -> str:
@@ -74,7 +74,7 @@ async def answer(
 
     def translate() -> tuple[Translation, list[tuple[Request, OutputParser]]]:
         translation = protocol(_parse(raw), loaded)
-        return translation, prepare(translation.order, loaded)
+        return translation, prepare(translation.request, loaded)
 
     translation, work = await run_in_threadpool(translate)
     return _Answer(translation, Generation(loaded, work), manager)
@@ -90,7 +90,7 @@ async def compute(
 
 
 class _Answer(fastapi.Response):
-    """Sends a generation, and watches the connection meanwhile: a write alone would notice a hang-up late."""
+    """A generation as an HTTP response. It watches the connection, since a write would notice a hang-up late."""
 
     def __init__(self, translation: Translation, generation: Generation, manager: ModelManager) -> None:
         super().__init__()
@@ -105,12 +105,12 @@ class _Answer(fastapi.Response):
             if self._translation.stream:
                 await self._stream(send)
                 return
-            steps: list[ReplyUpdate] = []
+            updates: list[ReplyUpdate] = []
             while generation.unfinished and not generation.abandoned:
-                steps += await generation.next_steps()
+                updates += await generation.next_updates()
             if not generation.unfinished:
                 whole = await run_in_threadpool(
-                    lambda: json_response(self._translation.whole(steps, generation))
+                    lambda: json_response(self._translation.whole(updates, generation))
                 )
                 await whole(scope, receive, send)
         finally:
@@ -136,8 +136,8 @@ class _Answer(fastapi.Response):
                 if text or time.monotonic() >= due:
                     await write(text or translation.keep_alive(generation))
                     due = time.monotonic() + self._manager.keep_alive_seconds
-                steps = await generation.next_steps(due - time.monotonic())
-                text = "".join(translation.events(step, generation) for step in steps)
+                updates = await generation.next_updates(due - time.monotonic())
+                text = "".join(translation.events(update, generation) for update in updates)
         except GenerationError as error:
             text = translation.failure(str(error))
         await write(text, more=False)

@@ -56,7 +56,7 @@ def add_browser_guards(app: FastAPI, hosts: Collection[str], origins: Collection
 
 
 class _BrowserGuard:
-    """CORS only hides a reply from a page. This refuses the request, before any work is done for it.
+    """Middleware that refuses other sites' pages before any work is done. CORS would only hide the reply.
 
     A page on another site names that site in Origin. If the site points its own name at this machine (DNS
     rebinding), the browser takes the two for one origin, and only Host shows it.

@@ -29,6 +29,8 @@ _TOTALS: dict[str, tuple[str, Callable[[RequestRecord], float]]] = {
 
 
 class Metrics(Collector):
+    """The server's Prometheus metrics."""
+
     def __init__(self, manager: ModelManager) -> None:
         self._manager = manager
         self._registry = registry = CollectorRegistry()

@@ -11,12 +11,12 @@ from clover_serve.api.errors import is_anthropic
 from clover_serve.api.exchange import Translation, answer, compute, json_response
 from clover_serve.api.protocols.anthropic import replies as anthropic
 from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
-from clover_serve.api.protocols.anthropic.messages import Messages, count_tokens
+from clover_serve.api.protocols.anthropic.messages import MessagesTranslation, count_tokens
 from clover_serve.api.protocols.openai import replies as openai
-from clover_serve.api.protocols.openai.chat import ChatBody, ChatCompletion
-from clover_serve.api.protocols.openai.completions import Completion, CompletionBody
+from clover_serve.api.protocols.openai.chat import ChatBody, ChatTranslation
+from clover_serve.api.protocols.openai.completions import CompletionBody, CompletionTranslation
 from clover_serve.api.protocols.openai.items import ResponsesBody
-from clover_serve.api.protocols.openai.responses import Responses
+from clover_serve.api.protocols.openai.responses import ResponsesTranslation
 from clover_serve.api.protocols.tokens import (
     DetokenizeBody,
     Detokenized,
@@ -33,10 +33,10 @@ from clover_serve.frontend.model import LoadedModel
 Shape = type[BaseModel]
 
 _GENERATING: list[tuple[str, str, Shape, Shape, type[Translation]]] = [
-    ("/v1/chat/completions", "OpenAI Chat Completions", ChatBody, openai.ChatCompletion, ChatCompletion),
-    ("/v1/completions", "OpenAI Completions", CompletionBody, openai.Completion, Completion),
-    ("/v1/responses", "OpenAI Responses", ResponsesBody, openai.Response, Responses),
-    ("/v1/messages", "Anthropic Messages", MessagesBody, anthropic.Message, Messages),
+    ("/v1/chat/completions", "OpenAI Chat Completions", ChatBody, openai.ChatCompletion, ChatTranslation),
+    ("/v1/completions", "OpenAI Completions", CompletionBody, openai.Completion, CompletionTranslation),
+    ("/v1/responses", "OpenAI Responses", ResponsesBody, openai.Response, ResponsesTranslation),
+    ("/v1/messages", "Anthropic Messages", MessagesBody, anthropic.Message, MessagesTranslation),
 ]
 _COMPUTING: list[tuple[str, str, Shape, Shape, Callable[[JsonObject, LoadedModel], JsonObject]]] = [
     ("/v1/messages/count_tokens", "Count a Messages prompt", CountBody, anthropic.TokenCount, count_tokens),

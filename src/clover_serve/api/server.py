@@ -20,6 +20,8 @@ _OPEN_FILES = 10240
 
 
 class HttpServer:
+    """A uvicorn server that runs for as long as its `with` block."""
+
     def __init__(self, app: FastAPI, listener: socket.socket) -> None:
         config = uvicorn.Config(
             app,

@@ -29,6 +29,8 @@ VALUE_ENDS = (f"{END_PARAMETER}\n{PARAMETER}", f"{END_PARAMETER}\n{END_FUNCTION}
 
 
 class CallReader:
+    """The parser of tool calls, which emits their names and arguments as deltas."""
+
     def __init__(
         self, scanner: Scanner, tools: Sequence[Tool], emit: Callable[[Delta], None], *, constrained: bool
     ) -> None:

@@ -12,7 +12,7 @@ CallMode = Literal["auto", "none", "required"]
 
 @dataclass(frozen=True)
 class ToolChoice:
-    """It never changes the prompt, so a client can vary it from turn to turn and keep its cache."""
+    """Which tools the reply may or must call. It never changes the prompt, so varying it keeps the cache."""
 
     mode: CallMode = "auto"
     names: tuple[str, ...] | None = None  # the only tools that may be called

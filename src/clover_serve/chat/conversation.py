@@ -14,6 +14,8 @@ JsonObject = dict[str, Any]
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: JsonObject | None = None  # a JSON Schema
@@ -27,6 +29,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call in an earlier turn."""
+
     name: str
     arguments: JsonObject
     id: str = ""
@@ -34,22 +38,28 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class SentImage:
+    """An image as a request holds it, not yet decoded."""
+
     data: str | None  # in base64. None: the request only points to it, as with a URL
 
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation."""
+
     role: Role
     content: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool's message answers
-    # If it holds images: its content, piece by piece. `content` then has notes in their place.
+    # If it holds images: its content, piece by piece. `content` then has `[TYPE omitted]` in their place.
     pieces: tuple[str | SentImage, ...] = ()
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """All that a chat template renders."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    """More of the reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Content:
+    """More of the answer."""
+
     text: str
 
 
@@ -29,7 +33,7 @@ class Arguments:
 
 @dataclass(frozen=True, slots=True)
 class CallEnd:
-    pass
+    """The open call is whole."""
 
 
 Delta = Reasoning | Content | CallStart | Arguments | CallEnd

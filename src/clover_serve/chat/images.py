@@ -1,4 +1,4 @@
-"""From an image as it was sent to the picture that a person would see, at a size that the model takes."""
+"""From an image as it was sent to what a person would see, at a size that the model takes."""
 
 import base64
 import hashlib
@@ -63,11 +63,11 @@ class ImageDecoder:
 
     def decode(self, sent: SentImage, number: int, rules: ImageRules) -> Image:
         key = hashlib.sha256(f"{rules}{sent.data}".encode(errors="replace")).digest()
-        if (picture := self._recent.get(key)) is None:
+        if (decoded := self._recent.get(key)) is None:
             with self._decoding, _opened(sent, number) as image:
-                picture = _picture(image, rules)
-            self._recent.put(key, picture)
-        return picture
+                decoded = _decoded(image, rules)
+            self._recent.put(key, decoded)
+        return decoded
 
 
 @contextmanager
@@ -103,7 +103,7 @@ def _opened(sent: SentImage, number: int) -> Iterator[PIL.Image.Image]:
         raise refusal("is cut short or damaged; save it again") from error
 
 
-def _picture(image: PIL.Image.Image, rules: ImageRules) -> Image:
+def _decoded(image: PIL.Image.Image, rules: ImageRules) -> Image:
     side, profile = rules.token_side, image.info.get("icc_profile")
     rows, columns = grid(image.height, image.width, rules)
     image.draft(None, (2 * columns * side, 2 * rows * side))  # a large JPEG is decoded at a part of its size

@@ -30,7 +30,7 @@ class OutputParser(Protocol):
 
 
 class PlainParser:
-    """A raw completion: everything up to a stop string is content."""
+    """The parser of a raw completion: everything up to a stop string is content."""
 
     def __init__(self, stop: Sequence[str] = ()) -> None:
         self.stops = StopStrings(stop)
@@ -49,7 +49,7 @@ class PlainParser:
 
 
 class ChatParser:
-    """An assistant's turn. Reasoning and content lose the whitespace around them, as in the templates."""
+    """The parser of an assistant's turn. Reasoning and content lose the whitespace around them, as in templates."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class ChatParser:
             self._add_reasoning(scanner.take(1))
 
     def _calls_end_the_turn(self) -> Waiting[bool]:
-        """A call inside reasoning is real if only whole calls are left. Otherwise it is a rehearsal."""
+        """A call inside reasoning is real if only whole calls are left. Otherwise it is only reasoning."""
         scanner = self._scanner
         end = yield from scanner.find_control(END_THINK)
         if not (yield from scanner.ends_at(end + len(END_THINK))):

@@ -14,21 +14,25 @@ MAX_CONVERSATIONS = 32
 
 @dataclass(frozen=True)
 class _Seen:
+    """A conversation's tools, and the history that they came with."""
+
     tools: tuple[Tool, ...]
     length: int  # of the history, in messages
     fingerprint: int
 
 
 class ToolRecall:
+    """The tools of the latest conversations, by their clients' keys."""
+
     def __init__(self) -> None:
         self._seen: LRUCache[_Seen] = LRUCache(MAX_CONVERSATIONS, size_of=lambda _: 1)
 
-    def note(self, key: str, conversation: Conversation) -> None:
+    def remember(self, key: str, conversation: Conversation) -> None:
         length = len(conversation.messages)
         self._seen.put(hash(key), _Seen(conversation.tools, length, _fingerprint(conversation, length)))
 
     def tools(self, key: str, conversation: Conversation) -> tuple[Tool, ...]:
-        """The tools last noted under `key`, if this conversation continues that one."""
+        """The tools last remembered under `key`, if this conversation continues that one."""
         seen = self._seen.get(hash(key))
         continues = seen and len(conversation.messages) > seen.length
         return (

@@ -14,7 +14,7 @@ MAX_NAME = 256
 
 
 class Scanner:
-    """Offsets count from the start of `text`, so they last until the next `take`."""
+    """A buffer of unread text. Offsets count from the start of `text`, so they last until the next `take`."""
 
     def __init__(self) -> None:
         self.text = ""  # what has arrived and is not yet taken

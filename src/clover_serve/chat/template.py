@@ -31,6 +31,8 @@ _RESERVED = {
 
 @dataclass(frozen=True)
 class Prompt:
+    """A rendered conversation."""
+
     tokens: tuple[int, ...]
     thinking: bool  # the prompt has opened the reasoning, so the reply starts inside it
     restore_positions: tuple[int, ...] = ()  # lengths of the prefixes that later prompts are likely to share
@@ -38,6 +40,8 @@ class Prompt:
 
 
 class ChatTemplate:
+    """A model's chat template, with the tokenizer for what it writes."""
+
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing torch
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -69,7 +73,7 @@ class ChatTemplate:
     ) -> Prompt:
         """The prompt for the assistant's next turn. Only the template's own text yields control tokens.
 
-        Without `rules`, the model reads text only, and is shown a note in each image's place.
+        Without `rules`, the model reads text only, and is shown `[TYPE omitted]` in each image's place.
         """
         if reserved := _RESERVED.intersection(conversation.variables):
             raise RequestError(

@@ -1,4 +1,4 @@
-"""One running request: the engine's events become the stream of steps that every protocol writes from."""
+"""One running request: the engine's events become the stream of updates that every protocol writes from."""
 
 import asyncio
 import logging
@@ -34,18 +34,18 @@ class ReplyUpdate:
     deltas: Sequence[Delta] = ()
     tokens: Sequence[int] = ()
     logprobs: Sequence[Logprobs] = ()  # one per token, if the request asked
-    ending: Ending | None = None  # set on the reply's last step
+    ending: Ending | None = None  # set on the reply's last update
     index: int = 0  # which reply
-    drafted: bool = False  # all its tokens were accepted drafts. Told only if the request asked for sketches
+    drafted: bool = False  # all its tokens were accepted drafts. Told only if the request asked for progress
     block_progress: BlockProgress | None = None
 
 
 class ChoiceState:
     """One of a request's replies, as far as it has been read."""
 
-    def __init__(self, index: int, request: Request, reply: OutputParser, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, request: Request, parser: OutputParser, tokenizer: Tokenizer) -> None:
         self.index = index
-        self.reply = reply
+        self.parser = parser
         self.timings = Timings(len(request.prompt), 0.0, 0, 0.0, 0, 0, 0)
         self.reply_tokens = self.reasoning_tokens = 0
         self._thinking = not request.thinking_off
@@ -53,20 +53,18 @@ class ChoiceState:
         self._tokenizer = tokenizer
         self._text = Detokenizer(tokenizer)
 
-    def steps(self, event: Tokens) -> Iterator[ReplyUpdate]:
+    def updates(self, event: Tokens) -> Iterator[ReplyUpdate]:
         self.timings = event.timings
-        restore_positions = event.drafted if self._tells_drafts else ()
-        runs = [(drafted, len(list(run))) for drafted, run in groupby(restore_positions)] or [
-            (False, len(event.ids))
-        ]
+        flags = event.drafted if self._tells_drafts else ()
+        runs = [(drafted, len(list(run))) for drafted, run in groupby(flags)] or [(False, len(event.ids))]
         start = 0
         for drafted, length in runs:
-            if not self.reply.ending:
-                yield self._step(event, start, start + length, drafted)
+            if not self.parser.ending:
+                yield self._update(event, start, start + length, drafted)
             start += length
 
-    def _step(self, event: Tokens, start: int, end: int, drafted: bool) -> ReplyUpdate:
-        reply, tokenizer = self.reply, self._tokenizer
+    def _update(self, event: Tokens, start: int, end: int, drafted: bool) -> ReplyUpdate:
+        parser, tokenizer = self.parser, self._tokenizer
         finish = event.finish if end == len(event.ids) else None
         deltas: list[Delta] = []
         # Token by token, so that a stop string ends the count at the same token in every decoding mode.
@@ -74,14 +72,14 @@ class ChoiceState:
             token = event.ids[at]
             self.reasoning_tokens += self._thinking
             self._thinking &= token != tokenizer.control_id(END_THINK)
-            deltas += reply.add(self._text.add(token), spelled=not tokenizer.is_control(token))
-            if reply.ending:
+            deltas += parser.add(self._text.add(token), spelled=not tokenizer.is_control(token))
+            if parser.ending:
                 end = at + 1
                 break
-        if finish and not reply.ending:
-            deltas += reply.add(self._text.flush())
-        if finish and not reply.ending:
-            deltas += reply.finish(cut=finish == "length")
+        if finish and not parser.ending:
+            deltas += parser.add(self._text.flush())
+        if finish and not parser.ending:
+            deltas += parser.finish(cut=finish == "length")
 
         self.reply_tokens += end - start
         if end < len(event.ids):
@@ -89,11 +87,14 @@ class ChoiceState:
         else:
             self.timings = event.timings
         logprobs = (event.logprobs or ())[start:end]
-        return ReplyUpdate(deltas, event.ids[start:end], logprobs, reply.ending, self.index, drafted)
+        return ReplyUpdate(deltas, event.ids[start:end], logprobs, parser.ending, self.index, drafted)
 
 
 class Generation:
-    """Submits the requests, or raises the engine's refusal. It lives on the event loop, and must be closed."""
+    """A request in flight, with all its choices. It lives on the event loop, and must be closed.
+
+    The constructor submits the work, or raises the engine's refusal.
+    """
 
     def __init__(self, loaded: LoadedModel, work: Sequence[tuple[Request, OutputParser]]) -> None:
         self.choices = [ChoiceState(index, *pair, loaded.tokenizer) for index, pair in enumerate(work)]
@@ -116,7 +117,7 @@ class Generation:
 
     @property
     def unfinished(self) -> list[ChoiceState]:
-        return [choice for choice in self.choices if not choice.reply.ending]
+        return [choice for choice in self.choices if not choice.parser.ending]
 
     @property
     def reply_tokens(self) -> int:
@@ -139,8 +140,8 @@ class Generation:
             draft_n_accepted=sum(timings.draft_n_accepted for timings in each),
         )
 
-    async def next_steps(self, seconds: float | None = None) -> Iterator[ReplyUpdate]:
-        """The steps of the next event, or none after `seconds` or `abandon`. Raises GenerationError."""
+    async def next_updates(self, seconds: float | None = None) -> Iterator[ReplyUpdate]:
+        """The updates of the next event, or none after `seconds` or `abandon`. Raises GenerationError."""
         if not self._events.empty():
             await asyncio.sleep(0)  # reading a backlog must not keep the loop from other requests
         try:
@@ -150,7 +151,7 @@ class Generation:
             entry = None
         if self._failure:
             raise GenerationError(self._failure)
-        if entry is None or entry[0].reply.ending:
+        if entry is None or entry[0].parser.ending:
             return iter(())
         choice, event = entry
         if isinstance(event, Failed):
@@ -166,7 +167,7 @@ class Generation:
     def close(self, route: str) -> RequestRecord:
         """Free the engine of any work that is left, and write the request's one log line."""
         self._cancel()
-        ending = None if self.unfinished else self.choices[0].reply.ending
+        ending = None if self.unfinished else self.choices[0].parser.ending
         record = RequestRecord(
             route,
             ending or ("failed" if self._failure else "cancelled"),
@@ -183,10 +184,10 @@ class Generation:
         if isinstance(event, BlockProgress):
             yield ReplyUpdate(index=choice.index, block_progress=event)
             return
-        for step in choice.steps(event):
-            if step.ending:
+        for update in choice.updates(event):
+            if update.ending:
                 self._jobs[choice.index].cancel()  # a stop string ends a reply without the engine's knowing
-            yield step
+            yield update
 
     def _cancel(self) -> None:
         for job in self._jobs:

@@ -29,6 +29,8 @@ FIELDS = ChatFields.model_fields.keys() - {"messages"}
 
 @dataclass(frozen=True)
 class Reply:
+    """A finished reply."""
+
     message: dict[str, Any]  # as in Chat Completions, so it can be appended to the history
     finish_reason: str
     token_ids: list[int]
@@ -41,7 +43,7 @@ class Reply:
 
 
 class Model:
-    """Made by `load`. Any number of threads may use it at once, and their requests share passes."""
+    """A loaded model, made by `load`. Any number of threads may use it at once, and their requests share passes."""
 
     def __init__(self, manager: ModelManager) -> None:
         self._loaded = manager.ready()
@@ -50,16 +52,16 @@ class Model:
     def generate(self, prompt: Prompt, **fields: Any) -> Reply:
         """`prompt` is a user's message, or a list of messages. `fields` are those of Chat Completions."""
         choice, stream = self._ask(prompt, fields)
-        steps = list(stream)
-        message = whole_message([delta for step in steps for delta in step.deltas])
-        tokens = [token for step in steps for token in step.tokens]
-        return Reply(message, str(choice.reply.ending), tokens, asdict(choice.timings))
+        updates = list(stream)
+        message = whole_message([delta for update in updates for delta in update.deltas])
+        tokens = [token for update in updates for token in update.tokens]
+        return Reply(message, str(choice.parser.ending), tokens, asdict(choice.timings))
 
     def stream(self, prompt: Prompt, **fields: Any) -> Iterator[str]:
         """The answer's text, piece by piece. Dropping the iterator cancels the request."""
-        with closing(self._ask(prompt, fields)[1]) as steps:
-            for step in steps:
-                yield from (delta.text for delta in step.deltas if isinstance(delta, Content))
+        with closing(self._ask(prompt, fields)[1]) as updates:
+            for update in updates:
+                yield from (delta.text for delta in update.deltas if isinstance(delta, Content))
 
     def close(self) -> None:
         """End all requests, and free the memory."""
@@ -76,26 +78,26 @@ class Model:
             raise RequestError(f"{min(unknown)} is not a field. The fields are {', '.join(sorted(FIELDS))}.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
-            order = ChatFields.model_validate({"messages": messages, **fields}).chat_request()
+            asked = ChatFields.model_validate({"messages": messages, **fields}).chat_request()
         except ValidationError as error:
             param, message = first_fault(error)
             raise RequestError(message, param=param) from None
-        [(request, reader)] = prepare(order, self._loaded)
-        choice = ChoiceState(0, request, reader, self._loaded.tokenizer)
+        [(request, parser)] = prepare(asked, self._loaded)
+        choice = ChoiceState(0, request, parser, self._loaded.tokenizer)
 
-        def steps() -> Generator[ReplyUpdate]:
+        def updates() -> Generator[ReplyUpdate]:
             events: SimpleQueue[Event] = SimpleQueue()
             job = self._loaded.engine.submit(request, events.put)
             try:
-                while not reader.ending:
+                while not parser.ending:
                     if isinstance(event := events.get(), Failed):
                         raise GenerationError(event.message)
                     if isinstance(event, Tokens):
-                        yield from choice.steps(event)
+                        yield from choice.updates(event)
             finally:
                 job.cancel()
 
-        return choice, steps()
+        return choice, updates()
 
 
 def load(

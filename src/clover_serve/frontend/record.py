@@ -7,6 +7,8 @@ from clover_serve.core import Timings
 
 @dataclass(frozen=True)
 class RequestRecord:
+    """The counts and times of one request."""
+
     route: str
     outcome: str  # the reply's ending, or "cancelled" or "failed"
     prompt_tokens: int

@@ -36,85 +36,85 @@ class GenerationRequest:
     schema: JsonObject | None = None  # the answer is JSON that fits it
     schema_param: str = "response_format"  # the protocol's name for that field
     thinking_budget: int | None = None
-    copies: int = 1
+    n: int = 1  # how many replies
     conversation_key: str | None = None
     controls: ControlsName | None = None
     progress: bool = False  # tell of accepted drafts, and of diffusion's unfinished blocks
 
 
-def prepare(order: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
-    """For each copy, the engine's request and the reader for its reply. Too slow for the event loop."""
-    loaded.check_ids([token for token, _ in order.sampling.logit_bias], "logit_bias")
-    if isinstance(order.prompt, Conversation):
-        request, reader = _chat(order, order.prompt, loaded)
+def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
+    """For each choice, the engine's request and the parser for its reply. Too slow for the event loop."""
+    loaded.check_ids([token for token, _ in asked.sampling.logit_bias], "logit_bias")
+    if isinstance(asked.prompt, Conversation):
+        request, parser = _chat(asked, asked.prompt, loaded)
     else:
-        request, reader = _completion(order, order.prompt, loaded)
-    if request.grammar and order.sampling.ignore_eos:
+        request, parser = _completion(asked, asked.prompt, loaded)
+    if request.grammar and asked.sampling.ignore_eos:
         raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
-    if controls_of(order, loaded) == "agent":
+    if controls_of(asked, loaded) == "agent":
         ids = map(loaded.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
         thinking = not request.thinking_off and loaded.tokenizer.last_thinking_tag(request.prompt) == THINK
         request = replace(request, tags=ReplyTags(thinking, *ids))
     sampling = request.sampling
-    seeds = [None if sampling.seed is None else sampling.seed + copy for copy in range(order.copies)]
-    return [(replace(request, sampling=replace(sampling, seed=seed)), reader()) for seed in seeds]
+    seeds = [None if sampling.seed is None else sampling.seed + choice for choice in range(asked.n)]
+    return [(replace(request, sampling=replace(sampling, seed=seed)), parser()) for seed in seeds]
 
 
-def controls_of(order: GenerationRequest, loaded: LoadedModel) -> ControlsName:
+def controls_of(asked: GenerationRequest, loaded: LoadedModel) -> ControlsName:
     """Raw completions and the threshold rule are how people reproduce the authors' results."""
-    reproduces = not isinstance(order.prompt, Conversation) or order.sampling.accept == "threshold"
-    return order.controls or loaded.controls or ("checkpoint" if reproduces else "agent")
+    reproduces = not isinstance(asked.prompt, Conversation) or asked.sampling.accept == "threshold"
+    return asked.controls or loaded.controls or ("checkpoint" if reproduces else "agent")
 
 
 def _completion(
-    order: GenerationRequest, prompt: str | Sequence[int], loaded: LoadedModel
+    asked: GenerationRequest, prompt: str | Sequence[int], loaded: LoadedModel
 ) -> tuple[Request, Callable[[], OutputParser]]:
     tokens = tuple(loaded.encode(prompt) if isinstance(prompt, str) else prompt)
     grammar = None
-    if order.schema is not None:
-        grammar = reply_grammar(loaded.tokenizer, thinking=False, schema=order.schema)
+    if asked.schema is not None:
+        grammar = reply_grammar(loaded.tokenizer, thinking=False, schema=asked.schema)
     thinking_off = loaded.tokenizer.last_thinking_tag(tokens) == END_THINK
-    request = Request(tokens, order.sampling, thinking_off=thinking_off, grammar=grammar)
-    return request, partial(PlainParser, order.stop)
+    request = Request(tokens, asked.sampling, thinking_off=thinking_off, grammar=grammar)
+    return request, partial(PlainParser, asked.stop)
 
 
 def _chat(
-    order: GenerationRequest, conversation: Conversation, loaded: LoadedModel
+    asked: GenerationRequest, conversation: Conversation, loaded: LoadedModel
 ) -> tuple[Request, Callable[[], OutputParser]]:
-    choice, tokenizer = order.tool_choice, loaded.tokenizer
+    choice, tokenizer = asked.tool_choice, loaded.tokenizer
     tools = choice.callable(conversation.tools)
-    prompt, shows_tools = _render(conversation, order.conversation_key, loaded)
+    prompt, shows_tools = _render(conversation, asked.conversation_key, loaded)
     if tools and conversation.variables.get("enable_thinking") is False:
         loaded.warn_once(log, TOOLS_WITHOUT_THINKING)
 
     grammar = None
     narrowed = tools and (choice.names is not None or any(tool.strict for tool in tools))
     must_call = choice.mode == "required"
-    if must_call or narrowed or order.schema is not None:
-        if conversation.prefill and order.schema is not None:
+    if must_call or narrowed or asked.schema is not None:
+        if conversation.prefill and asked.schema is not None:
             message = "A reply that must fit a schema cannot be prefilled; end on a user message."
             raise RequestError(message, param="messages")
         grammar = reply_grammar(
             tokenizer,
             thinking=prompt.thinking,
-            schema=order.schema,
-            schema_param=order.schema_param,
+            schema=asked.schema,
+            schema_param=asked.schema_param,
             tools=tools,
             must_call=must_call,
             parallel=choice.parallel,
         )
 
-    bias = dict(order.sampling.logit_bias)
+    bias = dict(asked.sampling.logit_bias)
     if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
         bias[call_id] = -math.inf
     budget, end_id = None, tokenizer.control_id(END_THINK)
-    if prompt.thinking and order.thinking_budget is not None and end_id is not None:
-        budget = ThinkingBudget(order.thinking_budget, end_id)
+    if prompt.thinking and asked.thinking_budget is not None and end_id is not None:
+        budget = ThinkingBudget(asked.thinking_budget, end_id)
 
     request = Request(
         prompt.tokens,
-        replace(order.sampling, logit_bias=tuple(bias.items())),
-        progress=order.progress,
+        replace(asked.sampling, logit_bias=tuple(bias.items())),
+        progress=asked.progress,
         images=loaded.decode_images(prompt),
         restore_positions=prompt.restore_positions,
         thinking_off=not prompt.thinking,
@@ -125,7 +125,7 @@ def _chat(
         ChatParser,
         thinking=prompt.thinking,
         tools=tools,
-        stop=order.stop,
+        stop=asked.stop,
         max_calls=None if choice.parallel else 1,
         constrained=grammar is not None,
         prefilled=bool(conversation.prefill),
@@ -141,5 +141,5 @@ def _render(conversation: Conversation, key: str | None, loaded: LoadedModel) ->
             return prompt, True
     prompt = loaded.render(conversation)
     if key and conversation.tools and len(prompt.tokens) < context:  # which also bounds the memory kept
-        loaded.recall.note(key, conversation)
+        loaded.recall.remember(key, conversation)
     return prompt, bool(conversation.tools)

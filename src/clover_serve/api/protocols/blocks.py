@@ -17,6 +17,8 @@ Kind = Literal["reasoning", "content", "call"]
 
 @dataclass
 class ContentBlock:
+    """A run of reasoning, a run of text, or one tool call."""
+
     kind: Kind
     index: int
     name: str = ""  # of the function that a call names
@@ -32,7 +34,7 @@ class ContentBlock:
 
 
 class BlockTranslation(Translation):
-    """Each hook gives its events as objects, whose `type` also names the event."""
+    """A protocol whose reply is content blocks. Each hook gives events as objects, named by their `type`."""
 
     _blocks: list[ContentBlock]
     _open: ContentBlock | None = None
@@ -55,14 +57,14 @@ class BlockTranslation(Translation):
         self, blocks: Sequence[ContentBlock], ending: Ending, generation: Generation
     ) -> JsonObject: ...
 
-    def whole(self, steps: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
-        for step in steps:
-            list(self._advance(step))
-        return self._reply(self._finished_blocks(), steps[-1].ending or "stop", generation)
+    def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
+        for update in updates:
+            list(self._advance(update))
+        return self._reply(self._finished_blocks(), updates[-1].ending or "stop", generation)
 
-    def events(self, step: ReplyUpdate, generation: Generation) -> str:
-        events = list(self._advance(step))
-        return self._frame(*events, *(self._ended(step.ending, generation) if step.ending else ()))
+    def events(self, update: ReplyUpdate, generation: Generation) -> str:
+        events = list(self._advance(update))
+        return self._frame(*events, *(self._ended(update.ending, generation) if update.ending else ()))
 
     def _finished_blocks(self) -> list[ContentBlock]:
         return [block for block in self._blocks if not (block.cut and block.kind == "call")]
@@ -70,8 +72,8 @@ class BlockTranslation(Translation):
     def _frame(self, *events: JsonObject) -> str:
         return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
 
-    def _advance(self, step: ReplyUpdate) -> Iterator[JsonObject]:
-        for delta in step.deltas:
+    def _advance(self, update: ReplyUpdate) -> Iterator[JsonObject]:
+        for delta in update.deltas:
             if isinstance(delta, CallStart):
                 yield from self._start("call", delta.name)
             elif isinstance(delta, CallEnd):
@@ -83,8 +85,8 @@ class BlockTranslation(Translation):
                         yield from self._start(kind)
                 self._blocks[-1].pieces.append(delta.text)
                 yield from self._grown(self._blocks[-1], delta.text)
-        if step.ending and self._open:
-            self._open.cut = step.ending == "length"
+        if update.ending and self._open:
+            self._open.cut = update.ending == "length"
             yield from self._close()
 
     def _start(self, kind: Kind, name: str = "") -> Iterator[JsonObject]:

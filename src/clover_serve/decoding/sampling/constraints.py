@@ -20,7 +20,7 @@ Allowed = npt.NDArray[np.bool_]  # [rows, vocabulary]
 
 
 class Grammars:
-    """Makes matchers for one model. Its token trie takes a second to build, so that waits for the first grammar."""
+    """A model's factory of grammar matchers. Its token trie takes a second to build, so it is built at first use."""
 
     def __init__(self, tokenizer: Path | None, vocabulary: int, stop_ids: frozenset[int]) -> None:
         self._path, self.vocabulary, self.stop_ids = tokenizer, vocabulary, stop_ids

@@ -76,7 +76,7 @@ class SentTurn(BodyObject):
 
 
 class DeclaredTool(BodyObject):
-    """A tool of any `type` but `custom` is one that only its provider could run, and is skipped."""
+    """A tool. One of any `type` but `custom` could be run only by its provider, and is skipped."""
 
     known_types = ("custom",)
 
@@ -152,6 +152,8 @@ class CountBody(ThinkingFields, ControlsField):
 
 
 class MessagesBody(CountBody, RequestBody):
+    """A Messages request."""
+
     max_tokens: int
     stop_sequences: Stops = Field(default=[])
     tool_choice: ToolUse = ToolUse()

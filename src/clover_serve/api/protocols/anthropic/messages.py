@@ -26,11 +26,13 @@ def count_tokens(body: JsonObject, loaded: LoadedModel) -> JsonObject:
     return {"input_tokens": len(loaded.render(conversation).tokens)}
 
 
-class Messages(BlockTranslation):
+class MessagesTranslation(BlockTranslation):
+    """One request in Messages."""
+
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         fields = MessagesBody.model_validate(body)
         controls = loaded.controls or ("checkpoint" if fields.accept == "threshold" else None)
-        self.order, self.stream = fields.as_request(controls), fields.stream
+        self.request, self.stream = fields.as_request(controls), fields.stream
         self._sends_reasoning = not fields.thinks_unasked(controls)
         self._blocks = []
         self._head = {
@@ -85,7 +87,7 @@ def _block_json(block: ContentBlock) -> JsonObject:
 
 
 def _stop(ending: Ending, generation: Generation) -> JsonObject:
-    matched = generation.choices[0].reply.stops.matched if ending == "stop" else None
+    matched = generation.choices[0].parser.stops.matched if ending == "stop" else None
     return {"stop_reason": "stop_sequence" if matched else _STOP_REASONS[ending], "stop_sequence": matched}
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pydantic import Field
 
 from clover_serve.api.protocols.body import refuse_unsupported
-from clover_serve.api.protocols.openai.envelope import Envelope, finite
+from clover_serve.api.protocols.openai.choices import ChoicesTranslation, finite
 from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.core import MAX_LOGPROBS
@@ -38,10 +38,12 @@ class ChatBody(CommonBody, ChatFields):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         request = self.chat_request(self.top_logprobs if self.logprobs else None)
-        return replace(request, copies=self.n, progress=self.stream and self.return_progress)
+        return replace(request, n=self.n, progress=self.stream and self.return_progress)
 
 
-class ChatCompletion(Envelope):
+class ChatTranslation(ChoicesTranslation):
+    """One request in Chat Completions."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -49,7 +51,7 @@ class ChatCompletion(Envelope):
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         fields = ChatBody.model_validate(body)
-        self.order = fields.as_request()
+        self.request = fields.as_request()
         self._prepare_reply(fields, loaded)
         self._writers = [MessageWriter() for _ in range(fields.n)]
 
@@ -57,16 +59,16 @@ class ChatCompletion(Envelope):
         starts = [self._choice(ReplyUpdate(index=choice.index)) for choice in generation.choices]
         return "".join(self._chunk([start | {"delta": {"role": "assistant"}}]) for start in starts)
 
-    def _extras(self, step: ReplyUpdate, generation: Generation) -> JsonObject:
-        if step.block_progress:
+    def _extras(self, update: ReplyUpdate, generation: Generation) -> JsonObject:
+        if update.block_progress:
             spell = self._tokenizer.reply_bytes
             block = [
                 None if id_ is None else spell(id_).decode(errors="replace")
-                for id_ in step.block_progress.ids
+                for id_ in update.block_progress.ids
             ]
             return {"progress": {"block": block}}
-        if self.order.progress:
-            return {"progress": {"timings": asdict(generation.timings), "drafted": step.drafted}}
+        if self.request.progress:
+            return {"progress": {"timings": asdict(generation.timings), "drafted": update.drafted}}
         return {}
 
     def _totals(self, generation: Generation) -> JsonObject:
@@ -74,12 +76,12 @@ class ChatCompletion(Envelope):
         totals["usage"]["completion_tokens_details"] = {"reasoning_tokens": generation.reasoning_tokens}
         return totals
 
-    def _payload(self, step: ReplyUpdate) -> JsonObject:
+    def _payload(self, update: ReplyUpdate) -> JsonObject:
         if self.stream:
-            return {"delta": self._writers[step.index].fields(step.deltas)}
-        return {"message": whole_message(step.deltas)}
+            return {"delta": self._writers[update.index].fields(update.deltas)}
+        return {"message": whole_message(update.deltas)}
 
-    def _logprobs(self, step: ReplyUpdate) -> JsonObject:
+    def _logprobs(self, update: ReplyUpdate) -> JsonObject:
         def described(token: int, logprob: float) -> JsonObject:
             spelling = self._tokenizer.spelling(token)
             return {"token": self._label(token), "logprob": finite(logprob), "bytes": list(spelling)}
@@ -87,6 +89,6 @@ class ChatCompletion(Envelope):
         return {
             "content": [
                 described(token, entry.chosen) | {"top_logprobs": [described(*pair) for pair in entry.top]}
-                for token, entry in zip(step.tokens, step.logprobs, strict=True)
+                for token, entry in zip(update.tokens, update.logprobs, strict=True)
             ]
         }

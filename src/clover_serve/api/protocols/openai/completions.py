@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, WithJsonSchema
 
 from clover_serve.api.protocols.body import refuse_unsupported
-from clover_serve.api.protocols.openai.envelope import Envelope, finite
+from clover_serve.api.protocols.openai.choices import ChoicesTranslation, finite
 from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Content
@@ -27,33 +27,35 @@ class CompletionBody(CommonBody):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
 
 
-class Completion(Envelope):
+class CompletionTranslation(ChoicesTranslation):
+    """One request in Completions."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, UNSUPPORTED)
         fields = CompletionBody.model_validate(body)
-        self.order = replace(fields.request_for(_prompt(fields.prompt), fields.logprobs), copies=fields.n)
+        self.request = replace(fields.request_for(_prompt(fields.prompt), fields.logprobs), n=fields.n)
         self._prepare_reply(fields, loaded)
         self._texts = [Detokenizer(loaded.tokenizer) for _ in range(fields.n)]
         self._offsets = [0] * fields.n  # of each reply's next token, in characters
 
-    def _payload(self, step: ReplyUpdate) -> JsonObject:
-        return {"text": "".join(delta.text for delta in step.deltas if isinstance(delta, Content))}
+    def _payload(self, update: ReplyUpdate) -> JsonObject:
+        return {"text": "".join(delta.text for delta in update.deltas if isinstance(delta, Content))}
 
-    def _logprobs(self, step: ReplyUpdate) -> JsonObject:
+    def _logprobs(self, update: ReplyUpdate) -> JsonObject:
         offsets = []
-        for token in step.tokens:
-            offsets.append(self._offsets[step.index])
-            self._offsets[step.index] += len(self._texts[step.index].add(token))
+        for token in update.tokens:
+            offsets.append(self._offsets[update.index])
+            self._offsets[update.index] += len(self._texts[update.index].add(token))
         return {
-            "tokens": [self._label(token) for token in step.tokens],
-            "token_logprobs": [finite(entry.chosen) for entry in step.logprobs],
+            "tokens": [self._label(token) for token in update.tokens],
+            "token_logprobs": [finite(entry.chosen) for entry in update.logprobs],
             # This protocol always lists the chosen token, even when it is not among the best.
             "top_logprobs": [
                 {self._label(id_): finite(logprob) for id_, logprob in (*entry.top, (token, entry.chosen))}
-                for token, entry in zip(step.tokens, step.logprobs, strict=True)
+                for token, entry in zip(update.tokens, update.logprobs, strict=True)
             ],
             "text_offset": offsets,
         }

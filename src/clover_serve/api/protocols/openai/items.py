@@ -43,7 +43,7 @@ CUSTOM_PARAMETERS: JsonObject = {
 
 
 class Item(BodyObject):
-    """An item of any other type records the work of a hosted tool, and is skipped."""
+    """An item of the history. One of an unknown type records the work of a hosted tool, and is skipped."""
 
     known_types = (
         "message",
@@ -85,7 +85,7 @@ class Item(BodyObject):
 
 
 class Function(BodyObject):
-    """A tool of a `type` that only its provider could run, such as web search, is skipped."""
+    """A tool. One that only its provider could run, such as web search, is skipped."""
 
     known_types = ("function", "custom", "namespace")
 
@@ -126,6 +126,8 @@ class Text(BodyObject):
 
 
 class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
+    """A Responses request."""
+
     input: Annotated[Many[Item], or_text(list[Item], "content")]
     instructions: str | None = None
     tools: Many[ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)

@@ -59,7 +59,7 @@ class Completion(Generated):
     usage: Usage
 
 
-class Function(BaseModel):
+class FunctionCall(BaseModel):
     name: str
     arguments: str
 
@@ -67,7 +67,7 @@ class Function(BaseModel):
 class ToolCall(BaseModel):
     id: str
     type: Literal["function"]
-    function: Function
+    function: FunctionCall
 
 
 class ChatMessage(BaseModel):

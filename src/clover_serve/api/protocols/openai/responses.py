@@ -39,13 +39,15 @@ _ECHOED: JsonObject = {
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
-class Responses(BlockTranslation):
+class ResponsesTranslation(BlockTranslation):
+    """One request in Responses."""
+
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
         fields = ResponsesBody.model_validate(body)
-        self.order, self.stream = fields.as_request(), fields.stream
-        assert isinstance(self.order.prompt, Conversation)
-        self._tools = {tool.name: tool for tool in self.order.prompt.tools}
+        self.request, self.stream = fields.as_request(), fields.stream
+        assert isinstance(self.request.prompt, Conversation)
+        self._tools = {tool.name: tool for tool in self.request.prompt.tools}
         self._blocks = []
         self._numbers = itertools.count()
         self._started = {

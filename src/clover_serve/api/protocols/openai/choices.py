@@ -18,7 +18,9 @@ _DONE = "data: [DONE]\n\n"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
 
 
-class Envelope(Translation):
+class ChoicesTranslation(Translation):
+    """A protocol whose reply is a list of choices."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -35,21 +37,21 @@ class Envelope(Translation):
         }
 
     @abstractmethod
-    def _payload(self, step: ReplyUpdate) -> JsonObject:
-        """The route's own part of a choice: for one step of a stream, or else for the whole reply."""
+    def _payload(self, update: ReplyUpdate) -> JsonObject:
+        """The route's own part of a choice: for one update of a stream, or else for the whole reply."""
 
     @abstractmethod
-    def _logprobs(self, step: ReplyUpdate) -> JsonObject: ...
+    def _logprobs(self, update: ReplyUpdate) -> JsonObject: ...
 
-    def whole(self, steps: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
+    def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
         choices = []
         for choice in generation.choices:
-            own = [step for step in steps if step.index == choice.index]
+            own = [update for update in updates if update.index == choice.index]
             joined = ReplyUpdate(
-                [delta for step in own for delta in step.deltas],
-                [token for step in own for token in step.tokens],
-                [logprobs for step in own for logprobs in step.logprobs],
-                choice.reply.ending,
+                [delta for update in own for delta in update.deltas],
+                [token for update in own for token in update.tokens],
+                [logprobs for update in own for logprobs in update.logprobs],
+                choice.parser.ending,
                 choice.index,
             )
             choices.append(self._choice(joined))
@@ -61,8 +63,8 @@ class Envelope(Translation):
     def keep_alive(self, generation: Generation) -> str:
         return self._chunk([self._choice(ReplyUpdate(index=generation.unfinished[0].index))])
 
-    def events(self, step: ReplyUpdate, generation: Generation) -> str:
-        choices, extras = [self._choice(step)], self._extras(step, generation)
+    def events(self, update: ReplyUpdate, generation: Generation) -> str:
+        choices, extras = [self._choice(update)], self._extras(update, generation)
         if generation.unfinished:
             return self._chunk(choices, **extras)
         totals = self._totals(generation)
@@ -72,8 +74,8 @@ class Envelope(Translation):
     def failure(self, message: str) -> str:
         return f"data: {to_json(openai_error(500, message))}\n\n{_DONE}"
 
-    def _extras(self, step: ReplyUpdate, generation: Generation) -> JsonObject:
-        """The route's own fields in the chunk of a step."""
+    def _extras(self, update: ReplyUpdate, generation: Generation) -> JsonObject:
+        """The route's own fields in the chunk of an update."""
         return {}
 
     def _totals(self, generation: Generation) -> JsonObject:
@@ -88,15 +90,15 @@ class Envelope(Translation):
     def _chunk(self, choices: list[JsonObject], **more: JsonObject) -> str:
         return f"data: {to_json({**self._head, 'choices': choices, **more})}\n\n"
 
-    def _choice(self, step: ReplyUpdate) -> JsonObject:
+    def _choice(self, update: ReplyUpdate) -> JsonObject:
         choice = {
-            "index": step.index,
-            **self._payload(step),
-            "logprobs": self._logprobs(step) if step.logprobs else None,
-            "finish_reason": step.ending,
+            "index": update.index,
+            **self._payload(update),
+            "logprobs": self._logprobs(update) if update.logprobs else None,
+            "finish_reason": update.ending,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = step.tokens
+            choice["token_ids"] = update.tokens
         return choice
 
     def _label(self, token: int) -> str:
