@@ -36,7 +36,7 @@ class EngineOptions:
     memory_limit: int | None = None  # bytes. None: all that the machine can give
     disk_cache: int | None = None  # the most bytes of conversations to keep on disk. None: keep none
     expert_cache: int | None = None  # bytes of experts to hold. None: all, if they fit
-    mmproj: Path | None = None  # a vision tower's GGUF, in place of any that the model holds
+    mmproj: Path | None = None  # an imported vision tower, in place of any that the model holds
     image_tokens: int | None = None  # the most that one image may take
     controls: ControlsName | None = None  # for requests that name none. None: as suits each request
 

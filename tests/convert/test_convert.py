@@ -17,6 +17,7 @@ from clover_serve.convert.job import convert
 from clover_serve.convert.plan import make_plan
 from clover_serve.convert.recipe import RECIPES, QuantizationRecipe
 from clover_serve.engine.memory import LEAST_SCRATCH, Footprint
+from clover_serve.store.checkpoints import fetch_checkpoint
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import open_tensors
 from random_pack import plan as true_size
@@ -60,7 +61,7 @@ def rewritten(folder, change):
 @pytest.fixture(scope="module")
 def pack(tmp_path_factory):
     out = tmp_path_factory.mktemp("convert") / "pack"
-    convert(str(CLOVER), str(out), QuantizationRecipe())
+    convert(CLOVER, out, QuantizationRecipe())
     return out
 
 
@@ -127,7 +128,7 @@ def test_mtp_and_vision_are_kept(tmp_path):
     mx.save_safetensors(str(folder / "vision.safetensors"), vision)
     (folder / "preprocessor_config.json").write_text("{}")
     (folder / "modeling.py").write_text("exit()")
-    convert(str(folder), str(tmp_path / "out"), QuantizationRecipe())
+    convert(folder, tmp_path / "out", QuantizationRecipe())
     ours, checkpoint = open_tensors(tmp_path / "out"), open_tensors(QWEN)
     assert all(mx.array_equal(ours[name], vision[name]) for name in vision)
     assert mx.array_equal(ours["language_model.mtp.fc.weight"], checkpoint["mtp.fc.weight"])
@@ -143,7 +144,7 @@ def test_mtp_and_vision_are_kept(tmp_path):
 def test_the_tool_is_killed_and_then_carries_on_to_the_same_pack(pack, tmp_path):
     kill = """
 import os, runpy, sys
-from clover_serve.weights.convert import plan
+from clover_serve.convert import plan
 quantize, calls = plan.quantize, iter(range(100))
 plan.quantize = lambda *args: quantize(*args) if next(calls, None) is not None else os.kill(os.getpid(), 9)
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
@@ -154,13 +155,13 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
     )
     assert [path.name for path in tmp_path.iterdir()] == ["out.incomplete"]
     assert not list(tmp_path.rglob("config.json"))
-    convert(str(CLOVER), str(out), QuantizationRecipe())
+    convert(CLOVER, out, QuantizationRecipe())
     assert contents(out) == contents(pack)
 
 
 def test_slices_change_nothing(pack, tmp_path, monkeypatch):
     monkeypatch.setattr(source, "SLICE", 64 * 100)
-    convert(str(CLOVER), str(tmp_path / "out"), QuantizationRecipe())
+    convert(CLOVER, tmp_path / "out", QuantizationRecipe())
     assert contents(tmp_path / "out") == contents(pack)
 
 
@@ -183,7 +184,7 @@ def test_what_cannot_be_converted_is_refused_by_name(pack, tmp_path):
         (rewritten(tmp_path / "b", spoil), tmp_path / "out", "in language_model.lm_head, a value is NaN"),
     ]:
         with pytest.raises(CloverError, match=words):
-            convert(str(model), str(out), QuantizationRecipe())
+            convert(fetch_checkpoint(str(model), out, QuantizationRecipe())[0], out, QuantizationRecipe())
     assert not (tmp_path / "out").exists()
 
 

@@ -16,6 +16,7 @@ from clover_serve.engine import Engine
 from clover_serve.frontend.inputs.messages import History
 from clover_serve.model.positions import lag_at, positions
 from clover_serve.model.vision import cut_patches, pixel_values
+from clover_serve.store.resolve import resolve_mmproj
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.vision import TowerFiles
 from tests.convert.gguf.test_vectors import pack, vector, waves
@@ -51,7 +52,9 @@ def test_images_give_what_transformers_gives(backend, tmp_path):
     model = shutil.copytree(pack("qwen35moe-NVFP4-MTP", "exact"), tmp_path / "model")
     limits = {key: wanted[key] for key in ("min_pixels", "max_pixels")}
     (model / "preprocessor_config.json").write_text(json.dumps(limits))
-    options = EngineOptions(model, kernels=backend, dtype="float32", mmproj=vector(wanted["mmproj"]))
+    options = EngineOptions(
+        model, kernels=backend, dtype="float32", mmproj=resolve_mmproj(vector(wanted["mmproj"]))
+    )
     tower = TowerFiles.find(options, open_checkpoint(model, backend).target).tower()
     (engine := Engine(options)).start()
     try:
@@ -126,7 +129,6 @@ def test_a_model_whose_tower_is_absent_or_broken_still_serves_text(tmp_path, cap
 def test_a_flag_that_could_have_no_effect_is_refused():
     for cause, folder, options in [
         ("text only", CLOVER, {"model": CLOVER, "mmproj": QWEN / "mmproj.gguf"}),
-        ("not a vision tower's file", QWEN, {"mmproj": QWEN / "mmproj.gguf"}),
         ("no vision tower", QWEN, {"image_tokens": 9}),
         ("at most this model's 64", seeing_model(), {"image_tokens": 65}),
     ]:
@@ -135,8 +137,9 @@ def test_a_flag_that_could_have_no_effect_is_refused():
 
 
 def test_the_wrong_gguf_is_refused():
-    with pytest.raises(CloverError, match="not a vision tower's file"):
-        found_in(QWEN, mmproj=vector("dflash-BF16.gguf"))
+    for wrong in (QWEN / "mmproj.gguf", vector("dflash-BF16.gguf")):
+        with pytest.raises(CloverError, match="not a vision tower's file"):
+            resolve_mmproj(wrong)
     wider = pack("qwen35moe-Q4_0", "exact")
     with pytest.raises(CloverError, match="for a model of width 128"):
-        found_in(wider, model=wider, mmproj=vector("mmproj-BF16.gguf"))
+        found_in(wider, model=wider, mmproj=resolve_mmproj(vector("mmproj-BF16.gguf")))

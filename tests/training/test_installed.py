@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from clover_serve.store import inventory, tuned
-from clover_serve.store.tuned import fingerprint, install, tuned_drafter, tuned_folder
+from clover_serve.store.tuned import install, tuned_drafter, tuned_folder
+from clover_serve.util.disk import fingerprint
 from tests.support.stack import CLOVER, DFLASH2, QWEN
 
 

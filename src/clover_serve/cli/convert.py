@@ -32,10 +32,12 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from clover_serve.convert.job import convert
-    from clover_serve.util.disk import amount
+    from clover_serve.store.checkpoints import fetch_checkpoint
+    from clover_serve.util.disk import amount, as_path
 
     recipe = RECIPES[args.recipe].changed(args.bits, args.expert_bits, args.head_bits)
-    summaries = convert(args.source, args.out, recipe)
+    folder, origin = fetch_checkpoint(args.source, as_path(args.out), recipe)
+    summaries = convert(folder, as_path(args.out), recipe, origin)
     print(f"{'KIND':14}{'BITS':>5}{'SIZE':>11}{'RMS ERROR':>11}")
     for row in summaries:
         print(f"{row.kind:14}{row.bits:5}{amount(row.nbytes):>11}{row.error:11.2%}")

@@ -106,6 +106,8 @@ def add_kernel_flags(flags: argparse._ArgumentGroup) -> None:
 
 def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) -> EngineOptions:
     """The options that the flags ask for, given the folders that `--model` and `--drafter` resolved to."""
+    from clover_serve.store.resolve import resolve_mmproj
+
     return EngineOptions(
         model=model,
         drafter=drafter,
@@ -119,7 +121,7 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         memory_limit=args.memory_limit,
         disk_cache=args.disk_cache,
         expert_cache=args.expert_cache,
-        mmproj=args.mmproj,
+        mmproj=args.mmproj and resolve_mmproj(args.mmproj),
         image_tokens=args.image_tokens,
         controls=args.controls,
         disabled_kernels=tuple(args.disable_kernel),

@@ -1,4 +1,4 @@
-"""One conversion: find the checkpoint, check it, and write the pack."""
+"""One conversion: check the checkpoint, and write the pack."""
 
 import logging
 import math
@@ -13,12 +13,7 @@ from clover_serve.core import EngineOptions
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.dispatch import REFERENCE
 from clover_serve.model.config import TargetConfig
-from clover_serve.store.download import Download, check_disk
-from clover_serve.store.names import PAPERS, is_gguf
-from clover_serve.store.receipts import Receipt
-from clover_serve.store.resolve import locate
-from clover_serve.store.tuned import fingerprint
-from clover_serve.util.disk import amount, as_path, same_disk
+from clover_serve.util.disk import LICENCE_FILE, amount, fingerprint
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.checkpoint import Checkpoint
@@ -32,7 +27,7 @@ log = logging.getLogger(__name__)
 
 CARRIED = re.compile(
     r"(generation|tokenizer|(video_)?(pre)?processor)_config\.json|(tokenizer|vocab|added_tokens|special_tokens_map)\.json"
-    rf"|merges\.txt|chat_template\.(jinja|json)|{PAPERS.pattern}"
+    rf"|merges\.txt|chat_template\.(jinja|json)|{LICENCE_FILE.pattern}"
 )
 
 
@@ -46,23 +41,23 @@ class KindSummary:
     error: float
 
 
-def convert(source: str, out: str, recipe: QuantizationRecipe) -> list[KindSummary]:
-    """`source` is a folder or `OWNER/REPO[@REVISION]`, and `out` a folder that does not exist yet."""
-    destination = as_path(out)
+def convert(
+    folder: Path, destination: Path, recipe: QuantizationRecipe, origin: dict[str, str] | None = None
+) -> list[KindSummary]:
+    """`destination` must not exist yet. `origin` is how conversion.json names a downloaded checkpoint."""
     check_destination(destination, 0)
-    folder, origin = _checkpoint(source, destination, recipe)
-    config = _unquantized_config(folder)
+    config = unquantized_config(folder)
     stored = stored_tensors(folder)
     Checkpoint.open(EngineOptions(folder), Kernels(REFERENCE))  # refuses now what a server would refuse later
     plan = make_plan(stored, recipe)
 
     files = {path.name: read_small(path) for path in sorted(folder.iterdir()) if CARRIED.fullmatch(path.name)}
     if "tokenizer.json" not in files:
-        log.warning("%s has no tokenizer.json. Put one in the pack before serving it.", source)
+        log.warning("%s has no tokenizer.json. Put one in the pack before serving it.", folder)
     files["config.json"] = as_json(_pack_config(config, recipe, plan.modules))
     folded = any(name.endswith("conv1d.weight") and tensor.shape[-1] == 1 for name, tensor in stored.items())
     record = {
-        **origin,
+        **(origin or {"source": folder.name}),  # its path is private
         "source_fingerprint": fingerprint(folder),
         "recipe": {
             "group_size": GROUP_SIZE,
@@ -86,29 +81,7 @@ def convert(source: str, out: str, recipe: QuantizationRecipe) -> list[KindSumma
     return _summaries(plan.modules)
 
 
-def _checkpoint(source: str, destination: Path, recipe: QuantizationRecipe) -> tuple[Path, dict[str, str]]:
-    """Its folder, and how conversion.json names it. A folder's path is private, so only its name is given."""
-    located = locate(source, "model")
-    if isinstance(located, Download):
-        names = [file.name for file in located.snapshot.files]
-    else:
-        names = [(located.entry if isinstance(located, Receipt) else located).name]
-    if any(map(is_gguf, names)):
-        raise CloverError(f"{source} is GGUF. Use `clover-serve import`, or give it to --model.")
-    if isinstance(located, Path):
-        return located, {"source": located.name}
-    if isinstance(located, Download):
-        _unquantized_config(located.begin().folder)
-        bits = max(recipe.bits, recipe.expert_bits) + 0.5  # with the scales and biases
-        most = int(located.snapshot.size * bits / 16)
-        check_destination(destination, most)
-        log.info(check_disk([located], most if same_disk(located.snapshot.folder, destination) else 0))
-        located = located.finish()
-        log.info("The checkpoint stays in the cache until `clover-serve rm %s`.", source)
-    return located.folder, {"source": source.partition("@")[0], "revision": located.folder.name}
-
-
-def _unquantized_config(folder: Path) -> JsonFields:
+def unquantized_config(folder: Path) -> JsonFields:
     config = JsonFields.read(folder / "config.json")
     TargetConfig.read(config)
     if (

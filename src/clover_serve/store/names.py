@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from clover_serve.util.disk import LICENCE_FILE
 from clover_serve.util.errors import CloverError
 
 Role = Literal["model", "drafter"]
@@ -25,8 +26,7 @@ NAMED_MODELS = {
 }
 
 REFERENCE = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w./+-]+))?(@(?P<revision>[^\s:]+))?")
-PAPERS = re.compile(r"(LICEN[CS]E|NOTICE|ATTRIBUTIONS)(\.md|\.txt)?")
-DATA_FILE = re.compile(rf"[\w.-]+\.(json|jinja|safetensors)|merges\.txt|SHA256SUMS|{PAPERS.pattern}")
+DATA_FILE = re.compile(rf"[\w.-]+\.(json|jinja|safetensors)|merges\.txt|SHA256SUMS|{LICENCE_FILE.pattern}")
 """Top-level data only: a model's code is never fetched."""
 
 GGUF_FILE = re.compile(

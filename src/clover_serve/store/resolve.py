@@ -89,6 +89,16 @@ def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: b
     say(f"{model} is ready.")
 
 
+def resolve_mmproj(path: Path) -> Path:
+    """The import of a vision tower's GGUF."""
+    from clover_serve.convert.gguf import import_once  # these load MLX
+    from clover_serve.convert.gguf.header import GgufFile
+
+    if not path.is_file() or GgufFile.open(path).fields.get("general.architecture") != "clip":
+        raise CloverError(f"{path} is not a vision tower's file. Give --mmproj the model's mmproj-*.gguf.")
+    return import_once(path)
+
+
 def locate(source: str, role: Role) -> Located:
     path = as_path(source)
     if source and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)

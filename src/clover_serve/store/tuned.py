@@ -3,7 +3,6 @@
 A pair is known by what its files hold, not by where they lie, so moving a folder loses nothing.
 """
 
-import hashlib
 import json
 import logging
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from clover_serve.util.disk import fingerprint
 from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home, lasting_home
 
@@ -18,8 +18,6 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD, CONFIG, WEIGHTS = "tuning.json", "config.json", "model.safetensors"
-SAMPLES, SAMPLE_BYTES = 256, 16_384
-"""A larger file is known by this many evenly spaced parts, as reading 20 GB twice would double the start."""
 
 
 def tuned_drafter(model: Path, drafter: Path) -> Path | None:
@@ -64,17 +62,3 @@ def install(built: Path, folder: Path, scores: dict[str, float]) -> None:
     for name in (CONFIG, WEIGHTS, RECORD):
         with (built / name).open("rb") as source, atomic_write(folder / name) as file:
             shutil.copyfileobj(source, file)
-
-
-def fingerprint(source: Path) -> str:
-    """Of a folder's config and weights, or of a single file."""
-    paths = [source / CONFIG, *sorted(source.glob("[!.]*.safetensors"))] if source.is_dir() else [source]
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(size.to_bytes(8, "little"))
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()[:16]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clover_serve.model.draft.dflash_config import DFlash2Config, is_dflash2
-from clover_serve.store.tuned import fingerprint, install, tuned_drafter, tuned_folder
-from clover_serve.util.disk import amount
+from clover_serve.store.tuned import install, tuned_drafter, tuned_folder
+from clover_serve.util.disk import amount, fingerprint
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
 

@@ -2,8 +2,13 @@
 
 import hashlib
 import os
+import re
 import shutil
 from pathlib import Path
+
+LICENCE_FILE = re.compile(r"(LICEN[CS]E|NOTICE|ATTRIBUTIONS)(\.md|\.txt)?")
+SAMPLES, SAMPLE_BYTES = 256, 16_384
+"""A larger file is known by this many evenly spaced parts, as reading 20 GB twice would double the start."""
 
 
 def amount(size: float) -> str:
@@ -35,3 +40,19 @@ def as_path(typed: str) -> Path:
 
 def same_disk(first: Path, second: Path) -> bool:
     return len({free_space(path.absolute())[0].stat().st_dev for path in (first, second)}) == 1
+
+
+def fingerprint(source: Path) -> str:
+    """A short hash of a folder's config and weights, or of a single file."""
+    paths = (
+        [source / "config.json", *sorted(source.glob("[!.]*.safetensors"))] if source.is_dir() else [source]
+    )
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8, "little"))
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Finds the vision tower in a Hub checkpoint, an MLX pack or an mmproj file, and builds it."""
+"""Finds the vision tower in a Hub checkpoint, an MLX pack or an imported mmproj, and builds it."""
 
 import logging
 from dataclasses import dataclass
@@ -6,8 +6,6 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from clover_serve.convert.gguf import import_once
-from clover_serve.convert.gguf.header import GgufFile
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
 
@@ -48,7 +46,7 @@ class TowerFiles:
         if options.mmproj:
             if target.config.mask_id is not None:
                 raise CloverError("Clover reads text only. Leave out --mmproj, or serve Qwen3.6.")
-            return cls.open(mmproj_folder(options.mmproj), options, target)
+            return cls.open(options.mmproj, options, target)
         declared = JsonFields.read(options.model / "config.json").get("vision_config")
         if declared and tower_arrays(options.model):
             try:
@@ -64,7 +62,7 @@ class TowerFiles:
         config = VisionConfig.read(JsonFields.read(folder / "config.json").section("vision_config"))
         if config.out != target.config.hidden:
             raise CloverError(
-                f"The vision tower in {options.mmproj or folder} is for a model of width {config.out}, and this "
+                f"The vision tower in {folder} is for a model of width {config.out}, and this "
                 f"one's is {target.config.hidden}. Use the tower that was published with the model."
             )
         fields = read_optional(options.model / "preprocessor_config.json")
@@ -88,12 +86,6 @@ class TowerFiles:
         dtype = mx.float32 if self.target.dtype == mx.float32 else mx.bfloat16
         tensors = Tensors(self.folder, tower_arrays(self.folder), dtype)
         return build_tower(self.config, tensors, self.target.kernels)
-
-
-def mmproj_folder(path: Path) -> Path:
-    if not path.is_file() or GgufFile.open(path).fields.get("general.architecture") != "clip":
-        raise CloverError(f"{path} is not a vision tower's file. Give --mmproj the model's mmproj-*.gguf.")
-    return import_once(path)
 
 
 def tower_arrays(folder: Path) -> dict[str, mx.array]:

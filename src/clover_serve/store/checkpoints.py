@@ -1,0 +1,42 @@
+"""Finds or downloads the bf16 checkpoint that `convert` reads."""
+
+import logging
+from pathlib import Path
+
+from clover_serve.convert.job import unquantized_config
+from clover_serve.convert.recipe import QuantizationRecipe
+from clover_serve.convert.writing import check_destination
+from clover_serve.util.disk import same_disk
+from clover_serve.util.errors import CloverError
+
+from .download import Download, check_disk
+from .names import is_gguf
+from .receipts import Receipt
+from .resolve import locate
+
+log = logging.getLogger(__name__)
+
+
+def fetch_checkpoint(
+    source: str, destination: Path, recipe: QuantizationRecipe
+) -> tuple[Path, dict[str, str]]:
+    """The folder of `source`, and how conversion.json names it if it is a repository."""
+    check_destination(destination, 0)
+    located = locate(source, "model")
+    if isinstance(located, Download):
+        names = [file.name for file in located.snapshot.files]
+    else:
+        names = [(located.entry if isinstance(located, Receipt) else located).name]
+    if any(map(is_gguf, names)):
+        raise CloverError(f"{source} is GGUF. Use `clover-serve import`, or give it to --model.")
+    if isinstance(located, Path):
+        return located, {}
+    if isinstance(located, Download):
+        unquantized_config(located.begin().folder)
+        bits = max(recipe.bits, recipe.expert_bits) + 0.5  # with the scales and biases
+        most = int(located.snapshot.size * bits / 16)
+        check_destination(destination, most)
+        log.info(check_disk([located], most if same_disk(located.snapshot.folder, destination) else 0))
+        located = located.finish()
+        log.info("The checkpoint stays in the cache until `clover-serve rm %s`.", source)
+    return located.folder, {"source": source.partition("@")[0], "revision": located.folder.name}
