@@ -26,8 +26,8 @@ from gguf import GGMLQuantizationType as Type
 from benchmarks import metal_graph
 from benchmarks.launch_count import Launches
 from benchmarks.random_pack import plan
-from clover_serve.convert.gguf import Choice, Import
-from clover_serve.convert.gguf.forms import piece_of, slots_of
+from clover_serve.convert.gguf import Import, ImportChoice
+from clover_serve.convert.gguf.formats import piece_of, specs_of
 from clover_serve.convert.gguf.importing import flag
 from clover_serve.kernels import Kernels, cpu, metal, reference
 from clover_serve.model.config import TargetConfig
@@ -94,10 +94,10 @@ def write_release(path: Path, release: str, layers: int, hollow: bool) -> Path:
     return path
 
 
-def verify_launches(job: Import, choice: Choice, rows: int) -> Launches:
+def verify_launches(job: Import, choice: ImportChoice, rows: int) -> Launches:
     """Of the network that the loader would build from the pack."""
-    slots = {name: slot for part, form in job.plan(choice) for name, slot in slots_of(part, form).items()}
-    arrays = {name: mx.zeros(slot.shape, MLX_TYPES[slot.dtype]) for name, slot in slots.items()}
+    specs = {name: spec for part, form in job.plan(choice) for name, spec in specs_of(part, form).items()}
+    arrays = {name: mx.zeros(spec.shape, MLX_TYPES[spec.dtype]) for name, spec in specs.items()}
 
     def imported(kernels: Kernels, shallow: bool) -> object:
         checkpoint = synthetic_checkpoint(kernels, shallow)
@@ -115,7 +115,7 @@ def verify_launches(job: Import, choice: Choice, rows: int) -> Launches:
 def show_plans(folder: Path) -> None:
     for release in RELEASES:
         job = Import.open(write_release(folder / f"{release}.gguf", release, plan.TRUE_LAYERS, hollow=True))
-        sizes = ", ".join(f"{flag(choice)} {amount(job.outcome(choice).size)}" for choice in job.choices)
+        sizes = ", ".join(f"{flag(choice)} {amount(job.estimate(choice).size)}" for choice in job.choices)
         launches = [verify_launches(job, "default", rows).total() for rows in (1, 5, 8)]
         print(f"{release}, {amount(job.file.size)}: {sizes}. Launches at 1, 5 and 8 rows: {launches}")
 

@@ -15,7 +15,7 @@ from huggingface_hub import scan_cache_dir
 
 from clover_serve.store import tuned
 from clover_serve.store.names import NAMED_MODELS
-from clover_serve.store.resolve import Resolved, check_memory, resolve
+from clover_serve.store.resolve import ResolvedModel, check_memory, resolve
 from clover_serve.util.errors import CloverError
 from tests.support.fake_hub import FakeHub, Repo
 from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI
@@ -27,7 +27,7 @@ SCRIPT = """
 import json, sys
 from clover_serve.errors import CloverError
 from clover_serve.weights import hub, store
-hub.RETRY_PAUSES = (0, 0)
+hub.RETRY_DELAYS = (0, 0)
 {setup}
 try:
     print(json.dumps(vars(store.resolve({model!r}, {drafter!r})), default=str))
@@ -218,7 +218,7 @@ def test_without_its_default_drafter_the_model_still_starts(hub, start):
 
 def test_folders_are_used_where_they_are(monkeypatch):
     monkeypatch.chdir(DRAFTERS_MINI / "target")
-    assert resolve(".", "../dflash2/") == Resolved("target", Path.cwd(), Path.cwd().parent / "dflash2")
+    assert resolve(".", "../dflash2/") == ResolvedModel("target", Path.cwd(), Path.cwd().parent / "dflash2")
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def demo(monkeypatch, tmp_path):
 
 
 def test_the_demo_is_a_model_with_its_drafter(demo):
-    assert resolve("demo", None) == Resolved("demo", *demo)
+    assert resolve("demo", None) == ResolvedModel("demo", *demo)
     assert resolve("demo", "none").drafter is None
 
 

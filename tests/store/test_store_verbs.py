@@ -25,7 +25,7 @@ RUNNER = """
 import contextlib, io, json, logging, sys
 from clover_serve.cli import main
 from clover_serve.weights import hub
-hub.RETRY_PAUSES = (0, 0)
+hub.RETRY_DELAYS = (0, 0)
 for line in sys.stdin:
     logging.getLogger("clover_serve").handlers.clear()
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.redirect_stderr(text):

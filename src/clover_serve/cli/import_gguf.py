@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from clover_serve.cli.options import Subparsers
 
 if TYPE_CHECKING:
-    from clover_serve.convert.gguf import Choice
+    from clover_serve.convert.gguf import ImportChoice
 
-ANSWERS: "dict[str, Choice]" = {
+ANSWERS: "dict[str, ImportChoice]" = {
     "": "default",
     "default": "default",
     "4": 4,
@@ -47,11 +47,11 @@ def run(args: argparse.Namespace) -> None:
 
     job = Import.open(args.file.expanduser())
     print(job.menu(), file=sys.stderr)
-    asking = job.awkward_types and sys.stdin.isatty() and sys.stderr.isatty()
+    asking = job.requantized_types and sys.stdin.isatty() and sys.stderr.isatty()
     print(job.write(args.choice or (ask() if asking else "default"), args.out and args.out.expanduser()))
 
 
-def ask() -> "Choice":
+def ask() -> "ImportChoice":
     while True:
         print(
             "Choose 4, 5, 6, 8 or exact, or press Enter for the default: ",

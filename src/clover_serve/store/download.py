@@ -14,6 +14,8 @@ from .receipts import Receipt, all_receipts
 
 @dataclass(frozen=True)
 class Download:
+    """A download that has yet to finish. `source` is the name that asked for it."""
+
     source: str
     snapshot: hub.Snapshot
 

@@ -33,13 +33,13 @@ from clover_serve.util.disk import amount, file_size, sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
 
-from .hub_errors import explained, is_passing
+from .hub_errors import explained, is_transient
 from .names import is_weights
 
 Result = TypeVar("Result")
 
 PARALLEL_FILES = 4
-RETRY_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds; the count starts again whenever bytes arrive
+RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds; the count starts again whenever bytes arrive
 LOOK_UP_RETRIES = 2  # few, so that a machine with no network hears of it at once
 
 
@@ -113,13 +113,13 @@ def look_up(repo: str, revision: str, choose: Callable[[list[str]], list[str]]) 
 
 def _retried(ask: Callable[[], Result]) -> Result:
     """The library asks for a listing or a size only once."""
-    for pause in RETRY_PAUSES[:LOOK_UP_RETRIES]:
+    for delay in RETRY_DELAYS[:LOOK_UP_RETRIES]:
         try:
             return ask()
         except (httpx2.RequestError, errors.HfHubHTTPError) as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
-            time.sleep(pause)
+            time.sleep(delay)
     return ask()
 
 
@@ -151,16 +151,16 @@ def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Eve
         return
     file.partial.parent.mkdir(parents=True, exist_ok=True)
     file.partial.touch()
-    pauses = iter(RETRY_PAUSES)
+    delays = iter(RETRY_DELAYS)
     while (before := file.bytes_on_disk) < file.size and not stop.is_set():
         try:
             _append_the_rest(file, advance, stop)
         except (httpx2.RequestError, errors.HfHubHTTPError) as error:
             if file.bytes_on_disk > before:
-                pauses = iter(RETRY_PAUSES)
-            if not is_passing(error) or (pause := next(pauses, None)) is None:
+                delays = iter(RETRY_DELAYS)
+            if not is_transient(error) or (delay := next(delays, None)) is None:
                 raise
-            stop.wait(pause)
+            stop.wait(delay)
     if stop.is_set():
         return
     if not _is_intact(file):

@@ -1,4 +1,4 @@
-"""What went wrong between here and the Hub, as one line."""
+"""One-line messages for failures of the Hugging Face Hub and of the way to it."""
 
 import errno
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors
 from clover_serve.util.errors import CloverError
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether trying again could help."""
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.is_server_error
@@ -48,7 +48,7 @@ def _explain(error: Exception, repo: str) -> str:
             return (
                 f"{repo} is not a folder here or a repository on {hub}. Check the name; if private, {log_in}"
             )
-        case errors.HfHubHTTPError() if is_passing(error):
+        case errors.HfHubHTTPError() if is_transient(error):
             return f"{hub} cannot serve {repo} now (HTTP {error.response.status_code}). Wait, then {again}"
         case errors.HfHubHTTPError() if error.response.status_code == httpx2.codes.UNAUTHORIZED:
             return f"{hub} does not accept your token. Unset or replace HF_TOKEN, or run `hf auth login`."

@@ -22,7 +22,7 @@ from .tuned import tuned_roots
 
 @dataclass(frozen=True)
 class StoreEntry:
-    """`name` is what `remove` takes."""
+    """A row of `clover-serve list`. `name` is what `remove` takes."""
 
     name: str
     kind: str
@@ -44,7 +44,7 @@ def entries() -> Iterator[StoreEntry]:
     drafters = {drafter for _, drafter in NAMED_MODELS.values()}
     for source, receipt in receipts.items():
         yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
-    for name, folder in made_here().items():
+    for name, folder in derived_folders().items():
         tuned = folder.parent in tuned_roots()
         whole = (
             folder / (TUNING_RECORD if tuned else "config.json")
@@ -69,7 +69,7 @@ def remove(name: str, say: Callable[[str], None]) -> None:
 def _remove(name: str, say: Callable[[str], None]) -> None:
     if name == "demo":
         raise CloverError("The demo is a part of the package, and goes when that is uninstalled.")
-    if folder := made_here().get(name):
+    if folder := derived_folders().get(name):
         return _remove_folder(folder, say)
     if is_gguf(name) and (imports := _imports_of(as_path(name))):
         for folder in imports:
@@ -99,7 +99,7 @@ def _users(drafter: str) -> str:
     )
 
 
-def made_here() -> dict[str, Path]:
+def derived_folders() -> dict[str, Path]:
     """Imports and tuned drafters, by the names that `entries` gives them."""
     roots = (clover_home() / "imports", *reversed(tuned_roots()))  # of two with one name, the one in use
     folders = [
@@ -119,7 +119,9 @@ def _imports_of(gguf: Path) -> list[Path]:
         return []
     endings = tuple(pack_suffix(file, choice) for choice in CHOICES)
     return [
-        folder for name, folder in made_here().items() if name.removesuffix(".incomplete").endswith(endings)
+        folder
+        for name, folder in derived_folders().items()
+        if name.removesuffix(".incomplete").endswith(endings)
     ]
 
 

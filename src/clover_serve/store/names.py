@@ -38,7 +38,7 @@ DRAFTER_FILE = re.compile(r"dflash|draft|(^|/)mtp-", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Reference:
-    """`OWNER/REPO[:QUANT][@REVISION]`."""
+    """A model on the Hugging Face Hub, written `OWNER/REPO[:QUANT][@REVISION]`."""
 
     repo: str
     quant: str | None

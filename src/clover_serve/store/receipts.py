@@ -25,6 +25,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Receipt:
+    """The record of one download, finished or not."""
+
     source: str
     folder: Path  # a snapshot, named after its commit
     sizes: dict[str, int]

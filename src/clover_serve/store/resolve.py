@@ -15,7 +15,7 @@ from clover_serve.util.home import clover_home
 
 from . import checksums
 from .download import Download, check_disk, discard_damaged
-from .inventory import made_here
+from .inventory import derived_folders
 from .names import NAMED_MODELS, Reference, Role, is_gguf
 from .receipts import Receipt
 from .tuned import tuned_drafter
@@ -30,7 +30,7 @@ Located = Path | Receipt | Download
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedModel:
     """A model and its drafter, on disk. `name` is what the API calls the model."""
 
     name: str
@@ -38,7 +38,7 @@ class Resolved:
     drafter: Path | None
 
 
-def resolve(model: str, drafter: str | None, wired: bool = True) -> Resolved:
+def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedModel:
     """Find, download or import a model and its drafter.
 
     `model` is a name from NAMED_MODELS, a folder, a GGUF file or `OWNER/REPO[:QUANT][@REVISION]`. `drafter` is
@@ -53,9 +53,9 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> Resolved:
     with _offering_the_demo(model):
         target = locate(source, "model")
         if isinstance(target, Download):
-            verdict = check_memory(target.snapshot.repo, target.snapshot.size)
+            advice = check_memory(target.snapshot.repo, target.snapshot.size)
             if not _fits(target.snapshot.size):
-                log.warning("%s is large. %s", target.snapshot.repo, verdict)
+                log.warning("%s is large. %s", target.snapshot.repo, advice)
         _check_disk(target, chosen)
         _require_fit_or_experts(target)
         model_folder = _obtain(target)
@@ -64,7 +64,7 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> Resolved:
         drafter_folder = _own_drafter(own_drafter, model_folder)
     if model not in NAMED_MODELS and isinstance(target, Path):
         model = target.stem if target.is_file() else target.name
-    return Resolved(model, model_folder, drafter_folder)
+    return ResolvedModel(model, model_folder, drafter_folder)
 
 
 def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: bool = False) -> None:
@@ -107,7 +107,7 @@ def locate(source: str, role: Role) -> Located:
                 f"{source} is not a folder with a config.json, nor a .gguf file. Give the {role}'s own folder or file."
             )
         return path
-    if made := made_here().get(source):
+    if made := derived_folders().get(source):
         return locate(str(made), role)
     reference = Reference.parse(source)
     if reference is None or (source.endswith(".gguf") and not reference.quant):

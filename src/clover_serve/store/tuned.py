@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from clover_serve.util.disk import fingerprint
 from clover_serve.util.files import atomic_write
-from clover_serve.util.home import clover_home, lasting_home
+from clover_serve.util.home import clover_home, data_home
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def tuned_drafter(model: Path, drafter: Path) -> Path | None:
 
 def tuned_roots() -> list[Path]:
     """Where new ones go, then the cache folder, where the first release put them on a Mac too."""
-    return list(dict.fromkeys(home / "tuned" for home in (lasting_home(), clover_home())))
+    return list(dict.fromkeys(home / "tuned" for home in (data_home(), clover_home())))
 
 
 def tuned_folder(model: Path, drafter: Path) -> Path:

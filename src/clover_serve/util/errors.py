@@ -2,7 +2,7 @@
 
 
 class CloverError(Exception):
-    """The message names the cause and the next step."""
+    """A failure whose message names the cause and the next step."""
 
 
 class RequestError(CloverError):
@@ -25,7 +25,7 @@ class UnavailableError(CloverError):
 
 
 class BusyError(CloverError):
-    """The queue is full. The same request is worth sending again after `retry_after` seconds."""
+    """The refusal of a request while the queue is full. It is worth sending again after `retry_after` seconds."""
 
     def __init__(self, message: str, retry_after: int) -> None:
         super().__init__(message)

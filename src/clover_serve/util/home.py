@@ -16,7 +16,7 @@ def clover_home() -> Path:
     return cache / "clover-serve"
 
 
-def lasting_home() -> Path:
+def data_home() -> Path:
     """For what cannot be downloaded again. On a Mac, cleaners empty the cache folder and backups skip it."""
     if sys.platform == "darwin" and not os.environ.get("CLOVER_HOME"):
         return Path.home() / "Library" / "Application Support" / "clover-serve"

@@ -1,4 +1,4 @@
-"""A bounded cache."""
+"""A least-recently-used cache."""
 
 import threading
 from collections import OrderedDict
@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class LRUCache(Generic[Value]):
-    """Values whose sizes add up to `limit` at most. The least recently used go first. Any thread may call it."""
+    """A thread-safe cache whose sizes add up to `limit` at most. The least recently used values go first."""
 
     def __init__(self, limit: int, size_of: Callable[[Value], int] = attrgetter("nbytes")) -> None:
         self.limit, self.size, self._size_of = limit, 0, size_of

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Checkpoint:
+    """The networks of one model, built from arrays that stay on disk until `read`."""
+
     target: Target
     drafter: DFlash | None
     generation: JsonFields  # generation_config.json, empty if there is none

@@ -1,4 +1,4 @@
-"""What makes any drafter cheaper to run. Neither shortcut can change a reply."""
+"""Quantized weights and a trimmed head, which make any drafter cheaper. Neither can change a reply."""
 
 import mlx.core as mx
 

@@ -22,7 +22,7 @@ MODEL_TYPE = "qwen3_5_mtp"
 """Of a pack that holds the head alone."""
 
 SIDE_FILE = "mtp.safetensors"
-TELLING_NORM = "pre_fc_norm_embedding.weight"
+FIRST_NORM = "pre_fc_norm_embedding.weight"
 
 Stored = dict[str, mx.array]
 
@@ -47,7 +47,7 @@ def norms_hold_their_one(head: Stored, trunk: Stored) -> bool:
     if not turned and any("mtp." in name for name in head):
         return False
     return all(
-        array.astype(mx.float32).mean() > 0 for name, array in head.items() if name.endswith(TELLING_NORM)
+        array.astype(mx.float32).mean() > 0 for name, array in head.items() if name.endswith(FIRST_NORM)
     )
 
 

@@ -81,7 +81,7 @@ def synthetic_checkpoint(kernels: Kernels, shallow: bool) -> Checkpoint:
 
 
 class RandomTensors(Tensors):
-    """Has whatever is asked of it."""
+    """A checkpoint that makes up a random tensor for any name."""
 
     def __init__(self) -> None:
         super().__init__(Path(), {}, mx.bfloat16)

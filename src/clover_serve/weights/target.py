@@ -60,6 +60,8 @@ def build_mlp(tensors: Tensors, name: str, width: int, hidden: int, *bank: int) 
 
 
 class LayerBuilder:
+    """Builds the target's decoder layers from a checkpoint's tensors."""
+
     def __init__(self, config: TargetConfig, tensors: Tensors, history_decay: bool) -> None:
         self.config = config
         self.tensors = tensors

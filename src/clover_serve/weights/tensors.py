@@ -24,22 +24,22 @@ Built = TypeVar("Built")
 
 
 @dataclass
-class Stage:
-    """Stored arrays, and the weights that are made of them."""
+class LoadStage:
+    """What is read in one step: stored arrays, and the weights that are made of them."""
 
     stored: dict[str, mx.array]
     built: list[mx.array]
 
 
 class Tensors:
-    """A network is first built whole from unread arrays, so that every fault shows before any is read."""
+    """A checkpoint's tensors, by name. A network is built whole before any is read, so faults show first."""
 
     def __init__(self, folder: Path, arrays: dict[str, mx.array], dtype: mx.Dtype) -> None:
         self.folder = folder
         self.arrays = arrays
         self.dtype = dtype
         self._taken: dict[str, mx.array] = {}
-        self._stages: list[Stage] = []
+        self._stages: list[LoadStage] = []
 
     def take(self, name: str, *shapes: tuple[int, ...]) -> mx.array:
         """A tensor of floats that has one of the shapes, as stored."""
@@ -101,7 +101,7 @@ class Tensors:
 
     def stage(self, built: Built) -> Built:
         """Note that the tensors taken since the last stage went into `built`."""
-        self._stages.append(Stage(self._taken, list(arrays_in(built))))
+        self._stages.append(LoadStage(self._taken, list(arrays_in(built))))
         self._taken = {}
         return built
 

@@ -32,7 +32,7 @@ DEFAULT_TOKENS = 2048
 
 @dataclass(frozen=True)
 class TowerFiles:
-    """A tower that is known to suit the target."""
+    """A vision tower's files, checked against the target and not yet read."""
 
     folder: Path
     config: VisionConfig

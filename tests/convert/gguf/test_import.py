@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.cli import main
-from clover_serve.convert.gguf import Import, import_once, parts
+from clover_serve.convert.gguf import Import, import_once
 from clover_serve.util.errors import CloverError, RequestError
 from tests.support.gguf_files import (
     TYPES,
@@ -177,7 +177,7 @@ def test_an_exact_import_of_each_type_loses_nothing(tmp_path, kind):
 
 
 def test_slices_may_end_anywhere(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts.TensorView.slices, "__defaults__", (37 * 256,))
+    monkeypatch.setattr(views.TensorView.slices, "__defaults__", (37 * 256,))
     metadata, tensors, plain = wide_file(lambda index, _: (Type.Q4_K, Type.NVFP4, Type.Q6_K)[index % 3])
     assert_same_values(stored_again(imported(tmp_path, metadata, tensors)), plain)
 
@@ -200,14 +200,14 @@ def like_the_release(index, name):
 def test_the_stated_size_and_error_are_the_packs(tmp_path, choice, bits):
     metadata, tensors, plain = wide_file(like_the_release)
     job = Import.open(write_gguf(tmp_path / "m.gguf", metadata, tensors))
-    pack, outcome = job.write(choice, tmp_path / "pack"), job.outcome(choice)
+    pack, estimate = job.write(choice, tmp_path / "pack"), job.estimate(choice)
     index, found = json.loads((pack / "model.safetensors.index.json").read_text()), stored_again(pack)
-    assert index["metadata"]["total_size"] == outcome.size
+    assert index["metadata"]["total_size"] == estimate.size
     for kind in (Type.IQ4_XS, Type.Q5_K, Type.Q6_K):
         names = [name for name, tensor in tensors.items() if isinstance(tensor, tuple) and tensor[1] == kind]
         ours, theirs = (np.concatenate([each[name].flatten() for name in names]) for each in (found, plain))
         error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-        assert error == pytest.approx(outcome.errors[kind.name], rel=0.1)
+        assert error == pytest.approx(estimate.errors[kind.name], rel=0.1)
     layer = open_checkpoint(pack, dtype="auto").target.layers[0]
     assert layer.mlp.gate_up.bits == bits
     assert [matrix.bits for matrix in layer.mixer.in_proj] == ([5, 8] if choice == 8 else [5])

@@ -81,7 +81,7 @@ def test_an_exact_import_matches_every_tensors_probe(name):
 
 def test_the_default_import_matches_the_probes_within_the_error_that_it_states():
     name = "clover-preview-IQ4_XS"
-    assert_probes(name, "default", 3 * max(job(name).outcome("default").errors.values()))
+    assert_probes(name, "default", 3 * max(job(name).estimate("default").errors.values()))
 
 
 @pytest.mark.parametrize("name", MODELS)

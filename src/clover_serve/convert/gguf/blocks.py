@@ -20,6 +20,8 @@ IQ4_CODES = (np.array(quants.IQ4_NL.kvalues) + 128).astype(np.uint8)
 
 
 class Codes(NamedTuple):
+    """Quantized values, unpacked: their codes, and the scale and bias of each group."""
+
     codes: Bytes  # one to a byte
     scales: NDArray[Any]  # float32, or FP4's bytes
     biases: Floats | None = None
@@ -70,8 +72,8 @@ def nvfp4(blocks: Bytes) -> Codes:
     return Codes(nibbles(blocks[:, 4:], 8), np.where(scales == 0x7F, np.uint8(0), scales))
 
 
-class Layout(NamedTuple):
-    """A type's form in MLX."""
+class BlockLayout(NamedTuple):
+    """The MLX format that holds a GGUF type, and the function that unpacks the type's blocks."""
 
     mode: str
     bits: int
@@ -80,17 +82,19 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    Type.Q4_0: Layout("affine", 4, 32, lambda b: centred(nibbles(b[:, 2:], 16), half(b, 0), 8)),
-    Type.Q4_1: Layout("affine", 4, 32, lambda b: Codes(nibbles(b[:, 4:], 16), half(b, 0), half(b, 2))),
-    Type.Q5_0: Layout("affine", 5, 32, lambda b: centred(five_bit_codes(b[:, 2:]), half(b, 0), 16)),
-    Type.Q5_1: Layout("affine", 5, 32, lambda b: Codes(five_bit_codes(b[:, 4:]), half(b, 0), half(b, 2))),
-    Type.Q8_0: Layout("affine", 8, 32, lambda b: centred(b[:, 2:] ^ 128, half(b, 0), 128)),
-    Type.Q4_K: Layout("affine", 4, 32, lambda b: k_quant(b, nibbles(b[:, 16:], 32))),
-    Type.Q5_K: Layout("affine", 5, 32, q5_k),
-    Type.IQ4_NL: Layout(
+    Type.Q4_0: BlockLayout("affine", 4, 32, lambda b: centred(nibbles(b[:, 2:], 16), half(b, 0), 8)),
+    Type.Q4_1: BlockLayout("affine", 4, 32, lambda b: Codes(nibbles(b[:, 4:], 16), half(b, 0), half(b, 2))),
+    Type.Q5_0: BlockLayout("affine", 5, 32, lambda b: centred(five_bit_codes(b[:, 2:]), half(b, 0), 16)),
+    Type.Q5_1: BlockLayout(
+        "affine", 5, 32, lambda b: Codes(five_bit_codes(b[:, 4:]), half(b, 0), half(b, 2))
+    ),
+    Type.Q8_0: BlockLayout("affine", 8, 32, lambda b: centred(b[:, 2:] ^ 128, half(b, 0), 128)),
+    Type.Q4_K: BlockLayout("affine", 4, 32, lambda b: k_quant(b, nibbles(b[:, 16:], 32))),
+    Type.Q5_K: BlockLayout("affine", 5, 32, q5_k),
+    Type.IQ4_NL: BlockLayout(
         "affine", 8, 32, lambda b: centred(IQ4_CODES[nibbles(b[:, 2:], 16)], half(b, 0), 128)
     ),
-    Type.IQ4_XS: Layout("affine", 8, 32, iq4_xs),
-    Type.MXFP4: Layout("mxfp4", 4, 32, lambda b: Codes(nibbles(b[:, 1:], 16), b[:, :1])),
-    Type.NVFP4: Layout("nvfp4", 4, 16, nvfp4),
+    Type.IQ4_XS: BlockLayout("affine", 8, 32, iq4_xs),
+    Type.MXFP4: BlockLayout("mxfp4", 4, 32, lambda b: Codes(nibbles(b[:, 1:], 16), b[:, :1])),
+    Type.NVFP4: BlockLayout("nvfp4", 4, 16, nvfp4),
 }

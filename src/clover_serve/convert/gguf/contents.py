@@ -13,8 +13,8 @@ from clover_serve.weights.tensors import Tensors
 
 from .header import GgufFile, damaged, unsupported
 from .names import MTP, TargetNames, dflash_parts, vision_parts
-from .parts import TensorView
 from .settings import Json, dflash_config, generation_config, target_config, vision_config
+from .views import TensorView
 from .vocabulary import Vocabulary
 
 CAUSAL_ONLY = (
@@ -28,15 +28,17 @@ UNKNOWN_CONVENTION = (
 
 
 @dataclass(frozen=True)
-class Contents:
+class GgufContents:
+    """A file's contents in the Hub's terms: its configs, tensors and vocabulary."""
+
     config: Json
     parts: list[TensorView]
     generation: Json | None = None
     vocabulary: Vocabulary | None = None
-    notes: list[str] = field(default_factory=list)  # for the user
+    warnings: list[str] = field(default_factory=list)
 
 
-def contents_of(file: GgufFile) -> Contents:
+def contents_of(file: GgufFile) -> GgufContents:
     if rotated := next((key for key in file.fields.values if "hadamard" in key.lower()), None):
         raise unsupported(file.path, f"has rotated weights ({rotated[:80]!r})")
     match architecture := file.fields.get("general.architecture"):
@@ -45,10 +47,10 @@ def contents_of(file: GgufFile) -> Contents:
         case "dflash" | "dflash-draft":
             config = dflash_config(file, architecture)
             second_version = "selector_rank" in config["dflash_config"]
-            contents = Contents(config, dflash_parts(file, config["num_hidden_layers"], second_version))
+            contents = GgufContents(config, dflash_parts(file, config["num_hidden_layers"], second_version))
         case "clip":
             config = vision_config(file)
-            contents = Contents(config, vision_parts(file, config["vision_config"]["depth"]))
+            contents = GgufContents(config, vision_parts(file, config["vision_config"]["depth"]))
         case _:
             raise CloverError(
                 f"{file.path} has the architecture {str(architecture)[:80]!r}. "
@@ -59,7 +61,7 @@ def contents_of(file: GgufFile) -> Contents:
     return contents
 
 
-def target_contents(file: GgufFile, architecture: str) -> Contents:
+def target_contents(file: GgufFile, architecture: str) -> GgufContents:
     if "token_embd.weight" not in file.tensors:
         raise damaged(file.path, "tensor 'token_embd.weight' is missing")
     vocabulary = Vocabulary(file.fields, file.tensors["token_embd.weight"].shape[0])
@@ -71,16 +73,16 @@ def target_contents(file: GgufFile, architecture: str) -> Contents:
     if head:
         check_head(file, shapes, head)
     if head and not any(".model.layers." in part.name for part in parts):
-        return Contents(config | {"model_type": "qwen3_5_mtp"}, head)
+        return GgufContents(config | {"model_type": "qwen3_5_mtp"}, head)
     check_trunk(file, shapes, parts)
-    notes = [CAUSAL_ONLY] if config.get("causal_only") else []
-    notes += [UNKNOWN_CONVENTION] if shapes.preview and not names.positive_decay else []
+    warnings = [CAUSAL_ONLY] if config.get("causal_only") else []
+    warnings += [UNKNOWN_CONVENTION] if shapes.preview and not names.positive_decay else []
     generation = generation_config(file.fields, architecture == "clover_moe", vocabulary)
-    return Contents(config, parts, generation, vocabulary, notes)
+    return GgufContents(config, parts, generation, vocabulary, warnings)
 
 
 def check_trunk(file: GgufFile, config: TargetConfig, parts: list[TensorView]) -> None:
-    """The loader is the judge: it builds the network from arrays that are never evaluated."""
+    """The loader does the checking: it builds the network from arrays that are never evaluated."""
     tensors = target_tensors(file.path, {part.name: mx.zeros(part.shape) for part in parts}, "auto")
     build_target(config, tensors, Kernels(), history_decay=False)
 

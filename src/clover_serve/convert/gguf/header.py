@@ -90,6 +90,8 @@ class GgufTensor:
 
 @dataclass(frozen=True)
 class GgufFile:
+    """A GGUF file's metadata and the places of its tensors, over all the parts of a split one."""
+
     path: Path  # of the first part
     fields: JsonFields
     tensors: dict[str, GgufTensor]
@@ -142,7 +144,7 @@ def open_part(path: Path) -> GgufFile:
 
 
 class _Header:
-    """Every length and count is checked before anything is made of that size."""
+    """The parser of one file's header. Every length and count is checked before anything of that size is made."""
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         status = os.fstat(file.fileno())

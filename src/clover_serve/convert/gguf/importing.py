@@ -16,23 +16,23 @@ from clover_serve.util.home import clover_home
 from clover_serve.util.json_fields import JsonFields
 
 from .contents import contents_of
-from .forms import WIDTHS, Choice, Form, choose_forms, piece_of, sampled_error, slots_of
+from .formats import WIDTHS, ImportChoice, TensorFormat, choose_formats, piece_of, sampled_error, specs_of
 from .header import GgufFile
-from .parts import TensorView
 from .settings import Json
+from .views import TensorView
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 """Raise it when the same file and choice would give another pack. Earlier imports are then not reused."""
 
-CHOICES: tuple[Choice, ...] = ("default", *WIDTHS, "exact")
+CHOICES: tuple[ImportChoice, ...] = ("default", *WIDTHS, "exact")
 SAMPLED_TENSORS = 4  # of each type and form
 
 
 @dataclass(frozen=True)
 class ImportEstimate:
-    """What a choice would give."""
+    """The size and the error that a choice would give."""
 
     size: int
     errors: dict[str, float]  # by GGUF type: the RMS error added, as a share of the values' RMS
@@ -43,46 +43,48 @@ class ImportEstimate:
 
 
 class Import:
+    """The import of one GGUF file."""
+
     def __init__(self, file: GgufFile) -> None:
         self.file = file
         self.contents = contents_of(file)
-        self.outcome = cache(self._outcome)
+        self.estimate = cache(self._estimate)
 
     @classmethod
     def open(cls, path: Path) -> "Import":
         return cls(GgufFile.open(path))
 
-    def plan(self, choice: Choice) -> list[tuple[TensorView, Form]]:
-        return list(zip(self.contents.parts, choose_forms(self.contents.parts, choice), strict=True))
+    def plan(self, choice: ImportChoice) -> list[tuple[TensorView, TensorFormat]]:
+        return list(zip(self.contents.parts, choose_formats(self.contents.parts, choice), strict=True))
 
     @cached_property
-    def awkward_types(self) -> list[str]:
+    def requantized_types(self) -> list[str]:
         """Those that must be quantized again, or else grow."""
-        return sorted({part.stored.type.name for part, form in self.plan("default") if form.again})
+        return sorted({part.stored.type.name for part, form in self.plan("default") if form.requantized})
 
     @cached_property
-    def choices(self) -> tuple[Choice, ...]:
+    def choices(self) -> tuple[ImportChoice, ...]:
         """Those that apply to this file."""
-        return CHOICES if any(form.again for _, form in self.plan(4)) else ("default", "exact")
+        return CHOICES if any(form.requantized for _, form in self.plan(4)) else ("default", "exact")
 
     def menu(self) -> str:
         """Each choice, with its size and its error."""
         lines = [f"{self.file.path.name} takes {amount(self.file.size)}."]
-        if self.awkward_types:
+        if self.requantized_types:
             lines[0] += (
-                f" MLX cannot hold {' or '.join(self.awkward_types)} at that size without quantizing again."
+                f" MLX cannot hold {' or '.join(self.requantized_types)} at that size without quantizing again."
             )
         lines.append(f"  {'choice':8}  {'size':>8}  added error (RMS, on a sample)")
         for choice in self.choices:
-            lines.append(f"  {flag(choice):8}  {self.outcome(choice)}")
+            lines.append(f"  {flag(choice):8}  {self.estimate(choice)}")
         return "\n".join(lines)
 
-    def write(self, choice: Choice, out: Path | None = None) -> Path:
+    def write(self, choice: ImportChoice, out: Path | None = None) -> Path:
         """Without `out`, the pack goes where `import_once` will find it, unless it is there already."""
         if choice not in self.choices:
             raise CloverError(f"Nothing in {self.file.path} would be quantized again. Leave out --bits.")
-        for note in self.contents.notes:
-            log.warning("%s", note)
+        for warning in self.contents.warnings:
+            log.warning("%s", warning)
         if out is None:
             out = home_folder(self.file, choice)
             if out.exists():
@@ -100,13 +102,13 @@ class Import:
             },
             "recipe": {"choice": choice, "norms": "zero-centred"},
         }
-        pieces, errors = [piece_of(part, form) for part, form in plan], self.outcome(choice).errors
+        pieces, errors = [piece_of(part, form) for part, form in plan], self.estimate(choice).errors
         write_pack(out, pieces, self._files(plan), record, lambda: {"sampled_error": errors}, "Importing")
         return out
 
-    def _outcome(self, choice: Choice) -> ImportEstimate:
+    def _estimate(self, choice: ImportChoice) -> ImportEstimate:
         plan = self.plan(choice)
-        alike: dict[tuple[str, Form], list[TensorView]] = defaultdict(list)
+        alike: dict[tuple[str, TensorFormat], list[TensorView]] = defaultdict(list)
         for part, form in plan:
             alike[part.stored.type.name, form].append(part)
         squares: dict[str, float] = defaultdict(float)
@@ -116,12 +118,12 @@ class Import:
             count = sum(part.size for part in parts)
             squares[kind] += count * sum(sampled_error(part, form) for part in largest) / len(largest)
             counts[kind] += count
-        size = sum(slot.nbytes for part, form in plan for slot in slots_of(part, form).values())
+        size = sum(spec.nbytes for part, form in plan for spec in specs_of(part, form).values())
         return ImportEstimate(
             size, {kind: math.sqrt(squares[kind] / counts[kind]) for kind in sorted(counts)}
         )
 
-    def _files(self, plan: list[tuple[TensorView, Form]]) -> dict[str, bytes]:
+    def _files(self, plan: list[tuple[TensorView, TensorFormat]]) -> dict[str, bytes]:
         contents = self.contents
         files = {"config.json": as_json(contents.config | quantization_settings(plan))}
         if contents.generation:
@@ -129,7 +131,7 @@ class Import:
         return files | (contents.vocabulary.files() if contents.vocabulary else {})
 
 
-def quantization_settings(plan: list[tuple[TensorView, Form]]) -> Json:
+def quantization_settings(plan: list[tuple[TensorView, TensorFormat]]) -> Json:
     """For other MLX programs. Our loader goes by the tensors' shapes."""
     modules = {
         part.module: {"group_size": form.group_size, "bits": form.bits, "mode": form.mode}
@@ -139,7 +141,7 @@ def quantization_settings(plan: list[tuple[TensorView, Form]]) -> Json:
     return {"quantization": {**next(iter(modules.values())), **modules}} if modules else {}
 
 
-def flag(choice: Choice) -> str:
+def flag(choice: ImportChoice) -> str:
     return {"default": "default", "exact": "--exact"}.get(str(choice), f"--bits {choice}")
 
 
@@ -147,16 +149,16 @@ def imports_folder() -> Path:
     return clover_home() / "imports"
 
 
-def pack_suffix(file: GgufFile, choice: Choice) -> str:
+def pack_suffix(file: GgufFile, choice: ImportChoice) -> str:
     return f"-{file.fingerprint[:12]}-v{FORMAT}-{choice}"
 
 
-def packs_of(file: GgufFile, choice: Choice) -> list[Path]:
+def packs_of(file: GgufFile, choice: ImportChoice) -> list[Path]:
     """They are found by content, so a file may be moved or renamed."""
     return sorted(imports_folder().glob(f"*{pack_suffix(file, choice)}"))
 
 
-def home_folder(file: GgufFile, choice: Choice) -> Path:
+def home_folder(file: GgufFile, choice: ImportChoice) -> Path:
     name = re.sub(r"[^\w.-]+", "_", file.path.stem, flags=re.ASCII)[:100].lstrip(".-")
     return next(iter(packs_of(file, choice)), imports_folder() / (name + pack_suffix(file, choice)))
 

@@ -14,11 +14,11 @@ from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
 
 from .header import GgufFile, GgufTensor, damaged, unsupported
-from .parts import HeadOrder, RowRun, TensorView, all_values
+from .views import HeadPermutation, RowRun, TensorView, all_values
 
 TRUNK, MTP = "language_model.model.", "language_model.mtp."
 BLOCK = re.compile(r"(?:v\.)?blk\.(0|[1-9][0-9]{0,3})\.(.+)")
-PREVIEW_MARK = ".ssm_conv1d.weight_right"
+PREVIEW_SUFFIX = ".ssm_conv1d.weight_right"
 
 
 def weights(names: Mapping[str, str]) -> dict[str, str]:
@@ -136,6 +136,8 @@ def misshapen(stored: GgufTensor) -> CloverError:
 
 
 class TargetNames:
+    """The mapping from a target model's GGUF tensors to the Hub's."""
+
     def __init__(self, file: GgufFile, config: TargetConfig) -> None:
         self.file, self.config = file, config
         decays = [stored for name, stored in file.tensors.items() if name.endswith(".ssm_a")]
@@ -193,7 +195,7 @@ class TargetNames:
             if part.module.endswith("shared_expert_gate"):
                 return replace(part, shape=(part.size // part.width, part.width), matrix=True)
             return part
-        by_head = HeadOrder(delta.key_heads, delta.value_heads, 1)
+        by_head = HeadPermutation(delta.key_heads, delta.value_heads, 1)
         by_value = replace(by_head, size=delta.value_dim)
         after_keys = replace(by_value, start=2 * delta.key_heads * delta.key_dim)
         match name:

@@ -6,7 +6,7 @@ from typing import Any
 from clover_serve.util.json_fields import JsonFields
 
 from .header import GgufFile
-from .names import PREVIEW_MARK, mtp_layers
+from .names import PREVIEW_SUFFIX, mtp_layers
 from .vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -57,7 +57,7 @@ CLOVER_THINKING: Json = {
 """The published defaults. A GGUF has no place for any but the sampling settings."""
 
 
-class Keys:
+class PrefixedMetadata:
     """The metadata under one prefix."""
 
     def __init__(self, file: GgufFile, prefix: str) -> None:
@@ -103,7 +103,7 @@ class Keys:
 
 
 def target_config(file: GgufFile, architecture: str, vocabulary: Vocabulary) -> Json:
-    keys, fields = Keys(file, architecture), file.fields
+    keys, fields = PrefixedMetadata(file, architecture), file.fields
     blocks, mtp = keys.blocks(), mtp_layers(file)
     fields.require(mtp < blocks, keys("nextn_predict_layers"), "less than the number of blocks")
     interval = fields.integer(keys("full_attention_interval"), 4)
@@ -132,7 +132,7 @@ def target_config(file: GgufFile, architecture: str, vocabulary: Vocabulary) -> 
     masks = vocabulary.find("mask", "<|mask|>")
     fields.require(bool(masks), "tokenizer.ggml.mask_token_id", "a token")
     config |= {"model_type": "clover_moe", "mask_token_id": masks[0]}
-    if not any(name.endswith(PREVIEW_MARK) for name in file.tensors):
+    if not any(name.endswith(PREVIEW_SUFFIX) for name in file.tensors):
         return config | {"causal_only": True}
     preview = ("block_size", "moe_block_coreset_enabled", "moe_block_coreset_top_p")
     return config | keys.given({key: key for key in preview})
@@ -157,21 +157,21 @@ def generation_config(fields: JsonFields, clover: bool, vocabulary: Vocabulary) 
 
 
 def dflash_config(file: GgufFile, architecture: str) -> Json:
-    keys, fields = Keys(file, architecture), file.fields
+    keys, fields = PrefixedMetadata(file, architecture), file.fields
     layers, second_version = keys.blocks(), "selector_hidden.weight" in file.tensors
-    # llama.cpp names the layer whose input is tapped. The forks keep the Hub's numbers, which name outputs.
+    # llama.cpp names the layer whose input the drafter reads. The forks keep the Hub's numbers, which name outputs.
     shift = int(architecture == "dflash")
-    tap_keys = [keys(key) for key in ("target_layers", "target_layer_ids", "dflash.target_layer_ids")]
-    tap_key = first_given(fields, *tap_keys)
-    taps = [layer - shift for layer in fields.integers(tap_key, below=MAX_LAYERS)]
-    fields.require(bool(taps) and min(taps) >= 0, tap_key, "a list of layers")
+    aux_keys = [keys(key) for key in ("target_layers", "target_layer_ids", "dflash.target_layer_ids")]
+    aux_key = first_given(fields, *aux_keys)
+    aux_layers = [layer - shift for layer in fields.integers(aux_key, below=MAX_LAYERS)]
+    fields.require(bool(aux_layers) and min(aux_layers) >= 0, aux_key, "a list of layers")
     mask_key = first_given(
         fields, "tokenizer.ggml.mask_token_id", keys("mask_token_id"), keys("dflash.mask_token_id")
     )
     own = {
         "block_size": fields.integer(first_given(fields, keys("block_size"), keys("dflash.block_size"))),
         "mask_token_id": fields.integer(mask_key, least=0),
-        "target_layer_ids": taps,
+        "target_layer_ids": aux_layers,
     }
     if second_version:
         selector = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
@@ -208,7 +208,7 @@ def first_given(fields: JsonFields, *keys: str) -> str:
 
 
 def vision_config(file: GgufFile) -> Json:
-    keys, fields = Keys(file, "clip.vision"), file.fields
+    keys, fields = PrefixedMetadata(file, "clip.vision"), file.fields
     fields.require(
         fields.get("clip.projector_type") == "qwen3vl_merger", "clip.projector_type", "qwen3vl_merger"
     )

@@ -16,6 +16,8 @@ WORDS = (
 
 
 class Vocabulary:
+    """A GGUF file's tokens, from which the pack's tokenizer files are made."""
+
     def __init__(self, fields: JsonFields, size: int) -> None:
         """`size` is the number of the embedding's rows."""
         fields.require(fields.get("tokenizer.ggml.model") == "gpt2", "tokenizer.ggml.model", '"gpt2"')

@@ -15,9 +15,9 @@ from clover_serve.convert.writing import Piece, TensorSpec, affine_specs
 
 from .blocks import LAYOUTS
 from .header import damaged
-from .parts import Indices, TensorView
+from .views import Indices, TensorView
 
-Choice = Literal["default", "exact", 4, 5, 6, 8]
+ImportChoice = Literal["default", "exact", 4, 5, 6, 8]
 """What becomes of the types that MLX cannot hold at their size.
 
 A number is the bits to quantize them to, and asks for the same of matrices that the file left in floats.
@@ -38,101 +38,103 @@ SAMPLE_VALUES = 2**15
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorFormat:
+    """The format of one tensor in the pack."""
+
     floats: FloatType  # of a dense tensor, or of affine scales
     mode: str = "dense"  # or one of MLX's modes
     bits: int = 0
     group_size: int = 0
-    again: bool = False  # quantized again, where otherwise the file's own codes are kept
+    requantized: bool = False  # otherwise the file's own codes are kept
 
 
-def form_of(part: TensorView, choice: Choice) -> Form:
+def format_for(part: TensorView, choice: ImportChoice) -> TensorFormat:
     kind, floats = part.stored.type, float_type(choice)
     if part.undo or part.next_frame:
-        return Form("F32")
+        return TensorFormat("F32")
     shrinkable = part.matrix and part.width % 32 == 0 and not part.module.endswith(ROUTERS)
     if kind in FLOAT_TYPES and not (shrinkable and isinstance(choice, int)):
-        return Form(floats if part.second_scale else FLOAT_TYPES[kind])
+        return TensorFormat(floats if part.second_scale else FLOAT_TYPES[kind])
     if part.matrix and (layout := LAYOUTS.get(kind)):
         whole_groups = part.columns is None or part.columns.size % layout.group_size == 0
         scalable = layout.mode != "affine" or part.second_scale is None
         if whole_groups and scalable and (kind not in UNEVEN or choice in ("exact", 8)):
-            return Form(floats, layout.mode, layout.bits, layout.group_size)
+            return TensorFormat(floats, layout.mode, layout.bits, layout.group_size)
     if choice == "exact" or not part.matrix:
-        return Form(floats)
+        return TensorFormat(floats)
     values, size = GGML_QUANT_SIZES[kind]
     finer = next((bits for bits in WIDTHS if bits > 8 * size / values), 8)
     bits = finer if choice == "default" else choice
-    return Form(floats, "affine", bits, 32 if part.width % 64 else 64, again=True)
+    return TensorFormat(floats, "affine", bits, 32 if part.width % 64 else 64, requantized=True)
 
 
-def float_type(choice: Choice) -> FloatType:
+def float_type(choice: ImportChoice) -> FloatType:
     """MLX computes in the scales' type, and only float32 holds the product of a block's two scales."""
     return "F32" if choice == "exact" else "BF16"
 
 
-def choose_forms(parts: Sequence[TensorView], choice: Choice) -> list[Form]:
+def choose_formats(parts: Sequence[TensorView], choice: ImportChoice) -> list[TensorFormat]:
     """A matrix that is quantized again takes the format of a neighbour that is not, if that is no coarser."""
-    forms = {part.module: form_of(part, choice) for part in parts}
+    forms = {part.module: format_for(part, choice) for part in parts}
 
-    def matched(module: str) -> Form:
+    def matched(module: str) -> TensorFormat:
         own, (parent, _, name) = forms[module], module.rpartition(".")
         neighbours = [forms.get(f"{parent}.{other}") for names in JOINED if name in names for other in names]
-        for other in neighbours if own.again else ():
-            if other and other.mode == "affine" and not other.again and other.bits >= own.bits:
-                return replace(other, again=True)
+        for other in neighbours if own.requantized else ():
+            if other and other.mode == "affine" and not other.requantized and other.bits >= own.bits:
+                return replace(other, requantized=True)
         return own
 
     return [matched(part.module) for part in parts]
 
 
-def slots_of(part: TensorView, form: Form) -> dict[str, TensorSpec]:
+def specs_of(part: TensorView, form: TensorFormat) -> dict[str, TensorSpec]:
     if form.mode == "dense":
         return {part.name: TensorSpec(form.floats, part.shape)}
-    slots = affine_specs(part.module, part.shape, form.bits, form.group_size, form.floats)
+    specs = affine_specs(part.module, part.shape, form.bits, form.group_size, form.floats)
     if form.mode != "affine":
-        slots[f"{part.module}.scales"] = TensorSpec("U8", slots.pop(f"{part.module}.biases").shape)
+        specs[f"{part.module}.scales"] = TensorSpec("U8", specs.pop(f"{part.module}.biases").shape)
         if part.second_scale:
-            slots[f"{part.module}.weight_scale_2"] = TensorSpec("F32", part.shape[:-2])
-    return slots
+            specs[f"{part.module}.weight_scale_2"] = TensorSpec("F32", part.shape[:-2])
+    return specs
 
 
-def piece_of(part: TensorView, form: Form) -> Piece:
-    slots = slots_of(part, form)
+def piece_of(part: TensorView, form: TensorFormat) -> Piece:
+    specs = specs_of(part, form)
 
     def rows() -> Iterator[dict[str, NDArray[Any]]]:
         for indices in part.slices():
-            yield dict(zip(slots, encode(part, form, indices), strict=False))
-        if (name := f"{part.module}.weight_scale_2") in slots:
+            yield dict(zip(specs, encode(part, form, indices), strict=False))
+        if (name := f"{part.module}.weight_scale_2") in specs:
             yield {name: part.multipliers()}
 
-    return Piece(slots, rows)
+    return Piece(specs, rows)
 
 
-def encode(part: TensorView, form: Form, rows: Indices) -> list[NDArray[Any]]:
+def encode(part: TensorView, form: TensorFormat, rows: Indices) -> list[NDArray[Any]]:
     """These rows of the weight, then of the scales and biases if the form has them."""
     if form.mode == "dense":
         return [part.values(rows)]
-    if form.again:
-        result = quantized_again(part, form, rows)
+    if form.requantized:
+        result = requantize(part, form, rows)
         return [result.weight, result.scales, result.biases]
     codes, *per_group = part.codes(rows)
     return [pack(codes, form.bits), *(array for array in per_group if array is not None)]
 
 
-def quantized_again(part: TensorView, form: Form, rows: Indices) -> Quantized:
+def requantize(part: TensorView, form: TensorFormat, rows: Indices) -> Quantized:
     try:
         return quantize(part.values(rows), form.bits, form.group_size, form.floats)
     except ValueError as error:
         raise damaged(part.stored.path, f"in tensor {part.stored.name!r}, {error}") from None
 
 
-def sampled_error(part: TensorView, form: Form) -> float:
+def sampled_error(part: TensorView, form: TensorFormat) -> float:
     """The relative squared error that the form adds, on some rows from the tensor's middle."""
     rows = next(islice(part.slices(SAMPLE_VALUES), part.size // max(SAMPLE_VALUES, part.width) // 2, None))
     values = part.values(rows).astype(np.float64)
-    if form.again:
-        error = quantized_again(part, form, rows).squared_error
+    if form.requantized:
+        error = requantize(part, form, rows).squared_error
     elif form.mode == "affine":
         codes, scales, biases = part.codes(rows)
         assert biases is not None

@@ -15,7 +15,7 @@ from .blocks import LAYOUTS, Codes
 from .header import GgufTensor, damaged, unsupported
 
 Indices = NDArray[np.int64]
-Order = Callable[[Indices], Indices]
+IndexMap = Callable[[Indices], Indices]
 """From places in the Hub's tensor to places in the stored one."""
 
 SLICE_VALUES = 2**21
@@ -26,8 +26,8 @@ def as_stored(indices: Indices) -> Indices:
 
 
 @dataclass(frozen=True)
-class HeadOrder:
-    """The Hub keeps the value heads of one key head together. GGUF has each key head's first, then its second."""
+class HeadPermutation:
+    """Where GGUF keeps each value head: every key head's first, then every second. The Hub groups them."""
 
     key_heads: int
     value_heads: int
@@ -55,12 +55,14 @@ class RowRun:
 
 @dataclass(frozen=True)
 class TensorView:
+    """A tensor of the pack, and how to compute its rows from a GGUF tensor."""
+
     name: str  # in the pack
     stored: GgufTensor
     shape: tuple[int, ...]  # in the pack
     matrix: bool  # whether the loader would take it quantized
-    rows: Order = as_stored
-    columns: HeadOrder | None = None
+    rows: IndexMap = as_stored
+    columns: HeadPermutation | None = None
     undo: Callable[[Floats], Floats] | None = None  # of what the converter did to each value
     second_scale: GgufTensor | None = None  # one multiplier, or one for each expert
     next_frame: GgufTensor | None = None  # the vision tower's patch kernel is stored as two tensors
