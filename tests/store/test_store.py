@@ -25,8 +25,8 @@ PACK, DRAFTER = (source.partition("@")[0] for source in NAMED_MODELS["clover"])
 SHARD = "model-00001-of-00002.safetensors"
 SCRIPT = """
 import json, sys
-from clover_serve.errors import CloverError
-from clover_serve.weights import hub, store
+from clover_serve.util.errors import CloverError
+from clover_serve.store import hub, resolve as store
 hub.RETRY_DELAYS = (0, 0)
 {setup}
 try:

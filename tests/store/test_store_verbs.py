@@ -24,7 +24,7 @@ SHARD = "model-00001-of-00002.safetensors"
 RUNNER = """
 import contextlib, io, json, logging, sys
 from clover_serve.cli import main
-from clover_serve.weights import hub
+from clover_serve.store import hub
 hub.RETRY_DELAYS = (0, 0)
 for line in sys.stdin:
     logging.getLogger("clover_serve").handlers.clear()

@@ -53,7 +53,7 @@ def test_a_chip_without_a_name_goes_by_its_architecture(monkeypatch, tmp_path):
 def test_the_peak_remembers_memory_that_was_freed():
     script = """
 import mmap
-from clover_serve.machine import memory_use
+from clover_serve.util.machine import memory_use
 before = memory_use()
 with mmap.mmap(-1, 200 << 20, flags=mmap.MAP_PRIVATE) as block:
     for _ in range(200):
