@@ -111,7 +111,7 @@ def test_drafting_resumes_from_a_point_that_has_no_drafter_state(kind):
 
 @both
 def test_the_cache_grows_with_the_targets_and_its_saved_state_stays_bounded(kind, monkeypatch):
-    monkeypatch.setattr(drafter_cache, "NOTED_ROWS", 40)
+    monkeypatch.setattr(drafter_cache, "SAVED_ROWS", 40)
     rig = Rig(kind)
     call = rig.run(ask(text(250), 12, decode=kind))
     assert rig.run(ask([*text(250), *call.tokens, 5], decode=kind)).timings.cache_n == 261
@@ -138,7 +138,7 @@ def test_they_draft_beside_a_packed_cache_in_16_bits_and_pass_the_start_up_check
     modes = load_modes(QWEN, drafter=MODELS[kind][1], dtype="auto")
     modes.target.kv_bits = 8
     assert "select_chain" in {call.name for call in startup.check_kernels(modes)}
-    assert not modes.target.kernels.set_aside
+    assert not modes.target.kernels.disabled
     plain, fast = (generate(modes, PROMPT, max_tokens=16, temperature=0, decode=m) for m in ("causal", kind))
     assert fast.tokens == plain.tokens
     assert fast.accepted > 0

@@ -16,7 +16,7 @@ from clover_serve.engine.job import Job
 from clover_serve.model.batch import SegmentInputs
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
-from clover_serve.model.vision import Tower
+from clover_serve.model.vision import VisionTower
 from clover_serve.weights.vision import TowerFiles
 from tests.engine.test_metal_path import on_metal
 from tests.support.engine_rig import Call, Rig, ask, text
@@ -77,8 +77,8 @@ def assert_as_alone(call):
 @pytest.fixture
 def encodings(monkeypatch):
     """The pictures that the tower has been started on."""
-    seen, encode = [], Tower.encode
-    monkeypatch.setattr(Tower, "encode", lambda self, each: seen.append(each) or encode(self, each))
+    seen, encode = [], VisionTower.encode
+    monkeypatch.setattr(VisionTower, "encode", lambda self, each: seen.append(each) or encode(self, each))
     return seen
 
 

@@ -121,7 +121,7 @@ def test_the_metal_kernels_give_the_reply_of_the_others(settings):
 def test_sound_kernels_pass_the_start_up_check(bits, dtype):
     modes = rounding(load_modes(PACK, dtype=dtype), bits)
     passed = {call.name for call in startup.check_kernels(modes)}
-    assert not modes.target.kernels.set_aside
+    assert not modes.target.kernels.disabled
     assert passed >= {"pack_heads", "attend", "attend_chunk"}
 
 
@@ -134,7 +134,7 @@ def test_a_kernel_that_packs_wrongly_steps_aside():
     )
     modes.widths = {}
     startup.check_kernels(modes)
-    assert list(modes.target.kernels.set_aside) == ["pack_heads"]
+    assert list(modes.target.kernels.disabled) == ["pack_heads"]
 
 
 @counted

@@ -38,12 +38,12 @@ sequences = pytest.mark.parametrize("name", ["short", "long"])
 
 
 @sequences
-def test_the_targets_taps_and_logits_match(modes, name):
+def test_the_targets_aux_hidden_states_and_logits_match(modes, name):
     case, target = CASES["sequences"][name], modes.target
     output = run(target, target.new_state(4096), "chunk", case["prompt_ids"] + case["greedy_ids"], 0)
-    taps = TARGET[f"{name}.layer_out"]
-    assert_close(output.aux_hidden[: taps.shape[1]], mx.concatenate(list(taps), axis=-1))
-    assert_close(output.hidden[: taps.shape[1]], TARGET[f"{name}.final_hidden"])
+    aux_hidden = TARGET[f"{name}.layer_out"]
+    assert_close(output.aux_hidden[: aux_hidden.shape[1]], mx.concatenate(list(aux_hidden), axis=-1))
+    assert_close(output.hidden[: aux_hidden.shape[1]], TARGET[f"{name}.final_hidden"])
     assert_close(output.logits[int32(*case["logit_positions"])], TARGET[f"{name}.logits"])
     top2 = mx.sort(output.logits[len(case["prompt_ids"]) - 1 : -1], axis=-1)[:, :-3:-1]
     assert_close(top2, TARGET[f"{name}.top2_logits"])

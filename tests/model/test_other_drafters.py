@@ -64,12 +64,12 @@ def block_draft(seq, drafter, cycle):
 
 
 def chained_draft(seq, drafter, cycle):
-    passes, traces = drafter.draft(seq), [None]
+    passes, outputs = drafter.draft(seq), [None]
     try:
         while True:
-            traces += drafter.network.run([passes.send(traces[-1])])
+            outputs += drafter.network.run([passes.send(outputs[-1])])
     except StopIteration as end:
-        return end.value, traces[1:]
+        return end.value, outputs[1:]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -82,9 +82,9 @@ def test_teacher_forced_cycles_match(load, kind, name, backend):
     assert CASES["cycles"][kind][name]
     for index, cycle in enumerate(CASES["cycles"][kind][name]):
         seq.anchor = int32(cycle["anchor_id"])
-        guess, traces = (chained_draft if kind == "mtp" else block_draft)(seq, drafter, cycle)
-        assert_close(mx.concatenate([output.hidden for output in traces]), drafts[f"{name}.{index}.hidden"])
-        assert_close(mx.concatenate([output.logits for output in traces]), drafts[f"{name}.{index}.logits"])
+        guess, outputs = (chained_draft if kind == "mtp" else block_draft)(seq, drafter, cycle)
+        assert_close(mx.concatenate([output.hidden for output in outputs]), drafts[f"{name}.{index}.hidden"])
+        assert_close(mx.concatenate([output.logits for output in outputs]), drafts[f"{name}.{index}.logits"])
         assert guess.tokens[1:].tolist() == cycle["draft_ids"]
 
         output = run(modes.target, seq.state, "step", cycle["verify_ids"], cycle["anchor_position"])

@@ -206,7 +206,7 @@ def test_replies_are_equal_in_every_mode_after_a_warm_up_that_reads_nothing(read
     modes = started(model, drafter, decode=decode, expert_cache=5 * ExpertSizes.of(resident.target).slot)
     reads.clear()
     startup.warm_up(modes)
-    assert (reads, modes.target.kernels.set_aside) == ([], {})
+    assert (reads, modes.target.kernels.disabled) == ([], {})
     resident.policies = modes.policies
     for mode in modes.available:
         settings = {"decode": mode, "max_tokens": 12, "seed": 3, "temperature": 1, "logprobs": 2}

@@ -87,7 +87,7 @@ def test_kernel_times_decide_without_a_new_race(tmp_path, monkeypatch):
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
     monkeypatch.setattr(Warmup, "seconds", mock.Mock(side_effect=AssertionError("it was timed again")))
     autotune.autotune_kernels(Warmup(modes))
-    assert list(modes.target.kernels.set_aside) == ["attend"]
+    assert list(modes.target.kernels.disabled) == ["attend"]
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def anchors_of(cycles):
 
 
 def served_block(network, sample, position):
-    windows = network.absorb([network.spans[0].new_window(0, 0)], sample.aux_hidden(0, position), int32(0))
+    windows = network.absorb([network.groups[0].new_window(0, 0)], sample.aux_hidden(0, position), int32(0))
     state = DraftState(windows, int32(position), network.full_head)
     block = int32(int(sample.tokens[position]), *[network.config.mask_id] * 7)
     return network.run([Segment(network, state, "block", block, position)])[0]

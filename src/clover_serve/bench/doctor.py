@@ -33,11 +33,11 @@ class Doctor:
         if lacks_matrices(device.device_name()):
             self._skipped.update(MATRIX_KERNELS)
             for name in MATRIX_KERNELS:
-                self.kernels.step_aside(name, "skipped: this virtual GPU has no simdgroup matrices")
+                self.kernels.disable(name, "skipped: this virtual GPU has no simdgroup matrices")
 
     @property
     def healthy(self) -> bool:
-        return self.kernels.set_aside.keys() <= self._skipped and self._fast_path_works
+        return self.kernels.disabled.keys() <= self._skipped and self._fast_path_works
 
     def report(self) -> Iterator[str]:
         """Line by line, so that whatever was found stays on screen if a later step hangs."""
@@ -70,8 +70,8 @@ class Doctor:
         yield f"{'kernel':15} {'check':18} {'tuned ms':>9} {'stock ms':>9}"
         for name in reference.__all__:
             calls = [call for call in passed if call.name == name]
-            if name in kernels.set_aside:
-                yield f"{name:15} {kernels.set_aside[name]}"
+            if name in kernels.disabled:
+                yield f"{name:15} {kernels.disabled[name]}"
             elif name == "pack_heads":
                 yield f"{name:15} checked when serving with --kv-bits"
             elif not calls:
@@ -83,7 +83,7 @@ class Doctor:
                 check = f"ok, {len(calls)} shape{'s' * (len(calls) > 1)}"
                 yield f"{name:15} {check:18} {tuned * 1e3:9.3f} {stock * 1e3:9.3f}"
         if on_gpu():
-            startup.speed_up(modes, contests=False)
+            startup.speed_up(modes, autotune=False)
             self._fast_path_works = kernels.compiling
             yield f"\nCompiled, pipelined cycles: {'ok' if kernels.compiling else 'FAILED'}"
 

@@ -10,7 +10,7 @@ from clover_serve.util.lru import LRUCache
 
 from ..core import Image
 from ..model.positions import ImageEmbeddings
-from ..model.vision import Encoding, Tower
+from ..model.vision import Encoding, VisionTower
 from ..weights.tensors import arrays_in
 from ..weights.vision import TowerFiles
 from .cache.disk import identity
@@ -33,7 +33,7 @@ class EncoderRunner:
         self.encoded: LRUCache[mx.array] = LRUCache(KEPT_BYTES)
         self._unread = files.tower()  # for its sizes
         self._weight_bytes = sum(array.nbytes for array in arrays_in(self._unread))
-        self._tower: Tower | None = None
+        self._tower: VisionTower | None = None
         self._work: tuple[bytes, Encoding] | None = None
         self._last_turn = 0.0
 

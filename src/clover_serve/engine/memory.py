@@ -48,12 +48,12 @@ class Footprint:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Footprint":
         """Measured on a state that is never evaluated, and so takes no memory."""
-        target, spans = checkpoint.target, checkpoint.spans
+        target, groups = checkpoint.target, checkpoint.groups
         state = target.new_state(SMALLEST_CONTEXT)
         recurrent = sum(array.nbytes for layer in state.recurrent for array in layer)
-        point = recurrent + sum(span.noted_bytes for span in spans)
+        point = recurrent + sum(group.saved_bytes for group in groups)
         token = sum(cache.row_bytes for cache in state.caches)
-        token += sum(span.row_bytes for span in spans if span.reach is None)
+        token += sum(group.row_bytes for group in groups if group.sliding_window is None)
         return cls(token, point, point + recurrent + 8 * target.config.vocabulary)
 
     def alone(self, context: int) -> int:

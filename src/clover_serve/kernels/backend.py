@@ -1,4 +1,4 @@
-"""What a back end offers."""
+"""A back end: tuned kernels for some or all of the operations."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ Operation = Callable[..., object]
 
 @dataclass(frozen=True)
 class Backend:
+    """A named set of tuned kernels."""
+
     name: str
     operations: Mapping[str, Operation]
     # Whether operations only add to MLX's graph. If not, they compute at once and cannot be compiled.

@@ -1,4 +1,4 @@
-"""Has each tuned kernel prove itself against `reference`, or step aside."""
+"""The start-up check: each tuned kernel is compared with `reference`, and disabled if it differs."""
 
 import logging
 import time
@@ -98,7 +98,7 @@ class Call:
 
 @contextmanager
 def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
-    """Within this, the first call of each shape also runs on `reference`, and a kernel that fails is set aside.
+    """Within this, the first call of each shape also runs on `reference`, and a kernel that fails is disabled.
 
     Metal reports a compile error only when a result is evaluated, so each checked call is evaluated here.
     Yields the calls that passed.
@@ -128,7 +128,7 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
         log.warning(
             "The %s kernel %s failed its check (%s); using stock MLX.", kernels.backend.name, name, fault
         )
-        kernels.step_aside(name, f"failed its check: {fault}")
+        kernels.disable(name, f"failed its check: {fault}")
         return None
 
     originals = dict(kernels.tuned)

@@ -1,4 +1,4 @@
-"""Picks the back end for this machine."""
+"""The choice of a back end for this machine."""
 
 import logging
 

@@ -15,12 +15,12 @@ REFERENCE = Backend("reference", {})
 
 
 class Kernels:
-    """Call operations with positional arguments. `reference` documents each."""
+    """A model's operations on one back end. Call them with positional arguments; `reference` documents each."""
 
     def __init__(self, backend: Backend = REFERENCE) -> None:
         self.backend = backend
         self.tuned = dict(backend.operations)
-        self.set_aside: dict[str, str] = {}  # operation -> why its tuned kernel is not in use
+        self.disabled: dict[str, str] = {}  # operation -> why its tuned kernel is not in use
         self.compiling = False
         self.pipelined = False  # whether to queue work and read its results later
         self.traces = 0  # how often a compiled function has met new shapes
@@ -47,10 +47,10 @@ class Kernels:
         self.draw = self._bind(reference.draw)
         self.shortlist = self._bind(reference.shortlist)
 
-    def step_aside(self, name: str, reason: str) -> None:
+    def disable(self, name: str, reason: str) -> None:
         """From now on, run the operation on `reference`."""
         if self.tuned.pop(name, None) is not None:
-            self.set_aside[name] = reason
+            self.disabled[name] = reason
             self.forget_traces()
 
     def compiled(self, function: Callable[P, R]) -> Callable[P, R]:

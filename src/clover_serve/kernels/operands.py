@@ -14,7 +14,7 @@ TAPE_ROWS = 8
 
 @dataclass(frozen=True)
 class Matrix:
-    """[out, in], or [experts, out, in], in one of three forms.
+    """A weight matrix [out, in], or a bank of them [experts, out, in], in one of three forms.
 
     - Dense.
     - MLX affine: a value is scale * code + bias.
@@ -132,7 +132,7 @@ class Recurrent(NamedTuple):
 
 @dataclass(frozen=True)
 class HeadWeights:
-    """How an attention projection is cut into heads, normed and rotated."""
+    """An attention layer's heads: how its projection is cut into them, normed and rotated."""
 
     query_norm: mx.array  # [head dim]
     key_norm: mx.array  # [head dim]

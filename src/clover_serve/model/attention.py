@@ -1,4 +1,4 @@
-"""The target's gated attention, and its KV cache."""
+"""The target's gated attention."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,9 @@ from .segment import join_rows
 
 @dataclass(frozen=True)
 class Attention:
-    slot: int  # in State.caches
+    """An attention layer between its norms."""
+
+    slot: int  # in SequenceState.caches
     in_proj: Projection
     heads: HeadWeights
     out_proj: Matrix

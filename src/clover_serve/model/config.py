@@ -15,14 +15,14 @@ CLOVER_CONTEXT, BACKBONE_CONTEXT = 131072, 262144
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """The shape of an attention layer, and its rotary embedding."""
+
     heads: int
     kv_heads: int
     head_dim: int
     rotated_dims: int
     theta: float
-    sections: tuple[
-        int, ...
-    ]  # how many pairs turn by an image row's time, its place down, and its place across
+    sections: tuple[int, ...]  # M-RoPE: how many pairs turn by time, by height and by width
 
     @classmethod
     def read(cls, fields: JsonFields, rotated_share: float) -> "AttentionShape":
@@ -46,6 +46,8 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class DeltaShape:
+    """The shape of a Gated DeltaNet layer."""
+
     key_heads: int
     key_dim: int
     value_heads: int
@@ -67,6 +69,8 @@ class DeltaShape:
 
 @dataclass(frozen=True)
 class MoeShape:
+    """The shape of a mixture of experts."""
+
     experts: int
     top_k: int
     shared_width: int  # 0: no shared expert
@@ -104,6 +108,8 @@ class PreviewConfig:
 
 @dataclass(frozen=True)
 class TargetConfig:
+    """The target's shapes and limits."""
+
     hidden: int
     vocabulary: int
     context: int

@@ -21,7 +21,9 @@ def project(kernels: Kernels, x: mx.array, projection: Projection) -> mx.array:
 
 @dataclass(frozen=True)
 class DeltaNet:
-    slot: int  # in State.recurrent
+    """A Gated DeltaNet layer between its norms: linear attention, with a recurrent state of fixed size."""
+
+    slot: int  # in SequenceState.recurrent
     in_proj: Projection
     weights: DeltaWeights
     preview: PreviewWeights | None
@@ -60,6 +62,8 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Mlp:
+    """A SwiGLU feed-forward layer."""
+
     gate_up: Matrix
     down: Matrix
 
@@ -69,7 +73,7 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Moe:
-    """The shared expert is the banks' last entry if it has the others' shape and format, else `apart`."""
+    """A mixture of experts. The shared one is the banks' last if it has the others' shape and format, else `apart`."""
 
     router: Projection  # the experts' scores, then the shared expert's gate
     gate_up: Matrix
@@ -108,6 +112,8 @@ class Moe:
 
 @dataclass(frozen=True)
 class Layer:
+    """A decoder layer: a token mixer, then a feed-forward layer, each behind a norm."""
+
     input_norm: mx.array
     mixer: DeltaNet | Attention
     post_norm: mx.array

@@ -1,4 +1,4 @@
-"""Where a prompt's rows stand when it holds images.
+"""M-RoPE: the positions of a prompt's rows when it holds images.
 
 A row has three positions: time, down and across. For text they are equal. An image's rows share a time, and
 spread over the other two, so it uses up only as many positions as its longer side has tokens. The text after it
@@ -74,7 +74,7 @@ class ImageEmbeddings:
     def missing(self) -> list[ImageSpan]:
         return [image for image in self.own if image.picture.digest not in self.encoded]
 
-    def laid_into(self, embedded: mx.array) -> mx.array:
+    def merged_into(self, embedded: mx.array) -> mx.array:
         """The chunk's embeddings, with the images' rows in place of their placeholders'."""
         pieces, done = [], self.start
         for image in self.own:

@@ -1,4 +1,4 @@
-"""Bounds the memory of a pass's intermediates, which MLX frees only when their command buffer has finished."""
+"""The budget for a pass's intermediates, which MLX frees only when their command buffer has finished."""
 
 import mlx.core as mx
 
@@ -12,7 +12,7 @@ def score_bytes(heads: int, dtype: mx.Dtype) -> int:
 
 
 class ScratchBudget:
-    """Evaluates a pass while it is built, so that no more than `limit` bytes of intermediates are ever pending."""
+    """A limit on a pass's pending intermediates, in bytes. It evaluates the pass while it is built, to stay within."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

@@ -1,4 +1,4 @@
-"""The one interface between decoders and networks: a decoder yields a segment, and is sent its trace."""
+"""The one interface between decoders and networks: a decoder yields a segment, and is sent its output."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ ALL_ROWS = slice(None)
 
 
 class Network(Protocol):
+    """A model that runs segments: the target, or a drafter's network."""
+
     def run(self, segments: Sequence["Segment"]) -> list["ForwardOutput"]:
         """One pass over the segments' rows, unpadded. It changes no committed state, and may be lazy."""
 
@@ -32,9 +34,7 @@ class Segment:
     start: int  # no less than the first row's position; for a chunk, exactly that
     logit_rows: slice | mx.array | None = field(default_factory=lambda: ALL_ROWS)
     live: mx.array | None = None  # int32 [1]: the rows from here on will not be used, and may be skipped
-    cuts: tuple[
-        int, ...
-    ] = ()  # rising counts of a chunk's rows, after which its recurrent state is wanted too
+    cuts: tuple[int, ...] = ()  # rising counts of a chunk's rows, after which to keep the recurrent state
     embeddings: ImageEmbeddings | None = None  # the images among a chunk's rows
 
 
@@ -44,7 +44,9 @@ class ForwardOutput:
 
     logits: mx.array  # [logit rows, vocabulary]
     hidden: mx.array  # [logit rows, hidden]: what the head read
-    aux_hidden: mx.array | None = None  # [rows, taps * hidden]: the layer outputs that the drafter reads
+    aux_hidden: mx.array | None = (
+        None  # [rows, aux layers * hidden]: the layer outputs that the drafter reads
+    )
     recurrent: Sequence[Recurrent] = ()  # what a commit puts in the state
     alone: bool = True  # no other segment shared the pass
     at_cuts: Sequence[Sequence[Recurrent]] = ()

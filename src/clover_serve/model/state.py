@@ -1,4 +1,4 @@
-"""What one sequence has committed to the target."""
+"""A sequence's state in the target, and the restore points taken from it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ DrafterState = dict[str, mx.array]
 
 @dataclass(frozen=True, eq=False)
 class RestorePoint:
-    """With the first `length` keys and values, all that a sequence needs to carry on from there.
+    """A checkpoint of a sequence. With the first `length` keys and values, it is all that is needed to carry on.
 
     No pass writes to these arrays, so a point shares them with the state that it was taken from.
     """
@@ -43,7 +43,10 @@ class RestorePoint:
 
 @dataclass
 class SequenceState:
-    """A pass writes its keys and values past `length`, where they mean nothing until a commit moves it."""
+    """What one sequence has committed to the target: its KV caches and recurrent states.
+
+    A pass writes its keys and values past `length`, where they mean nothing until a commit moves it.
+    """
 
     recurrent: list[Recurrent]  # per DeltaNet layer
     caches: list[KVCache]  # per attention layer

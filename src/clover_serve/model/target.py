@@ -22,6 +22,8 @@ COMPILED_CACHE_ROWS = 4096
 
 @dataclass(eq=False)
 class Target:
+    """The target network: its weights, and its forward pass."""
+
     config: TargetConfig
     kernels: Kernels
     dtype: mx.Dtype
@@ -73,7 +75,7 @@ class Target:
         kernels, eps, segments = self.kernels, self.config.eps, batch.segments
         x = kernels.embed(join_rows([s.tokens for s in segments]), self.embedding, self.dtype)
         if any(s.embeddings for s in segments):
-            x = batch.map(lambda own, s: s.embeddings.laid_into(own) if s.embeddings else own, x)
+            x = batch.map(lambda own, s: s.embeddings.merged_into(own) if s.embeddings else own, x)
         x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
         next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
         budget, aux = segments[0].budget, {}

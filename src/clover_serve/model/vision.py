@@ -1,4 +1,4 @@
-"""Qwen3.6's vision tower: a picture's pixels to the rows that stand for it in the prompt."""
+"""Qwen3.6's vision tower: an image's pixels to the rows that stand for it in the prompt."""
 
 import math
 from collections.abc import Generator
@@ -20,17 +20,19 @@ EPS = 1e-6
 THETA = 10_000
 CHANNELS, FRAMES = 3, 2
 GPU_PIECE, CPU_PIECE = 512, 128
-"""The patches that are computed between two pauses."""
+"""The patches that are computed between two yields."""
 
 FUSED_HEAD_DIMS = (64, 80, 128)
 """The widths that MLX's fused attention takes on Metal. The tower's 72 is padded with zeros."""
 
 Encoding = Generator[None, None, mx.array]
-"""Work that pauses often, with the device idle, and ends in a picture's rows: [tokens, the target's width]."""
+"""Work that yields often, with the device idle, and ends in an image's rows: [tokens, the target's width]."""
 
 
 @dataclass(frozen=True)
 class VisionConfig:
+    """The vision tower's shapes."""
+
     depth: int
     hidden: int
     mlp_width: int
@@ -62,6 +64,8 @@ class VisionConfig:
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear layer with a bias."""
+
     matrix: Matrix
     bias: mx.array
 
@@ -71,6 +75,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class LayerNorm:
+    """A layer norm with a bias."""
+
     weight: mx.array
     bias: mx.array
 
@@ -80,6 +86,8 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class VisionBlock:
+    """A transformer layer of the vision tower."""
+
     norm1: LayerNorm
     qkv: Linear
     proj: Linear
@@ -89,14 +97,18 @@ class VisionBlock:
 
 
 @dataclass(frozen=True)
-class Merger:
+class PatchMerger:
+    """The MLP that merges neighbouring patches into one token."""
+
     norm: LayerNorm
     fc1: Linear
     fc2: Linear
 
 
 @dataclass(frozen=True)
-class Tower:
+class VisionTower:
+    """The vision encoder."""
+
     config: VisionConfig
     kernels: Kernels
     dtype: mx.Dtype
@@ -104,7 +116,7 @@ class Tower:
     patch_embed: Linear
     pos_embed: mx.array  # [table side, table side, hidden]
     blocks: list[VisionBlock]
-    merger: Merger
+    merger: PatchMerger
 
     @property
     def piece(self) -> int:
@@ -120,11 +132,11 @@ class Tower:
             config.heads * patches + 8 * config.mlp_width
         )
 
-    def encode(self, picture: Image) -> Encoding:
-        """A large picture takes seconds, so each layer goes piece by piece, and others may run in between."""
+    def encode(self, image: Image) -> Encoding:
+        """A large image takes seconds, so each layer goes piece by piece, and others may run in between."""
         config, kernels = self.config, self.kernels
-        patches, places = cut_patches(picture, config)
-        grid = np.array([picture.rows, picture.columns]) * config.merge
+        patches, places = cut_patches(image, config)
+        grid = np.array([image.rows, image.columns]) * config.merge
         stream, angles = [], []
         for start in range(0, len(patches), self.piece):
             own = slice(start, start + self.piece)
@@ -159,7 +171,7 @@ class Tower:
         return rows
 
     def embed(self, patches: npt.NDArray[np.uint8], shares: npt.NDArray[np.float64]) -> mx.array:
-        """`shares` is [patches, 2]: how far down and across the picture each lies, from 0 to 1."""
+        """`shares` is [patches, 2]: how far down and across the image each lies, from 0 to 1."""
         x = self.patch_embed(self.kernels, pixel_values(patches).astype(self.dtype)).astype(mx.float32)
         last = self.config.table_side - 1
         low, fraction = np.divmod(shares * last, 1)
@@ -192,12 +204,10 @@ class Tower:
         )
 
 
-def cut_patches(picture: Image, config: VisionConfig) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.int_]]:
+def cut_patches(image: Image, config: VisionConfig) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.int_]]:
     """[patches, channels, pixels] with each token's patches together, and each one's row and column."""
-    rows, columns, merge, side = picture.rows, picture.columns, config.merge, config.patch
-    pixels = np.frombuffer(picture.pixels, np.uint8).reshape(
-        rows, merge, side, columns, merge, side, CHANNELS
-    )
+    rows, columns, merge, side = image.rows, image.columns, config.merge, config.patch
+    pixels = np.frombuffer(image.pixels, np.uint8).reshape(rows, merge, side, columns, merge, side, CHANNELS)
     places = np.indices((rows * merge, columns * merge)).reshape(2, rows, merge, columns, merge)
     return (
         pixels.transpose(0, 3, 1, 4, 6, 2, 5).reshape(-1, CHANNELS, side * side),
@@ -206,7 +216,7 @@ def cut_patches(picture: Image, config: VisionConfig) -> tuple[npt.NDArray[np.ui
 
 
 def pixel_values(patches: npt.NDArray[np.uint8]) -> mx.array:
-    """From -1 to 1. The tower was made for video too, and a still picture fills each of its frames."""
+    """From -1 to 1. The tower was made for video too, and a still image fills each of its frames."""
     frames = np.repeat(patches[:, :, None], FRAMES, axis=2).reshape(len(patches), -1)
     return mx.array(frames.astype(np.float32) / 127.5 - 1)
 

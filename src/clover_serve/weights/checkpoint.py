@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from clover_serve.model.draft.common import Span
+from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.dflash_config import read_drafter_config
 from clover_serve.model.draft.mtp import Mtp
@@ -88,9 +88,9 @@ class Checkpoint:
         )
 
     @property
-    def spans(self) -> list[Span]:
+    def groups(self) -> list[KVCacheGroup]:
         """The caches that a sequence may keep for its drafter."""
-        return [*(self.drafter.spans if self.drafter else []), *([self.mtp.span] if self.mtp else [])]
+        return [*(self.drafter.groups if self.drafter else []), *([self.mtp.group] if self.mtp else [])]
 
     def read(self) -> None:
         for part in list(self.unread):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from clover_serve.model.draft.common import Span
+from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.dflash import ContextKeys, DFlash, DraftLayer
 from clover_serve.model.draft.dflash2 import Conv, DFlash2
 from clover_serve.model.draft.dflash_config import DFlash2Config, DFlashConfig
@@ -34,11 +34,11 @@ def build_dflash(config: DFlashConfig, tensors: Tensors, target: Target) -> DFla
 def build_common(config: DFlashConfig, tensors: Tensors, target: Target) -> DFlash:
     hidden = target.config.hidden
     built = [tensors.stage(build_layer(config, tensors, index, hidden)) for index in range(config.layers)]
-    spans, context_keys = [], []
+    groups, context_keys = [], []
     for index, slides in enumerate(span_kinds(config)):
-        own = [(layer, kv) for layer, kv in built if layer.span == index]
-        name, reach = ("dflash", config.window) if slides else ("dflash_full", None)
-        spans.append(Span(name, len(own), config.attention, reach, target.dtype))
+        own = [(layer, kv) for layer, kv in built if layer.group == index]
+        name, sliding_window = ("dflash", config.window) if slides else ("dflash_full", None)
+        groups.append(KVCacheGroup(name, len(own), config.attention, sliding_window, target.dtype))
         context_keys.append(
             ContextKeys(
                 kv=join(*(matrix for _, kv in own for matrix in kv)),
@@ -52,7 +52,7 @@ def build_common(config: DFlashConfig, tensors: Tensors, target: Target) -> DFla
         embedding=target.embedding,
         fc=shrink(tensors.matrix("fc", hidden, len(config.aux_layers) * hidden), tensors.dtype),
         hidden_norm=tensors.float32("hidden_norm.weight", hidden),
-        spans=spans,
+        groups=groups,
         context_keys=context_keys,
         layers=[layer for layer, _ in built],
         final_norm=tensors.float32("norm.weight", hidden),
@@ -62,7 +62,7 @@ def build_common(config: DFlashConfig, tensors: Tensors, target: Target) -> DFla
 
 
 def span_kinds(config: DFlashConfig) -> list[bool]:
-    """For each span, whether its layers slide."""
+    """For each group, whether its layers slide."""
     return list(dict.fromkeys(config.sliding))
 
 
@@ -79,7 +79,7 @@ def build_layer(
     )
     gain = yarn.gain if yarn else 1  # the whole head is rotated, so the norm before may apply it
     layer = DraftLayer(
-        span=span_kinds(config).index(slides),
+        group=span_kinds(config).index(slides),
         slot=config.sliding[:index].count(slides),
         causal=config.causal if slides else config.full_causal,
         input_norm=tensors.float32(f"{name}.input_layernorm.weight", hidden),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from clover_serve.model.draft.common import Span
+from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.mtp import Mtp
 
 from ..model.attention import Attention
@@ -68,7 +68,7 @@ def build_mtp(tensors: Tensors, target: Target, with_one: bool) -> Mtp:
         kernels=target.kernels,
         dtype=dtype,
         eps=config.eps,
-        span=Span("mtp", 1, config.attention, None, dtype),
+        group=KVCacheGroup("mtp", 1, config.attention, None, dtype),
         embedding=target.embedding,
         embedding_norm=builder.norm("pre_fc_norm_embedding", config.hidden),
         hidden_norm=builder.norm("pre_fc_norm_hidden", config.hidden),

@@ -14,7 +14,16 @@ from ..kernels import Kernels
 from ..kernels.backend import on_gpu
 from ..kernels.operands import Matrix
 from ..model.target import Target
-from ..model.vision import CHANNELS, FRAMES, LayerNorm, Linear, Merger, Tower, VisionBlock, VisionConfig
+from ..model.vision import (
+    CHANNELS,
+    FRAMES,
+    LayerNorm,
+    Linear,
+    PatchMerger,
+    VisionBlock,
+    VisionConfig,
+    VisionTower,
+)
 from .checkpoint import read_optional
 from .files import open_tensors
 from .target import PREFIX
@@ -81,7 +90,7 @@ class TowerFiles:
         most = cap or min(DEFAULT_TOKENS, self.most_tokens, context // 2)
         return ImageRules(self.config.patch * self.config.merge, min(self.least_tokens, most), most)
 
-    def tower(self) -> Tower:
+    def tower(self) -> VisionTower:
         """Each weight is read when it is first used. float16 is too narrow for the tower's activations."""
         dtype = mx.float32 if self.target.dtype == mx.float32 else mx.bfloat16
         tensors = Tensors(self.folder, tower_arrays(self.folder), dtype)
@@ -93,7 +102,7 @@ def tower_arrays(folder: Path) -> dict[str, mx.array]:
     return {name: array for (part, _, name), array in named if part in NAMES}
 
 
-def build_tower(config: VisionConfig, tensors: Tensors, kernels: Kernels) -> Tower:
+def build_tower(config: VisionConfig, tensors: Tensors, kernels: Kernels) -> VisionTower:
     hidden, side, joined = config.hidden, config.table_side, config.merge**2 * config.hidden
 
     def vector(name: str, size: int) -> mx.array:
@@ -119,7 +128,7 @@ def build_tower(config: VisionConfig, tensors: Tensors, kernels: Kernels) -> Tow
     patch = tensors.take("patch_embed.proj.weight", (hidden, CHANNELS, *frames), (hidden, *frames, CHANNELS))
     if patch.shape[1] != CHANNELS:  # an MLX pack has them last
         patch = mx.moveaxis(patch, -1, 1)
-    tower = Tower(
+    tower = VisionTower(
         config,
         kernels,
         tensors.dtype,
@@ -127,7 +136,7 @@ def build_tower(config: VisionConfig, tensors: Tensors, kernels: Kernels) -> Tow
         Linear(Matrix(tensors.narrowed(patch.reshape(hidden, -1))), vector("patch_embed.proj.bias", hidden)),
         tensors.matrix("pos_embed", side * side, hidden).dense(tensors.dtype).reshape(side, side, hidden),
         [block(f"blocks.{index}") for index in range(config.depth)],
-        Merger(
+        PatchMerger(
             norm("merger.norm"),
             linear("merger.linear_fc1", joined, joined),
             linear("merger.linear_fc2", config.out, joined),

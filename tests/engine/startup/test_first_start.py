@@ -114,7 +114,7 @@ def test_a_mac_stays_awake_only_while_there_is_work(monkeypatch):
     assert len(started) == 2
 
 
-def test_each_phase_is_logged_with_its_seconds_and_a_second_start_races_nothing(
+def test_each_phase_is_logged_with_its_seconds_and_a_second_start_times_nothing(
     monkeypatch, tmp_path, caplog
 ):
     caplog.set_level("INFO", "clover_serve")
@@ -122,13 +122,13 @@ def test_each_phase_is_logged_with_its_seconds_and_a_second_start_races_nothing(
     monkeypatch.setattr(mx, "compile", lambda function: function)  # the cpu kernels cannot be traced
     monkeypatch.setattr(startup, "on_gpu", lambda: True)
     monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
-    monkeypatch.setattr(autotune, "contest", race := mock.Mock(return_value={"tuned": 1, "stock": 2}))
+    monkeypatch.setattr(autotune, "time_both", timing := mock.Mock(return_value={"tuned": 1, "stock": 2}))
     options = EngineOptions(QWEN, DFLASH2, kernels="cpu", context=128)
     for first in (True, False):
-        race.reset_mock()
+        timing.reset_mock()
         caplog.clear()
         startup.warm_up(startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)[0])
-        assert (race.called, "This happens once" in caplog.text) == (first, first)
+        assert (timing.called, "This happens once" in caplog.text) == (first, first)
         phases = re.findall(r" (\w+) the [a-z ]+ in \d+\.\d s\.", caplog.text)
         assert phases == ["Read", "Checked", "Chose", "Compiled", "Measured"]
 

@@ -1,4 +1,4 @@
-"""The start-up check, the contests, and the path that only a GPU takes by itself."""
+"""The start-up check, autotuning, and the path that only a GPU takes by itself."""
 
 import gc
 import io
@@ -56,11 +56,11 @@ def ignores_the_tape(projected, state, kept, weights):
     return reference.delta_step(projected, state, kept * 0, weights)
 
 
-def test_faulty_kernels_are_logged_and_step_aside(caplog):
+def test_faulty_kernels_are_logged_and_disabled(caplog):
     faulty = {"route": does_not_compile, "experts": wrong_at_seven_rows, "delta_step": ignores_the_tape}
     modes = load_modes(CLOVER, cpu_with(**faulty))
     startup.check_kernels(modes)
-    assert modes.target.kernels.set_aside.keys() == faulty.keys()
+    assert modes.target.kernels.disabled.keys() == faulty.keys()
     assert "route failed its check ([metal::Device] Unable to build metal library error" in caplog.text
     assert_serves(modes)
 
@@ -70,7 +70,7 @@ def test_faulty_kernels_are_logged_and_step_aside(caplog):
 def test_sound_kernels_all_pass(model, drafter, dtype):
     modes = load_modes(model, drafter=drafter, dtype=dtype)
     passed = {call.name for call in startup.check_kernels(modes)}
-    assert not modes.target.kernels.set_aside
+    assert not modes.target.kernels.disabled
     assert passed >= {
         "linear",
         "experts",
@@ -111,7 +111,7 @@ def test_the_faster_of_a_kernel_and_stock_mlx_is_kept_and_remembered(monkeypatch
         timed.clear()
         modes = load_modes(CLOVER, context=300)
         autotune.autotune_kernels(Warmup(modes))
-        assert list(modes.target.kernels.set_aside) == ["attend"]
+        assert list(modes.target.kernels.disabled) == ["attend"]
         return bool(timed)
 
     assert [start(), start()] == [True, False]

@@ -23,7 +23,7 @@ class DFlashDrafter(BlockDrafter):
         super().__init__(width)
         self.network = network
         self.selector = selector
-        self.caches = [DrafterCache(span, seq.state) for span in network.spans]
+        self.caches = [DrafterCache(group, seq.state) for group in network.groups]
 
     @property
     def windows(self) -> list[Window]:
@@ -68,10 +68,10 @@ class DFlashDrafter(BlockDrafter):
         if (earliest := min(firsts)) >= end:
             return
         shared = self.network.context(rows.aux_hidden[earliest - start :])
-        for span, (cache, first) in enumerate(zip(self.caches, firsts, strict=True)):
+        for group, (cache, first) in enumerate(zip(self.caches, firsts, strict=True)):
             if first < end:
                 cache.take_chunk(
-                    self.network.remember(span, cache.window, shared[first - earliest :], int32(first))
+                    self.network.remember(group, cache.window, shared[first - earliest :], int32(first))
                 )
 
     def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from clover_serve.decoding.sequence import Sequence
-from clover_serve.model.draft.mtp import Draft, Entries, Mtp
+from clover_serve.model.draft.mtp import Mtp, MtpInputs, MtpState
 from clover_serve.model.segment import Passes, Segment
 from clover_serve.model.state import DrafterState, int32
 
@@ -28,7 +28,7 @@ class MtpDrafter(BlockDrafter):
         super().__init__(width)
         self.network = network
         self.selector = selector
-        self.cache = DrafterCache(network.span, seq.state)
+        self.cache = DrafterCache(network.group, seq.state)
         self._stand_at(0, mx.zeros((1, seq.target.config.hidden), network.dtype))
 
     def _stand_at(self, length: int, last: mx.array) -> None:
@@ -51,7 +51,7 @@ class MtpDrafter(BlockDrafter):
         self.cache.make_room(seq.min_position, seq.max_position)
         window, head, position = self.cache.window, self.selector.head_for(seq), seq.state.length
         entry = position - 1
-        state = Draft(Entries(window.cache, entry - window.first, entry, self.last, []), head)
+        state = MtpState(MtpInputs(window.cache, entry - window.first, entry, self.last, []), head)
         select, token = seq.kernels.compiled(self.selector.select), seq.anchor
         earlier: list[Shortlists] = []
         while True:

@@ -1,4 +1,4 @@
-"""From options to a model that is loaded, checked and warm."""
+"""Start-up: from options to a model that is loaded, checked and warmed up."""
 
 import logging
 import sys
@@ -41,7 +41,7 @@ def start_kernels(options: EngineOptions) -> Kernels:
             raise CloverError(
                 f"There is no kernel named {name!r}. The kernels are {', '.join(reference.__all__)}."
             )
-        kernels.step_aside(name, "switched off")
+        kernels.disable(name, "switched off")
     return kernels
 
 
@@ -131,7 +131,7 @@ def open_disk_cache(modes: Modes, options: EngineOptions) -> DiskCache | None:
 
 
 def check_kernels(modes: Modes) -> list[Call]:
-    """Run every shape of call beside `reference`. Returns those that passed; other kernels have stepped aside."""
+    """Run every shape of call beside `reference`. Returns those that passed; other kernels are disabled."""
     kernels, warmup = modes.target.kernels, Warmup(modes)
     if not kernels.tuned:
         return []
@@ -143,12 +143,12 @@ def check_kernels(modes: Modes) -> list[Call]:
     return passed
 
 
-def speed_up(modes: Modes, contests: bool = True) -> None:
+def speed_up(modes: Modes, autotune: bool = True) -> None:
     """Compile and pipeline the cycles, as suits a GPU. If that fails here, plain ones serve instead."""
     kernels, warmup = modes.target.kernels, Warmup(modes)
     kernels.compiling = kernels.pipelined = True
     try:
-        if contests:
+        if autotune:
             with phase("Chose the fastest kernels"):
                 autotune_kernels(warmup)
         with phase("Compiled the cycles"):
@@ -180,7 +180,7 @@ def price_drafts(modes: Modes) -> None:
 
 
 def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
-    """The rehearsal reads nothing, so the costs that it finds lack the reads. The cache times those."""
+    """The warm-up reads nothing, so the costs that it finds lack the reads. The cache times those."""
     if on_gpu():
         log.info("Each layer waits for its routes and experts, so cycles are not compiled or pipelined.")
     with cache.warmup():

@@ -1,4 +1,4 @@
-"""Times the Metal kernels that stock MLX might beat, once per machine, and keeps the faster of each pair."""
+"""The autotuner: once per machine it times the Metal kernels that stock MLX might beat, and keeps the faster."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ CONTEXT = 3500
 MARGIN = 0.97
 """Stock MLX must win by more than timing noise."""
 
-CONTESTED: dict[str, Mode] = {
+AUTOTUNED: dict[str, Mode] = {
     "experts": "causal",
     "delta_step": "causal",
     "attend": "causal",
@@ -42,19 +42,19 @@ Times = dict[str, dict[str, float]]  # operation -> seconds a cycle with "tuned"
 
 def autotune_kernels(warmup: Warmup) -> Times:
     kernels, key = warmup.kernels, machine_key(warmup)
-    everything = recall()
+    everything = load_times()
     times = everything.setdefault(key, {})
-    entered = [
-        name for name, mode in CONTESTED.items() if name in kernels.tuned and mode in warmup.modes.available
+    candidates = [
+        name for name, mode in AUTOTUNED.items() if name in kernels.tuned and mode in warmup.modes.available
     ]
-    if untimed := [name for name in entered if name not in times]:
+    if untimed := [name for name in candidates if name not in times]:
         log.info("Timing the kernels against stock MLX. This happens once: later starts reuse the times.")
         timer = cycle_timer(warmup)
-        times.update((name, contest(warmup, name, timer)) for name in untimed)
-        remember(everything)
-    for name in entered:
+        times.update((name, time_both(warmup, name, timer)) for name in untimed)
+        save_times(everything)
+    for name in candidates:
         if times[name]["stock"] < MARGIN * times[name]["tuned"]:
-            kernels.step_aside(name, "stock MLX is faster on this machine")
+            kernels.disable(name, "stock MLX is faster on this machine")
     return times
 
 
@@ -67,9 +67,9 @@ def cycle_timer(warmup: Warmup) -> Callable[[Mode], float]:
     return lambda mode: warmup.seconds(seq, drafters[mode])
 
 
-def contest(warmup: Warmup, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
+def time_both(warmup: Warmup, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
     """Tuned, stock, then tuned again, since a GPU speeds up as it warms."""
-    kernels, mode = warmup.kernels, CONTESTED[name]
+    kernels, mode = warmup.kernels, AUTOTUNED[name]
     before = timer(mode)
     tuned = kernels.tuned.pop(name)
     try:
@@ -92,7 +92,7 @@ def record_file() -> Path:
     return clover_home() / "kernel-times.json"
 
 
-def recall() -> dict[str, Times]:
+def load_times() -> dict[str, Times]:
     """A record that cannot be read is only measured again."""
     try:
         record = json.loads(record_file().read_bytes())
@@ -108,7 +108,7 @@ def recall() -> dict[str, Times]:
         return {}
 
 
-def remember(everything: dict[str, Times]) -> None:
+def save_times(everything: dict[str, Times]) -> None:
     try:
         with atomic_write(record_file()) as file:
             file.write(json.dumps({"format": FORMAT, "machines": everything}, indent=1).encode())

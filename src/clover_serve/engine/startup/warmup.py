@@ -1,4 +1,4 @@
-"""Practice runs at start-up: to meet every shape before a user does, and to time cycles."""
+"""The warm-up: dummy requests that meet every shape before a user does, and time cycles."""
 
 import random
 import timeit
@@ -25,11 +25,11 @@ from clover_serve.model.segment import Passes, run_alone
 from clover_serve.model.state import int32
 
 ROOM = 4096
-"""More tokens than a practice run takes. It ignores the served context, which may be smaller."""
+"""More tokens than a dummy request takes. It ignores the served context, which may be smaller."""
 
 
 class DummyDrafter(Drafter):
-    """Proposes arbitrary tokens."""
+    """A drafter that proposes arbitrary tokens."""
 
     def __init__(self, rows: int, live: int) -> None:
         self.rows, self.live = rows, live
@@ -42,6 +42,8 @@ class DummyDrafter(Drafter):
 
 
 class Warmup:
+    """A runner of dummy requests, straight on the decoders."""
+
     def __init__(self, modes: Modes) -> None:
         self.modes = modes
         self.kernels = modes.target.kernels

@@ -137,11 +137,11 @@ def attend(
         "WINDOW": window or 0,
     }
 
-    sums, tallies = launch(
+    sums, softmax_stats = launch(
         "attend_split",
         headers=["attend", "packed"],
         inputs={"queries": queries, "cache": cache, "cache_length": length, "layer": mx.array([layer])},
-        outputs={"sums": ((*slots, dim), mx.float32), "tallies": ((*slots, 2), mx.float32)},
+        outputs={"sums": ((*slots, dim), mx.float32), "softmax_stats": ((*slots, 2), mx.float32)},
         template={**template, "TILES": tiles},
         groups=(query_groups, splits, kv_heads),
         threads=THREADS,
@@ -153,7 +153,7 @@ def attend(
             "queries": queries,
             "fresh": fresh,
             "sums": sums,
-            "tallies": tallies,
+            "softmax_stats": softmax_stats,
             "cache_length": length,
             "gates": queries if gates is None else gates,
         },

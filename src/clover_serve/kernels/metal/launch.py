@@ -1,4 +1,4 @@
-"""Turns the `.metal` files in `shaders/` into kernel launches."""
+"""The launcher, which turns the `.metal` files in `shaders/` into kernel launches."""
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ LANES = 32
 
 
 class Launcher:
-    """`NAME.metal` is a kernel's body. `common.h`, and any other `.h` that it asks for, goes before it."""
+    """A launcher of kernels by name. `NAME.metal` is the body, after `common.h` and any other `.h` asked for."""
 
     def __init__(self, factory: KernelFactory = mx.fast.metal_kernel) -> None:
         self._factory = factory

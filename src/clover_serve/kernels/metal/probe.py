@@ -1,4 +1,4 @@
-"""Finds out whether a virtual Mac's GPU has simdgroup matrices, as every real Apple GPU does."""
+"""A probe of whether a virtual Mac's GPU has simdgroup matrices, as every real Apple GPU does."""
 
 import mlx.core as mx
 

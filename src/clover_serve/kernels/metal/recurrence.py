@@ -11,7 +11,7 @@ from .launch import LANES, Launcher, ceil_div, float_bits
 HEAD_DIMS = (32, 64, 96, 128)
 """A simdgroup holds a head at four channels a lane."""
 
-SCRIBES = 8
+TAPE_GROUPS = 8
 """Threadgroups that write a step's tape, beside those that run the heads."""
 
 SIMDGROUPS = 8
@@ -31,8 +31,8 @@ def delta_step(
             "new_memory": (state.memory.shape, mx.float32),
             "new_tape": ((weights.history + max(rows, TAPE_ROWS), weights.tape_columns), dtype),
         },
-        template={**layout(dtype, weights), "ROOM": TAPE_ROWS, "SCRIBES": SCRIBES},
-        groups=(weights.value_heads + SCRIBES, 1, 1),
+        template={**layout(dtype, weights), "ROOM": TAPE_ROWS, "TAPE_GROUPS": TAPE_GROUPS},
+        groups=(weights.value_heads + TAPE_GROUPS, 1, 1),
         threads=2 * weights.value_dim,
         headers=["delta", "delta_memory"],
     )

@@ -1,4 +1,4 @@
-"""From logits to tokens, with no sort. `shaders/tokens.h` describes the slices that make that possible."""
+"""Sampling, with no sort. `shaders/tokens.h` describes the slices that make that possible."""
 
 import mlx.core as mx
 

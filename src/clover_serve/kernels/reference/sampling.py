@@ -1,7 +1,7 @@
-"""From logits to tokens.
+"""Sampling: from logits to tokens.
 
 A draw is the token with the largest logit + temperature * noise, where the Gumbel noise depends only on the
-seed, the position and the token. So a drafter can use the very noise that will judge its drafts.
+seed, the position and the token. So a drafter can use the very noise that will verify its drafts.
 """
 
 import mlx.core as mx

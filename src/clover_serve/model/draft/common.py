@@ -10,7 +10,7 @@ from clover_serve.model.config import AttentionShape
 from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE, KVCache, whole_tiles
 from clover_serve.model.state import int32
 
-NOTED_ROWS = 4096
+SAVED_ROWS = 4096
 """Every restore point holds a copy of the drafter's cache, so of one without a window it keeps only this many rows."""
 
 
@@ -34,13 +34,13 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Span:
-    """Layers that see equally far back, and so share a Window. `--kv-bits` never rounds it."""
+class KVCacheGroup:
+    """A drafter's layers that see equally far back, and so share a Window. `--kv-bits` never rounds it."""
 
-    name: str  # its key in a restore point's notes
+    name: str  # its key in a restore point's drafter state
     layers: int
     shape: AttentionShape
-    reach: int | None  # a row sees the keys fewer than this many positions away. None: all of them
+    sliding_window: int | None  # a row sees the keys fewer than this many positions away. None: all of them
     dtype: mx.Dtype
 
     @property
@@ -48,13 +48,17 @@ class Span:
         return self.layers * 2 * self.shape.kv_heads * self.shape.head_dim * self.dtype.size
 
     @property
-    def noted_bytes(self) -> int:
-        """No less than a restore point keeps. With a reach, it is also the size of the Window."""
-        return self.capacity(NOTED_ROWS) * self.row_bytes
+    def saved_bytes(self) -> int:
+        """No less than a restore point keeps. With a sliding window, it is also the size of the Window."""
+        return self.capacity(SAVED_ROWS) * self.row_bytes
 
     def capacity(self, target_capacity: int) -> int:
-        """Without a reach it grows with the target's cache, so both need new traces at the same time."""
-        return target_capacity if self.reach is None else whole_tiles(self.reach + CACHE_ROW_MULTIPLE)
+        """Without a sliding window it grows with the target's cache, so both need new traces at the same time."""
+        return (
+            target_capacity
+            if self.sliding_window is None
+            else whole_tiles(self.sliding_window + CACHE_ROW_MULTIPLE)
+        )
 
     def new_window(self, first: int, target_capacity: int) -> Window:
         shape, capacity = self.shape, self.capacity(target_capacity)

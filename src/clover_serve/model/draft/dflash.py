@@ -1,4 +1,4 @@
-"""DFlash: a small transformer that drafts a whole block at once from the target's taps."""
+"""DFlash: a small transformer that drafts a whole block at once from the target's aux hidden states."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,17 +12,19 @@ from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
 from clover_serve.model.layers import Mlp, project
 from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
 
-from .common import Head, Span, Window
+from .common import Head, KVCacheGroup, Window
 from .dflash_config import DFlashConfig
 
-Stream = tuple[mx.array, mx.array]
+Residual = tuple[mx.array, mx.array]
 """One block's residual stream, and the same normed for the next sublayer."""
 
 
 @dataclass(frozen=True)
 class DraftLayer:
-    span: int  # in DFlash.spans
-    slot: int  # in that span's cache
+    """A decoder layer of DFlash."""
+
+    group: int  # in DFlash.groups
+    slot: int  # in that group's cache
     causal: bool
     input_norm: mx.array
     qkv: Projection
@@ -34,54 +36,56 @@ class DraftLayer:
 
 @dataclass(frozen=True)
 class ContextKeys:
-    """What makes the keys and values of all of a span's layers at once."""
+    """The weights that make the keys and values of all of a group's layers at once."""
 
     kv: Projection  # every layer's [k | v]
     key_norms: mx.array  # [layers, head dim]
 
 
 class DraftState(NamedTuple):
-    """What a segment of the drafter follows."""
+    """A sequence's state in DFlash."""
 
-    windows: list[Window]  # per span
+    windows: list[Window]  # per group
     position: mx.array  # int32 [1]: the anchor's. The windows hold the positions before it
     head: Head
 
 
 @dataclass(eq=False)
 class DFlash:
+    """The DFlash network."""
+
     config: DFlashConfig
     kernels: Kernels
     dtype: mx.Dtype
     embedding: Matrix
     fc: Matrix
     hidden_norm: mx.array
-    spans: list[Span]  # the sliding layers and the full ones, if it has any of either
-    context_keys: list[ContextKeys]  # per span
+    groups: list[KVCacheGroup]  # the sliding layers and the full ones, if it has any of either
+    context_keys: list[ContextKeys]  # per group
     layers: list[DraftLayer]
     final_norm: mx.array
     full_head: Head
     trimmed_head: Head
 
     def context(self, aux_hidden: mx.array) -> mx.array:
-        """What every layer makes its keys and values of. A row depends on its own taps alone."""
+        """What every layer makes its keys and values of. A row depends on its own aux hidden states alone."""
         return self.kernels.add_norm(
             self.kernels.linear(aux_hidden, self.fc), None, self.hidden_norm, self.config.eps
         )[1]
 
-    def remember(self, span: int, window: Window, context: mx.array, position: mx.array) -> Window:
-        keys, periods = self.context_keys[span], self.layers[0].heads.periods
+    def remember(self, group: int, window: Window, context: mx.array, position: mx.array) -> Window:
+        keys, periods = self.context_keys[group], self.layers[0].heads.periods
         projected = project(self.kernels, context, keys.kv)
         fresh = self.kernels.split_context(projected, position, keys.key_norms, periods, self.config.eps)
         return window.written(fresh, position)
 
     def absorb(self, windows: list[Window], aux_hidden: mx.array, position: mx.array) -> list[Window]:
-        """Add the taps of the rows from `position` on."""
+        """Add the aux hidden states of the rows from `position` on."""
         context = self.context(aux_hidden)
-        return [self.remember(span, window, context, position) for span, window in enumerate(windows)]
+        return [self.remember(group, window, context, position) for group, window in enumerate(windows)]
 
     def run(self, segments: Sequence[Segment]) -> list[ForwardOutput]:
-        """Each segment is a block that starts with its anchor. A trace covers the rows after the anchor."""
+        """Each segment is a block that starts with its anchor. An output covers the rows after the anchor."""
         states: list[DraftState] = [segment.state for segment in segments]
         blocks = [
             (s.tokens, state.windows, state.position) for s, state in zip(segments, states, strict=True)
@@ -102,12 +106,14 @@ class DFlash:
         ]
 
         def attend(layer: DraftLayer, u: mx.array) -> mx.array:
-            reach, mixed = self.spans[layer.span].reach, []
+            sliding_window, mixed = self.groups[layer.group].sliding_window, []
             projected = split_rows(project(kernels, u, layer.qkv), rows)
             for qkv, (position, caches) in zip(projected, places, strict=True):
                 q, fresh = kernels.split_heads(qkv, position, layer.heads)
-                cache, length = caches[layer.span]
-                mixed.append(kernels.attend(q, fresh, cache, length, None, layer.slot, layer.causal, reach))
+                cache, length = caches[layer.group]
+                mixed.append(
+                    kernels.attend(q, fresh, cache, length, None, layer.slot, layer.causal, sliding_window)
+                )
             return kernels.linear(join_rows(mixed), layer.out_proj)
 
         embedded = [kernels.embed(tokens, self.embedding, self.dtype) for tokens, _, _ in blocks]
@@ -119,8 +125,12 @@ class DFlash:
         return [normed[1:] for _, normed in streams]
 
     def sublayer(
-        self, index: int, function: Callable[[mx.array], mx.array], streams: list[Stream], next_norm: mx.array
-    ) -> list[Stream]:
+        self,
+        index: int,
+        function: Callable[[mx.array], mx.array],
+        streams: list[Residual],
+        next_norm: mx.array,
+    ) -> list[Residual]:
         """Add an attention's or an MLP's output to the streams. `index` counts both kinds."""
         inputs = [u for _, u in streams]
         updates = split_rows(function(join_rows(inputs)), [u.shape[0] for u in inputs])

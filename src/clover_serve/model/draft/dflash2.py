@@ -8,26 +8,34 @@ import mlx.core as mx
 from clover_serve.kernels.operands import Codebooks, Matrix
 from clover_serve.model.segment import join_rows, split_rows
 
-from .dflash import DFlash, Stream
+from .dflash import DFlash, Residual
 from .dflash_config import DFlash2Config
 
 
 @dataclass(frozen=True)
 class Conv:
+    """The weights of the convolutions around one sublayer."""
+
     projection: mx.array  # dense [side * tap * groups, hidden]
     base: mx.array  # [side, tap, hidden]
 
 
 @dataclass(eq=False)
 class DFlash2(DFlash):
+    """The DFlash2 network."""
+
     config: DFlash2Config
     convs: list[Conv]  # per sublayer
     hidden_projection: Matrix
     codebooks: Codebooks
 
     def sublayer(
-        self, index: int, function: Callable[[mx.array], mx.array], streams: list[Stream], next_norm: mx.array
-    ) -> list[Stream]:
+        self,
+        index: int,
+        function: Callable[[mx.array], mx.array],
+        streams: list[Residual],
+        next_norm: mx.array,
+    ) -> list[Residual]:
         """The same, with the input and the output of each block filtered."""
         kernels, conv = self.kernels, self.convs[index]
         inputs, adjusts = zip(

@@ -16,7 +16,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 @dataclass(frozen=True)
 class Yarn:
-    """Stretches the slow rotations, for a longer context. The first release of DFlash has it."""
+    """YaRN, which stretches the slow rotations, for a longer context. The first release of DFlash has it."""
 
     factor: float
     trained_context: int
@@ -52,7 +52,7 @@ class Yarn:
 
 @dataclass(frozen=True)
 class DFlashConfig:
-    """All of the original's, which DFlash2 has too."""
+    """A DFlash drafter's shapes. DFlash2 has them too."""
 
     mlp_width: int
     eps: float
@@ -98,6 +98,8 @@ class DFlashConfig:
 
 @dataclass(frozen=True)
 class DFlash2Config(DFlashConfig):
+    """A DFlash2 drafter's shapes."""
+
     conv_group: int
     rank: int
     candidates: int

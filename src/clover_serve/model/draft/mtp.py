@@ -17,11 +17,11 @@ from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.layers import Mlp, Moe, project
 from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
 
-from .common import Head, Span, Window
+from .common import Head, KVCacheGroup, Window
 
 
-class Entries(NamedTuple):
-    """How far a draft has come, as a compiled pass takes it."""
+class MtpInputs(NamedTuple):
+    """A draft so far, as a compiled pass takes it."""
 
     cache: KVCache
     length: mx.array  # int32 [1]: the cache's rows that precede the draft's first entry
@@ -31,22 +31,24 @@ class Entries(NamedTuple):
 
 
 @dataclass
-class Draft:
-    """What a segment of the head follows. It lasts for one cycle, and each pass adds an entry to it.
+class MtpState:
+    """A sequence's state in the MTP head. It lasts for one cycle, and each pass adds an entry to it.
 
     Those entries never enter the cache: MLX would copy all of it rather than write while the device reads.
     """
 
-    entries: Entries
+    entries: MtpInputs
     head: Head
 
 
 @dataclass(eq=False)
 class Mtp:
+    """The MTP head's network."""
+
     kernels: Kernels
     dtype: mx.Dtype
     eps: float
-    span: Span
+    group: KVCacheGroup
     embedding: Matrix
     embedding_norm: mx.array
     hidden_norm: mx.array
@@ -94,7 +96,7 @@ class Mtp:
 
     def run(self, segments: Sequence[Segment]) -> list[ForwardOutput]:
         """Each segment is one token: the anchor, or the latest draft."""
-        drafts: list[Draft] = [segment.state for segment in segments]
+        drafts: list[MtpState] = [segment.state for segment in segments]
         alone = len(segments) == 1
         forward = self.kernels.compiled(self.forward) if alone else self.forward
         results = forward(join_rows([s.tokens for s in segments]), [draft.entries for draft in drafts])
@@ -105,7 +107,7 @@ class Mtp:
             for draft, (hidden, _) in zip(drafts, results, strict=True)
         ]
 
-    def forward(self, tokens: mx.array, drafts: list[Entries]) -> list[tuple[mx.array, mx.array]]:
+    def forward(self, tokens: mx.array, drafts: list[MtpInputs]) -> list[tuple[mx.array, mx.array]]:
         """For each draft, the new entry's output, and the projections of all its entries."""
         kernels, ones = self.kernels, [1] * len(drafts)
         x, new = self.enter(tokens, join_rows([draft.hidden for draft in drafts]))

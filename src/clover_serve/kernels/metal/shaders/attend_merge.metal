@@ -27,8 +27,8 @@ for (int s = column; s < 2 * LANES; s += DIM) {
   levels[s] = HIDDEN_SCORE;
   weight_sums[s] = 0.0f;
   if (s < splits) {
-    levels[s] = tallies[(slot + s * pitch) * 2];
-    weight_sums[s] = tallies[(slot + s * pitch) * 2 + 1];
+    levels[s] = softmax_stats[(slot + s * pitch) * 2];
+    weight_sums[s] = softmax_stats[(slot + s * pitch) * 2 + 1];
   }
 }
 for (int r = first_row + column / LANES; r < end_row; r += DIM / LANES) {

@@ -3,7 +3,7 @@
 // The rows of all the query heads of a KV head are one list of queries. A threadgroup takes TILES * 8 of them.
 // It reads each 8x8 piece of K and V once, into one simdgroup's registers, where the piece meets every tile.
 // Threadgroups that read the same keys are neighbours in the grid, so they share the GPU's cache.
-// sums [KV heads, splits, queries, DIM], tallies [KV heads, splits, queries, level | weight]
+// sums [KV heads, splits, queries, DIM], softmax_stats [KV heads, splits, queries, level | weight]
 constexpr int QUERIES = TILES * 8;
 constexpr int PIECES = DIM < 64 ? 1 : DIM / 64;  // a simdgroup's share of the output's width, in eights
 constexpr int IN_FLIGHT = DIM < 64 || BITS > 0 ? 4 : 8;  // pieces of K that are loaded together
@@ -157,7 +157,7 @@ if (query < QUERIES) {
     weight_sum += simd_shuffle_xor(weight_sum, ushort(1 << i));
   }
   if (part == 0) {
-    tallies[(first_slot + query) * 2] = score_level;
-    tallies[(first_slot + query) * 2 + 1] = weight_sum;
+    softmax_stats[(first_slot + query) * 2] = score_level;
+    softmax_stats[(first_slot + query) * 2 + 1] = weight_sum;
   }
 }

@@ -1,6 +1,6 @@
-// projected [rows, columns] -> out [rows, HV * DV], the folded memory, and the new tape. Grid: (HV + SCRIBES).
+// projected [rows, columns] -> out [rows, HV * DV], the folded memory, and the new tape. Grid: (HV + TAPE_GROUPS).
 // A threadgroup runs one value head through the kept rows and then the new ones, BATCH steps at a time.
-// The last SCRIBES threadgroups write the tape meanwhile.
+// The last TAPE_GROUPS threadgroups write the tape meanwhile.
 typedef Window<T, HK, DK, HV, DV, TAPS> Win;
 constexpr int BATCH = 16;
 constexpr int THREADS = 2 * DV;
@@ -18,7 +18,7 @@ const int folded = kept[0];
 const Win window = {tape, projected, conv, conv, folded, folded + rows};
 if (head >= HV) {
   const int room = rows > ROOM ? rows : ROOM;
-  write_tape(window, folded, new_tape, TAPS - 1 + room, (head - HV) * THREADS + worker, SCRIBES * THREADS);
+  write_tape(window, folded, new_tape, TAPS - 1 + room, (head - HV) * THREADS + worker, TAPE_GROUPS * THREADS);
   return;
 }
 

@@ -24,14 +24,14 @@ struct LogitRow {
   int exchanges;
 };
 
-struct Tally {
+struct Stats {
   float sum;
   float lowest;
   float highest;
 };
 
-inline Tally tally(float sum, float lowest, float highest) {
-  Tally made;
+inline Stats make_stats(float sum, float lowest, float highest) {
+  Stats made;
   made.sum = sum;
   made.lowest = lowest;
   made.highest = highest;
@@ -39,17 +39,17 @@ inline Tally tally(float sum, float lowest, float highest) {
 }
 
 // Exchanges use two buffers in turn, so one barrier each is enough.
-inline Tally tally_threads(thread LogitRow& row, Tally own) {
+inline Stats reduce_threads(thread LogitRow& row, Stats own) {
   threadgroup float* posted = row.exchange + row.exchanges % 2 * SIMDS * 3;
   row.exchanges++;
-  own = tally(simd_sum(own.sum), simd_min(own.lowest), simd_max(own.highest));
+  own = make_stats(simd_sum(own.sum), simd_min(own.lowest), simd_max(own.highest));
   if (row.lane == 0) {
     posted[row.simd * 3] = own.sum;
     posted[row.simd * 3 + 1] = own.lowest;
     posted[row.simd * 3 + 2] = own.highest;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  Tally whole = tally(0.0f, INFINITY, -INFINITY);
+  Stats whole = make_stats(0.0f, INFINITY, -INFINITY);
   UNROLL for (int s = 0; s < SIMDS; s++) {
     whole.sum += posted[s * 3];
     whole.lowest = metal::min(whole.lowest, posted[s * 3 + 1]);
@@ -60,9 +60,9 @@ inline Tally tally_threads(thread LogitRow& row, Tally own) {
 
 // Token ids are exact as floats.
 inline Scored best_of_threads(thread LogitRow& row, Scored own) {
-  const float best = tally_threads(row, tally(0.0f, 0.0f, own.score)).highest;
+  const float best = reduce_threads(row, make_stats(0.0f, 0.0f, own.score)).highest;
   const float token = own.score == best ? float(own.index) : float(row.width - 1);
-  return scored(best, int(tally_threads(row, tally(0.0f, token, 0.0f)).lowest));
+  return scored(best, int(reduce_threads(row, make_stats(0.0f, token, 0.0f)).lowest));
 }
 
 // Lists this simdgroup's slices that reach `least`, and counts them. The barrier that ends each pass keeps
@@ -88,8 +88,8 @@ inline int visited_token(const thread LogitRow& row, int visit, int i) {
 }
 
 // How many logits reach the pivot, the lowest that does, and the highest that does not.
-inline Tally count_from(thread LogitRow& row, float pivot) {
-  Tally own = tally(0.0f, INFINITY, -INFINITY);
+inline Stats count_from(thread LogitRow& row, float pivot) {
+  Stats own = make_stats(0.0f, INFINITY, -INFINITY);
   UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) {
     own.highest = metal::max(own.highest, row.peaks[i] < pivot ? row.peaks[i] : -INFINITY);
   }
@@ -105,7 +105,7 @@ inline Tally count_from(thread LogitRow& row, float pivot) {
       }
     }
   }
-  return tally_threads(row, own);
+  return reduce_threads(row, own);
 }
 
 // The k-th highest logit, given the highest of this thread's peaks and of all.
@@ -117,7 +117,7 @@ inline float kth_highest(thread LogitRow& row, float k, float own_peak, float pe
     for (int taken = 0; float(taken) < k; taken += SIMDS) {
       low = simd_max(own_peak < low ? own_peak : -INFINITY);
     }
-    low = tally_threads(row, tally(0.0f, low, 0.0f)).lowest;
+    low = reduce_threads(row, make_stats(0.0f, low, 0.0f)).lowest;
   }
   low = metal::max(low, -FLT_MAX);
 
@@ -125,7 +125,7 @@ inline float kth_highest(thread LogitRow& row, float k, float own_peak, float pe
   float high = peak;
   while (low < high) {
     const float middle = 0.5f * low + 0.5f * high;
-    const Tally found = count_from(row, middle > low && middle < high ? middle : high);
+    const Stats found = count_from(row, middle > low && middle < high ? middle : high);
     if (found.sum == k) {
       return found.lowest;
     }
@@ -150,7 +150,7 @@ inline float mass_over(thread LogitRow& row, float least, bool inclusive, float 
       }
     }
   }
-  return tally_threads(row, tally(mass, 0.0f, 0.0f)).sum;
+  return reduce_threads(row, make_stats(mass, 0.0f, 0.0f)).sum;
 }
 
 // The best noisy score among the same logits. With none, it is -inf, for token 0.

@@ -25,7 +25,7 @@ UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) {
   row.peaks[i] = logit_at(peaks + index * slices, held_slice(i, row.simd, row.lane), slices);
   own_peak = metal::max(own_peak, row.peaks[i]);
 }
-const float peak = tally_threads(row, tally(0.0f, 0.0f, own_peak)).highest;
+const float peak = reduce_threads(row, make_stats(0.0f, 0.0f, own_peak)).highest;
 const float least = min_p > 0.0f ? peak + temperature * metal::precise::log(min_p) : -INFINITY;
 
 float whole_mass = 0.0f;
@@ -44,7 +44,7 @@ if (uses_top_k(top_k, row.width)) {
       best = better(best, scored(best_scores[at], best_tokens[at]));
     }
   }
-  whole_mass = tally_threads(row, tally(whole_mass, 0.0f, 0.0f)).sum;
+  whole_mass = reduce_threads(row, make_stats(whole_mass, 0.0f, 0.0f)).sum;
   best = best_of_threads(row, best);
   if (row.logits[best.index] < least) {
     best = best_over(row, least, true, temperature, key);
