@@ -19,9 +19,8 @@ class KVCache(NamedTuple):
     nothing else holds: so replace a cache with the result of `written`, and keep no other name for it.
     """
 
-    array: (
-        mx.array
-    )  # [layers, 2, KV heads, capacity, head dim or packed words], as the kernels and the disk take it
+    # [layers, 2, KV heads, capacity, head dim or packed words], as the kernels and the disk take it
+    array: mx.array
 
     @classmethod
     def empty(

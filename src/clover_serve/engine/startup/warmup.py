@@ -104,10 +104,10 @@ class Warmup:
                 self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
 
     def widths(self, seq: Sequence, drafter: BlockDrafter, widths: tuple[int, ...]) -> None:
-        guess = run_alone(drafter.queue_draft(seq))
+        draft = run_alone(drafter.queue_draft(seq))
         for rows in range(2, drafter.width + 1):
-            fallback = Chain(guess.tokens[:rows], int32(1))
-            mx.eval(self.kernels.compiled(choose_chain)(guess, mx.ones((3, rows - 1)), fallback, mx.zeros(1)))
+            fallback = Chain(draft.tokens[:rows], int32(1))
+            mx.eval(self.kernels.compiled(choose_chain)(draft, mx.ones((3, rows - 1)), fallback, mx.zeros(1)))
         for drafter.width in widths if self.kernels.backend.lazy else widths[-1:]:
             self.cycles(seq, drafter, 1)
             if drafter.width > TAPE_ROWS:  # it leaves a longer tape, which is met once and then ended

@@ -16,7 +16,7 @@ threadgroup T staged[TILES * DIM * 8];  // [tile, DIM, query]
 threadgroup float scores[BLOCK_KEYS * SCORE_PITCH];  // [key, query]
 threadgroup T weights[QUERIES * WEIGHT_PITCH];  // [query, key]
 threadgroup float shrink[TILES * 64];  // a diagonal matrix per tile: a lane cannot know which row it holds
-threadgroup T benches[BITS > 0 ? 8 * BENCH_SIZE : 1];
+threadgroup T stagings[BITS > 0 ? 8 * STAGING_SIZE : 1];
 
 const int cached = cache_length[0];
 const KeyBlocks blocks = visible_blocks(cached, WINDOW);
@@ -38,7 +38,7 @@ const int width = row_width<DIM, BITS>();
 const size_t head_size = size_t(cache_shape[3]) * width;
 const auto keys = cache + size_t(layer[0] * 2 * kv_heads + kv_head) * head_size;
 const auto values = keys + size_t(kv_heads) * head_size;
-threadgroup T* bench = benches + (BITS > 0 ? simd * BENCH_SIZE : 0);
+threadgroup T* staging = stagings + (BITS > 0 ? simd * STAGING_SIZE : 0);
 
 // The last query stands in for any that are missing from the last tiles. Nothing reads their results.
 const device T* listed = queries + kv_head * GROUP * rows * DIM;
@@ -75,7 +75,7 @@ for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
   }
   for (int d = 0; d < DIM; d += IN_FLIGHT * 8) {
     simdgroup_matrix<T, 8, 8> k[IN_FLIGHT];
-    load_pieces<DIM, BITS, IN_FLIGHT>(k, keys + (block + simd * 8) * width, d, bench, lane);
+    load_pieces<DIM, BITS, IN_FLIGHT>(k, keys + (block + simd * 8) * width, d, staging, lane);
     UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
       UNROLL for (int t = 0; t < TILES; t++) {
         simdgroup_matrix<T, 8, 8> q;
@@ -132,7 +132,7 @@ for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
     }
     UNROLL for (int key = 0; key < BLOCK_KEYS; key += 8) {
       simdgroup_matrix<T, 8, 8> v[PIECES];
-      load_pieces<DIM, BITS, PIECES>(v, values + (block + key) * width, first_column, bench, lane);
+      load_pieces<DIM, BITS, PIECES>(v, values + (block + key) * width, first_column, staging, lane);
       UNROLL for (int t = 0; t < TILES; t++) {
         simdgroup_matrix<T, 8, 8> w;
         simdgroup_load(w, weights + t * 8 * WEIGHT_PITCH + key, WEIGHT_PITCH);

@@ -36,13 +36,13 @@ inline void unpack_eight(const device uint* row, int column, To to) {
   }
 }
 
-// A matrix can only be loaded from memory, so a simdgroup unpacks up to four pieces onto a bench of its own.
-#define BENCH_SIZE (4 * 64)
+// A matrix can only be loaded from memory, so a simdgroup unpacks up to four pieces into a staging buffer of its own.
+#define STAGING_SIZE (4 * 64)
 
 // COUNT 8x8 pieces, side by side: eight rows, from `column` on. The whole simdgroup calls this.
 template <int DIM, int BITS, int COUNT, typename T>
 inline void load_pieces(
-    thread simdgroup_matrix<T, 8, 8>* pieces, const device T* rows, int column, threadgroup T* bench, int lane) {
+    thread simdgroup_matrix<T, 8, 8>* pieces, const device T* rows, int column, threadgroup T* staging, int lane) {
   UNROLL for (int i = 0; i < COUNT; i++) {
     simdgroup_load(pieces[i], rows + column + i * 8, DIM);
   }
@@ -50,14 +50,14 @@ inline void load_pieces(
 
 template <int DIM, int BITS, int COUNT, typename T>
 inline void load_pieces(
-    thread simdgroup_matrix<T, 8, 8>* pieces, const device uint* rows, int column, threadgroup T* bench, int lane) {
-  static_assert(COUNT * 64 <= BENCH_SIZE, "a lane unpacks one row of one piece");
+    thread simdgroup_matrix<T, 8, 8>* pieces, const device uint* rows, int column, threadgroup T* staging, int lane) {
+  static_assert(COUNT * 64 <= STAGING_SIZE, "a lane unpacks one row of one piece");
   if (lane < COUNT * 8) {
-    unpack_eight<DIM, BITS, T>(rows + lane % 8 * row_width<DIM, BITS>(), column + lane / 8 * 8, bench + lane * 8);
+    unpack_eight<DIM, BITS, T>(rows + lane % 8 * row_width<DIM, BITS>(), column + lane / 8 * 8, staging + lane * 8);
   }
   simdgroup_barrier(mem_flags::mem_threadgroup);
   UNROLL for (int i = 0; i < COUNT; i++) {
-    simdgroup_load(pieces[i], bench + i * 64, 8);
+    simdgroup_load(pieces[i], staging + i * 64, 8);
   }
   simdgroup_barrier(mem_flags::mem_threadgroup);
 }
