@@ -117,11 +117,11 @@ class ImageSpan(NamedTuple):
     """An image, and where the run of placeholders that it fills starts in the prompt."""
 
     start: int
-    picture: Image
+    image: Image
 
     @property
     def end(self) -> int:
-        return self.start + self.picture.tokens
+        return self.start + self.image.tokens
 
 
 def option(about: str, least: float = -math.inf, most: float = math.inf, default: Any = None) -> Any:
@@ -139,9 +139,8 @@ class SamplingParams:
 
     # Each protocol spells these three in its own way.
     max_tokens: int | None = field(default=None, metadata={"range": (1, math.inf)})  # clamped to the context
-    logprobs: int | None = field(
-        default=None, metadata={"range": (0, MAX_LOGPROBS)}
-    )  # alternatives per token
+    # Alternatives per token.
+    logprobs: int | None = field(default=None, metadata={"range": (0, MAX_LOGPROBS)})
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
 
     seed: int | None = option("One seed gives one reply, whatever drafted it.")

@@ -60,7 +60,7 @@ def test_images_give_what_transformers_gives(backend, tmp_path):
     try:
         for case in wanted["cases"].values():
             request = request_of(case, model, engine.info.images)
-            pictures, length = [image.picture for image in request.images], len(request.prompt)
+            pictures, length = [span.image for span in request.images], len(request.prompt)
             assert list(request.prompt) == case["ids"]
             assert [[1, 2 * each.rows, 2 * each.columns] for each in pictures] == case["grid_thw"]
             assert positions(request.images, 0, length).tolist() == case["positions_thw"]

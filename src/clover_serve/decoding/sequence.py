@@ -76,7 +76,7 @@ class Sequence:
     def reach(self, length: int) -> None:
         """Note that this much of the history is in the state."""
         self.prefilled, self.state.lag = length, lag_at(self.settings.images, length)
-        ahead = {image.picture.digest for image in self.settings.images if image.start < length < image.end}
+        ahead = {span.image.digest for span in self.settings.images if span.start < length < span.end}
         self.encoded = {digest: rows for digest, rows in self.encoded.items() if digest in ahead}
 
     def embeddings(self, start: int, stop: int) -> ImageEmbeddings | None:
@@ -86,8 +86,8 @@ class Sequence:
     @property
     def unencoded_images(self) -> list[Image]:
         """The images whose rows the prefill has yet to be given."""
-        ahead = (image.picture for image in self.settings.images if image.end > self.prefilled)
-        return [picture for picture in ahead if picture.digest not in self.encoded]
+        ahead = (span.image for span in self.settings.images if span.end > self.prefilled)
+        return [image for image in ahead if image.digest not in self.encoded]
 
     def last_point(self) -> RestorePoint:
         """Where the sequence stands. Drafts that were accepted after the reply's end are left out."""

@@ -63,9 +63,9 @@ class EncoderRunner:
         return self.encoded.size < before
 
     def fill_from_cache(self, embeddings: ImageEmbeddings) -> None:
-        for image in embeddings.missing:
-            if (rows := self.encoded.get(image.picture.digest)) is not None:
-                embeddings.encoded[image.picture.digest] = rows
+        for span in embeddings.missing:
+            if (rows := self.encoded.get(span.image.digest)) is not None:
+                embeddings.encoded[span.image.digest] = rows
 
     def drop_unfinished(self) -> None:
         """Nobody waits for an image, so any that is half done is dropped."""
@@ -73,7 +73,7 @@ class EncoderRunner:
 
     def advance(self, embeddings: ImageEmbeddings) -> None:
         """Take one turn at the first image that the chunk lacks."""
-        image, now = embeddings.missing[0].picture, monotonic()
+        image, now = embeddings.missing[0].image, monotonic()
         if self._tower is None:
             log.info("Loading the vision tower: %.2f GB.", self._weight_bytes / 1e9)
             self._tower = self.files.tower()

@@ -41,9 +41,8 @@ class Engine:
         self._modes: Modes | None = None  # set while requests are taken
         self._tower = b""  # its identity
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
-        self._inbox_lock = (
-            threading.Lock()
-        )  # no job enters the inbox after it has been emptied for the last time
+        # No job enters the inbox after it has been emptied for the last time.
+        self._inbox_lock = threading.Lock()
         self._awake = SleepGuard()
         self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
 

@@ -133,7 +133,7 @@ class Job:
 def image_keys(settings: ResolvedParams, tower: bytes) -> TokenIds:
     """All images have the same tokens, so their rows get negative ids that are drawn from their content."""
     keys = np.array(settings.prompt, dtype=np.int32)
-    for image in settings.images:
-        drawn = hashlib.shake_128(tower + image.picture.digest).digest(4 * image.picture.tokens)
-        keys[image.start : image.end] = np.frombuffer(drawn, "<i4") | np.int32(-(2**31))
+    for span in settings.images:
+        drawn = hashlib.shake_128(tower + span.image.digest).digest(4 * span.image.tokens)
+        keys[span.start : span.end] = np.frombuffer(drawn, "<i4") | np.int32(-(2**31))
     return keys

@@ -167,7 +167,7 @@ class Scheduler:
         """The images of a job that is about to start, but for those in its cached prefix."""
         images = job.request.settings.images
         cached = self.caches.cache.match(job.keys[:-1]).length if images else 0
-        return [image.picture for image in images if image.end > cached]
+        return [span.image for span in images if span.end > cached]
 
     def _with_running(self, coming: Sequence[Image]) -> list[Image]:
         return [*coming, *(image for job in self.running for image in job.seq.unencoded_images)]

@@ -104,9 +104,8 @@ class Generation:
         self._submitted = time.monotonic()
         self._first_token_seconds: float | None = None
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[tuple[ChoiceState, Event] | None] = (
-            asyncio.Queue()
-        )  # None only wakes the reader
+        # None only wakes the reader.
+        self._events: asyncio.Queue[tuple[ChoiceState, Event] | None] = asyncio.Queue()
         self._jobs: list[Cancellable] = []
         try:
             for choice, (request, _) in zip(self.choices, work, strict=True):

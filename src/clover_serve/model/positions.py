@@ -38,22 +38,20 @@ class RopeAngles(NamedTuple):
 def lag_at(images: Sequence[ImageSpan], index: int) -> int:
     """How far behind its index the text there stands."""
     return sum(
-        image.picture.tokens - max(image.picture.rows, image.picture.columns)
-        for image in images
-        if image.end <= index
+        span.image.tokens - max(span.image.rows, span.image.columns) for span in images if span.end <= index
     )
 
 
 def positions(images: Sequence[ImageSpan], start: int, stop: int) -> npt.NDArray[np.int_]:
     """[3, rows] for the prompt's rows from `start` to `stop`."""
     places = np.tile(np.arange(start, stop) - lag_at(images, start), (3, 1))
-    for image in images:
-        if image.start < stop and start < image.end:
-            first, last = max(image.start, start), min(image.end, stop)
-            down, across = np.divmod(np.arange(first, last) - image.start, image.picture.columns)
-            time = image.start - lag_at(images, image.start)
+    for span in images:
+        if span.start < stop and start < span.end:
+            first, last = max(span.start, start), min(span.end, stop)
+            down, across = np.divmod(np.arange(first, last) - span.start, span.image.columns)
+            time = span.start - lag_at(images, span.start)
             places[:, first - start : last - start] = time + np.stack([0 * down, down, across])
-            places[:, last - start :] -= lag_at([image], image.end)
+            places[:, last - start :] -= lag_at([span], span.end)
     return places
 
 
@@ -68,18 +66,18 @@ class ImageEmbeddings:
 
     @property
     def own(self) -> list[ImageSpan]:
-        return [image for image in self.images if image.start < self.stop and self.start < image.end]
+        return [span for span in self.images if span.start < self.stop and self.start < span.end]
 
     @property
     def missing(self) -> list[ImageSpan]:
-        return [image for image in self.own if image.picture.digest not in self.encoded]
+        return [span for span in self.own if span.image.digest not in self.encoded]
 
     def merged_into(self, embedded: mx.array) -> mx.array:
         """The chunk's embeddings, with the images' rows in place of their placeholders'."""
         pieces, done = [], self.start
-        for image in self.own:
-            first, last = max(image.start, self.start), min(image.end, self.stop)
-            rows = self.encoded[image.picture.digest][first - image.start : last - image.start]
+        for span in self.own:
+            first, last = max(span.start, self.start), min(span.end, self.stop)
+            rows = self.encoded[span.image.digest][first - span.start : last - span.start]
             pieces += [embedded[done - self.start : first - self.start], rows.astype(embedded.dtype)]
             done = last
         return mx.concatenate([*pieces, embedded[done - self.start :]])
@@ -89,6 +87,5 @@ class ImageEmbeddings:
         pairs = np.arange(shape.rotated_dims // 2)
         axes = np.where(pairs < 3 * np.take(shape.sections, pairs % 3), pairs % 3, 0)
         places = positions(self.images, self.start, self.stop)[axes].T
-        return RopeAngles.by(
-            places.astype(np.float32) * (1 / np.array(shape.periods()))
-        )  # rounded as for text
+        # Rounded as for text.
+        return RopeAngles.by(places.astype(np.float32) * (1 / np.array(shape.periods())))

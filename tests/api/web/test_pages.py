@@ -275,7 +275,7 @@ def test_images_are_pasted_dropped_and_picked(server, visit, monkeypatch):
     expect(page.get_by_role("alert")).to_contain_text("<b>.txt cannot be read")
     page.get_by_role("button", name="Remove image 1").click()
     job = start(server, page, "")
-    pasted, dropped = (image.picture for image in job.request.images)
+    pasted, dropped = (span.image for span in job.request.images)
     assert (pasted, dropped.rows, dropped.columns) == (picture(2, 3), 4, 16)
     expect(page.locator("#attached img")).to_have_count(0)
 

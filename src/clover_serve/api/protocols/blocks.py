@@ -22,9 +22,8 @@ class ContentBlock:
     kind: Kind
     index: int
     name: str = ""  # of the function that a call names
-    id: str = field(
-        default_factory=lambda: secrets.token_hex(12)
-    )  # some clients keep only letters and digits
+    # Some clients keep only letters and digits.
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
     cut: bool = False  # the reply ended inside it
 

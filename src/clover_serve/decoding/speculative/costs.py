@@ -51,9 +51,8 @@ class Costs:
         features = np.array([1.0, live - 1, drafted])
         expected = self._verify[rows - 1, live - 1] + drafted * self._draft + features @ self._correction
         expected += np.dot(self.reads(), (live, drafted))
-        error = min(
-            seconds - expected, expected / 2
-        )  # a new trace or a stall says nothing about the next cycle
+        # A new trace or a stall says nothing about the next cycle.
+        error = min(seconds - expected, expected / 2)
         step = LEARNING_RATE * error * features / (features @ features)
         lowest = -0.7 * np.array([self._verify.min(), self._extra_row * 0.4, self._draft])
         self._correction = np.maximum(FORGETTING * self._correction + step, lowest)
