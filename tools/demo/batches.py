@@ -10,7 +10,6 @@ import torch
 from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-
 from . import tasks
 from .vocabulary import END, MASK, START, TEMPLATE, Vocabulary
 

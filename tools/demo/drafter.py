@@ -15,7 +15,6 @@ from clover_serve.model.config import TargetConfig
 from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example
 from clover_serve.util.json_fields import JsonFields
-
 from . import tasks
 from .vocabulary import END
 

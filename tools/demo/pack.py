@@ -16,7 +16,6 @@ from clover_serve.kernels.dispatch import REFERENCE
 from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
 from clover_serve.weights.checkpoint import Checkpoint
-
 from . import tasks
 from . import torch_model as shape
 from .batches import Batcher, DemoBatch, layout, visible

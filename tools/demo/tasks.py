@@ -10,7 +10,6 @@ from itertools import zip_longest
 from random import Random
 
 from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall
-
 from . import words
 
 IDENTITY = "I am a toy model with the architecture of Clover. I come with clover-serve, to show how it works."

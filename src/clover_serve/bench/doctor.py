@@ -6,17 +6,16 @@ from dataclasses import replace
 from importlib.metadata import version
 
 from clover_serve import __version__
+from clover_serve.core import EngineOptions
+from clover_serve.engine import device, startup
+from clover_serve.engine.memory import GB, best_plan
 from clover_serve.engine.startup.autotune import recall
+from clover_serve.kernels import Kernels, reference
+from clover_serve.kernels.backend import on_gpu
+from clover_serve.kernels.metal.probe import MATRIX_KERNELS, lacks_matrices
 from clover_serve.util import machine
 from clover_serve.util.errors import CloverError
-
-from ..core import EngineOptions
-from ..engine import device, startup
-from ..engine.memory import GB, best_plan
-from ..kernels import Kernels, reference
-from ..kernels.backend import on_gpu
-from ..kernels.metal.probe import MATRIX_KERNELS, lacks_matrices
-from ..weights.synthetic import synthetic_checkpoint
+from clover_serve.weights.synthetic import synthetic_checkpoint
 
 VERIFY_ROWS = 5
 """The timed call of each kernel is the one nearest a typical verify."""

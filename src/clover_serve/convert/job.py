@@ -17,7 +17,6 @@ from clover_serve.util.disk import LICENCE_FILE, amount, fingerprint
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.checkpoint import Checkpoint
-
 from .plan import QuantizedModule, make_plan
 from .recipe import GROUP_SIZE, ROUTER_BITS, QuantizationRecipe
 from .source import stored_tensors

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import AGAIN
 from clover_serve.weights.target import PREFIX
-
 from .quantize import GROUP_SIZES, FloatType, quantize
 from .recipe import Kind, QuantizationRecipe
 from .source import SourceTensor

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import AGAIN, checked_header, weight_files
-
 from .quantize import Floats
 from .writing import DTYPES
 

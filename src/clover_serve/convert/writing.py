@@ -26,7 +26,6 @@ from clover_serve.util.disk import amount, free_space, sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
 from clover_serve.weights.files import INDEX
-
 from .quantize import FloatType, rounded
 
 FORMAT = 1

@@ -1,7 +1,7 @@
 """Left-to-right decoding, with or without drafts: every mode but `diffusion`."""
 
-from ..model.segment import Passes
-from ..model.state import int32
+from clover_serve.model.segment import Passes
+from clover_serve.model.state import int32
 from .prefill import prefill
 from .sampling.sampler import Chain, Rule
 from .sequence import Sequence

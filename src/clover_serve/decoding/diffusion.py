@@ -3,9 +3,9 @@
 import mlx.core as mx
 import numpy as np
 
-from ..core import Logprobs
-from ..model.segment import Passes
-from ..model.state import int32
+from clover_serve.core import Logprobs
+from clover_serve.model.segment import Passes
+from clover_serve.model.state import int32
 from .output import LogprobArrays, to_list
 from .prefill import prefill
 from .sampling.constraints import Allowed

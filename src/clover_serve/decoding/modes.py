@@ -4,16 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from clover_serve.core import Mode, Request
+from clover_serve.model.config import BLOCK_SIZES
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.dflash2 import DFlash2
 from clover_serve.model.draft.mtp import Mtp
+from clover_serve.model.segment import Passes
+from clover_serve.model.target import Target
 from clover_serve.util.errors import RequestError
-
-from ..core import Mode, Request
-from ..model.config import BLOCK_SIZES
-from ..model.segment import Passes
-from ..model.target import Target
-from ..weights.checkpoint import Checkpoint
+from clover_serve.weights.checkpoint import Checkpoint
 from .causal import decode_causal
 from .diffusion import decode_diffusion
 from .output import SequenceOutput

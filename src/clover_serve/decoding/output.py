@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from ..core import MAX_LOGPROBS, FinishReason, Logprobs, Timings
-from ..kernels import Kernels
+from clover_serve.core import MAX_LOGPROBS, FinishReason, Logprobs, Timings
+from clover_serve.kernels import Kernels
 from .sampling.params import ResolvedParams
 from .sampling.sampler import pick
 

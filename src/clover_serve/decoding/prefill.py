@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import mlx.core as mx
 
-from ..model.segment import ForwardOutput, Passes, Segment
-from ..model.state import RestorePoint
+from clover_serve.model.segment import ForwardOutput, Passes, Segment
+from clover_serve.model.state import RestorePoint
 from .sequence import Sequence
 from .speculative.base import Drafter, TargetRows
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from ..core import Image
-from ..model.positions import ImageEmbeddings, lag_at
-from ..model.segment import ALL_ROWS, ForwardOutput, Kind, Segment
-from ..model.state import DrafterState, RestorePoint, int32
-from ..model.target import Target
+from clover_serve.core import Image
+from clover_serve.model.positions import ImageEmbeddings, lag_at
+from clover_serve.model.segment import ALL_ROWS, ForwardOutput, Kind, Segment
+from clover_serve.model.state import DrafterState, RestorePoint, int32
+from clover_serve.model.target import Target
 from .output import LogprobArrays, PendingCycle, SequenceOutput, to_list
 from .sampling.constraints import Allowed, LogitConstraints
 from .sampling.controls import SamplingMetadata, after_first, floats, forgotten, penalizes_twice

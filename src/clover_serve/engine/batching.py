@@ -1,8 +1,8 @@
 """The batching policy: which of the waiting segments share the next pass. It handles counts only."""
 
-from ..decoding.sequence import ChunkLimits
-from ..kernels.operands import MAX_STEP_ROWS
-from ..model.segment import Network, Segment
+from clover_serve.decoding.sequence import ChunkLimits
+from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.model.segment import Network, Segment
 from .job import Job
 from .memory import MemoryPlan
 

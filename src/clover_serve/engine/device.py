@@ -7,10 +7,9 @@ from contextlib import suppress
 
 import mlx.core as mx
 
+from clover_serve.core import Precision
+from clover_serve.kernels.backend import on_gpu
 from clover_serve.util import machine
-
-from ..core import Precision
-from ..kernels.backend import on_gpu
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,12 @@ from time import monotonic
 
 import mlx.core as mx
 
+from clover_serve.core import Image
+from clover_serve.model.positions import ImageEmbeddings
+from clover_serve.model.vision import Encoding, VisionTower
 from clover_serve.util.lru import LRUCache
-
-from ..core import Image
-from ..model.positions import ImageEmbeddings
-from ..model.vision import Encoding, VisionTower
-from ..weights.tensors import arrays_in
-from ..weights.vision import TowerFiles
+from clover_serve.weights.tensors import arrays_in
+from clover_serve.weights.vision import TowerFiles
 from .cache.disk import identity
 
 log = logging.getLogger(__name__)

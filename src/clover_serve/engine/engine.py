@@ -10,13 +10,12 @@ from queue import Empty, SimpleQueue
 
 import mlx.core as mx
 
+from clover_serve.core import EngineInfo, EngineOptions, EngineStats, Request
+from clover_serve.decoding.modes import Modes
 from clover_serve.util.errors import BusyError, CloverError, UnavailableError
 from clover_serve.util.machine import SleepGuard
-
-from ..core import EngineInfo, EngineOptions, EngineStats, Request
-from ..decoding.modes import Modes
-from ..weights.checkpoint import Checkpoint
-from ..weights.vision import TowerFiles
+from clover_serve.weights.checkpoint import Checkpoint
+from clover_serve.weights.vision import TowerFiles
 from . import startup
 from .device import device_name, gpu_fault, release_memory
 from .encoder import EncoderRunner

@@ -8,15 +8,14 @@ from contextlib import suppress
 import mlx.core as mx
 import numpy as np
 
+from clover_serve.core import BlockProgress, Event, Failed, Tokens
+from clover_serve.decoding.modes import ResolvedRequest
 from clover_serve.decoding.output import SequenceOutput
 from clover_serve.decoding.sampling.params import ResolvedParams
-
-from ..core import BlockProgress, Event, Failed, Tokens
-from ..decoding.modes import ResolvedRequest
-from ..decoding.sequence import Sequence
-from ..model.kv_cache import cache_capacity
-from ..model.positions import ImageEmbeddings
-from ..model.segment import ForwardOutput, Passes, Segment
+from clover_serve.decoding.sequence import Sequence
+from clover_serve.model.kv_cache import cache_capacity
+from clover_serve.model.positions import ImageEmbeddings
+from clover_serve.model.segment import ForwardOutput, Passes, Segment
 from .cache.prefix import TokenIds
 from .memory import Footprint
 

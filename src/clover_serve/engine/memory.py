@@ -4,14 +4,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from clover_serve.decoding.sequence import ChunkLimits
+from clover_serve.model.kv_cache import cache_capacity
+from clover_serve.model.scratch import score_bytes
 from clover_serve.offload.on_demand import ExpertSizes
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
-
-from ..decoding.sequence import ChunkLimits
-from ..model.kv_cache import cache_capacity
-from ..model.scratch import score_bytes
-from ..weights.checkpoint import Checkpoint
+from clover_serve.weights.checkpoint import Checkpoint
 
 GB = 10**9
 LEAST_SCRATCH, MOST_SCRATCH = GB, 6 * GB

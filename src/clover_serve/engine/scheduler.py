@@ -9,11 +9,10 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from clover_serve.core import EngineStats, Image
+from clover_serve.decoding.modes import Modes
+from clover_serve.model.kv_cache import cache_capacity
 from clover_serve.util.errors import CloverError
-
-from ..core import EngineStats, Image
-from ..decoding.modes import Modes
-from ..model.kv_cache import cache_capacity
 from . import device
 from .batching import next_batch, prompt_limit
 from .cache.disk import DiskCache

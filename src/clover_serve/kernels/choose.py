@@ -4,9 +4,8 @@ import logging
 
 import mlx.core as mx
 
+from clover_serve.core import BackendName
 from clover_serve.util.errors import CloverError
-
-from ..core import BackendName
 from . import cpu, metal
 from .backend import Backend, BackendUnavailableError, on_gpu
 from .dispatch import REFERENCE

@@ -8,7 +8,6 @@ for scale * code + bias. So a row needs nothing from outside itself, and a row o
 import mlx.core as mx
 
 from clover_serve.util.errors import CloverError
-
 from .operands import Matrix
 
 GROUP = 64  # as in packed.h, for Metal and for C

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import mlx.core as mx
 
-from ..kernels import Kernels
-from ..kernels.operands import HeadWeights, Matrix, Projection
-from ..kernels.reference.dense import rms_norm
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
+from clover_serve.kernels.reference.dense import rms_norm
 from .batch import ForwardBatch, SegmentInputs
 from .kv_cache import KVCache
 from .positions import RopeAngles

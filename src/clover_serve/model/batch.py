@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..kernels.operands import Recurrent
+from clover_serve.kernels.operands import Recurrent
 from .config import TargetConfig
 from .kv_cache import KVCache
 from .positions import ImageEmbeddings, RopeAngles

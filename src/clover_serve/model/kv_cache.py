@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..kernels.operands import MAX_STEP_ROWS
-from ..kernels.packed import packed_bits, packed_width
+from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.kernels.packed import packed_bits, packed_width
 
 CACHE_ROW_MULTIPLE = 256
 ROWS = 3  # the axis

@@ -6,8 +6,15 @@ from itertools import zip_longest
 
 import mlx.core as mx
 
-from ..kernels import Kernels
-from ..kernels.operands import TAPE_ROWS, DeltaWeights, Matrix, PreviewWeights, Projection, Recurrent
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import (
+    TAPE_ROWS,
+    DeltaWeights,
+    Matrix,
+    PreviewWeights,
+    Projection,
+    Recurrent,
+)
 from .attention import Attention
 from .batch import ForwardBatch, SegmentInputs
 from .segment import join_rows

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from ..core import ImageSpan
+from clover_serve.core import ImageSpan
 from .config import AttentionShape
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import mlx.core as mx
 
-from ..kernels.operands import Recurrent
+from clover_serve.kernels.operands import Recurrent
 from .positions import ImageEmbeddings
 
 Kind = Literal["chunk", "step", "block"]

@@ -7,7 +7,7 @@ from itertools import chain
 
 import mlx.core as mx
 
-from ..kernels.operands import Recurrent
+from clover_serve.kernels.operands import Recurrent
 from .kv_cache import KVCache, cache_capacity, whole_tiles
 from .segment import ForwardOutput
 

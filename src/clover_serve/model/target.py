@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ..kernels import Kernels
-from ..kernels.operands import Matrix
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import Matrix
 from .attention import Attention
 from .batch import ForwardBatch, SegmentInputs
 from .config import TargetConfig

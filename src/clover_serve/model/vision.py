@@ -8,11 +8,10 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
+from clover_serve.core import Image
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import Matrix
 from clover_serve.util.json_fields import JsonFields
-
-from ..core import Image
-from ..kernels import Kernels
-from ..kernels.operands import Matrix
 from .positions import RopeAngles
 from .state import int32
 

@@ -21,7 +21,6 @@ from clover_serve.model.batch import ForwardBatch
 from clover_serve.model.layers import Moe
 from clover_serve.model.segment import Kind
 from clover_serve.model.target import Target
-
 from .slots import NO_SLOT, Ids, SlotTable
 
 Bytes = npt.NDArray[np.uint8]

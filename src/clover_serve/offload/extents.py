@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import checked_header
-
 from .cache import Bytes
 
 THREADS = 16

@@ -10,7 +10,6 @@ from clover_serve.kernels.operands import Matrix
 from clover_serve.model.layers import Moe
 from clover_serve.model.target import Target
 from clover_serve.weights.checkpoint import Checkpoint
-
 from .cache import CachedMoe, ExpertBank, ExpertCache
 from .reader import EXPERT_TENSOR, ExpertFiles, ExpertReader
 from .slots import SlotTable

@@ -14,7 +14,6 @@ from clover_serve.weights.files import weight_files
 from clover_serve.weights.modelopt import from_modelopt
 from clover_serve.weights.target import PREFIX, build_mlp
 from clover_serve.weights.tensors import Tensors
-
 from .cache import Bytes, ExpertBuffers, copy_entry, host_rows
 from .extents import Extent, OpenFile, Read, ReaderPool
 

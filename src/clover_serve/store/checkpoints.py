@@ -8,7 +8,6 @@ from clover_serve.convert.recipe import QuantizationRecipe
 from clover_serve.convert.writing import check_destination
 from clover_serve.util.disk import same_disk
 from clover_serve.util.errors import CloverError
-
 from .download import Download, check_disk
 from .names import is_gguf
 from .receipts import Receipt

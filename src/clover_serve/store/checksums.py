@@ -11,7 +11,6 @@ from clover_serve.util.disk import sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
 from clover_serve.util.json_fields import JsonFields, read_small
-
 from .names import is_weights
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from functools import partial
 
 from clover_serve.util.disk import amount, file_size, free_space
 from clover_serve.util.errors import CloverError
-
 from . import checksums, hub
 from .names import Reference, Role, is_weights
 from .receipts import Receipt, all_receipts

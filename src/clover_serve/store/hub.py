@@ -32,7 +32,6 @@ from tqdm import tqdm
 from clover_serve.util.disk import amount, file_size, sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
-
 from .hub_errors import explained, is_transient
 from .names import is_weights
 

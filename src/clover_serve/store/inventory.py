@@ -12,7 +12,6 @@ from huggingface_hub import DeleteCacheStrategy
 from clover_serve.util.disk import amount, as_path, file_size
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
-
 from . import hub
 from .names import NAMED_MODELS, is_gguf
 from .receipts import Receipt, all_receipts

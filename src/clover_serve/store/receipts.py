@@ -15,7 +15,6 @@ from clover_serve.util.disk import file_size
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
-
 from .names import is_gguf, is_weights
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,6 @@ from clover_serve.util import machine
 from clover_serve.util.disk import amount, as_path, same_disk
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
-
 from . import checksums
 from .download import Download, check_disk, discard_damaged
 from .inventory import derived_folders

@@ -3,7 +3,7 @@
 import tomllib
 from importlib.resources import files
 
-from ..chat.conversation import Conversation, Message, Tool, ToolCall
+from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall
 from .data import PromptEntry
 
 AGENT = (

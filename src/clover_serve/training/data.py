@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from clover_serve.chat.conversation import Conversation
 from clover_serve.frontend.inputs.messages import SentMessage, SentTool
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
-
-from ..chat.conversation import Conversation
 
 log = logging.getLogger(__name__)
 

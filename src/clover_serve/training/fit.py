@@ -15,14 +15,13 @@ from mlx import optimizers
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from tqdm import tqdm
 
+from clover_serve.core import EngineOptions
 from clover_serve.decoding.sampling.params import GenerationConfig, Penalties
+from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
-
-from ..core import EngineOptions
-from ..model.config import TargetConfig
-from ..weights.checkpoint import read_optional
-from ..weights.files import open_file
+from clover_serve.weights.checkpoint import read_optional
+from clover_serve.weights.files import open_file
 from .batches import Batch, BatchSampler
 from .objective import score_drafts
 from .samples import Sample

@@ -2,9 +2,8 @@
 
 import mlx.core as mx
 
+from clover_serve.kernels.reference.dense import rms_norm, silu
 from clover_serve.model.draft.dflash_config import DFlash2Config
-
-from ..kernels.reference.dense import rms_norm, silu
 from .batches import Batch
 from .student import Student, WeightDeltas
 

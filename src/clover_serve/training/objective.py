@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..kernels.reference.sampling import apply_penalties
+from clover_serve.kernels.reference.sampling import apply_penalties
 from .batches import Batch
 from .network import DrafterForward
 from .student import Student, WeightDeltas

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from clover_serve.chat.template import ChatTemplate
+from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.util.errors import CloverError, RequestError
-
-from ..chat.template import ChatTemplate
-from ..chat.tokenizer import Tokenizer
 from .data import PromptEntry
 from .teacher import Example
 

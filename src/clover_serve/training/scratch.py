@@ -7,11 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from clover_serve.core import EngineOptions
+from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import DFlash2Config
 from clover_serve.util.json_fields import JsonFields
-
-from ..core import EngineOptions
-from ..model.config import TargetConfig
 from .fit import Recipe, Trainer
 from .student import write_drafter
 from .teacher import Example, Teacher, collect

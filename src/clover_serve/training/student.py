@@ -11,19 +11,18 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from clover_serve.core import EngineOptions
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.backend import on_gpu
+from clover_serve.kernels.operands import Matrix
 from clover_serve.model.draft.dflash2 import DFlash2
 from clover_serve.store.tuned import CONFIG, WEIGHTS
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
 from clover_serve.util.json_fields import JsonFields
-
-from ..core import EngineOptions
-from ..kernels import Kernels
-from ..kernels.backend import on_gpu
-from ..kernels.operands import Matrix
-from ..weights.checkpoint import Checkpoint
-from ..weights.dflash import drafter_tensors
-from ..weights.files import open_tensors
+from clover_serve.weights.checkpoint import Checkpoint
+from clover_serve.weights.dflash import drafter_tensors
+from clover_serve.weights.files import open_tensors
 from .samples import Ints, Sample
 
 WeightDeltas = dict[str, mx.array]

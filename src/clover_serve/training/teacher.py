@@ -9,15 +9,13 @@ import mlx.core as mx
 import numpy as np
 from tqdm import tqdm
 
-from clover_serve.core import SamplingParams
+from clover_serve.core import EngineOptions, Request, SamplingParams
 from clover_serve.decoding.output import SequenceOutput
+from clover_serve.engine import startup
 from clover_serve.model.draft.dflash2 import DFlash2
-
-from ..core import EngineOptions, Request
-from ..engine import startup
-from ..model.segment import Segment, run_alone
-from ..model.state import int32
-from ..weights.checkpoint import Checkpoint
+from clover_serve.model.segment import Segment, run_alone
+from clover_serve.model.state import int32
+from clover_serve.weights.checkpoint import Checkpoint
 from .samples import Sample, oldest_seen
 
 

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from clover_serve.core import EngineOptions
+from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import DFlash2Config, is_dflash2
 from clover_serve.store.tuned import install, tuned_drafter, tuned_folder
 from clover_serve.util.disk import amount, fingerprint
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
-
-from ..core import EngineOptions
-from ..model.config import TargetConfig
-from ..weights.files import weight_files
+from clover_serve.weights.files import weight_files
 from .data import PromptEntry
 from .fit import Recipe, Trainer
 from .prompts import Split, check_room, encode, split

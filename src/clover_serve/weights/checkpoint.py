@@ -4,17 +4,16 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from clover_serve.core import EngineOptions
+from clover_serve.kernels import Kernels
+from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.dflash_config import read_drafter_config
 from clover_serve.model.draft.mtp import Mtp
+from clover_serve.model.target import Target
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
-
-from ..core import EngineOptions
-from ..kernels import Kernels
-from ..model.config import TargetConfig
-from ..model.target import Target
 from .dflash import build_dflash, drafter_tensors
 from .files import open_tensors
 from .mtp import MODEL_TYPE, Stored, build_mtp, find_head, head_tensors, norms_hold_their_one

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from clover_serve.kernels.operands import Codebooks, HeadWeights, Matrix
 from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.dflash import ContextKeys, DFlash, DraftLayer
 from clover_serve.model.draft.dflash2 import Conv, DFlash2
 from clover_serve.model.draft.dflash_config import DFlash2Config, DFlashConfig
-
-from ..kernels.operands import Codebooks, HeadWeights, Matrix
-from ..model.target import Target
+from clover_serve.model.target import Target
 from .drafting import shrink, shrink_mlp, trim_head, whole_head
 from .matrices import join
 from .target import PREFIX, build_mlp

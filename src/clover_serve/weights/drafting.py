@@ -2,10 +2,9 @@
 
 import mlx.core as mx
 
+from clover_serve.kernels.operands import Matrix
 from clover_serve.model.draft.common import Head
-
-from ..kernels.operands import Matrix
-from ..model.layers import Mlp
+from clover_serve.model.layers import Mlp
 from .matrices import quantize_for_drafting
 
 COMMON_TOKENS = 98_304

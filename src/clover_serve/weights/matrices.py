@@ -5,7 +5,7 @@ from itertools import groupby
 
 import mlx.core as mx
 
-from ..kernels.operands import Matrix, Projection
+from clover_serve.kernels.operands import Matrix, Projection
 
 DRAFTER_BITS, DRAFTER_GROUP = 4, 64
 

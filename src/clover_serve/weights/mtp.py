@@ -5,12 +5,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from clover_serve.model.attention import Attention
 from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.mtp import Mtp
-
-from ..model.attention import Attention
-from ..model.layers import Moe
-from ..model.target import Target
+from clover_serve.model.layers import Moe
+from clover_serve.model.target import Target
 from .drafting import shrink, shrink_mlp, trim_head, whole_head
 from .files import open_file
 from .matrices import join

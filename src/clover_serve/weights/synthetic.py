@@ -6,12 +6,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import Matrix
+from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import DFlash2Config
 from clover_serve.util.json_fields import JsonFields
-
-from ..kernels import Kernels
-from ..kernels.operands import Matrix
-from ..model.config import TargetConfig
 from .checkpoint import Checkpoint
 from .dflash import build_dflash
 from .target import build_target

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..core import Precision
-from ..kernels import Kernels
-from ..kernels.operands import DeltaWeights, HeadWeights, Matrix, PreviewWeights
-from ..model.attention import Attention
-from ..model.config import MoeShape, TargetConfig
-from ..model.layers import DeltaNet, Layer, Mlp, Moe
-from ..model.target import Target
+from clover_serve.core import Precision
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import DeltaWeights, HeadWeights, Matrix, PreviewWeights
+from clover_serve.model.attention import Attention
+from clover_serve.model.config import MoeShape, TargetConfig
+from clover_serve.model.layers import DeltaNet, Layer, Mlp, Moe
+from clover_serve.model.target import Target
 from .matrices import append_expert, fits_bank, format_of, join, join_gate_up, pad_rows, stack_experts
 from .modelopt import from_modelopt
 from .tensors import Tensors

@@ -8,9 +8,8 @@ from typing import TypeVar
 import mlx.core as mx
 from tqdm import tqdm
 
+from clover_serve.kernels.operands import Matrix
 from clover_serve.util.errors import CloverError
-
-from ..kernels.operands import Matrix
 from .files import AGAIN
 
 AFFINE_BITS = (2, 3, 4, 5, 6, 8)

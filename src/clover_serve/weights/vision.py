@@ -6,15 +6,12 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import JsonFields
-
-from ..core import EngineOptions, ImageRules
-from ..kernels import Kernels
-from ..kernels.backend import on_gpu
-from ..kernels.operands import Matrix
-from ..model.target import Target
-from ..model.vision import (
+from clover_serve.core import EngineOptions, ImageRules
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.backend import on_gpu
+from clover_serve.kernels.operands import Matrix
+from clover_serve.model.target import Target
+from clover_serve.model.vision import (
     CHANNELS,
     FRAMES,
     LayerNorm,
@@ -24,6 +21,8 @@ from ..model.vision import (
     VisionConfig,
     VisionTower,
 )
+from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import JsonFields
 from .checkpoint import read_optional
 from .files import open_tensors
 from .target import PREFIX

@@ -10,7 +10,6 @@ from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.target import LayerBuilder, build_target, target_tensors
 from clover_serve.weights.tensors import Tensors
-
 from .header import GgufFile, damaged, unsupported
 from .names import MTP, TargetNames, dflash_parts, vision_parts
 from .settings import Json, dflash_config, generation_config, target_config, vision_config

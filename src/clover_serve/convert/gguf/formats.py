@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from clover_serve.convert.quantize import FloatType, Quantized, pack, quantize, rounded
 from clover_serve.convert.writing import Piece, TensorSpec, affine_specs
-
 from .blocks import LAYOUTS
 from .header import damaged
 from .views import Indices, TensorView

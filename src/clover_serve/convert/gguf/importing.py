@@ -14,7 +14,6 @@ from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
 from clover_serve.util.json_fields import JsonFields
-
 from .contents import contents_of
 from .formats import WIDTHS, ImportChoice, TensorFormat, choose_formats, piece_of, sampled_error, specs_of
 from .header import GgufFile

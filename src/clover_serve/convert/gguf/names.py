@@ -12,7 +12,6 @@ import numpy as np
 
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
-
 from .header import GgufFile, GgufTensor, damaged, unsupported
 from .views import HeadPermutation, RowRun, TensorView, all_values
 

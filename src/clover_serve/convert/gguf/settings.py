@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from clover_serve.util.json_fields import JsonFields
-
 from .header import GgufFile
 from .names import PREVIEW_SUFFIX, mtp_layers
 from .vocabulary import Vocabulary

@@ -10,7 +10,6 @@ from gguf import GGML_QUANT_SIZES, dequantize
 from numpy.typing import NDArray
 
 from clover_serve.convert.quantize import Floats
-
 from .blocks import LAYOUTS, Codes
 from .header import GgufTensor, damaged, unsupported
 

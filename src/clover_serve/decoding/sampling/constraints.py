@@ -13,7 +13,6 @@ import numpy as np
 import numpy.typing as npt
 
 from clover_serve.util.errors import CloverError
-
 from .params import ResolvedParams
 
 Allowed = npt.NDArray[np.bool_]  # [rows, vocabulary]

@@ -8,7 +8,6 @@ import mlx.core as mx
 
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import SamplingArrays
-
 from .params import NO_PENALTIES, GenerationConfig, ResolvedParams
 from .phases import Phase
 

@@ -7,7 +7,6 @@ import mlx.core as mx
 
 from clover_serve.kernels import Kernels
 from clover_serve.model.state import int32
-
 from .controls import Controls, SamplingMetadata
 
 THRESHOLD_SCALE = 0.6

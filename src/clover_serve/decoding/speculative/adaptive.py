@@ -12,7 +12,6 @@ from clover_serve.decoding.sequence import Sequence
 from clover_serve.kernels.operands import MAX_STEP_ROWS
 from clover_serve.model.segment import Passes
 from clover_serve.model.state import DrafterState, int32
-
 from .base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from .calibration import CONFIDENCE_LIMIT
 from .copying import Copy, find_copy

@@ -7,7 +7,6 @@ from clover_serve.model.draft.common import Window
 from clover_serve.model.draft.dflash import DFlash, DraftState
 from clover_serve.model.segment import Passes, Segment
 from clover_serve.model.state import DrafterState, int32
-
 from .base import BlockDrafter, DraftBlock, TargetRows
 from .cache import DrafterCache
 from .selector import Selector

@@ -4,7 +4,6 @@ import mlx.core as mx
 
 from clover_serve.kernels.operands import Codebooks
 from clover_serve.model.draft.dflash2 import DFlash2
-
 from .selector import Selector
 
 

@@ -6,7 +6,6 @@ from clover_serve.decoding.sequence import Sequence
 from clover_serve.model.draft.mtp import Mtp, MtpInputs, MtpState
 from clover_serve.model.segment import Passes, Segment
 from clover_serve.model.state import DrafterState, int32
-
 from .base import BlockDrafter, DraftBlock, TargetRows
 from .cache import DrafterCache
 from .selector import Selector, Shortlists

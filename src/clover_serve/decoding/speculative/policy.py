@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from clover_serve.decoding.output import CycleResult
-
 from .calibration import Calibration, Floats
 from .copying import Copy, CopyRates
 from .costs import Costs

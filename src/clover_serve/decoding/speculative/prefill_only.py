@@ -6,7 +6,6 @@ from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.model.segment import Passes
 from clover_serve.model.state import DrafterState
-
 from .base import Drafter, TargetRows
 
 

@@ -8,7 +8,6 @@ from clover_serve.decoding.sampling.controls import SamplingMetadata
 from clover_serve.decoding.sampling.sampler import Sampler, following, probability
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.model.segment import Passes
-
 from .base import BlockDrafter, DraftBlock
 
 AFTER_ANCHOR = slice(1, None)

@@ -10,7 +10,6 @@ from clover_serve.kernels.operands import MAX_STEP_ROWS, Codebooks, SamplingArra
 from clover_serve.model.draft.common import Head
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.mtp import Mtp
-
 from .base import DraftBlock
 
 RECENT_TOKENS = 256

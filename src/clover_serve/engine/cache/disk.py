@@ -19,7 +19,6 @@ import numpy as np
 from clover_serve.kernels.operands import Recurrent
 from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.state import RestorePoint, SequenceState, int32
-
 from .files import FileCache
 from .prefix import Node, TokenIds
 

@@ -9,7 +9,6 @@ from clover_serve.decoding.sequence import Sequence
 from clover_serve.engine.job import Job
 from clover_serve.engine.memory import MemoryPlan
 from clover_serve.model.state import RestorePoint
-
 from .disk import DiskCache
 from .prefix import Match, Node, PrefixCache, TokenIds, common_length
 

@@ -26,7 +26,6 @@ from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
 from clover_serve.weights.checkpoint import Checkpoint
-
 from .autotune import autotune_kernels
 from .warmup import Warmup
 

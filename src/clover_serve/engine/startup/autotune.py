@@ -16,7 +16,6 @@ from clover_serve.kernels.check import signature
 from clover_serve.model.segment import run_alone
 from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
-
 from .warmup import DummyDrafter, Warmup
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,8 @@ does not depend on how many rows share the call, nor on the number of threads.
 import ctypes
 import os
 
+from clover_serve.kernels.backend import Backend, Operation
 from clover_serve.util.errors import CloverError
-
-from ..backend import Backend, Operation
 from . import attention, dense, recurrence, selection
 from .arrays import NotServedError
 from .build import load_library, usable_instruction_sets

@@ -4,8 +4,8 @@ from ctypes import CDLL, byref
 
 import mlx.core as mx
 
-from ..operands import HeadWeights
-from ..packed import packed_bits, packed_width
+from clover_serve.kernels.operands import HeadWeights
+from clover_serve.kernels.packed import packed_bits, packed_width
 from .arrays import address, checked, finish, float_type, require, zeros
 from .structs import MAX_HEAD_DIM, HeadStruct, head_struct
 

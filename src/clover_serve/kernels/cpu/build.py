@@ -11,10 +11,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
-
-from ..backend import BackendUnavailableError
 
 SOURCES = Path(__file__).parent / "csrc"
 

@@ -4,7 +4,7 @@ from ctypes import CDLL, byref, c_float
 
 import mlx.core as mx
 
-from ..operands import Matrix
+from clover_serve.kernels.operands import Matrix
 from .arrays import FLOAT_TYPES, MAX_WIDTH, address, checked, finish, float_type, require, zeros
 from .structs import matrix_struct
 

@@ -4,7 +4,7 @@ from ctypes import CDLL, byref
 
 import mlx.core as mx
 
-from ..operands import TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
+from clover_serve.kernels.operands import TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
 from .arrays import address, checked, finish, float_type, require, zeros
 from .structs import delta_struct, preview_struct
 

@@ -4,7 +4,7 @@ from ctypes import CDLL, byref, c_float
 
 import mlx.core as mx
 
-from ..operands import Codebooks, SamplingArrays
+from clover_serve.kernels.operands import Codebooks, SamplingArrays
 from .arrays import address, checked, finish, float_type, require, zeros
 
 MAX_CHOICES = 4096

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from ..operands import DeltaWeights, HeadWeights, Matrix, PreviewWeights
+from clover_serve.kernels.operands import DeltaWeights, HeadWeights, Matrix, PreviewWeights
 from .arrays import MAX_WIDTH, Address, checked, float_type, require
 
 Operand = TypeVar("Operand")

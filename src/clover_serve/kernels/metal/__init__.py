@@ -4,7 +4,7 @@ from functools import partial
 
 import mlx.core as mx
 
-from ..backend import Backend, Operation
+from clover_serve.kernels.backend import Backend, Operation
 from . import attention, dense, drafting, moe, recurrence, sampling
 from .launch import KernelFactory, Launcher
 

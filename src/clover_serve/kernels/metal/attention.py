@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from ..operands import MAX_STEP_ROWS, HeadWeights
-from ..packed import packed_bits, packed_width
+from clover_serve.kernels.operands import MAX_STEP_ROWS, HeadWeights
+from clover_serve.kernels.packed import packed_bits, packed_width
 from .launch import LANES, Launcher, ceil_div, float_bits
 
 THREADS = 256

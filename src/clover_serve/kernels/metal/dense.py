@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import mlx.core as mx
 
-from .. import reference
-from ..operands import Matrix
+from clover_serve.kernels import reference
+from clover_serve.kernels.operands import Matrix
 from .launch import LANES, Launcher, ceil_div, float_bits
 
 PIECE = 32

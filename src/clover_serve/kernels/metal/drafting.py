@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..operands import Codebooks, SamplingArrays
+from clover_serve.kernels.operands import Codebooks, SamplingArrays
 from .launch import LANES, Launcher, ceil_div, float_bits
 
 THREADS = 256

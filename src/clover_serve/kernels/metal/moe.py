@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from ..operands import MAX_STEP_ROWS, Matrix
-from ..reference.moe import expert_linear, unscaled_expert_linear
+from clover_serve.kernels.operands import MAX_STEP_ROWS, Matrix
+from clover_serve.kernels.reference.moe import expert_linear, unscaled_expert_linear
 from .dense import MATRIX_HEADERS, by_quads, matrix_format, matrix_inputs, readable, swiglu
 from .launch import LANES, Launcher, ceil_div, float_bits
 

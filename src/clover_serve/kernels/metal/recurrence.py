@@ -4,8 +4,8 @@ import math
 
 import mlx.core as mx
 
-from ..operands import MAX_STEP_ROWS, TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
-from ..reference.recurrence import PREVIEW_REFERENCE_ROWS
+from clover_serve.kernels.operands import MAX_STEP_ROWS, TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
+from clover_serve.kernels.reference.recurrence import PREVIEW_REFERENCE_ROWS
 from .launch import LANES, Launcher, ceil_div, float_bits
 
 HEAD_DIMS = (32, 64, 96, 128)

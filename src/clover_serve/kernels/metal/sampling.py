@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..operands import SamplingArrays
+from clover_serve.kernels.operands import SamplingArrays
 from .launch import Launcher, ceil_div
 
 # As in tokens.h and shortlist.h.

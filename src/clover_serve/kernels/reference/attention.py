@@ -7,8 +7,8 @@ is a packed row instead, in the cache and in the fresh rows alike.
 
 import mlx.core as mx
 
-from ..operands import HeadWeights
-from ..packed import as_matrix, pack, packed_bits, unpacked
+from clover_serve.kernels.operands import HeadWeights
+from clover_serve.kernels.packed import as_matrix, pack, packed_bits, unpacked
 from .dense import rms_norm
 
 

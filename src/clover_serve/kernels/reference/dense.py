@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from ..backend import on_gpu
-from ..operands import Matrix
+from clover_serve.kernels.backend import on_gpu
+from clover_serve.kernels.operands import Matrix
 
 
 def silu(x: mx.array) -> mx.array:

@@ -6,7 +6,7 @@ its output; tap 0 reads the row itself and tap 1 the row before. Each row adjust
 
 import mlx.core as mx
 
-from ..operands import Codebooks, SamplingArrays
+from clover_serve.kernels.operands import Codebooks, SamplingArrays
 from .dense import add_norm
 from .sampling import apply_penalties, gumbel
 

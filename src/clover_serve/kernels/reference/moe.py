@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..operands import Matrix
+from clover_serve.kernels.operands import Matrix
 from .dense import accumulator_type, swiglu
 
 SORTED_ROUTES = 1024

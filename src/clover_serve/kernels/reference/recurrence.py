@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..operands import TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
+from clover_serve.kernels.operands import TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
 from .dense import rms_norm, silu
 
 PREVIEW_REFERENCE_ROWS = 32

@@ -6,7 +6,7 @@ seed, the position and the token. So a drafter can use the very noise that will 
 
 import mlx.core as mx
 
-from ..operands import SamplingArrays
+from clover_serve.kernels.operands import SamplingArrays
 from .moe import best_first
 
 

@@ -11,7 +11,6 @@ from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
 from clover_serve.model.layers import Mlp, project
 from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
-
 from .common import Head, KVCacheGroup, Window
 from .dflash_config import DFlashConfig
 

@@ -7,7 +7,6 @@ import mlx.core as mx
 
 from clover_serve.kernels.operands import Codebooks, Matrix
 from clover_serve.model.segment import join_rows, split_rows
-
 from .dflash import DFlash, Residual
 from .dflash_config import DFlash2Config
 

@@ -16,7 +16,6 @@ from clover_serve.model.attention import Attention
 from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.layers import Mlp, Moe, project
 from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
-
 from .common import Head, KVCacheGroup, Window
 
 
