@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.cli import main
-from clover_serve.convert.gguf import Import, import_once
+from clover_serve.convert.gguf import Import, import_once, views
 from clover_serve.util.errors import CloverError, RequestError
 from tests.support.gguf_files import (
     TYPES,
