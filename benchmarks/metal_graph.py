@@ -71,16 +71,16 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
     checkpoint = synthetic_checkpoint(kernels, shallow)
     target = checkpoint.target
     if family != "dflash2":
-        target.config, target.aux_layers, checkpoint.drafter = replace(target.config, preview=None), (), None
+        target.config, target.aux_layers, checkpoint.dflash = replace(target.config, preview=None), (), None
     if family == "mtp":
         checkpoint.mtp = build_mtp(RandomTensors(), target, with_one=True)
     if family == "dflash":
         kinds = ["sliding_attention"] * (1 if shallow else 5) + ["full_attention"]
         numbers = (SHALLOW_DFLASH2 if shallow else DFLASH2) | ORIGINAL
         fields = JsonFields(numbers | {"layer_types": kinds, "num_hidden_layers": len(kinds)}, "DFlash")
-        checkpoint.drafter = build_dflash(DFlashConfig.read(fields, target.config), RandomTensors(), target)
+        checkpoint.dflash = build_dflash(DFlashConfig.read(fields, target.config), RandomTensors(), target)
     defaults = GenerationConfig.read(checkpoint.generation, target.config)
-    hollow((target, checkpoint.drafter, checkpoint.mtp))
+    hollow((target, checkpoint.dflash, checkpoint.mtp))
     return hollow(Modes.of(checkpoint, defaults, 131072, ChunkLimits(4224, 10**9)))
 
 
@@ -136,7 +136,7 @@ def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
             drafter.cache = copy.copy(drafter.cache)
         elif isinstance(drafter, DFlashDrafter):
             drafter.caches = [copy.copy(cache) for cache in drafter.caches]
-        drafter.absorb_step(base, rows, kept)
+        drafter.on_verify(base, rows, kept)
         return run_alone(drafter.draft(base))
 
     final, aux_hidden = (mx.zeros((5, count * 2048), mx.bfloat16) for count in (1, 8))

@@ -67,11 +67,11 @@ class Recorder(Drafter):
     def attach(self, seq: sequence.Sequence) -> None:
         self.inner.attach(seq)
 
-    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
-        self.inner.absorb_chunk(rows, start, horizon)
+    def on_prefill(self, rows: TargetRows, start: int, horizon: int) -> None:
+        self.inner.on_prefill(rows, start, horizon)
 
-    def absorb_step(self, seq: sequence.Sequence, rows: TargetRows, kept: mx.array) -> object:
-        return self.inner.absorb_step(seq, rows, kept)
+    def on_verify(self, seq: sequence.Sequence, rows: TargetRows, kept: mx.array) -> object:
+        return self.inner.on_verify(seq, rows, kept)
 
     def propose(self, seq: sequence.Sequence) -> Passes:
         self.drafts.append((yield from self.inner.queue_draft(seq)))

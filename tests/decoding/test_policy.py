@@ -13,9 +13,9 @@ from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock
 from clover_serve.decoding.speculative.calibration import Calibration
-from clover_serve.decoding.speculative.copying import find_copy
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.decoding.speculative.prompt_lookup import find_copy
 from clover_serve.model.state import int32
 from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes, make_request
 

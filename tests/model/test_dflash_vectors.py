@@ -57,7 +57,7 @@ def test_teacher_forced_cycles_match(modes, name):
     drafter = modes.drafter("dflash", seq, 8)
     output = run(modes.target, seq.state, "chunk", prompt, 0)
     seq.state.commit_chunk(output, len(prompt))
-    drafter.absorb_chunk(TargetRows.of(int32(*prompt), output), 0, len(prompt))
+    drafter.on_prefill(TargetRows.of(int32(*prompt), output), 0, len(prompt))
 
     for index, cycle in enumerate(CASES["cycles"]["dflash2"][name]):
         position, anchor, key = cycle["anchor_position"], int32(cycle["anchor_id"]), f"{name}.{index}"
@@ -85,7 +85,7 @@ def test_teacher_forced_cycles_match(modes, name):
         assert_edges(network, draft.hidden, cycle, key)
 
         output = run(modes.target, seq.state, "step", cycle["verify_ids"], position)
-        drafter.absorb_step(
+        drafter.on_verify(
             seq, TargetRows.of(int32(*cycle["verify_ids"]), output), int32(cycle["accepted"] + 1)
         )
         seq.state.commit_step(output, int32(cycle["accepted"] + 1))

@@ -89,7 +89,7 @@ def test_teacher_forced_cycles_match(load, kind, name, backend):
 
         output = run(modes.target, seq.state, "step", cycle["verify_ids"], cycle["anchor_position"])
         kept = int32(cycle["accepted"] + 1)
-        drafter.absorb_step(seq, TargetRows.of(int32(*cycle["verify_ids"]), output), kept)
+        drafter.on_verify(seq, TargetRows.of(int32(*cycle["verify_ids"]), output), kept)
         seq.state.commit_step(output, kept)
 
 

@@ -262,7 +262,7 @@ def test_gguf_files_are_imported_once_and_rm_takes_only_the_import(cli, tmp_path
     drafter = write_gguf(tmp_path / "drafter.gguf", *drafter_file(DRAFTERS_MINI / "dflash2"))
     resolved = resolve(str(model), str(drafter))
     assert resolved.name == "mine"
-    assert open_checkpoint(resolved.model, "reference", resolved.drafter).drafter
+    assert open_checkpoint(resolved.model, "reference", resolved.drafter).dflash
     assert resolve(str(model), str(drafter)) == resolved
     cli("rm", model)
     assert [path.exists() for path in (model, resolved.model, resolved.drafter)] == [True, False, True]

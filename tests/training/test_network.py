@@ -103,7 +103,7 @@ def test_a_saved_drafter_serves_the_chains_that_training_saw(samples, tmp_path, 
         for index, (name, array) in enumerate(student.initial_deltas(rank, 0).items())
     }
     student.save(deltas, tmp_path / "saved")
-    network = open_checkpoint(QWEN, drafter=tmp_path / "saved").drafter
+    network = open_checkpoint(QWEN, drafter=tmp_path / "saved").dflash
 
     sampling = SamplingArrays(mx.array([0.0, 0, 1, 0]), penalties, mx.zeros(2, mx.uint32))
     anchors = np.array(sample.anchors[:-7:3], dtype=np.int32)

@@ -92,7 +92,7 @@ def test_a_clover_pack_with_the_norms_one_added_gives_the_same_previews(tmp_path
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", 0), ("auto", 4)])
 def test_the_drafter_is_quantized_unless_float32_is_asked_for(dtype, bits):
-    drafter = open_checkpoint(QWEN, drafter=DFLASH2, dtype=dtype).drafter
+    drafter = open_checkpoint(QWEN, drafter=DFLASH2, dtype=dtype).dflash
     layer = drafter.layers[0]
     matrices = [
         drafter.fc,

@@ -31,7 +31,7 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     if seq.follow_phase():  # seldom: the last cycle ended the reasoning, say
         acceptance = seq.accept(rule, output, chain, seq.state.length)
     if not seq.reply.finish:
-        absorbed = drafter.absorb_step(seq, TargetRows.of(chain.tokens, output), acceptance.size)
+        absorbed = drafter.on_verify(seq, TargetRows.of(chain.tokens, output), acceptance.size)
         seq.state.commit_step(output, acceptance.size)
         seq.advance(output, chain, acceptance, absorbed)
 

@@ -1,4 +1,4 @@
-"""The decoding modes: from a request to its decoder. No code above this file asks which mode a request uses."""
+"""The decoding modes: from a request to its decoder. The scheduler never asks which mode a request uses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from .causal import decode_causal
 from .diffusion import decode_diffusion
 from .output import SequenceOutput
 from .sampling.constraints import Grammars, LogitConstraints
-from .sampling.controls import Controls
+from .sampling.controls import LogitsProcessor
 from .sampling.params import GenerationConfig, ResolvedParams
 from .sampling.sampler import Sampler
 from .sequence import ChunkLimits, Sequence
@@ -77,7 +77,7 @@ class Modes:
         self.context = context
         self.chunking = chunking
         self.preview = target.config.preview
-        controls = Controls(target.kernels, defaults, target.config.mask_id)
+        controls = LogitsProcessor(target.kernels, defaults, target.config.mask_id)
         self.sampler = Sampler(target.kernels, controls)
         self.grammars = Grammars(tokenizer, target.config.vocabulary, defaults.stop_ids)
         self.dflash, self.mtp = dflash, mtp
@@ -106,7 +106,7 @@ class Modes:
     ) -> "Modes":
         return cls(
             checkpoint.target,
-            checkpoint.drafter,
+            checkpoint.dflash,
             defaults,
             context,
             chunking,
@@ -151,7 +151,7 @@ class Modes:
         if source == "mtp":
             assert self.mtp is not None
             return MtpDrafter(self.mtp, self.selectors[source], seq, width)
-        assert self.preview is not None
+        assert source == "spec" and self.preview is not None
         return PreviewDrafter(
             self.reader.likeliest if lossy else self.reader.drawn, self.preview.mask_id, width
         )

@@ -38,7 +38,7 @@ def prefill(
         pieces = zip(pairwise((0, *cuts, tokens.size)), (*output.at_cuts, output.recurrent), strict=True)
         for (first, last), recurrent in pieces:
             rows = TargetRows.of(tokens, output).between(first, last)
-            drafter.absorb_chunk(
+            drafter.on_prefill(
                 rows, start + first, seq.restore_positions[0] if seq.restore_positions else end
             )
             if seq.restore_positions and seq.restore_positions[0] == start + last:

@@ -42,15 +42,15 @@ class Student:
     def __init__(self, options: EngineOptions, samples: Sequence[Sample]) -> None:
         assert options.drafter is not None
         checkpoint = Checkpoint.open(options, Kernels())  # never read, but for the embedding and the head
-        assert isinstance(checkpoint.drafter, DFlash2)
-        self.config = checkpoint.drafter.config
+        assert isinstance(checkpoint.dflash, DFlash2)
+        self.config = checkpoint.dflash.config
         self.config_json = dict(JsonFields.read(options.drafter / CONFIG).values)
         self.hidden = checkpoint.target.config.hidden
         # MLX's CPU back end has a fast product for float32 only.
         self.dtype = mx.bfloat16 if on_gpu() and options.dtype != "float32" else mx.float32
 
         self.used = np.unique(np.concatenate([[self.config.mask_id], *(sample.reply for sample in samples)]))
-        rest = np.setdiff1d(np.array(checkpoint.drafter.trimmed_head.tokens), self.used)
+        rest = np.setdiff1d(np.array(checkpoint.dflash.trimmed_head.tokens), self.used)
         self.tokens = mx.array(np.concatenate([self.used, rest]).astype(np.int32))
         self.embedding = self._rows(checkpoint.target.embedding, self.tokens[: self.used.size])
         self.head = self._rows(checkpoint.target.head, self.tokens)

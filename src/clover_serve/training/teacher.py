@@ -34,8 +34,8 @@ class Teacher:
         kernels = startup.start_kernels(options)
         release_memory()
         checkpoint = Checkpoint.open(options, kernels)
-        assert isinstance(checkpoint.drafter, DFlash2)
-        self.config = checkpoint.drafter.config
+        assert isinstance(checkpoint.dflash, DFlash2)
+        self.config = checkpoint.dflash.config
         self.max_tokens = max_tokens
         self.modes, _ = startup.load(checkpoint, options)
         startup.warm_up(self.modes)

@@ -28,7 +28,7 @@ class Checkpoint:
     """The networks of one model, built from arrays that stay on disk until `read`."""
 
     target: Target
-    drafter: DFlash | None
+    dflash: DFlash | None
     generation: JsonFields  # generation_config.json, empty if there is none
     unread: dict[str, Tensors]
     tokenizer: Path | None = None
@@ -51,7 +51,7 @@ class Checkpoint:
         if options.drafter:
             checkpoint._open_drafter(options.drafter)
         # DFlash drafts as well as the model's own head, in one pass. Beside it, the head would only take memory.
-        if not checkpoint.mtp and (options.decode == "mtp" or not checkpoint.drafter):
+        if not checkpoint.mtp and (options.decode == "mtp" or not checkpoint.dflash):
             checkpoint._open_own_head(options.model, stored, needed=options.decode == "mtp")
         return checkpoint
 
@@ -62,7 +62,7 @@ class Checkpoint:
             return
         config = read_drafter_config(fields, self.target.config)
         self.unread["drafter"] = drafter_tensors(folder, open_tensors(folder), self.target.dtype)
-        self.drafter = build_dflash(config, self.unread["drafter"], self.target)
+        self.dflash = build_dflash(config, self.unread["drafter"], self.target)
 
     def _open_own_head(self, folder: Path, stored: Stored, needed: bool) -> None:
         """A faulty head stops the start only if the user asked for it."""
@@ -83,13 +83,13 @@ class Checkpoint:
     def nbytes(self) -> int:
         """The memory that the weights take once read. Borrowed ones count once."""
         return sum(
-            {id(array): array.nbytes for array in arrays_in((self.target, self.drafter, self.mtp))}.values()
+            {id(array): array.nbytes for array in arrays_in((self.target, self.dflash, self.mtp))}.values()
         )
 
     @property
     def groups(self) -> list[KVCacheGroup]:
         """The caches that a sequence may keep for its drafter."""
-        return [*(self.drafter.groups if self.drafter else []), *([self.mtp.group] if self.mtp else [])]
+        return [*(self.dflash.groups if self.dflash else []), *([self.mtp.group] if self.mtp else [])]
 
     def read(self) -> None:
         for part in list(self.unread):

@@ -10,7 +10,7 @@ from clover_serve.model.draft.dflash import ContextKeys, DFlash, DraftLayer
 from clover_serve.model.draft.dflash2 import Conv, DFlash2
 from clover_serve.model.draft.dflash_config import DFlash2Config, DFlashConfig
 from clover_serve.model.target import Target
-from .drafting import shrink, shrink_mlp, trim_head, whole_head
+from .draft_quantization import shrink, shrink_mlp, trim_head, whole_head
 from .matrices import join
 from .target import PREFIX, build_mlp
 from .tensors import Tensors

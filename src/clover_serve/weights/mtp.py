@@ -10,7 +10,7 @@ from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.mtp import Mtp
 from clover_serve.model.layers import Moe
 from clover_serve.model.target import Target
-from .drafting import shrink, shrink_mlp, trim_head, whole_head
+from .draft_quantization import shrink, shrink_mlp, trim_head, whole_head
 from .files import open_file
 from .matrices import join
 from .modelopt import from_modelopt

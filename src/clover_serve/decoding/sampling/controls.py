@@ -91,8 +91,8 @@ def seed_words(*address: int) -> mx.array:
     return mx.array(list(struct.unpack("<2I", digest)), dtype=mx.uint32)
 
 
-class Controls:
-    """The logits processor: it applies the penalties and bonuses, as each kind of pass needs them."""
+class LogitsProcessor:
+    """Applies the penalties and bonuses, as each kind of pass needs them."""
 
     def __init__(self, kernels: Kernels, defaults: GenerationConfig, mask_id: int | None) -> None:
         self.kernels = kernels

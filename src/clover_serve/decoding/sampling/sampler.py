@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from clover_serve.kernels import Kernels
 from clover_serve.model.state import int32
-from .controls import Controls, SamplingMetadata
+from .controls import LogitsProcessor, SamplingMetadata
 
 THRESHOLD_SCALE = 0.6
 """The threshold rule accepts a draft whose probability is at least this, times exp(-entropy)."""
@@ -36,7 +36,7 @@ Rule = Callable[[mx.array, Chain, mx.array, mx.array, SamplingMetadata], Accepta
 class Sampler:
     """The acceptance rules, for all sequences. Each is pure, so that it can be compiled."""
 
-    def __init__(self, kernels: Kernels, controls: Controls) -> None:
+    def __init__(self, kernels: Kernels, controls: LogitsProcessor) -> None:
         self.kernels = kernels
         self.controls = controls
 
@@ -51,7 +51,7 @@ class Sampler:
         drawn = self.draw(
             self.controls.causal(logits, positions, counts, metadata, chain.tokens), positions, metadata
         )
-        return settle(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, metadata), counts)
+        return finalize(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, metadata), counts)
 
     def threshold(
         self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
@@ -62,7 +62,7 @@ class Sampler:
         count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain, metadata)
         drafts = mx.roll(chain.tokens, -1)
         tokens = mx.where(ordinals(drafts.size) < count, drafts, self.draw(logits, positions, metadata))
-        return settle(tokens, count, counts)
+        return finalize(tokens, count, counts)
 
     def plausible(self, logits: mx.array, drafts: mx.array) -> mx.array:
         p = mx.softmax(logits, axis=-1)
@@ -95,7 +95,7 @@ def leading(accepted: mx.array, chain: Chain, metadata: SamplingMetadata) -> mx.
     return mx.where(accepted, live, mx.minimum(ordinals(accepted.size), live)).min(keepdims=True)
 
 
-def settle(tokens: mx.array, count: mx.array, counts: mx.array) -> Acceptance:
+def finalize(tokens: mx.array, count: mx.array, counts: mx.array) -> Acceptance:
     kept = (ordinals(tokens.size) <= count).astype(mx.int32)
     return Acceptance(tokens, count, tokens[count - 1], counts.at[tokens].add(kept))
 

@@ -14,8 +14,8 @@ from clover_serve.model.segment import Passes
 from clover_serve.model.state import DrafterState, int32
 from .base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from .calibration import CONFIDENCE_LIMIT
-from .copying import Copy, find_copy
 from .policy import VerifyPlan, WidthPolicy
+from .prompt_lookup import Copy, find_copy
 
 
 @dataclass
@@ -63,22 +63,22 @@ class AdaptiveDrafter(Drafter):
         self.catch_up(length)
         return self.inner.drafter_state(length)
 
-    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
-        self.inner.absorb_chunk(rows, start, horizon)
+    def on_prefill(self, rows: TargetRows, start: int, horizon: int) -> None:
+        self.inner.on_prefill(rows, start, horizon)
 
-    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
+    def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """A skipped drafter takes rows in batches: one by one, each would cost a read of its weights."""
         plain = self._skipping and rows.tokens.size == 1
         if not plain or len(self._unabsorbed) == MAX_STEP_ROWS:
             self.catch_up(seq.min_position)
-            return self.inner.absorb_step(seq, rows, kept)
+            return self.inner.on_verify(seq, rows, kept)
         self._unabsorbed.append(rows)
         return rows
 
     def catch_up(self, length: int) -> None:
         if rows := self._unabsorbed:
             self._unabsorbed = []
-            self.inner.absorb_chunk(TargetRows.joined(rows), length - len(rows), length)
+            self.inner.on_prefill(TargetRows.joined(rows), length - len(rows), length)
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
         draft, self._skipping = None, self.optional and self.policy.skips_draft()

@@ -52,10 +52,10 @@ class Drafter:
         """What `attach` would need at `length`, which the drafter has just reached."""
         return {}
 
-    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
+    def on_prefill(self, rows: TargetRows, start: int, horizon: int) -> None:
         """Told of the prompt's rows. It will neither draft nor save its state before the position `horizon`."""
 
-    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
+    def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """Told of each verify, before `kept` of its rows are committed. Returns its own arrays, for evaluation."""
         return None
 

@@ -59,7 +59,7 @@ class DFlashDrafter(BlockDrafter):
         )
         return draft
 
-    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
+    def on_prefill(self, rows: TargetRows, start: int, horizon: int) -> None:
         """Rows that will have left every window by the horizon are skipped."""
         assert rows.aux_hidden is not None
         self.make_room(horizon, horizon)
@@ -73,7 +73,7 @@ class DFlashDrafter(BlockDrafter):
                     self.network.remember(group, cache.window, shared[first - earliest :], int32(first))
                 )
 
-    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
+    def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         assert rows.aux_hidden is not None
         self.make_room(seq.min_position, seq.max_position)
         windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.aux_hidden, seq.state.length)

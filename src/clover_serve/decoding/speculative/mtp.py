@@ -69,7 +69,7 @@ class MtpDrafter(BlockDrafter):
                 return draft
             token, earlier = draft.tokens[-1:], [lists]
 
-    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
+    def on_prefill(self, rows: TargetRows, start: int, horizon: int) -> None:
         cache = self.cache
         cache.make_room(horizon, horizon)
         skipped = int(start == 0)  # no row precedes the first token
@@ -79,7 +79,7 @@ class MtpDrafter(BlockDrafter):
             cache.take_chunk(self.network.remember(cache.window, rows.tokens[skipped:], hidden, position))
         self._stand_at(start + rows.tokens.size, rows.final[-1:])
 
-    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
+    def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """Even accepted drafts get new entries, made of the target's rows and not of the head's own."""
         cache, self._recent_length = self.cache, seq.state.length
         cache.make_room(seq.min_position, seq.max_position)

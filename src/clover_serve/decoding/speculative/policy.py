@@ -13,8 +13,8 @@ import numpy as np
 
 from clover_serve.decoding.output import CycleResult
 from .calibration import Calibration, Floats
-from .copying import Copy, CopyRates
 from .costs import Costs
+from .prompt_lookup import Copy, CopyRates
 
 REMEMBERED_DRAFTS = 24
 HALF_LIFE = 48

@@ -34,10 +34,10 @@ class PrefillOnlyDrafter(Drafter):
     def drafter_state(self, length: int) -> DrafterState:
         return self.prefilling.drafter_state(length) if length == self._absorbed else {}
 
-    def absorb_chunk(self, rows: TargetRows, start: int, horizon: int) -> None:
+    def on_prefill(self, rows: TargetRows, start: int, horizon: int) -> None:
         self._absorbed = start + rows.tokens.size
-        self.drafter.absorb_chunk(rows, start, horizon)
-        self.prefilling.absorb_chunk(rows, start, horizon)
+        self.drafter.on_prefill(rows, start, horizon)
+        self.prefilling.on_prefill(rows, start, horizon)
 
-    def absorb_step(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
-        return self.drafter.absorb_step(seq, rows, kept)
+    def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
+        return self.drafter.on_verify(seq, rows, kept)
