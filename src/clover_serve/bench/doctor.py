@@ -9,7 +9,7 @@ from clover_serve import __version__
 from clover_serve.core import EngineOptions
 from clover_serve.engine import device, startup
 from clover_serve.engine.memory import GB, best_plan
-from clover_serve.engine.startup.autotune import recall
+from clover_serve.engine.startup.autotune import load_times
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.kernels.metal.probe import MATRIX_KERNELS, lacks_matrices
@@ -54,7 +54,7 @@ class Doctor:
             return
         yield ""
         yield from self._kernel_table()
-        for key, times in recall().items():
+        for key, times in load_times().items():
             yield f"\nWhole cycles with each kernel, as timed when serving ({key}):"
             for name, pair in times.items():
                 yield f"{name:15} {pair['tuned'] * 1e3:8.2f} ms tuned {pair['stock'] * 1e3:8.2f} ms stock"
