@@ -108,7 +108,7 @@ def test_a_named_tool_is_the_only_reply_allowed(server):
 
 
 def test_tool_choice_none_bans_the_opening_tag(server):
-    assert engine_request(server, "fault-tool-choice-none").logit_bias == ((506, -math.inf),)
+    assert engine_request(server, "fault-tool-choice-none").sampling.logit_bias == ((506, -math.inf),)
 
 
 def test_an_undeclared_choice_is_named(server):
@@ -174,7 +174,10 @@ def test_codexs_compaction_keeps_the_prefix_and_cannot_call(server):
     compaction = server.engine.jobs[-1].request
     shared_length = len(loop.prompt) - len(TOKENIZER.encode(NEXT_TURN))
     assert compaction.prompt[:shared_length] == loop.prompt[:shared_length]
-    assert ([item["type"] for item in output], compaction.logit_bias) == (["message"], ((506, -math.inf),))
+    assert ([item["type"] for item in output], compaction.sampling.logit_bias) == (
+        ["message"],
+        ((506, -math.inf),),
+    )
 
 
 def test_tools_are_recalled_only_for_the_same_history_with_room_to_answer(server):
