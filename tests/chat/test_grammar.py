@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clover_serve.chat.conversation import Tool
+from clover_serve.chat.formats import JsonFormat
 from clover_serve.chat.grammar import reply_grammar
 from clover_serve.chat.parser import ChatParser
 from clover_serve.chat.tokenizer import Detokenizer
@@ -55,7 +56,9 @@ PHRASES = [
 
 
 def grammar(thinking=False, schema=None, **options):
-    return reply_grammar(TOKENIZER, thinking=thinking, schema=schema, **options)
+    return reply_grammar(
+        TOKENIZER, thinking=thinking, output_format=None if schema is None else JsonFormat(schema), **options
+    )
 
 
 def call(name, **arguments):

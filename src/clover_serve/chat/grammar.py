@@ -14,6 +14,7 @@ from llguidance import LLMatcher, regex_to_lark
 
 from clover_serve.chat.calls import END_FUNCTION, END_PARAMETER, PARAMETER, VALUE_ENDS
 from clover_serve.chat.conversation import JsonObject, Tool
+from clover_serve.chat.formats import JsonFormat, OutputFormat
 from clover_serve.chat.limits import MAX_GRAMMAR_BYTES, MAX_PARAMETERS
 from clover_serve.chat.scanner import MAX_NAME
 from clover_serve.chat.schemas import SchemaError, branches, checked, follow, is_leaf, listed, standalone
@@ -32,8 +33,7 @@ def reply_grammar(
     tokenizer: Tokenizer,
     *,
     thinking: bool,
-    schema: JsonObject | None,
-    schema_param: str = "response_format",
+    output_format: OutputFormat | None,
     tools: Sequence[Tool] = (),
     must_call: bool = False,
     parallel: bool = True,
@@ -48,9 +48,9 @@ def reply_grammar(
     gap = "GAP? " if thinking else ""
     if must_call:
         answer = gap + calls
-    elif schema is not None:
-        with rules.blaming(f"The schema in {schema_param}", schema_param):
-            value = rules.json(checked(schema))
+    elif isinstance(output_format, JsonFormat):
+        with rules.blaming(f"The schema in {output_format.param}", output_format.param):
+            value = rules.json(checked(output_format.schema))
         answer = f"{gap}({value} | {calls})" if calls else gap + value
     else:
         answer = f"{rules.text_without(TOOL_CALL)} ({calls})?"

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from clover_serve.chat.choice import ToolChoice
-from clover_serve.chat.conversation import Conversation, JsonObject
+from clover_serve.chat.conversation import Conversation
+from clover_serve.chat.formats import OutputFormat
 from clover_serve.chat.grammar import reply_grammar
 from clover_serve.chat.parser import ChatParser, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
@@ -33,8 +34,7 @@ class GenerationRequest:
     sampling: SamplingParams
     stop: Sequence[str] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
-    schema: JsonObject | None = None  # the answer is JSON that fits it
-    schema_param: str = "response_format"  # the protocol's name for that field
+    output_format: OutputFormat | None = None
     thinking_budget: int | None = None
     n: int = 1  # how many replies
     conversation_key: str | None = None
@@ -71,8 +71,8 @@ def _completion(
 ) -> tuple[Request, Callable[[], OutputParser]]:
     tokens = tuple(loaded.encode(prompt) if isinstance(prompt, str) else prompt)
     grammar = None
-    if asked.schema is not None:
-        grammar = reply_grammar(loaded.tokenizer, thinking=False, schema=asked.schema)
+    if asked.output_format is not None:
+        grammar = reply_grammar(loaded.tokenizer, thinking=False, output_format=asked.output_format)
     thinking_off = loaded.tokenizer.last_thinking_tag(tokens) == END_THINK
     request = Request(tokens, asked.sampling, thinking_off=thinking_off, grammar=grammar)
     return request, partial(PlainParser, asked.stop)
@@ -90,15 +90,14 @@ def _chat(
     grammar = None
     narrowed = tools and (choice.names is not None or any(tool.strict for tool in tools))
     must_call = choice.mode == "required"
-    if must_call or narrowed or asked.schema is not None:
-        if conversation.prefill and asked.schema is not None:
+    if must_call or narrowed or asked.output_format is not None:
+        if conversation.prefill and asked.output_format is not None:
             message = "A reply that must fit a schema cannot be prefilled; end on a user message."
             raise RequestError(message, param="messages")
         grammar = reply_grammar(
             tokenizer,
             thinking=prompt.thinking,
-            schema=asked.schema,
-            schema_param=asked.schema_param,
+            output_format=asked.output_format,
             tools=tools,
             must_call=must_call,
             parallel=choice.parallel,

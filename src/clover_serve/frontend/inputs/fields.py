@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
+from clover_serve.chat.formats import JsonFormat
 from clover_serve.chat.limits import MAX_SCHEMA_BYTES
 from clover_serve.core import ControlsName, SamplingParams
 from clover_serve.util.errors import RequestError
@@ -122,16 +123,19 @@ def message_of(role: Role, parts: Sequence[ContentPart], separator: str = "\n", 
     return Message(role, text_of(parts, separator), pieces=tuple(pieces), **more)
 
 
-class OutputFormat(BodyObject):
+class SentFormat(BodyObject):
     """The form of the answer: free text, any JSON object, or JSON that fits a schema."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     schema_: Schema | None = Field(default=None, alias="schema")
+    strict: bool = False
 
-    def as_schema(self, param: str) -> JsonObject | None:
+    def as_format(self, param: str) -> JsonFormat | None:
+        if self.type == "text":
+            return None
         if self.type == "json_schema" and self.schema_ is None:
             raise RequestError(f"{param} has the type json_schema; give its schema too.", param=param)
-        return None if self.type == "text" else {"type": "object"} if self.schema_ is None else self.schema_
+        return JsonFormat({"type": "object"} if self.schema_ is None else self.schema_, self.strict, param)
 
 
 _OPTIONS: dict[str, Any] = {

@@ -11,9 +11,9 @@ from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.frontend.inputs.fields import (
     BodyObject,
     Many,
-    OutputFormat,
     SamplingFields,
     Schema,
+    SentFormat,
     Stops,
     unsupported,
 )
@@ -27,9 +27,10 @@ class NamedSchema(BodyObject):
     """The wrapper around a schema. Its name is not used."""
 
     schema_: Schema | None = Field(default=None, alias="schema")
+    strict: bool = False
 
 
-class ResponseFormat(OutputFormat):
+class ResponseFormat(SentFormat):
     """An output format whose schema may be under `json_schema`."""
 
     json_schema: NamedSchema | None = None
@@ -38,6 +39,7 @@ class ResponseFormat(OutputFormat):
     def _unwrap(self) -> "ResponseFormat":
         if self.json_schema:
             self.schema_ = self.json_schema.schema_
+            self.strict |= self.json_schema.strict
         return self
 
 
@@ -66,7 +68,7 @@ class ReplyFields(SamplingFields):
             prompt,
             self.sampling(limit, logit_bias=biases, logprobs=logprobs),
             self.stop,
-            schema=self.response_format.as_schema("response_format"),
+            output_format=self.response_format.as_format("response_format"),
             controls=self.controls,
         )
 

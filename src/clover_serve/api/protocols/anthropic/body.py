@@ -19,8 +19,8 @@ from clover_serve.frontend.inputs.fields import (
     ContentParts,
     ControlsField,
     Many,
-    OutputFormat,
     Schema,
+    SentFormat,
     Stops,
     ThinkingFields,
     message_of,
@@ -111,7 +111,7 @@ class ThinkingConfig(BodyObject):
 
 class OutputConfig(BodyObject):
     effort: str | None = None
-    format: OutputFormat | None = None
+    format: SentFormat | None = None
 
 
 class CountBody(ThinkingFields, ControlsField):
@@ -157,8 +157,8 @@ class MessagesBody(CountBody, RequestBody):
     max_tokens: int
     stop_sequences: Stops = Field(default=[])
     tool_choice: ToolUse = ToolUse()
-    output_format: OutputFormat = Field(
-        default=OutputFormat(), description="An older name for output_config.format."
+    output_format: SentFormat = Field(
+        default=SentFormat(), description="An older name for output_config.format."
     )
 
     def as_request(self, controls: ControlsName | None) -> GenerationRequest:
@@ -172,8 +172,7 @@ class MessagesBody(CountBody, RequestBody):
             self.sampling(self.max_tokens),
             self.stop_sequences,
             self.tool_choice.as_choice(),
-            schema=(self.output_config.format or self.output_format).as_schema("output_config.format"),
-            schema_param="output_config.format",
+            output_format=(self.output_config.format or self.output_format).as_format("output_config.format"),
             thinking_budget=budget,
             controls=self.controls,
         )

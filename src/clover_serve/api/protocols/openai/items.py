@@ -21,8 +21,8 @@ from clover_serve.frontend.inputs.fields import (
     BodyObject,
     ContentParts,
     Many,
-    OutputFormat,
     Schema,
+    SentFormat,
     ThinkingFields,
     message_of,
     or_text,
@@ -122,7 +122,7 @@ class Effort(BodyObject):
 
 
 class Text(BodyObject):
-    format: OutputFormat = OutputFormat()
+    format: SentFormat = SentFormat()
 
 
 class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
@@ -147,8 +147,7 @@ class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
             Conversation((*system, *_turns(self.input)), tools, self.variables(self.reasoning.effort)),
             self.sampling(self.max_output_tokens),
             tool_choice=self.as_choice(),
-            schema=self.text.format.as_schema("text.format"),
-            schema_param="text.format",
+            output_format=self.text.format.as_format("text.format"),
             thinking_budget=self.budget(self.reasoning.effort),
             conversation_key=self.prompt_cache_key,
             controls=self.controls,
