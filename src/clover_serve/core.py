@@ -6,7 +6,10 @@ import hashlib
 import math
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 Mode = Literal["auto", "causal", "dflash", "mtp", "spec", "diffusion"]
 AcceptRule = Literal["exact", "threshold"]
@@ -176,6 +179,9 @@ class Request:
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`
     thinking_budget: ThinkingBudget | None = None
     grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end
+    matcher: "LLMatcher | None" = (
+        None  # the grammar as `Engine.compile` gave it. Else the engine's thread compiles
+    )
     tags: ReplyTags | None = None  # given, the `agent` controls apply. None: the checkpoint's
 
 

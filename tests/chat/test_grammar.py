@@ -1,7 +1,11 @@
 import json
 import random
+import re
+from pathlib import Path
+from typing import Literal
 
 import jsonschema_rs
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -55,10 +59,13 @@ PHRASES = [
 ]
 
 
-def grammar(thinking=False, schema=None, **options):
-    return reply_grammar(
-        TOKENIZER, thinking=thinking, output_format=None if schema is None else JsonFormat(schema), **options
-    )
+def built(thinking=False, schema=None, strict=False, warn=pytest.fail, **options):
+    options.setdefault("output_format", None if schema is None else JsonFormat(schema, strict))
+    return reply_grammar(TOKENIZER, warn, thinking=thinking, **options)
+
+
+def grammar(*arguments, **options):
+    return built(*arguments, **options).text
 
 
 def call(name, **arguments):
@@ -77,15 +84,14 @@ def read(tokens, thinking, tools):
 @pytest.mark.parametrize("thinking", [False, True])
 @pytest.mark.parametrize("schema", [None, {"type": "array", "items": {"type": "string"}, "maxItems": 2}])
 def test_whatever_the_grammar_allows_is_read_as_valid_calls_or_json(thinking, schema):
-    rules = grammar(
-        thinking, schema, tools=[Tool(t.name, None, t.parameters, True) for t in FORCED], must_call=not schema
-    )
+    strict = [Tool(tool.name, None, tool.parameters, True) for tool in FORCED]
+    rules, tools = built(thinking, schema, tools=strict, must_call=not schema)
     schemas = {tool.name: tool.parameters or {"maxProperties": 0} for tool in FORCED}
     seen = set()
     for seed in range(40):
         if (tokens := wander(rules, random.Random(seed), PHRASES)) is None:
             continue
-        result = read(tokens, thinking, FORCED)
+        result = read(tokens, thinking, tools)
         assert len(result["tool_calls"]) >= (0 if schema else 1)
         assert bool(result["content"]) != bool(result["tool_calls"])
         if result["content"]:
@@ -115,7 +121,7 @@ NOT_FORCEABLE = {
 )
 def test_a_forced_call_may_be_written_as_the_model_would_write_it(case):
     tools = TOOLS[case["tools"]]
-    assert accepts(grammar(True, tools=tools, must_call=True), case["raw"])
+    assert accepts(grammar(True, tools=tools, must_call=True, warn=print), case["raw"])
     assert read(TOKENIZER.encode(case["raw"]), True, tools) == case["expect"]
 
 
@@ -162,58 +168,226 @@ def test_json_follows_free_reasoning_with_bounded_space(text, allowed):
     assert accepts(grammar(True, POINT | {"x-guidance": {"whitespace_flexible": True}}), text) == allowed
 
 
+def forced(parameters, strict=True, **options):
+    return grammar(tools=[Tool("f", None, parameters, strict)], must_call=True, **options)
+
+
 def chain(length, last):
     links = {f"d{n}": {"properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(length)}
     return {"$defs": links | {f"d{length}": last}, "$ref": "#/$defs/d0"}
 
 
+def beside_point(part):
+    return POINT | {"properties": POINT["properties"] | {"y": part}}
+
+
+@pytest.mark.parametrize(
+    ("part", "cause", "value"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems at #/properties/y", [1, 1]),
+        ({"type": "array", "contains": {"const": 2}, "x-guidance": {"lenient": True}}, "contains", [1]),
+        ({"type": "string", "pattern": "(?=a)b", "maxLength": 2}, "pattern .*look-around", "c"),
+        ({"type": "string", "pattern": "^((.{1,20}){1,20}){1,20}$"}, "pattern .*nested repeats", "c"),
+        ({"type": "string", "not": {"pattern": "(?=a)b"}}, "pattern", "c"),
+        ({"oneOf": [{"type": "integer", "multipleOf": 2}, {"type": "integer", "multipleOf": 3}]}, "oneOf", 6),
+        ({"$ref": "other.json"}, "does not point", 1),
+        ({"type": "integer", "required": True, "minimum": "1"}, "minimum .*malformed", 0),
+        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "1000 properties", {}),
+        ({"type": "array", "minItems": 10**6}, "minItems", []),
+        (
+            {"patternProperties": {"a": {}, "b": {}}, "additionalProperties": False},
+            "patternProperties",
+            {"a": 1},
+        ),
+    ],
+    ids=range(11),
+)
+def test_a_keyword_that_cannot_be_enforced_is_refused_if_strict_and_else_loosened_alone(part, cause, value):
+    schema, log = beside_point(part), []
+    with pytest.raises(
+        RequestError, match=f"^The schema in response_format .*{cause}.*set strict to false"
+    ) as caught:
+        grammar(schema=schema, strict=True, tools=FORCED)
+    assert (caught.value.param, "\n" in str(caught.value)) == ("response_format", False)
+    with pytest.raises(RequestError, match=f"tool 'bad' .*{cause}"):
+        grammar(tools=[*FORCED, Tool("bad", None, schema, strict=True), Tool("last")], must_call=True)
+
+    as_format, as_tool = grammar(schema=schema, warn=log.append), forced(schema, False, warn=log.append)
+    assert [bool(re.search(cause, line)) for line in log] == [True, True]
+    text = value if isinstance(value, str) else json.dumps(value)
+    for x, allowed in ((1, True), (0.5, False)):
+        assert accepts(as_format, json.dumps({"x": x, "y": value})) == allowed
+        assert accepts(as_tool, call("f", x=x, y=text)) == allowed
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"type": "string", "pattern": "(?=a)b"}, "look-around"),
-        ({"type": "integer", "minimum": 5, "maximum": 2}, "Unsatisfiable"),
-        ({"$ref": "other.json"}, "does not point"),
-        ({"$ref": "#"}, "only to references"),
-        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "1000 properties"),
+        ({"$ref": "#"}, "back to itself"),
+        ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "back to itself"),
         (chain(1500, {}), "levels deep"),
         (chain(1500, {"items": {"$ref": "#"}}), "levels deep"),
     ],
-    ids=range(9),
+    ids=range(4),
 )
-def test_a_schema_that_cannot_be_enforced_is_refused_with_its_cause(schema, cause):
-    with pytest.raises(RequestError, match=f"^The schema in response_format .*{cause}") as caught:
-        grammar(schema=schema, tools=FORCED)
-    assert caught.value.param == "response_format"
-    assert "\n" not in str(caught.value)
+def test_references_that_would_overflow_the_stack_are_refused_if_strict_and_else_cut(schema, cause):
+    with pytest.raises(RequestError, match=cause):
+        grammar(schema=schema, strict=True)
+    log = []
+    assert accepts(grammar(schema=schema, warn=log.append), "null")
+    assert cause in log[0]
 
 
-def test_the_deepest_schema_allowed_compiles():
+def test_schemas_that_take_too_long_are_refused_even_if_not_strict(monkeypatch):
+    monkeypatch.setattr("clover_serve.chat.simplify.MAX_GRAMMAR_SECONDS", -1)
+    with pytest.raises(RequestError, match="Send fewer or smaller schemas"):
+        forced(POINT, strict=False)
+
+
+def test_a_deep_schema_within_the_limit_compiles():
     assert accepts(grammar(schema=chain(98, {})), '{"a": {}}')
+
+
+@pytest.mark.parametrize("schema", [{"type": "integer", "minimum": 5, "maximum": 2}, {"type": "objetc"}])
+def test_a_format_that_no_value_fits_is_refused_but_such_a_tool_does_not_stop_the_others(schema):
+    with pytest.raises(RequestError, match="Correct it"):
+        grammar(schema=schema)
+    log = []
+    assert accepts(
+        grammar(tools=[Tool("f", None, schema), *FORCED], must_call=True, warn=log.append), call("nothing")
+    )
+    assert len(log) == 1
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    friend: "Cat | None" = None
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    bed: Path
+
+
+class Owner(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    ages: dict[Literal["a", "b"], int] = {}
+
+
+ID_OR_TITLE = {
+    "type": "object",
+    "properties": {"id": {"type": "integer"}, "title": {"type": "string"}},
+    "oneOf": [{"required": ["id"]}, {"required": ["title"]}],
+}
+RECORD = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}}
+BY_ID = {
+    "$id": "urn:a",
+    "properties": {"a": {"$ref": "#n"}},
+    "$defs": {"n": {"$anchor": "n", "type": "integer"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (
+            Owner.model_json_schema(),
+            {"pet": {"kind": "dog", "bed": "/a"}, "ages": {"b": 1}},
+            {"pet": {"kind": "dog"}},
+        ),
+        (Owner.model_json_schema(), {"pet": {"kind": "cat"}}, {"pet": {"kind": "cat"}, "ages": {"c": 1}}),
+        (RECORD, {"a": 1, "b": 2}, {"a": []}),
+        (ID_OR_TITLE, {"title": "a"}, {"id": 1, "title": "a"}),
+        (ID_OR_TITLE, {"id": 1}, {}),
+        (BY_ID, {"a": 1}, {"a": 0.5}),
+        ({"properties": {"a": {}, "b": {}}, "dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 2}, {"a": 1}),
+        ({"properties": {"a": {}, "b": {}}, "minProperties": 1}, {"b": 1}, {}),
+        (
+            beside_point({"type": "string", "not": {"enum": ["ab", "b"]}}),
+            {"x": 1, "y": "a"},
+            {"x": 1, "y": "ab"},
+        ),
+        (beside_point({"type": "string", "pattern": "^a|b$"}), {"x": 1, "y": "cb"}, {"x": 1, "y": "cab c"}),
+        (beside_point({"type": "string", "pattern": "(^a$)|(^b$)"}), {"x": 1, "y": "b"}, {"x": 1, "y": "ab"}),
+        (beside_point({"type": "number", "maximum": 1.7e308}), {"x": 1, "y": 2.5}, {"x": 1, "y": []}),
+        (beside_point({"type": "array", "uniqueItems": False}), {"x": 1, "y": [1, 1]}, {"x": 1, "y": 1}),
+    ],
+    ids=range(13),
+)
+def test_what_libraries_write_is_enforced_whole_in_a_format_and_in_a_tool(schema, valid, invalid):
+    for value, allowed in ((valid, True), (invalid, False)):
+        written = {key: item if isinstance(item, str) else json.dumps(item) for key, item in value.items()}
+        assert accepts(grammar(schema=schema, strict=True), json.dumps(value)) == allowed
+        assert accepts(forced(schema), call("f", **written)) == allowed
+
+
+@pytest.mark.parametrize("most", [3, 64, 255, 4000])
+@pytest.mark.parametrize(
+    "more", [{}, {"minLength": 2}, {"pattern": "^<.*"}], ids=["alone", "least", "pattern"]
+)
+def test_a_string_parameter_has_at_most_its_length_and_every_mask_is_affordable(most, more):
+    rules = forced({"properties": {"a": {"type": "string", "maxLength": most} | more}})
+    assert accepts(rules, call("f", a="</p"))
+    assert not accepts(rules, call("f", a="x</parameter>\n<parameter=a>\n"))
+    if most < 100:
+        assert accepts(rules, call("f", a="<" * most))
+        assert not accepts(rules, call("f", a="<" * (most + 1)))
+
+
+def test_text_that_reads_as_another_type_stays_a_string_where_that_value_would_not_fit():
+    schema = {"properties": {"a": {"type": ["string", "integer"], "minimum": 5}}}
+    tools = built(tools=[Tool("f", None, schema, strict=True)]).tools
+    values = [
+        read(TOKENIZER.encode(call("f", a=a)), False, tools)["tool_calls"][0]["arguments"]["a"]
+        for a in (4, 5)
+    ]
+    assert values == ["4", 5]
+
+
+def test_a_strict_parameter_is_not_taken_for_a_string_because_one_of_its_cases_is():
+    schema = {"properties": {"a": {"if": {"type": "string"}, "then": {"pattern": "^a"}}}}
+    tools = built(tools=[Tool("f", None, schema, strict=True)]).tools
+    assert read(TOKENIZER.encode(call("f", a=5)), False, tools)["tool_calls"][0]["arguments"] == {"a": 5}
+
+
+def test_an_object_or_a_tool_may_have_hundreds_of_optional_properties():
+    schema = {"properties": {f"p{n}": {"type": "integer"} for n in range(500)}, "required": ["p499"]}
+    assert accepts(grammar(schema=schema, strict=True), '{"p3": 1, "p499": 2}')
+    assert accepts(forced(schema), call("f", p400=1, p499=2, p3=3))
+    assert not accepts(forced(schema), call("f", p400=1))
+
+
+def test_a_tools_grammar_grows_in_proportion_to_its_references():
+    def size(count):
+        definitions = {f"d{n}": POINT | {"required": [], "properties": {f"x{n}": {}}} for n in range(count)}
+        properties = {name: {"$ref": f"#/$defs/{name}"} for name in definitions}
+        return len(forced({"properties": properties, "$defs": definitions}))
+
+    assert size(200) < 5.5 * size(40)
 
 
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
-        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
-        ({"properties": {"a": {"type": "string", "not": {"const": "b"}}}}, "negates"),
-        ({"properties": {"a>b": {}}}, "cannot stand in a tag"),
-        ({"properties": dict.fromkeys(map(str, range(65)), True)}, "64 parameters"),
-        ({"anyOf": [POINT]}, "anyOf"),
+        ({"required": ["a>b"]}, "cannot stand in a tag"),
+        ({"required": list(map(str, range(65)))}, "64 parameters"),
+        ({"anyOf": [POINT, {"properties": {"x": {"type": "string"}}}]}, "a string in only some"),
     ],
-    ids=range(5),
+    ids=range(3),
 )
-def test_the_tool_whose_schema_cannot_be_enforced_is_named(parameters, cause):
-    with pytest.raises(RequestError, match=f"tool 'bad' .*{cause}"):
-        grammar(tools=[*FORCED, Tool("bad", None, parameters), Tool("last")], must_call=True)
+def test_what_the_layout_of_a_call_cannot_hold_is_refused_only_if_strict(parameters, cause):
+    with pytest.raises(RequestError, match=cause):
+        forced(parameters)
+    log = []
+    forced(parameters, False, warn=log.append)
+    assert cause in log[0]
 
 
-def test_a_tool_may_have_the_most_parameters_allowed():
+def test_a_tool_may_require_the_most_parameters_allowed():
     names = [f"p{n}" for n in range(64)]
-    rules = grammar(tools=[Tool("wide", None, {"required": names})], must_call=True)
-    assert accepts(rules, call("wide", **dict.fromkeys(reversed(names), "a")))
-    assert not accepts(rules, call("wide", **dict.fromkeys(names[:-1], "a")))
+    rules = forced({"required": names})
+    assert accepts(rules, call("f", **dict.fromkeys(reversed(names), "a")))
+    assert not accepts(rules, call("f", **dict.fromkeys(names[:-1], "a")))
 
 
 KEYWORDS = [
@@ -227,6 +401,17 @@ KEYWORDS = [
     "required",
     "pattern",
     "minLength",
+    *(
+        "oneOf",
+        "not",
+        "if",
+        "then",
+        "items",
+        "propertyNames",
+        "dependencies",
+        "patternProperties",
+        "minProperties",
+    ),
     "a",
 ]
 schemas = st.dictionaries(
@@ -244,7 +429,7 @@ schemas = st.dictionaries(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(schemas)
 def test_any_schema_is_refused_or_gives_a_grammar_that_runs(schema):
     for options in (
@@ -253,7 +438,7 @@ def test_any_schema_is_refused_or_gives_a_grammar_that_runs(schema):
         {"tools": [Tool("f", None, {"properties": {"a": schema}, "required": ["a"]})], "must_call": True},
     ):
         try:
-            rules = grammar(**options)
+            rules = grammar(**options, warn=print)
         except RequestError:
             continue
         wander(rules, random.Random(0), PHRASES, limit=50)

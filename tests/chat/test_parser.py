@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Reasoning
 from clover_serve.chat.parser import ChatParser, PlainParser
-from clover_serve.chat.values import parameter_types, to_json
+from clover_serve.chat.values import Parameter, to_json
 
 OUTPUTS = json.loads((Path(__file__).parent / "outputs.json").read_text(encoding="utf-8"))
 TOOLS = {key: [Tool(**tool["function"]) for tool in tools] for key, tools in OUTPUTS["tools"].items()}
@@ -72,7 +72,8 @@ def test_a_cut_anywhere_gives_length_and_never_finishes_a_call(case):
         assert result["finish_reason"] == ("stop" if stopped else "length")
         assert result["tool_calls"] == whole["tool_calls"][: len(result["tool_calls"])]
         if case["thinking"] and "</think>" not in raw:
-            assert (result["reasoning"] or "", result["content"]) == (raw.strip(), None)
+            reasoning = raw.removeprefix("<think>").strip()
+            assert (result["reasoning"] or "", result["content"]) == (reasoning, None)
         for arguments in unfinished:
             with pytest.raises(json.JSONDecodeError):
                 json.loads(arguments)
@@ -82,6 +83,16 @@ FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "<function=write>", "<function=other>", "</function>", "</think>"),
     *("<parameter=content>", "<parameter=x>", "</parameter>", "<tool_call>\n<function=write>\n"),
     *("\n</parameter>\n</function>\n</tool_call>", write_call("a"), "<", ">", "\n", " ", "a", "b", '"', "1"),
+    *(
+        "<think>",
+        "</content>",
+        "<parameter=path>",
+        "</function_call>",
+        "<function>write</function>",
+        "{",
+        "}",
+    ),
+    '{"name": "write", "arguments": {"content": "}"}}',
 ]
 markup = st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join)
 
@@ -136,6 +147,52 @@ def test_only_the_control_token_ends_the_reasoning():
     assert (result["reasoning"], result["content"], result["tool_calls"]) == (quotation, "Done.", [])
 
 
+@pytest.mark.parametrize("split", [lambda raw: [raw], list], ids=["whole", "by-character"])
+@pytest.mark.parametrize(
+    ("raw", "options", "content"),
+    [
+        ("    return 1\n", {"thinking": False}, "    return 1"),
+        ("Hm.\n</think>\n \n\treturn 1", {"thinking": True}, "\treturn 1"),
+        ("Hm.</think> Hi.", {"thinking": True}, "Hi."),
+        (" \n ", {"thinking": False}, None),
+        ("<think>a</think>b", {"thinking": False, "prefilled": True}, "<think>a</think>b"),
+        ("Hm.</think>\n\n\n a \n", {"thinking": True, "verbatim": True}, "\n a \n"),
+        ("<think> ", {"thinking": False, "verbatim": True}, "<think> "),
+    ],
+)
+def test_an_answer_keeps_its_first_indentation_and_under_a_text_grammar_everything(
+    raw, options, content, split
+):
+    assert read(ChatParser(**options), split(raw))[0]["content"] == content
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '<parameter name="a">\n1\n</parameter>',
+        "<content>\n</content>\n<parameter=other>",
+        "<a>\n</a>",
+        "Write\n<parameter=undeclared>",
+    ],
+)
+def test_markup_in_a_well_formed_value_is_not_mended(content):
+    assert answer(write_call(content))[0]["tool_calls"][0]["arguments"] == {"content": content}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '<function=write>\n{"content": "</tool_call> \\" }"}\n</function>',
+        '{"name": "write", "parameters": {"content": "</tool_call> \\" }"}}',
+        '{"name": "write", "content": "</tool_call> \\" }"}',
+    ],
+)
+def test_arguments_in_json_may_hold_tags_and_brackets(body):
+    result, _ = answer(f"<tool_call>\n{body}\n</tool_call>")
+    assert result["tool_calls"] == [{"name": "write", "arguments": {"content": '</tool_call> " }'}}]
+    assert result["content"] is None
+
+
 def test_a_limit_of_one_call_ends_the_reply_after_it():
     result, unfinished = answer(write_call("a") + "\n" + write_call("b"), max_calls=1)
     assert (result["finish_reason"], len(result["tool_calls"]), unfinished) == ("tool_calls", 1, [])
@@ -166,7 +223,7 @@ def test_a_completion_ends_before_the_first_stop_string_to_be_completed(text, st
         ("1e999", {"type": "number"}, '"1e999"'),
         ("true", {"type": "integer"}, '"true"'),
         ("5", {"oneOf": [{"type": "string"}, {"type": "integer"}]}, "5"),
-        ("None", {"type": ["string", "null"]}, '"None"'),
+        ("None", {"type": ["string", "null"]}, "null"),
         ("5", {"$ref": "#/properties/x"}, "5"),
         ("5", {"const": "5"}, '"5"'),
         ("{[]: 1}", {"type": "object"}, '"{[]: 1}"'),
@@ -175,7 +232,7 @@ def test_a_completion_ends_before_the_first_stop_string_to_be_completed(text, st
     ids=lambda value: str(value)[:20],
 )
 def test_a_value_takes_its_declared_type_or_stays_text(text, schema, expected):
-    assert to_json(text, parameter_types({"properties": {"x": schema}}, "x")) == expected
+    assert to_json(text, Parameter.of({"properties": {"x": schema}}, "x")) == expected
 
 
 schemas = st.recursive(
@@ -190,4 +247,4 @@ schemas = st.recursive(
 
 @given(schemas, st.text("[]{}'\":,1.eNa-", max_size=8))
 def test_any_schema_and_text_give_valid_json(schema, text):
-    json.loads(to_json(text, parameter_types({"properties": {"x": schema}}, "x")), parse_constant=pytest.fail)
+    json.loads(to_json(text, Parameter.of({"properties": {"x": schema}}, "x")), parse_constant=pytest.fail)

@@ -9,9 +9,11 @@ import pytest
 import tokenizers
 
 from clover_serve.core import ThinkingBudget
+from clover_serve.decoding.sampling.constraints import GrammarMatcher
 from clover_serve.kernels import metal
 from clover_serve.util.errors import CloverError, RequestError
 from tests.support.emulator import kernel_factory
+from tests.support.matching import GRAMMARS, STOP
 from tests.support.stack import CLOVER, PACK, clover_prompt, generate, load_modes
 
 TEXT = tokenizers.Tokenizer.from_file(str(CLOVER / "tokenizer.json"))
@@ -84,6 +86,29 @@ def test_the_metal_kernels_draw_from_rows_that_are_nearly_all_forbidden():
     )
     assert re.fullmatch("[ab]{5}", TEXT.decode(metal_reply.tokens[:-1]))
     assert metal_reply.tokens == cpu_reply.tokens
+
+
+def test_a_cycle_whose_masks_take_too_long_verifies_fewer_drafts_and_gives_the_same_reply(modes, monkeypatch):
+    settings = {"grammar": "start: /[^0]*/", "max_tokens": 40}
+    [whole] = replies(modes, LOSSLESS[2:], **settings)
+    monkeypatch.setattr("clover_serve.decoding.sequence.MASK_SECONDS", -1)
+    [hurried] = replies(modes, LOSSLESS[2:], **settings)
+    assert hurried.tokens == whole.tokens
+    assert hurried.accepted == 0 < whole.accepted
+
+
+def test_a_mask_that_llguidance_gives_up_on_still_leads_to_a_reply_that_fits(monkeypatch):
+    monkeypatch.setattr("clover_serve.decoding.sampling.constraints.MASK_SECONDS", 100)
+    grammar = "start: /((.{1,20}){1,20}){1,20}!/"
+    plain, matcher = GRAMMARS.compile(grammar), GrammarMatcher(grammar, GRAMMARS)
+    for token in [TEXT.token_to_id(character) for character in "a" * 24 + "!"]:
+        plain.compute_bitmask()
+        plain.consume_token(token)
+        mask = matcher.mask()
+        assert (mask[token], mask[STOP], mask[TEXT.encode("\n").ids[0]]) == (True, False, False)
+        matcher.consume(token)
+    assert plain.is_error()
+    assert matcher.mask()[STOP]
 
 
 def test_bad_limits_are_refused_by_name(modes):

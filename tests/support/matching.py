@@ -1,28 +1,29 @@
 """Runs a grammar over the small model's tokens, as the engine would."""
 
-import llguidance
 import numpy as np
 
 from clover_serve.chat.tokenizer import Tokenizer
+from clover_serve.decoding.sampling.constraints import Grammars
 from tests.support.paths import CLOVER_MINI
 
 STOP = 505
 TOKENIZER = Tokenizer.load(CLOVER_MINI / "hf")
-VOCABULARY = llguidance.LLTokenizer((CLOVER_MINI / "hf" / "tokenizer.json").read_text(), eos_token=STOP)
+GRAMMARS = Grammars(CLOVER_MINI / "hf" / "tokenizer.json", 512, frozenset({STOP}))
 
 
 def accepts(grammar, text):
-    matcher = llguidance.LLMatcher(VOCABULARY, grammar, log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    return all(
+    matcher = GRAMMARS.compile(grammar)
+    fits = all(
         matcher.compute_logit_bias()[token] and matcher.consume_token(token)
         for token in (*TOKENIZER.encode(text), STOP)
     )
+    assert not matcher.is_error(), matcher.get_error()
+    return fits
 
 
 def wander(grammar, rng, phrases, limit=3000):
     """A whole reply of random tokens and `phrases`, each as far as the grammar allows it. None at the limit."""
-    matcher = llguidance.LLMatcher(VOCABULARY, grammar, log_level=0)
+    matcher = GRAMMARS.compile(grammar)
     encoded = [TOKENIZER.encode(phrase) for phrase in phrases]
     tokens, wishes = [], []
     while len(tokens) < limit:

@@ -75,6 +75,9 @@ class ScriptedEngine:
         self.tokens = TOKENIZER.encode(text) + ([STOP] if finish == "stop" else [])
         self.finish, self.width = finish, width
 
+    def compile(self, grammar):
+        return None
+
     def submit(self, request, listener):
         if self.refusal:
             raise self.refusal

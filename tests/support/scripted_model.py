@@ -78,7 +78,7 @@ class ScriptedEngine(Engine):
 
         reply = self.tokenizer.encode(self.script(turn.prompt))
         grammar = LLMatcher.grammar_from_lark("start: " + " ".join(f"<[{token}]>" for token in reply))
-        return super().submit(replace(request, grammar=grammar), note)
+        return super().submit(replace(request, grammar=grammar, matcher=None), note)
 
 
 @contextmanager

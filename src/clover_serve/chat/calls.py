@@ -9,23 +9,42 @@
     </tool_call>
 
 This only looks like XML. Nothing in a value is escaped, so a value may hold any of these tags, and only
-what follows a closing tag tells whether it closes anything.
+what follows a closing tag tells whether it closes anything. Unless a grammar shapes the call, the model's usual slips
+are mended: JSON in place of the tags, and closing tags that are missing, doubled or misnamed.
 """
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from clover_serve.chat.choice import tools_by_name
-from clover_serve.chat.conversation import Tool
+from clover_serve.chat.conversation import JsonObject, Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Delta
+from clover_serve.chat.limits import load_json
 from clover_serve.chat.scanner import Scanner, Waiting
 from clover_serve.chat.tokenizer import END_TOOL_CALL, TOOL_CALL
-from clover_serve.chat.values import parameter_types, to_json
+from clover_serve.chat.values import Parameter, fits, to_json
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 # Under a grammar, a value ends at the first of these and nowhere else.
 VALUE_ENDS = (f"{END_PARAMETER}\n{PARAMETER}", f"{END_PARAMETER}\n{END_FUNCTION}")
+_CALL_TAGS = (
+    "function",
+    "tool",
+    "param",
+    "invoke",
+)  # how the names of a call's own tags begin, right or wrong
+_MOST_STRAY_TAGS = 4
+
+
+class CallOpening(NamedTuple):
+    """The start of a call."""
+
+    name: str
+    end: int  # the offset after it
+    arguments: JsonObject | None = None  # if the whole call was one JSON object
 
 
 class CallReader:
@@ -39,87 +58,182 @@ class CallReader:
         self._constrained = constrained
         self._emit = emit
         self.inside = False  # a call has started and not ended
+        self._tool = Tool("")  # of that call
+        self._given: set[str] = set()  # the keys that its arguments hold
 
-    def opening(self) -> Waiting[tuple[str, int] | None]:
-        """The function's name and the offset after it, if a call opens here."""
+    def opening(self) -> Waiting[CallOpening | None]:
+        """The start of the call that opens here, if one does."""
         scanner = self._scanner
         if not self._tools or (self._constrained and not (yield from scanner.after_control(TOOL_CALL, 0))):
             return None
         if at := (yield from scanner.after(TOOL_CALL, 0)):
-            return (yield from scanner.named_tag(FUNCTION, (yield from scanner.after_space(at))))
+            at = yield from scanner.after_space(at)
+            if tag := (yield from scanner.named_tag(FUNCTION, at)):
+                return CallOpening(*tag)
+            return (yield from self._element_opening(at)) or (yield from self._json_opening(at))
         # The model sometimes omits the wrapper. A declared function that starts a line is still a call.
         tag = (yield from scanner.named_tag(FUNCTION, 0)) if scanner.at_line_start else None
-        return tag if tag and tag[0] in self._tools else None
+        return CallOpening(*tag) if tag and tag[0] in self._tools else None
 
-    def read(self, name: str, start: int) -> Waiting[None]:
+    def read(self, opening: CallOpening) -> Waiting[None]:
         """Take the call that `opening` found. If the text ends inside it, its JSON stays unfinished."""
-        scanner = self._scanner
-        scanner.take(start)
+        self._scanner.take(opening.end)
         self.inside = True
-        tool = self._tools.get(name) or Tool(name)
-        self._emit(CallStart(tool.name))
+        self._tool, self._given = self._tools.get(opening.name) or Tool(opening.name), set()
+        self._emit(CallStart(self._tool.name))
         self._emit(Arguments("{"))
-        separator = ""
-        closed = False  # by a tag, of any kind: the turn may end there without losing part of a value
-        while (yield from scanner.take_until_tag(lambda _layout: None)):
-            if tag := (yield from scanner.named_tag(PARAMETER, 0)):
-                key, end = tag
-                scanner.take(end)
-                self._emit(Arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: "))
-                separator = ", "
-                value = _Value(parameter_types(tool.parameters or {}, key), self._emit)
-                closed = yield from (self._read_exact if self._constrained else self._read_value)(value)
-            elif end := (yield from scanner.after(END_FUNCTION, 0)) or (
-                yield from scanner.after(END_TOOL_CALL, 0)
-            ):
-                scanner.take(end)
-                closed = True
-                break
-            else:
-                scanner.take(1)
-        if closed:
+        arguments = opening.arguments
+        if arguments is None:
+            arguments, end = yield from self._json_object((yield from self._scanner.after_space(0)))
+            self._scanner.take(end)
+        for key, value in (arguments or {}).items():
+            self._write_key(key)
+            self._emit(Arguments(json.dumps(value, ensure_ascii=False)))
+        if arguments is not None or (yield from self._read_parameters()):
             self.inside = False
             self._emit(Arguments("}"))
             self._emit(CallEnd())
 
     def take_wrapper_end(self) -> Waiting[None]:
+        """Take the closing tags after a call. Those that close nothing are not content either."""
         scanner = self._scanner
-        scanner.take((yield from scanner.after(END_TOOL_CALL, (yield from scanner.after_space(0)))))
+        while (tag := (yield from scanner.closing_tag((yield from scanner.after_space(0))))) and (
+            tag[0] == END_TOOL_CALL[2:-1] or (tag[0].startswith(_CALL_TAGS) and not self._constrained)
+        ):
+            scanner.take(tag[1])
 
-    def _read_exact(self, value: "_Value") -> Waiting[bool]:
+    def _element_opening(self, at: int) -> Waiting[CallOpening | None]:
+        """`<function>NAME</function>`, with the arguments after it."""
+        if not (start := (yield from self._scanner.after("<function>", at))):
+            return None
+        for name in self._tools:
+            if end := (yield from self._scanner.after(name + END_FUNCTION, start)):
+                return CallOpening(name, end)
+        return None
+
+    def _json_opening(self, at: int) -> Waiting[CallOpening | None]:
+        """`{"name": ..., "arguments": ...}`, as earlier Qwen models wrote calls."""
+        call, end = yield from self._json_object(at)
+        if call is None or not isinstance(name := call.get("name"), str) or name not in self._tools:
+            return None
+        beside = {key: value for key, value in call.items() if key != "name"}
+        arguments = call.get("arguments", call.get("parameters", beside)) or {}
+        arguments = _parsed_object(arguments) if isinstance(arguments, str) else arguments
+        return CallOpening(name, end, arguments) if isinstance(arguments, dict) else None
+
+    def _json_object(self, at: int) -> Waiting[tuple[JsonObject | None, int]]:
+        """The object at `at` and the offset after it, or None and 0."""
+        end = yield from self._scanner.after_object(at)
+        found = _parsed_object(self._scanner.text[at:end]) if end else None
+        return found, 0 if found is None else end
+
+    def _read_parameters(self) -> Waiting[bool]:
+        """Whether a tag, of any kind, closed them: the turn may end there without losing part of a value."""
+        scanner = self._scanner
+        closed = False
+        while (yield from scanner.take_until_tag(lambda _layout: None)):
+            if tag := (yield from scanner.named_tag(PARAMETER, 0)):
+                key, end = tag
+                scanner.take(end)
+                scanner.take((yield from scanner.after("\n", 0)))
+                closed = yield from self._read_parameter(key)
+            elif end := (yield from scanner.after(END_FUNCTION, 0)) or (
+                yield from scanner.after(END_TOOL_CALL, 0)
+            ):
+                scanner.take(end)
+                return True
+            else:
+                scanner.take(1)
+        return closed
+
+    def _read_parameter(self, key: str) -> Waiting[bool]:
+        """A string is written as it arrives, and any other type once it is whole. False if the text ends first."""
+        read = self._read_exact if self._constrained else partial(self._read_value, key)
+        if key in self._given:  # the first may have been streamed already, so it stands
+            return (yield from read(lambda _text: None))
+        parameter = Parameter.of(self._tool.parameters or {}, key)
+        if parameter.types == {"string"}:
+            self._write_key(key)
+            string = _StreamedString(self._emit)
+            if closed := (yield from read(string.add)):
+                self._emit(Arguments('"'))
+            return closed
+        pieces: list[str] = []
+        if not (yield from read(pieces.append)):
+            return False
+        text = "".join(pieces).removesuffix("\n")
+        if text.strip() or parameter.may_be_text or parameter.required or self._constrained:
+            value, schema = to_json(text, parameter), self._tool.parameters or {}
+            is_promised = self._constrained and self._tool.strict
+            is_guess = is_promised and parameter.may_be_text and not value.startswith('"')
+            if is_guess and not (fits(schema, key, value) or fits(schema, key, text.strip())):
+                value = json.dumps(text, ensure_ascii=False)  # the grammar let it pass as a string
+            self._write_key(key)
+            self._emit(Arguments(value))
+        return True
+
+    def _write_key(self, key: str) -> None:
+        self._emit(Arguments(f"{', ' if self._given else ''}{json.dumps(key, ensure_ascii=False)}: "))
+        self._given.add(key)
+
+    def _read_exact(self, sink: Callable[[str], None]) -> Waiting[bool]:
         """Take a value exactly as the grammar delimits it, since a guess could undo what it guarantees."""
         scanner = self._scanner
-        scanner.take((yield from scanner.after("\n", 0)))
-        while (yield from scanner.take_until_tag(value.add)):
+        while (yield from scanner.take_until_tag(sink)):
             for ending in VALUE_ENDS:
                 if (yield from scanner.after(ending, 0)):
-                    value.close()
                     return True
-            value.add(scanner.take(1))
+            sink(scanner.take(1))
         return False
 
-    def _read_value(self, value: "_Value") -> Waiting[bool]:
+    def _read_value(self, key: str, sink: Callable[[str], None]) -> Waiting[bool]:
         """Take a value up to its closing tag. False if the text ends first."""
         scanner = self._scanner
-        scanner.take((yield from scanner.after("\n", 0)))
         quoted = 0  # calls that the value itself has opened, as a document about this format would
-        while (yield from scanner.take_until_tag(value.add)):
+        has_markup = False  # it has opened a tag that a slip could be mistaken for, so nothing is mended
+        while (yield from scanner.take_until_tag(sink)):
             if (yield from self._closes_turn()):
-                break
+                return True
             if at := (yield from scanner.after(END_PARAMETER, 0)):
                 at = yield from scanner.after_space(at)
                 ends_function = yield from self._ends_function(at)
                 if not quoted and (ends_function or (yield from scanner.named_tag(PARAMETER, at))):
-                    break
+                    return True
                 quoted -= ends_function
             elif scanner.at_line_start and (tag := (yield from scanner.named_tag(FUNCTION, 0))):
                 at = yield from scanner.after_space(tag[1])
                 quoted += bool((yield from scanner.after(PARAMETER, at)))
-            value.add(scanner.take(1))
-        else:
-            return False
-        value.close()
-        return True
+            if (
+                scanner.at_line_start
+                and not (quoted or has_markup)
+                and (yield from self._slip_ends_value(key))
+            ):
+                return True
+            for opening in (PARAMETER[:-1], FUNCTION[:-1], f"<{key}"):
+                has_markup = has_markup or bool((yield from scanner.after(opening, 0)))
+            sink(scanner.take(1))
+        return False
+
+    def _slip_ends_value(self, key: str) -> Waiting[bool]:
+        """Whether the line that starts here ends the value, though not as it should."""
+        scanner = self._scanner
+        if tag := (yield from scanner.named_tag(PARAMETER, 0)):  # the value was never closed
+            is_new = tag[0] != key and tag[0] not in self._given
+            return is_new and Parameter.of(self._tool.parameters or {}, tag[0]).declared
+        at = 0
+        for _ in range(_MOST_STRAY_TAGS):
+            tag = yield from scanner.closing_tag(at)
+            if not tag or not (tag[0].startswith(_CALL_TAGS) if at else tag[0] in ("parameter", key)):
+                break
+            at = yield from scanner.after_space(tag[1])
+            if (
+                (yield from scanner.named_tag(PARAMETER, at))
+                or (yield from self._ends_function(at))
+                or (yield from scanner.after_control(END_TOOL_CALL, at))
+                or (tag[0] != key and (yield from scanner.ends_at(at)))
+            ):
+                return True
+        return False
 
     def _ends_function(self, at: int) -> Waiting[bool]:
         """Whether `</function>` stands at `at` as markup, and not in the middle of a line of code."""
@@ -139,22 +253,24 @@ class CallReader:
         return at > 0 and (yield from scanner.ends_at(at))
 
 
-class _Value:
-    """Writes one value as JSON: a string as it arrives, and any other type once it is whole."""
+class _StreamedString:
+    """Writes a JSON string, but for its closing quote, as its text arrives."""
 
-    def __init__(self, types: set[str], emit: Callable[[Delta], None]) -> None:
-        self._types = types
+    def __init__(self, emit: Callable[[Delta], None]) -> None:
         self._emit = emit
-        self._streams = types == {"string"}
-        self._held = ""  # of a string, at most a newline: the one before the closing tag is layout
-        if self._streams:
-            emit(Arguments('"'))
+        self._held = ""  # at most a newline: the one before the closing tag is layout
+        emit(Arguments('"'))
 
     def add(self, text: str) -> None:
         self._held += text
-        if self._streams and (ready := self._held.removesuffix("\n")):
+        if ready := self._held.removesuffix("\n"):
             self._held = self._held[len(ready) :]
             self._emit(Arguments(json.dumps(ready, ensure_ascii=False)[1:-1]))
 
-    def close(self) -> None:
-        self._emit(Arguments('"' if self._streams else to_json(self._held.removesuffix("\n"), self._types)))
+
+def _parsed_object(text: str) -> JsonObject | None:
+    try:
+        value = load_json(text.encode(errors="replace"), strict=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

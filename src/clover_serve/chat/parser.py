@@ -8,9 +8,11 @@ from clover_serve.chat.conversation import Tool
 from clover_serve.chat.deltas import CallEnd, Content, Delta, Reasoning
 from clover_serve.chat.filters import StopStrings, TrailingSpace
 from clover_serve.chat.scanner import Scanner, Waiting
-from clover_serve.chat.tokenizer import END_THINK, TOOL_CALL
+from clover_serve.chat.tokenizer import END_THINK, THINK, TOOL_CALL
 
 Ending = Literal["stop", "length", "tool_calls"]
+
+ANSWER_GAP = "\n\n"  # between `</think>` and the answer
 
 
 class OutputParser(Protocol):
@@ -49,7 +51,10 @@ class PlainParser:
 
 
 class ChatParser:
-    """The parser of an assistant's turn. Reasoning and content lose the whitespace around them, as in templates."""
+    """The parser of an assistant's turn.
+
+    Reasoning and content lose the whitespace around them, as in templates, but for the answer's first indentation.
+    """
 
     def __init__(
         self,
@@ -60,6 +65,7 @@ class ChatParser:
         max_calls: int | None = None,
         constrained: bool = False,  # a grammar shapes the reply, so there is nothing to repair
         prefilled: bool = False,  # the answer began in the prompt, so its first space counts
+        verbatim: bool = False,  # a grammar of text shapes the answer, so all its spaces and tags count
     ) -> None:
         self.ending: Ending | None = None
         self._tools = tools
@@ -70,7 +76,9 @@ class ChatParser:
         self._constrained = constrained
         self._call_count = 0
         self.stops = StopStrings(stop)
-        self._has_content = prefilled
+        self._verbatim = verbatim
+        self._has_content = prefilled or verbatim
+        self._indent: str | None = ""  # the answer's first line so far. None on a line that began with a tag
         self._reasoning_space, self._content_space = TrailingSpace(), TrailingSpace()
         self._on_cut: Callable[[str], None] | None = None  # where undecided text goes if nothing follows it
         self._parser = self._read(thinking)
@@ -93,12 +101,24 @@ class ChatParser:
         return self._drain()
 
     def _read(self, thinking: bool) -> Waiting[None]:
+        scanner = self._scanner
+        self._on_cut = self._add_cut_reasoning if thinking else self._add_cut_content
+        # The model may open the block itself, whether or not the prompt has.
+        if thinking or not self._has_content:
+            end = yield from scanner.after_control(THINK, (yield from scanner.after_space(0)))
+            scanner.take(end)
+            thinking = thinking or end > 0
         if thinking:
+            self._indent = None
             yield from self._read_reasoning()
+            self._on_cut = None
+            if self._verbatim:
+                scanner.take((yield from scanner.after(ANSWER_GAP, 0)))
         yield from self._read_answer()
 
     def _read_reasoning(self) -> Waiting[None]:
         scanner = self._scanner
+        self._on_cut = None
         yield from scanner.take_space()
         self._on_cut = self._add_reasoning
         while (yield from scanner.take_until_tag(self._add_reasoning)):
@@ -132,8 +152,8 @@ class ChatParser:
                 self._add_content(scanner.take(1))
                 continue
             self._write_content(self.stops.flush())
-            self._on_cut = None
-            yield from self._calls.read(*opening)
+            self._on_cut = self._indent = None
+            yield from self._calls.read(opening)
             self._call_count += 1
             if self._call_count == self._max_calls and not self._calls.inside:
                 self._end()
@@ -145,21 +165,33 @@ class ChatParser:
         if text := self._reasoning_space.add(text):
             self._deltas.append(Reasoning(text))
 
+    def _add_cut_reasoning(self, text: str) -> None:
+        self._add_reasoning(text.lstrip())
+
     def _add_content(self, text: str) -> None:
         # The layout before the answer goes first, so that a stop string such as "\n" cannot match it.
         if not self._has_content:
-            text = text.lstrip()
+            text = self._after_blank_lines(text)
             self._has_content = bool(text)
         self._write_content(self.stops.add(text))
         if self.stops.matched:
             self._end()
+
+    def _after_blank_lines(self, text: str) -> str:
+        visible = text.lstrip()
+        _, line_break, space = text[: len(text) - len(visible)].rpartition("\n")
+        if line_break:
+            self._indent = space
+        elif self._indent is not None:
+            self._indent += space
+        return (self._indent or "") + visible if visible else ""
 
     def _add_cut_content(self, text: str) -> None:
         if not text.startswith(TOOL_CALL):  # a call that was cut before its name
             self._add_content(text)
 
     def _write_content(self, text: str) -> None:
-        if text := self._content_space.add(text):
+        if text := text if self._verbatim else self._content_space.add(text):
             self._deltas.append(Content(text))
 
     def _end(self, ending: Ending | None = None) -> None:

@@ -84,6 +84,29 @@ class Scanner:
                 return (name, end + 1) if name and self.text[end] == ">" else None
         return None
 
+    def closing_tag(self, at: int) -> Waiting[tuple[str, int] | None]:
+        """The name in a tag such as `</NAME>` at `at`, and the offset after the tag."""
+        return (yield from self.named_tag("</", at))
+
+    def after_object(self, at: int) -> Waiting[int]:
+        """The offset after the JSON object that opens at `at`, as far as its brackets tell, else 0."""
+        if not (yield from self.after("{", at)):
+            return 0
+        depth, quoted = 0, False
+        while True:
+            while at >= len(self.text):
+                if self.ended:
+                    return 0
+                yield
+            character = self.text[at]
+            at += 2 if character == "\\" else 1
+            if character == '"':
+                quoted = not quoted
+            elif not quoted:
+                depth += (character == "{") - (character == "}")
+                if character == "<" or not depth:
+                    return 0 if depth else at
+
     def find_control(self, control: str) -> Waiting[int]:
         """The offset of the first `control` token, or of the end if there is none."""
         searched = 0

@@ -3,67 +3,81 @@
 import ast
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.schemas import branches, listed
-
-_TYPE_NAMES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
+from clover_serve.chat.probes import derives, json_grammar
+from clover_serve.chat.schemas import TYPE_NAMES, branches, listed
+from clover_serve.chat.simplify import standalone
 
 
-def parameter_types(parameters: JsonObject, key: str) -> set[str]:
-    """The JSON types that a tool's schema allows for one parameter. Empty if it does not say."""
-    declarations = [
-        properties[key]
-        for schema in branches([parameters], parameters)
-        if isinstance(properties := schema.get("properties"), dict) and key in properties
-    ]
-    return declared_types(declarations or [parameters.get("additionalProperties")], parameters)
+@dataclass(frozen=True)
+class Parameter:
+    """What a tool's schema says of one parameter."""
+
+    types: frozenset[str]  # the JSON types that it allows. Empty if it does not say
+    constants: list[Any]  # the values that it lists
+    required: bool
+    declared: bool
+
+    @classmethod
+    def of(cls, parameters: JsonObject, key: str) -> "Parameter":
+        parts = branches([parameters], parameters)
+        declarations = [
+            properties[key]
+            for part in parts
+            if isinstance(properties := part.get("properties"), dict) and key in properties
+        ]
+        types: set[str] = set()
+        constants: list[Any] = []
+        for schema in branches(declarations or [parameters.get("additionalProperties")], parameters):
+            named = schema.get("type")
+            types.update(name for name in listed(named) or [named] if name in TYPE_NAMES.values())
+            constants += [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+            if schema.get("nullable") is True:
+                types.add("null")
+        types.update(TYPE_NAMES[type(constant)] for constant in constants)
+        required = any(key in listed(part.get("required")) for part in parts)
+        return cls(frozenset(types), constants, required, bool(declarations))
+
+    @property
+    def may_be_text(self) -> bool:
+        return not self.types or "string" in self.types
 
 
-def declared_types(schemas: list[Any], root: JsonObject) -> set[str]:
-    types: set[str] = set()
-    for schema in branches(schemas, root):
-        named = schema.get("type")
-        types.update(name for name in listed(named) or [named] if name in _TYPE_NAMES.values())
-        constants = [schema["const"]] if "const" in schema else listed(schema.get("enum"))
-        types.update(_TYPE_NAMES[type(constant)] for constant in constants)
-        if schema.get("nullable") is True:
-            types.add("null")
-    return types
-
-
-def to_json(text: str, types: set[str]) -> str:
-    """`text` as a JSON value of one of `types`. Text that is no such value stays a string."""
+def to_json(text: str, parameter: Parameter) -> str:
+    """`text` as a JSON value of one of the parameter's types. Text that is no such value stays a string."""
+    types = parameter.types
+    if text == "None" and "null" in types and text not in parameter.constants:
+        return "null"  # as Qwen3.5's template wrote it
     readers: list[Callable[[str], Any]] = [_read_json]
-    if types and "string" not in types:
+    if not parameter.may_be_text:
         readers.append(ast.literal_eval)  # True, None and ['a'] have only one meaning here
     for read in readers:
         try:
             value = read(text.strip())
             if isinstance(value, float) and value.is_integer() and "integer" in types:
                 value = int(value)
-            if _fits(value, types):
+            if _has_type(value, types):
                 return json.dumps(value, ensure_ascii=False, allow_nan=False)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
             continue
     return json.dumps(text, ensure_ascii=False)
 
 
+def fits(parameters: JsonObject, key: str, value: str) -> bool:
+    """Whether a parameter may have this JSON value, by the schema that `ParameterRules.enforced` gave its tool."""
+    schema = parameters["properties"].get(key, parameters["additionalProperties"])
+    return derives(json_grammar(standalone(schema, parameters)), value)
+
+
 def _read_json(text: str) -> Any:
     return json.loads(text, strict=False)  # a real line break inside a string is that line break
 
 
-def _fits(value: Any, types: set[str]) -> bool:
-    name = _TYPE_NAMES.get(type(value))
+def _has_type(value: Any, types: frozenset[str]) -> bool:
+    name = TYPE_NAMES.get(type(value))
     if name in (None, "string"):  # the model writes strings without quotes, so any quotes are data
         return False
     return not types or name in types or (name == "integer" and "number" in types)

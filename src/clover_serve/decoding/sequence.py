@@ -12,7 +12,7 @@ from clover_serve.model.segment import ALL_ROWS, ForwardOutput, Kind, Segment
 from clover_serve.model.state import DrafterState, RestorePoint, int32
 from clover_serve.model.target import Target
 from .output import LogprobArrays, PendingCycle, SequenceOutput, to_list
-from .sampling.constraints import Allowed, LogitConstraints
+from .sampling.constraints import MASK_SECONDS, Allowed, LogitConstraints
 from .sampling.controls import SamplingMetadata, after_first, floats, forgotten, penalizes_twice
 from .sampling.phases import PhaseTracker
 from .sampling.sampler import Acceptance, Chain, Rule, Sampler
@@ -149,6 +149,9 @@ class Sequence:
 
     def accept(self, rule: Rule, output: ForwardOutput, chain: Chain, position: mx.array) -> Acceptance:
         allowed = self._allowed(output, chain)
+        if allowed is not None and (unmasked := chain.tokens.size - len(allowed)):
+            chain = chain._replace(live=mx.minimum(chain.live, len(allowed)))
+            allowed = np.pad(allowed, [(0, unmasked), (0, 0)], constant_values=True)
         self.follow_phase()
         if (end := self.phases.penalties_return) is not None:
             chain = chain._replace(live=mx.minimum(chain.live, end - len(self.reply.tokens)))
@@ -164,7 +167,7 @@ class Sequence:
         reply.collect()
         drafts = to_list(chain.tokens)[1:]
         mx.async_eval(output.logits)
-        return self.constraints.allowed(reply.tokens, drafts)
+        return self.constraints.allowed(reply.tokens, drafts, MASK_SECONDS)
 
     def advance(
         self, output: ForwardOutput, chain: Chain, acceptance: Acceptance, also: object = None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 import mlx.core as mx
+from llguidance import LLMatcher
 
 from clover_serve.core import EngineInfo, EngineOptions, EngineStats, Request
 from clover_serve.decoding.modes import Modes
@@ -64,6 +65,11 @@ class Engine:
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats if self._scheduler else EngineStats()
         return replace(stats, queued=stats.queued + self._inbox.qsize())
+
+    def compile(self, grammar: str) -> LLMatcher | None:
+        """On the caller's thread, so that no stream waits. Raises RequestError. None if `submit` would refuse."""
+        modes = self._modes
+        return modes.grammars.compile(grammar) if modes else None
 
     def submit(self, request: Request, listener: Listener) -> Job:
         """Raises RequestError or UnavailableError. The listener runs on the engine's thread, and must be quick."""
@@ -128,6 +134,7 @@ class Engine:
             )
         modes, plan = startup.load(checkpoint, self.options, room)
         images = tower.rules(self.options.image_tokens, plan.context) if tower else None
+        modes.grammars.load()
         startup.warm_up(modes)
         self._tower = encoder.identity if encoder else b""
         scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), encoder)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from llguidance import LLMatcher
+
 from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.images import ImageDecoder
 from clover_serve.chat.recall import ToolRecall
@@ -13,6 +15,8 @@ from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request
 from clover_serve.util.errors import RequestError
+
+MAX_WARNINGS = 1024
 
 
 class Cancellable(Protocol):
@@ -32,6 +36,8 @@ class EngineClient(Protocol):
 
     @property
     def stats(self) -> EngineStats: ...
+
+    def compile(self, grammar: str) -> LLMatcher | None: ...
 
     def submit(self, request: Request, listener: Callable[[Event], None]) -> Cancellable: ...
 
@@ -54,6 +60,8 @@ class LoadedModel:
 
     def warn_once(self, log: logging.Logger, message: str) -> None:
         if message not in self.warned:
+            if len(self.warned) >= MAX_WARNINGS:  # a client chooses the words of some
+                self.warned.clear()
             self.warned.add(message)
             log.warning("%s", message)
 

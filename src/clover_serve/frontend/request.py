@@ -8,8 +8,8 @@ from functools import partial
 
 from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation
-from clover_serve.chat.formats import OutputFormat
-from clover_serve.chat.grammar import reply_grammar
+from clover_serve.chat.formats import JsonFormat, OutputFormat, TextFormat
+from clover_serve.chat.grammar import enforceable, reply_grammar
 from clover_serve.chat.parser import ChatParser, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
@@ -45,12 +45,15 @@ class GenerationRequest:
 def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
     """For each choice, the engine's request and the parser for its reply. Too slow for the event loop."""
     loaded.check_ids([token for token, _ in asked.sampling.logit_bias], "logit_bias")
+    asked = replace(asked, output_format=enforceable(asked.output_format, partial(loaded.warn_once, log)))
     if isinstance(asked.prompt, Conversation):
         request, parser = _chat(asked, asked.prompt, loaded)
     else:
         request, parser = _completion(asked, asked.prompt, loaded)
-    if request.grammar and asked.sampling.ignore_eos:
-        raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
+    if request.grammar:
+        if asked.sampling.ignore_eos and not isinstance(asked.output_format, TextFormat):
+            raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
+        request = replace(request, matcher=loaded.engine.compile(request.grammar))
     if controls_of(asked, loaded) == "agent":
         ids = map(loaded.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
         thinking = not request.thinking_off and loaded.tokenizer.last_thinking_tag(request.prompt) == THINK
@@ -72,7 +75,10 @@ def _completion(
     tokens = tuple(loaded.encode(prompt) if isinstance(prompt, str) else prompt)
     grammar = None
     if asked.output_format is not None:
-        grammar = reply_grammar(loaded.tokenizer, thinking=False, output_format=asked.output_format)
+        warn = partial(loaded.warn_once, log)
+        grammar = reply_grammar(
+            loaded.tokenizer, warn, thinking=False, output_format=asked.output_format
+        ).text
     thinking_off = loaded.tokenizer.last_thinking_tag(tokens) == END_THINK
     request = Request(tokens, asked.sampling, thinking_off=thinking_off, grammar=grammar)
     return request, partial(PlainParser, asked.stop)
@@ -91,11 +97,12 @@ def _chat(
     narrowed = tools and (choice.names is not None or any(tool.strict for tool in tools))
     must_call = choice.mode == "required"
     if must_call or narrowed or asked.output_format is not None:
-        if conversation.prefill and asked.output_format is not None:
+        if conversation.prefill and isinstance(asked.output_format, JsonFormat):
             message = "A reply that must fit a schema cannot be prefilled; end on a user message."
             raise RequestError(message, param="messages")
-        grammar = reply_grammar(
+        grammar, tools = reply_grammar(
             tokenizer,
+            partial(loaded.warn_once, log),
             thinking=prompt.thinking,
             output_format=asked.output_format,
             tools=tools,
@@ -128,6 +135,7 @@ def _chat(
         max_calls=None if choice.parallel else 1,
         constrained=grammar is not None,
         prefilled=bool(conversation.prefill),
+        verbatim=isinstance(asked.output_format, TextFormat) and not must_call,
     )
 
 

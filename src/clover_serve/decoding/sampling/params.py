@@ -5,6 +5,8 @@ import secrets
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+from llguidance import LLMatcher
+
 from clover_serve.core import ImageSpan, ReplyTags, Request, SamplingParams, ThinkingBudget
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import RequestError, too_long
@@ -105,6 +107,7 @@ class ResolvedParams(SamplingParams):
     prompt: tuple[int, ...]
     images: tuple[ImageSpan, ...]
     grammar: str | None
+    matcher: LLMatcher | None
     tags: ReplyTags | None
     thinking_budget: ThinkingBudget | None
     stop_ids: frozenset[int]
@@ -145,6 +148,7 @@ class ResolvedParams(SamplingParams):
             prompt=request.prompt,
             images=request.images,
             grammar=request.grammar,
+            matcher=request.matcher,
             tags=tags,
             thinking_budget=budget,
             stop_ids=frozenset() if asked.ignore_eos else defaults.stop_ids,
