@@ -193,6 +193,14 @@ def test_arguments_in_json_may_hold_tags_and_brackets(body):
     assert result["content"] is None
 
 
+@pytest.mark.parametrize(
+    "body",
+    ['<function=write>\n<parameter=x>\n["\\ude00"]\n</parameter>', '{"name": "write", "x": ["\\ude00"]}'],
+)
+def test_an_escape_for_half_a_character_does_not_reach_the_client(body):
+    assert answer(f"<tool_call>\n{body}")[0]["tool_calls"][0]["arguments"] == {"x": ["?"]}
+
+
 def test_a_limit_of_one_call_ends_the_reply_after_it():
     result, unfinished = answer(write_call("a") + "\n" + write_call("b"), max_calls=1)
     assert (result["finish_reason"], len(result["tool_calls"]), unfinished) == ("tool_calls", 1, [])

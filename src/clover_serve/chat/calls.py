@@ -24,7 +24,7 @@ from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Delta
 from clover_serve.chat.limits import load_json
 from clover_serve.chat.scanner import Scanner, Waiting
 from clover_serve.chat.tokenizer import END_TOOL_CALL, TOOL_CALL
-from clover_serve.chat.values import Parameter, fits, to_json
+from clover_serve.chat.values import Parameter, dumped, fits, to_json
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
@@ -88,7 +88,7 @@ class CallReader:
             self._scanner.take(end)
         for key, value in (arguments or {}).items():
             self._write_key(key)
-            self._emit(Arguments(json.dumps(value, ensure_ascii=False)))
+            self._emit(Arguments(dumped(value)))
         if arguments is not None or (yield from self._read_parameters()):
             self.inside = False
             self._emit(Arguments("}"))
@@ -173,7 +173,7 @@ class CallReader:
         return True
 
     def _write_key(self, key: str) -> None:
-        self._emit(Arguments(f"{', ' if self._given else ''}{json.dumps(key, ensure_ascii=False)}: "))
+        self._emit(Arguments(f"{', ' if self._given else ''}{dumped(key)}: "))
         self._given.add(key)
 
     def _read_exact(self, sink: Callable[[str], None]) -> Waiting[bool]:

@@ -60,10 +60,15 @@ def to_json(text: str, parameter: Parameter) -> str:
             if isinstance(value, float) and value.is_integer() and "integer" in types:
                 value = int(value)
             if _has_type(value, types):
-                return json.dumps(value, ensure_ascii=False, allow_nan=False)
+                return dumped(value)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
             continue
     return json.dumps(text, ensure_ascii=False)
+
+
+def dumped(value: Any) -> str:
+    """JSON that UTF-8 can carry. An escape that the model wrote may have stood for half a character."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace").decode()
 
 
 def fits(parameters: JsonObject, key: str, value: str) -> bool:
