@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -348,6 +349,12 @@ def test_a_strict_parameter_is_not_taken_for_a_string_because_one_of_its_cases_i
     schema = {"properties": {"a": {"if": {"type": "string"}, "then": {"pattern": "^a"}}}}
     tools = built(tools=[Tool("f", None, schema, strict=True)]).tools
     assert read(TOKENIZER.encode(call("f", a=5)), False, tools)["tool_calls"][0]["arguments"] == {"a": 5}
+
+
+def test_a_strict_parameter_with_a_number_beyond_a_double_keeps_its_type():
+    tools = built(tools=[Tool("f", None, {"properties": {"a": {"type": "array"}}}, strict=True)]).tools
+    [made] = read(TOKENIZER.encode(call("f", a="[-7e6010]")), False, tools)["tool_calls"]
+    assert made["arguments"] == {"a": [-sys.float_info.max]}
 
 
 def test_an_object_or_a_tool_may_have_hundreds_of_optional_properties():

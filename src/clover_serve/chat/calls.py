@@ -163,8 +163,8 @@ class CallReader:
             return False
         text = "".join(pieces).removesuffix("\n")
         if text.strip() or parameter.may_be_text or parameter.required or self._constrained:
-            value, schema = to_json(text, parameter), self._tool.parameters or {}
-            is_promised = self._constrained and self._tool.strict
+            is_promised, schema = self._constrained and self._tool.strict, self._tool.parameters or {}
+            value = to_json(text, parameter, saturate=is_promised)
             is_guess = is_promised and parameter.may_be_text and not value.startswith('"')
             if is_guess and not (fits(schema, key, value) or fits(schema, key, text.strip())):
                 value = json.dumps(text, ensure_ascii=False)  # the grammar let it pass as a string

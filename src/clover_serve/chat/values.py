@@ -2,8 +2,10 @@
 
 import ast
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from clover_serve.chat.conversation import JsonObject
@@ -46,12 +48,15 @@ class Parameter:
         return not self.types or "string" in self.types
 
 
-def to_json(text: str, parameter: Parameter) -> str:
-    """`text` as a JSON value of one of the parameter's types. Text that is no such value stays a string."""
+def to_json(text: str, parameter: Parameter, *, saturate: bool = False) -> str:
+    """`text` as a JSON value of one of the parameter's types. Text that is no such value stays a string.
+
+    `saturate`: a number beyond a double's range, which a grammar allows, becomes the largest double.
+    """
     types = parameter.types
     if text == "None" and "null" in types and text not in parameter.constants:
         return "null"  # as Qwen3.5's template wrote it
-    readers: list[Callable[[str], Any]] = [_read_json]
+    readers: list[Callable[[str], Any]] = [partial(_read_json, parse_float=_saturated if saturate else float)]
     if not parameter.may_be_text:
         readers.append(ast.literal_eval)  # True, None and ['a'] have only one meaning here
     for read in readers:
@@ -77,8 +82,13 @@ def fits(parameters: JsonObject, key: str, value: str) -> bool:
     return derives(json_grammar(standalone(schema, parameters)), value)
 
 
-def _read_json(text: str) -> Any:
-    return json.loads(text, strict=False)  # a real line break inside a string is that line break
+def _read_json(text: str, parse_float: Callable[[str], float]) -> Any:
+    """A real line break inside a string is that line break."""
+    return json.loads(text, strict=False, parse_float=parse_float)
+
+
+def _saturated(text: str) -> float:
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))
 
 
 def _has_type(value: Any, types: frozenset[str]) -> bool:
