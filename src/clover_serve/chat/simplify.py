@@ -5,66 +5,32 @@ loosened: it is left out, or in a strict schema refused. In the result, `type` i
 and every `$ref` points into the root's `$defs`.
 """
 
-import time
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
-from itertools import combinations
 from typing import Any
 
+from clover_serve.chat.conditions import CONDITIONS, DEPENDENCIES, NO_GRAMMAR, ConditionRewriter, demand
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.limits import MAX_GRAMMAR_SECONDS, MAX_ITEMS, MAX_PROPERTIES, MAX_SCHEMA_DEPTH
-from clover_serve.chat.logic import KEYWORDS_OF, KIND_OF, KINDS, SchemaLogic, UndecidedError, any_of, kinds_of
+from clover_serve.chat.leniency import INEXACT, Leniency
+from clover_serve.chat.limits import MAX_ITEMS, MAX_PROPERTIES, MAX_SCHEMA_DEPTH
+from clover_serve.chat.logic import KEYWORDS_OF, KIND_OF, KINDS
 from clover_serve.chat.probes import compile_error, json_grammar, walk_error
 from clover_serve.chat.schemas import (
     COMBINATORS,
     References,
     Schema,
     SchemaError,
-    TooComplexError,
     UnsatisfiableError,
     listed,
     objects,
 )
 
-INEXACT = "x-inexact"
-"""Marks a part that allows more than the client's did, and so must not be negated. llguidance ignores it."""
-
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_CONDITIONS = ("oneOf", "not", "if", *_DEPENDENCIES)
-_GENERAL = ("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "anyOf", "allOf", *_CONDITIONS)
+_GENERAL = ("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "anyOf", "allOf", *CONDITIONS)
 _NO_LIMIT = 10**7  # no reply has this many characters, items or properties
 _LARGEST_NUMBER = 2**53 - 1
-_MAX_CASES = 64  # that the conditions of one part may multiply to
 _MALFORMED = "its value is malformed"
-_NO_GRAMMAR = "a grammar cannot express it"
-_TANGLED = "its cases cannot be told apart, or are too many"
 _CUT_DEPTHS = (8, 4, 2, 1, 0)
-
-
-def grammar_deadline() -> float:
-    return time.thread_time() + MAX_GRAMMAR_SECONDS
-
-
-@dataclass
-class Leniency:
-    """What becomes of the keywords of one schema that cannot be enforced, and how long trying may take."""
-
-    strict: bool
-    deadline: float = field(default_factory=grammar_deadline)
-    loosened: list[str] = field(default_factory=list)  # each keyword, with its place and the cause
-
-    def loosen(self, keyword: str, path: str, cause: str) -> None:
-        """Raises SchemaError if the schema is strict."""
-        if self.strict:
-            raise SchemaError(f"{keyword} at {path:.200}: {cause}")
-        self.loosened.append(f"{keyword} at {path:.200} ({cause})")
-
-    def check_time(self) -> None:
-        if time.thread_time() > self.deadline:
-            raise TooComplexError(f"the request's grammar takes over {MAX_GRAMMAR_SECONDS} s to write")
 
 
 def simplified(root: JsonObject, leniency: Leniency) -> JsonObject:
@@ -116,7 +82,6 @@ class _Simplifier:
         self._undefined: deque[tuple[str, JsonObject, str, int]] = deque()
         self._definitions: dict[str, Schema] = {}
         self._unfinished: list[tuple[JsonObject, str]] = []  # the parts that the second pass rewrites
-        self._logic = SchemaLogic(self._definitions)
         self._errors: dict[str, str | None] = {}  # by grammar
 
     def run(self) -> JsonObject:
@@ -124,19 +89,10 @@ class _Simplifier:
         while self._undefined:
             name, target, path, depth = self._undefined.popleft()
             self._definitions[name] = self._copy(target, path, depth)
+        conditions = ConditionRewriter(self._definitions, self._leniency, self._skipped)
         for part, path in self._unfinished:
-            self._rewrite_names(part, path)
-            self._rewrite_conditions(part, path)
+            conditions.rewrite(part, path)
         return {"allOf": [schema], "$defs": self._definitions}
-
-    def _loosen(self, part: JsonObject, keyword: str, path: str, cause: str) -> None:
-        self._leniency.loosen(keyword, path, cause)
-        part.pop(keyword, None)
-        part[INEXACT] = True
-        if keyword in ("properties", "patternProperties"):  # or what they name would count as additional
-            part.pop("additionalProperties", None)
-        elif keyword == "prefixItems":
-            part.pop("items", None)
 
     def _copy(self, sent: Any, path: str, depth: int) -> Schema:
         if isinstance(sent, bool):
@@ -144,7 +100,7 @@ class _Simplifier:
         self._leniency.check_time()
         part: JsonObject = {}
         if not isinstance(sent, dict):
-            self._loosen(part, "the schema", path, "it is not an object")
+            self._leniency.drop(part, "the schema", path, "it is not an object")
             return part
         if self._max_depth is not None and depth > self._max_depth:
             return {INEXACT: True}
@@ -158,10 +114,10 @@ class _Simplifier:
             except _KeywordError as error:
                 failures[keyword] = str(error)
         for keyword, cause in failures.items():
-            self._loosen(part, keyword, path, cause)
+            self._leniency.drop(part, keyword, path, cause)
         self._try_scalars(part, path)
         self._try_object(part, path)
-        if not part.keys().isdisjoint((*_CONDITIONS, "propertyNames")):
+        if not part.keys().isdisjoint((*CONDITIONS, "propertyNames")):
             self._unfinished.append((part, path))
         return part or True
 
@@ -179,7 +135,7 @@ class _Simplifier:
             case "enum", list():
                 part[keyword] = value
             case "const", _:
-                _demand(part, {"enum": [value]})
+                demand(part, {"enum": [value]})
             case "$ref", _:
                 self._copy_reference(part, sent, depth)
             case "allOf" | "anyOf" | "oneOf" | "prefixItems", list() if value or keyword == "prefixItems":
@@ -218,9 +174,9 @@ class _Simplifier:
             case _, int() | float() if keyword[:3] in ("min", "max") and value >= 0 and value == int(value):
                 self._copy_count(part, keyword, int(value))
             case "uniqueItems" | "contains" | "unevaluatedItems" | "unevaluatedProperties", _:
-                raise _KeywordError(_NO_GRAMMAR)
+                raise _KeywordError(NO_GRAMMAR)
             case "$dynamicRef" | "$recursiveRef", _:
-                raise _KeywordError(_NO_GRAMMAR)
+                raise _KeywordError(NO_GRAMMAR)
             case _:
                 raise _KeywordError(_MALFORMED)
 
@@ -238,7 +194,7 @@ class _Simplifier:
         if (target := self._references.target(sent)) is None:
             raise _KeywordError(f"{sent['$ref']!r:.100} does not point to a part of this schema")
         if isinstance(target, bool):
-            _demand(part, target)
+            demand(part, target)
             return
         # Under a limit of depth, a target is copied for each depth that it is met at, which also unrolls recursion.
         key = id(target), 0 if self._max_depth is None else depth
@@ -266,21 +222,21 @@ class _Simplifier:
                 if part[bound] > _LARGEST_NUMBER if "ax" in bound else part[bound] < -_LARGEST_NUMBER:
                     part[bound], part[INEXACT] = _LARGEST_NUMBER * (1 if "ax" in bound else -1), True
         if "pattern" in part and (cause := self._error({"type": "string", "pattern": part["pattern"]}, True)):
-            self._loosen(part, "pattern", path, cause)
+            self._leniency.drop(part, "pattern", path, cause)
         for kind, keywords in (
             ("number", KEYWORDS_OF["number"][::-1]),
             ("string", ("format", "maxLength", "minLength")),
         ):
             for keyword in keywords:
                 if keyword in part and (cause := error(kind)):
-                    self._loosen(part, keyword, path, cause)
+                    self._leniency.drop(part, keyword, path, cause)
 
     def _try_object(self, part: JsonObject, path: str) -> None:
         if patterns := list(part.get("patternProperties", ())):
             causes = [self._error({"type": "string", "pattern": pattern}, True) for pattern in patterns]
             causes.append(self._error({"patternProperties": dict.fromkeys(patterns, True)}))
             if cause := next(filter(None, causes), None):
-                self._loosen(part, "patternProperties", path, cause)
+                self._leniency.drop(part, "patternProperties", path, cause)
         named = part.get("properties", {})
         is_closed = part.get("additionalProperties") is False and "patternProperties" not in part
         if part.get("minProperties", _NO_LIMIT) <= len(part.get("required", ())):
@@ -300,105 +256,7 @@ class _Simplifier:
             if may_close and not self._error(outline | {"additionalProperties": False}):
                 part["additionalProperties"], part[INEXACT], is_closed = False, True, True
                 continue
-            self._loosen(part, keyword, path, "optional properties cannot be counted")
-
-    def _rewrite_names(self, part: JsonObject, path: str) -> None:
-        """`propertyNames` becomes the properties that it lists, or a pattern for them."""
-        if "propertyNames" not in part:
-            return None
-        rules = self._logic.conjuncts([part.pop("propertyNames")])
-        limits = [
-            (key, value) for rule in rules for key, value in rule.items() if key not in ("$ref", "allOf")
-        ]
-        limits = [(key, value) for key, value in limits if key != "type" or "string" not in value]
-        found = {key: value for key, value in limits if key != INEXACT}
-        if len(found) < len(limits):
-            part[INEXACT] = True
-        names: JsonObject
-        if len(found) < sum(key != INEXACT for key, _ in limits):
-            return self._loosen(part, "propertyNames", path, _NO_GRAMMAR)
-        if not found:
-            return None
-        if found.keys() == {"enum"}:
-            names = {"properties": {name: True for name in found["enum"] if isinstance(name, str)}}
-        elif found.keys() == {"pattern"}:
-            names = {"patternProperties": {found["pattern"]: True}}
-        elif found.keys() <= {"minLength", "maxLength"}:
-            pattern = rf"^[\s\S]{{{found.get('minLength', 0)},{found.get('maxLength', '')}}}$"
-            names = {"patternProperties": {pattern: True}}
-        else:
-            return self._loosen(part, "propertyNames", path, _NO_GRAMMAR)
-        return _demand(part, names | {"additionalProperties": False})
-
-    def _rewrite_conditions(self, part: JsonObject, path: str) -> None:
-        """Each condition becomes a choice among cases. llguidance multiplies them out, so they are counted."""
-        total = 1
-        for keyword in _CONDITIONS:
-            if keyword not in part:
-                continue
-            value = part.pop(keyword)
-            try:
-                if keyword in self._skipped:
-                    raise UndecidedError
-                demands = list(self._cases(keyword, value, part))
-                for demand in demands if keyword != "oneOf" else ():
-                    if (total := total * _count_cases(demand)) > _MAX_CASES:
-                        raise UndecidedError
-            except UndecidedError:
-                self._loosen(part, keyword, path, self._skipped.get(keyword, _TANGLED))
-                demands = [any_of(value)] if keyword == "oneOf" else []
-            for demand in demands:
-                _demand(part, demand)
-
-    def _cases(self, keyword: str, value: Any, part: JsonObject) -> Iterator[Schema]:
-        if keyword == "oneOf":
-            yield self._exclusive(value, part)
-        elif keyword == "not":
-            if not self._logic.contradict([part, value]):
-                yield self._logic.negation(value)
-        elif keyword == "if":
-            condition, then, otherwise = value
-            yield any_of(
-                [{"allOf": [condition, then]}, {"allOf": [self._logic.negation(condition), otherwise]}]
-            )
-        else:
-            for key, then in value.items():
-                present = {"type": ["object"], "required": [key], "allOf": [then]}
-                yield any_of([{"properties": {key: False}}, present])
-
-    def _exclusive(self, options: list[Schema], part: JsonObject) -> Schema:
-        """`oneOf` as `anyOf`: each option also excludes those that it may overlap. Raises UndecidedError."""
-        exclusions: list[list[Schema]] = [[] for _ in options]
-        for first, second in combinations(range(len(options)), 2):
-            self._leniency.check_time()
-            if self._logic.contradict([part, options[first], options[second]]):
-                continue
-            for own, other in ((first, second), (second, first)):
-                exclusions[own].append(self._exclusion(options[own], options[other], part))
-                if _count_cases({"allOf": exclusions[own]}) > _MAX_CASES:
-                    raise UndecidedError
-        return any_of(
-            [{"allOf": [own, *more]} if more else own for own, more in zip(options, exclusions, strict=True)]
-        )
-
-    def _exclusion(self, own: Schema, other: Schema, part: JsonObject) -> Schema:
-        """What keeps a value of `own` from fitting `other`.
-
-        Rather than refuse a strict schema, it bars a property that `other` requires and `own` does not even name.
-        """
-        try:
-            if _count_cases(opposite := self._logic.negation(other)) <= 8:
-                return opposite
-        except UndecidedError:
-            pass
-        ours = self._logic.conjuncts([own])
-        named = {key for rule in ours for key in (*rule.get("properties", ()), *rule.get("required", ()))}
-        named.update(part.get("required", ()))
-        required = [key for rule in self._logic.conjuncts([other]) for key in rule.get("required", ())]
-        foreign = [key for key in required if key not in named]
-        if not (self._leniency.strict and foreign and "object" in kinds_of(ours)):
-            raise UndecidedError
-        return {"type": ["object"], "properties": {foreign[0]: False}, INEXACT: True}
+            self._leniency.drop(part, keyword, path, "optional properties cannot be counted")
 
 
 class _KeywordError(Exception):
@@ -419,7 +277,7 @@ def _current_draft(sent: JsonObject) -> JsonObject:
         ("unevaluatedProperties", "additionalProperties"),
         ("unevaluatedItems", "items"),
     ):
-        is_alone = schema.keys().isdisjoint((*COMBINATORS, "$ref", "if", "contains", *_DEPENDENCIES))
+        is_alone = schema.keys().isdisjoint((*COMBINATORS, "$ref", "if", "contains", *DEPENDENCIES))
         if unevaluated in schema and (is_alone or rest in schema):
             schema.setdefault(rest, schema.pop(unevaluated))
     restricts_nothing = {
@@ -448,24 +306,10 @@ def _current_draft(sent: JsonObject) -> JsonObject:
     return {keyword: schema[keyword] for keyword in kept}
 
 
-def _demand(part: JsonObject, schema: Schema) -> None:
-    part.setdefault("allOf", []).append(schema)
-
-
-def _count_cases(schema: Schema) -> int:
-    """How many alternatives its combinators multiply out to."""
-    if isinstance(schema, bool):
-        return 1
-    count = sum(map(_count_cases, schema.get("anyOf", [True])))
-    for part in schema.get("allOf", ()):
-        count *= _count_cases(part)
-    return count
-
-
 def _blamed(error: str) -> tuple[str, ...]:
     if "min/maxProperties" in error:
         return "minProperties", "maxProperties"
-    return ("patternProperties",) if "patternProperty" in error else _CONDITIONS
+    return ("patternProperties",) if "patternProperty" in error else CONDITIONS
 
 
 def _used(schema: Schema) -> list[str]:
