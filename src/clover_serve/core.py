@@ -146,7 +146,7 @@ class SamplingParams:
     logprobs: int | None = field(default=None, metadata={"range": (0, MAX_LOGPROBS)})
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias)
 
-    seed: int | None = option("One seed gives one reply, whatever drafted it.")
+    seed: int | None = option("One seed gives one reply, whatever drafted it. -1: a random one.")
     temperature: float | None = option("0 is greedy.", 0, 100)
     top_k: int | None = option("Draw from this many of the likeliest tokens. 0 or -1: no limit.", -1)
     top_p: float | None = option("Draw from the likeliest tokens that hold this much probability.", 0, 1)

@@ -52,7 +52,7 @@ def test_an_engine_failure_reaches_the_client_as_an_error(server, stream):
 def test_the_server_answers_while_a_prompt_is_being_tokenized(server, monkeypatch):
     entered, release = threading.Event(), threading.Event()
 
-    def slow(_text):
+    def slow(_text, _context):
         entered.set()
         release.wait()
         return [1]

@@ -107,8 +107,10 @@ def test_brackets_in_a_string_count_towards_no_limit(server):
 
 
 def test_a_vast_prompt_is_refused_from_a_sample(server, monkeypatch):
-    monkeypatch.setattr(TOKENIZER, "encode_quoted", None)
+    read, encode = [], TOKENIZER._encode_quoted
+    monkeypatch.setattr(TOKENIZER, "_encode_quoted", lambda text: read.append(len(text)) or encode(text))
     response = server.http.post(CHAT, json={"messages": [{"role": "user", "content": "the bees " * 400_000}]})
+    assert 0 < sum(read) < 100_000
     assert response.json()["error"]["code"] == "context_length_exceeded"
     assert re.fullmatch(r"prompt is too long: \d+ tokens > 4096 maximum", response.json()["error"]["message"])
 

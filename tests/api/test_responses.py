@@ -1,5 +1,6 @@
 """The Responses protocol, through the official client."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -108,7 +109,7 @@ def test_a_custom_tool_takes_free_text(server, stream):
     assert "[input_image omitted]" in prompt_text(server)
 
 
-def test_a_cut_call_is_never_done(server):
+def test_a_cut_call_is_closed_as_incomplete_and_cannot_be_run(server):
     server.engine.say(f"</think>{CALL}\n{CALL[:44]}", finish="length")
     events = sent_events(
         server.http.post("/v1/responses", json={"input": "a", "tools": [FUNCTION], "stream": True})
@@ -116,9 +117,12 @@ def test_a_cut_call_is_never_done(server):
     kinds = [event["type"].removeprefix("response.") for event in events]
     assert (kinds.count("output_item.added"), kinds.count("output_item.done"), kinds[-1]) == (
         2,
-        1,
+        2,
         "incomplete",
     )
+    assert events[-2]["item"]["status"] == "incomplete"
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(events[-2]["item"]["arguments"])
     response = respond(server, tools=[FUNCTION])
     assert (response.incomplete_details.reason, len(response.output)) == ("max_output_tokens", 1)
 

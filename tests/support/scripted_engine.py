@@ -9,13 +9,14 @@ from clover_serve.api.app import create_app
 from clover_serve.api.server import HttpServer
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import EngineInfo, EngineStats, Logprobs, Timings, Tokens
+from clover_serve.core import EngineInfo, EngineStats, Logprobs, SamplingParams, Timings, Tokens
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.model import LoadedModel
 from tests.support.paths import CLOVER_MINI
 from tests.support.serving import Endpoint
 
 TOKENIZER = Tokenizer.load(CLOVER_MINI / "hf")
+DEFAULTS = SamplingParams(temperature=0.5, top_p=0.75, presence_penalty=0.25, frequency_penalty=0.0)
 STOP = 505
 NO_TOKEN = 600
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -51,6 +52,7 @@ def sent_events(response):
 class Job:
     def __init__(self, request, listener):
         self.request = request
+        self.sampling = request.sampling.with_defaults(DEFAULTS)
         self.listener = listener
         self.cancelled = threading.Event()
         self.cancel = self.cancelled.set

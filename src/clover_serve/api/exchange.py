@@ -143,7 +143,7 @@ class _Answer(fastapi.Response):
         await write(text, more=False)
 
 
-async def _read_body(http: fastapi.Request) -> bytes:
+async def _read_body(http: fastapi.Request) -> bytearray:
     too_large = f"The body is over {MAX_BODY_BYTES // 2**20} MiB; send less."
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
@@ -153,14 +153,16 @@ async def _read_body(http: fastapi.Request) -> bytes:
         body += part
         if len(body) > MAX_BODY_BYTES:
             raise fastapi.HTTPException(413, too_large)
-    return bytes(body)
+    return body
 
 
-def _parse(raw: bytes) -> JsonObject:
+def _parse(raw: bytearray) -> JsonObject:
+    """The body's object. It empties `raw`, which may be large."""
     try:
         body = load_json(raw)
     except ValueError as error:
         raise RequestError(f"The body {error}.") from error
+    raw.clear()
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")
     return body

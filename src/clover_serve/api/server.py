@@ -12,6 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from clover_serve.api.address import base_url
+from clover_serve.api.deadlines import TimedProtocol
 from clover_serve.util.errors import CloverError
 
 _GRACE_SECONDS = 2
@@ -28,6 +29,7 @@ class HttpServer:
             log_config=None,
             access_log=False,
             lifespan="off",
+            http=TimedProtocol,
             ws="none",  # the guards see only HTTP
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )

@@ -2,12 +2,19 @@
 
 import json
 import math
-from itertools import accumulate
+import re
+from codecs import BOM_UTF8
+from itertools import chain
 from typing import Any
+
+from clover_serve.util.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 100
 MAX_VALUES = 500_000  # parsed, a value of three bytes can take a hundred
+MAX_CHARACTERS = 4 * 2**20  # of a prompt: 16 for each token of the longest context
+MAX_COUNTED_TOKENS = 2**19  # a prompt is read no further than this, or twice the context if that is more
+LONG_PROMPT = 2**20  # characters. One that is longer is read no further than twice the context
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 2**10
 
@@ -24,28 +31,41 @@ MAX_ITEMS = 4096  # in a bound on an array's length. llguidance writes a rule fo
 MAX_PARAMETERS = 64  # that a tool requires. A rule's state has one bit for each
 MAX_RULES = 1000  # and groups, in a client's grammar. llguidance recurses through these too
 
-_CROWDED = f"holds more than {MAX_VALUES:,} values; send fewer"
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
-def load_json(raw: bytes, *, strict: bool = True) -> Any:
+def check_characters(count: int) -> None:
+    if count > MAX_CHARACTERS:  # in the wording that coding agents recognise
+        message = f"prompt is too long: {count} characters > {MAX_CHARACTERS} maximum"
+        raise RequestError(message, param="prompt", code="context_length_exceeded")
+
+
+def load_json(raw: bytes | bytearray, *, strict: bool = True) -> Any:
     """Parse UTF-8 JSON that is within the limits. A ValueError's message completes "The text ..."."""
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 4 * MAX_VALUES:
-        raise ValueError(_CROWDED)
-    structure = b"".join(unescaped.split(b'"')[::2])
-    brackets = structure.translate(None, _NOT_BRACKETS)
-    if structure.count(b",") + len(brackets) // 2 > MAX_VALUES:
-        raise ValueError(_CROWDED)
-    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > MAX_NESTING:
-        raise ValueError(f"is nested more than {MAX_NESTING} deep; flatten it")
+    _check_structure(raw)
     try:
         # Not utf-8-sig: that codec is read at its first use, and stays unknown if no file could be opened then.
-        text = raw.decode().removeprefix("\ufeff")
+        text = str(memoryview(raw)[len(BOM_UTF8) * raw.startswith(BOM_UTF8) :], "utf-8")
         return json.loads(text, strict=strict, parse_float=_finite, parse_constant=_finite)
     except ValueError as error:
         raise ValueError(f"is not valid JSON: {error}") from error
+
+
+def _check_structure(raw: bytes | bytearray) -> None:
+    """Count values and levels outside the strings, without a copy of the text."""
+    values = depth = start = 0
+    for count, string in enumerate(chain(_STRING.finditer(raw), [None])):
+        between = raw[start : string and string.start()]
+        brackets = between.translate(None, _NOT_BRACKETS)
+        values += between.count(b",") + brackets.count(b"[") + brackets.count(b"{")
+        if values > MAX_VALUES or count > 2 * MAX_VALUES or len(brackets) > 2 * MAX_VALUES:
+            raise ValueError(f"holds more than {MAX_VALUES:,} values; send fewer")
+        for bracket in brackets:
+            if (depth := depth + _DEPTH_CHANGE[bracket]) > MAX_NESTING:
+                raise ValueError(f"is nested more than {MAX_NESTING} deep; flatten it")
+        start = string.end() if string else start
 
 
 def _finite(text: str) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 
 from clover_serve.chat.conversation import Conversation, JsonObject, Message, SentImage, Tool, renderable
 from clover_serve.chat.images import count_tokens
+from clover_serve.chat.limits import check_characters
 from clover_serve.chat.tokenizer import IMAGE, THINK, TURN, Tokenizer
 from clover_serve.core import ImageRules
 from clover_serve.util.errors import CloverError, RequestError, too_long
@@ -80,9 +81,14 @@ class ChatTemplate:
                 f"{min(reserved)!r} is not a template variable; remove it.", param="chat_template_kwargs"
             )
         turns = renderable(conversation.messages)
-        messages = self._quote([_message_json(turn, with_images=bool(rules)) for turn in turns])
-        tools = self._quote([_tool_json(tool) for tool in conversation.tools])
-        variables = self._quote({**_DEFAULT_VARIABLES, **conversation.variables})
+        inputs = [
+            [_message_json(turn, with_images=bool(rules)) for turn in turns],
+            [_tool_json(tool) for tool in conversation.tools],
+            {**_DEFAULT_VARIABLES, **conversation.variables},
+            conversation.prefill,
+        ]
+        check_characters(_characters(inputs))  # before rendering, which copies them several times
+        messages, tools, variables, prefill = self._quote(inputs)
         if conversation.prefill:
             variables["enable_thinking"] = False
         try:
@@ -92,10 +98,8 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused the request: {error}", param="messages") from error
         thinking = text.rstrip().endswith(THINK)
-        text += self._tokenizer.quote(conversation.prefill)
-        if context:
-            self._tokenizer.refuse_if_vast(text, context)
-        tokens = tuple(self._tokenizer.encode_quoted(text))
+        text += prefill
+        tokens = tuple(self._tokenizer.encode_quoted(text, context))
         images = [piece for turn in turns for piece in turn.pieces if isinstance(piece, SentImage)]
         if not (rules and images):
             return Prompt(tokens, thinking, self._restore_positions(tokens))
@@ -148,6 +152,19 @@ class ChatTemplate:
         if isinstance(value, dict):
             return {self._quote(key): self._quote(item) for key, item in value.items()}
         return value
+
+
+def _characters(value: Any) -> int:
+    """The length of all the strings in a JSON value."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return (
+        len(value)
+        if isinstance(value, str)
+        else sum(map(_characters, value))
+        if isinstance(value, list)
+        else 0
+    )
 
 
 def _read_source(path: Path) -> str | None:

@@ -1,12 +1,14 @@
 """Text to tokens and back, with the model's own tokenizer.json."""
 
 import codecs
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tokenizers
 
+from clover_serve.chat.limits import LONG_PROMPT, MAX_COUNTED_TOKENS, check_characters
 from clover_serve.util.errors import CloverError, too_long
 
 THINK, END_THINK = "<think>", "</think>"
@@ -14,7 +16,8 @@ TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 TURN = "<|im_start|>"
 IMAGE = "<|image_pad|>"
 
-_SLICE = 2**18  # characters
+_SLICE, _LONGEST_SLICE = 2**14, 2**16  # characters
+_WORD_END = re.compile(r'(?<=[^\W_])[ \n,.":\uff0c\u3002]|(?<=[a-z])[0-9]')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -45,6 +48,7 @@ class Tokenizer:
         self._added = frozenset(added)
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._controls = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._longest_control = max(map(len, longest_first), default=0)
         # Lone surrogates are not text, so no quoted string can hold one of these by itself.
         initials = sorted({control[0] for control in self._control_ids})
         self._stand_ins = {initial: chr(0xD800 + n) for n, initial in enumerate(initials)}
@@ -75,19 +79,9 @@ class Tokenizer:
     def is_control(self, token: int) -> bool:
         return token in self._added
 
-    def refuse_if_vast(self, text: str, context: int) -> None:
-        """Encoding takes a hundred times a text's memory, so one far beyond the context is only sampled."""
-        if len(text) <= 4 * _SLICE:
-            return
-        count = 0
-        for end in range(_SLICE, len(text), _SLICE):
-            count += len(self.encode(self._unquote(text[end - _SLICE : end])))
-            if count > 2 * context:
-                raise too_long(count * len(text) // end, context)
-
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, context: int | None = None) -> list[int]:
         """Encode a raw prompt, in which the spelling of a control token is that token."""
-        return _encode(self._full, [_well_formed(text)])[0]
+        return self._in_slices(text, context, lambda piece: _encode(self._full, [_well_formed(piece)])[0])
 
     def quote(self, text: str) -> str:
         """Hide each character that could begin a control token, even one that a template would complete."""
@@ -96,8 +90,34 @@ class Tokenizer:
             text = text.replace(initial, stand_in)
         return text
 
-    def encode_quoted(self, text: str) -> list[int]:
+    def encode_quoted(self, text: str, context: int | None = None) -> list[int]:
         """Encode a rendered template: its own control tokens count, and what was quoted is plain text."""
+        return self._in_slices(text, context, self._encode_quoted)
+
+    def _in_slices(self, text: str, context: int | None, encode: Callable[[str], list[int]]) -> list[int]:
+        """Encoding takes over 200 times a text's memory. Given a `context`, it stops once far beyond it."""
+        most = math.inf
+        if context:
+            check_characters(len(text))
+            most = 2 * context if len(text) > LONG_PROMPT else max(2 * context, MAX_COUNTED_TOKENS)
+        tokens: list[int] = []
+        start = 0
+        while start < len(text):
+            end = self._slice_end(text, start)
+            tokens += encode(text[start:end])
+            if context and len(tokens) > most:
+                raise too_long(len(tokens) * len(text) // end, context)
+            start = end
+        return tokens
+
+    def _slice_end(self, text: str, start: int) -> int:
+        """The end of a word, which no token crosses. Only a run with no such end is cut elsewhere."""
+        word_end = _WORD_END.search(text, start + _SLICE, start + _LONGEST_SLICE)
+        end = word_end.start() if word_end else min(start + _LONGEST_SLICE, len(text))
+        nearby = self._controls.finditer(text, end - self._longest_control, end + self._longest_control)
+        return next((control.end() for control in nearby if control.start() < end < control.end()), end)
+
+    def _encode_quoted(self, text: str) -> list[int]:
         pieces = self._controls.split(text)  # text, control, text, ... text
         first, *rest = _encode(self._plain, [self._unquote(piece) for piece in pieces[::2]])
         for control, ids in zip(pieces[1::2], rest, strict=True):
@@ -123,6 +143,10 @@ class Tokenizer:
     def reply_bytes(self, token: int) -> bytes:
         """What the token adds to a reply: nothing if it is special, unless the reply's parser needs it."""
         return b"" if token in self._silent else self.spelling(token)
+
+    def silent_text(self, token: int) -> str | None:
+        """The spelling of a special token, which adds no text to a reply."""
+        return self._bytes[token].decode() if token in self._silent else None
 
     def last_thinking_tag(self, prompt: Sequence[int]) -> str | None:
         tags = {self._control_ids.get(tag): tag for tag in (THINK, END_THINK)}

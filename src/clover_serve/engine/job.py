@@ -45,6 +45,10 @@ class Job:
         self.finished = True
 
     @property
+    def sampling(self) -> ResolvedParams:
+        return self.request.settings
+
+    @property
     def seq(self) -> Sequence:
         assert self._running is not None
         return self._running[1]

@@ -13,7 +13,7 @@ from clover_serve.chat.deltas import Delta
 from clover_serve.chat.parser import Ending, OutputParser
 from clover_serve.chat.tokenizer import END_THINK, Detokenizer, Tokenizer
 from clover_serve.core import BlockProgress, Event, Failed, Logprobs, Request, Timings, Tokens
-from clover_serve.frontend.model import Cancellable, LoadedModel
+from clover_serve.frontend.model import AcceptedRequest, LoadedModel
 from clover_serve.frontend.record import RequestRecord
 from clover_serve.util.errors import CloverError
 
@@ -73,6 +73,9 @@ class ChoiceState:
             self.reasoning_tokens += self._thinking
             self._thinking &= token != tokenizer.control_id(END_THINK)
             deltas += parser.add(self._text.add(token), spelled=not tokenizer.is_control(token))
+            if (special := tokenizer.silent_text(token)) and (stop := parser.stops.holding(special)):
+                deltas += parser.finish(cut=False)  # the parser never sees such a token
+                parser.stops.matched = stop
             if parser.ending:
                 end = at + 1
                 break
@@ -106,13 +109,14 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         # None only wakes the reader.
         self._events: asyncio.Queue[tuple[ChoiceState, Event] | None] = asyncio.Queue()
-        self._jobs: list[Cancellable] = []
+        self._jobs: list[AcceptedRequest] = []
         try:
             for choice, (request, _) in zip(self.choices, work, strict=True):
                 self._jobs.append(loaded.engine.submit(request, partial(self._hand_over, choice)))
         except BaseException:
             self._cancel()
             raise
+        self.sampling = self._jobs[0].sampling
 
     @property
     def unfinished(self) -> list[ChoiceState]:

@@ -13,14 +13,18 @@ from clover_serve.chat.images import ImageDecoder
 from clover_serve.chat.recall import ToolRecall
 from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request
+from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request, SamplingParams
 from clover_serve.util.errors import RequestError
 
 MAX_WARNINGS = 1024
 
 
-class Cancellable(Protocol):
+class AcceptedRequest(Protocol):
     """A request that the engine has accepted."""
+
+    @property
+    def sampling(self) -> SamplingParams:
+        """With the model's defaults filled in."""
 
     def cancel(self) -> None: ...
 
@@ -39,7 +43,7 @@ class EngineClient(Protocol):
 
     def compile(self, grammar: str) -> LLMatcher | None: ...
 
-    def submit(self, request: Request, listener: Callable[[Event], None]) -> Cancellable: ...
+    def submit(self, request: Request, listener: Callable[[Event], None]) -> AcceptedRequest: ...
 
     def close(self) -> None: ...
 
@@ -80,8 +84,7 @@ class LoadedModel:
         )
 
     def encode(self, text: str) -> list[int]:
-        self.tokenizer.refuse_if_vast(text, self.engine.info.context)
-        return self.tokenizer.encode(text)
+        return self.tokenizer.encode(text, self.engine.info.context)
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         size = self.engine.info.vocab_size

@@ -1,13 +1,19 @@
 """What the body of every generating request holds over HTTP, beside its prompt and its sampling."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+import logging
+from collections.abc import Container, Mapping
+from typing import Any, Self
 
 from pydantic import Field
 
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.inputs.fields import SamplingFields, unsupported
+from clover_serve.frontend.model import LoadedModel
+
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 16  # ignored fields of one request
 
 
 class RequestBody(SamplingFields):
@@ -15,6 +21,21 @@ class RequestBody(SamplingFields):
 
     model: str = Field(default="", description="Any name is accepted.")
     stream: bool = False
+
+    @classmethod
+    def read(cls, body: JsonObject, loaded: LoadedModel, handled: Container[str] = ()) -> Self:
+        """Validate a body, and log each field that it ignores once. The caller sees to those in `handled`."""
+        fields = cls.model_validate(body)
+        values = vars(fields)
+        ignored = [
+            name
+            for name, sent in body.items()
+            if sent is not None and values.get(name) is None and name not in handled
+        ]
+        for name in ignored[:_MOST_NAMED]:
+            why = "its value was not understood" if name in values else "this server does not know it"
+            loaded.warn_once(log, f"The request field {name[:80]!a} is ignored: {why}.")
+        return fields
 
 
 def refuse_unsupported(body: JsonObject, options: Mapping[str, tuple[Any, ...]]) -> None:

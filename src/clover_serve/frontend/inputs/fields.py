@@ -14,6 +14,8 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     create_model,
     model_validator,
 )
@@ -42,6 +44,16 @@ def _within_size(schema: JsonObject) -> JsonObject:
     return schema
 
 
+def _or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+# For other servers' fields. Programs have always been free to send them with any value.
+Lenient = Annotated[T | None, WrapValidator(_or_none)]
+EffortLevel = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Many = Annotated[list[T], Field(fail_fast=True)]  # a fault for each of many items would take much memory
 Schema = Annotated[JsonObject, AfterValidator(_within_size)]
 Stops = Annotated[Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
@@ -162,9 +174,9 @@ class SamplingFields(ControlsField, _OptionFields):  # type: ignore[misc, valid-
     repeat_penalty: float | None = Field(default=None, description="Another name for repetition_penalty.")
 
     def sampling(self, max_tokens: int | None, **more: Any) -> SamplingParams:
-        params = SamplingParams(
-            max_tokens=max_tokens, **{name: getattr(self, name) for name in _OPTIONS}, **more
-        )
+        options = {name: getattr(self, name) for name in _OPTIONS} | {"max_tokens": max_tokens}
+        unset = {name: None for name in ("seed", "max_tokens") if options[name] == -1}  # as in llama.cpp
+        params = SamplingParams(**options | unset, **more)
         return params.with_defaults(SamplingParams(repetition_penalty=self.repeat_penalty))
 
 
@@ -175,13 +187,25 @@ class ThinkingFields(BodyObject):
     chat_template_kwargs: JsonObject = Field(
         default={}, description="Variables for the template, such as enable_thinking."
     )
+    enable_thinking: Lenient[bool] = Field(default=None, description="Switches thinking on or off.")
+    think: Lenient[bool | EffortLevel] = Field(default=None, description="The same, or a level of effort.")
+
+    @property
+    def other_effort(self) -> str | None:
+        """The effort that other servers' fields ask for. The protocol's own field wins."""
+        asked = self.enable_thinking if self.think is None else self.think
+        return ("high" if asked else "none") if isinstance(asked, bool) else asked
 
     def variables(self, effort: str | None) -> JsonObject:
-        own = {"enable_thinking": False} if effort == "none" else {}
+        own: JsonObject = {"enable_thinking": False} if effort == "none" else {}
+        if effort is None and self.other_effort:
+            own = {"enable_thinking": self.other_effort != "none"}
         return own | {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
 
     def budget(self, effort: str | None) -> int | None:
-        return EFFORT_BUDGETS.get(effort or "") if self.thinking_budget is None else self.thinking_budget
+        if self.thinking_budget is not None:
+            return self.thinking_budget
+        return EFFORT_BUDGETS.get(effort or self.other_effort or "")
 
 
 def unsupported(message: str, param: str) -> RequestError:

@@ -9,6 +9,8 @@ from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.frontend.inputs.fields import (
     BodyObject,
     ContentParts,
+    EffortLevel,
+    Lenient,
     Many,
     Schema,
     ThinkingFields,
@@ -91,6 +93,14 @@ class SentTool(BodyObject):
         return Tool(function.name, function.description, function.parameters, function.strict)
 
 
+class ReasoningOptions(BodyObject):
+    """`reasoning`, as Ollama and OpenRouter take it."""
+
+    enabled: bool | None = None
+    effort: EffortLevel | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+
+
 class History(ThinkingFields):
     """The fields that make the prompt."""
 
@@ -99,6 +109,26 @@ class History(ThinkingFields):
     reasoning_effort: str | None = Field(
         default=None, description="`none` switches thinking off; low levels limit it."
     )
+    reasoning: Lenient[ReasoningOptions | bool | EffortLevel | Literal["on", "off"]] = Field(
+        default=None, description="Another way to switch thinking, or to give its effort or its limit."
+    )
+
+    @property
+    def other_effort(self) -> str | None:
+        match self.reasoning:
+            case False | "off" | ReasoningOptions(enabled=False):
+                asked: str | None = "none"
+            case ReasoningOptions(effort=str(level)):
+                asked = level
+            case True | "on" | ReasoningOptions(enabled=True):
+                asked = "high"
+            case other:
+                asked = other if isinstance(other, str) else None
+        return super().other_effort or asked
+
+    def budget(self, effort: str | None) -> int | None:
+        limit = self.reasoning.max_tokens if isinstance(self.reasoning, ReasoningOptions) else None
+        return limit if limit is not None and self.thinking_budget is None else super().budget(effort)
 
     def as_conversation(self) -> Conversation:
         return Conversation(

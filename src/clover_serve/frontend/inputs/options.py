@@ -17,6 +17,7 @@ from clover_serve.frontend.inputs.fields import (
     Stops,
     unsupported,
 )
+from clover_serve.frontend.inputs.guided import GuidedFields
 from clover_serve.frontend.inputs.messages import History
 from clover_serve.frontend.request import GenerationRequest
 
@@ -43,7 +44,7 @@ class ResponseFormat(SentFormat):
         return self
 
 
-class ReplyFields(SamplingFields):
+class ReplyFields(GuidedFields, SamplingFields):
     """The limit, the stop strings and the format of a reply."""
 
     max_tokens: int | None = None
@@ -68,7 +69,7 @@ class ReplyFields(SamplingFields):
             prompt,
             self.sampling(limit, logit_bias=biases, logprobs=logprobs),
             self.stop,
-            output_format=self.response_format.as_format("response_format"),
+            output_format=self.response_format.as_format("response_format") or self.guided_format(),
             controls=self.controls,
         )
 

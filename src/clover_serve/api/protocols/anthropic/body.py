@@ -128,6 +128,7 @@ class CountBody(ThinkingFields, ControlsField):
         """Whether to think though the request does not ask: without that, Clover seldom calls its tools."""
         chosen = (
             self.thinking
+            or self.other_effort
             or self.output_config.effort == "none"
             or self.chat_template_kwargs.get("enable_thinking") is not None
         )
@@ -137,7 +138,9 @@ class CountBody(ThinkingFields, ControlsField):
 
     def as_conversation(self, controls: ControlsName | None) -> Conversation:
         """`controls` are those for a request that names none."""
-        thinks = self.thinking.type != "disabled" if self.thinking else self.thinks_unasked(controls)
+        thinks = self.thinks_unasked(controls) or self.other_effort not in (None, "none")
+        if self.thinking:
+            thinks = self.thinking.type != "disabled"
         system = [_BILLING_HEADER.sub("", part.as_text()) for part in self.system]
         messages = [Message("system", text) for text in system if text]
         messages += [message for turn in self.messages for message in turn.as_messages()]
@@ -146,7 +149,7 @@ class CountBody(ThinkingFields, ControlsField):
         return Conversation(
             tuple(messages[:-1] if is_prefill else messages),
             tuple(tool.as_tool() for tool in self.tools if tool.type == "custom"),
-            self.variables(None if thinks else "none"),
+            self.variables("high" if thinks else "none"),
             prefill=last.content if is_prefill else "",
         )
 

@@ -30,7 +30,7 @@ class MessagesTranslation(BlockTranslation):
     """One request in Messages."""
 
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
-        fields = MessagesBody.model_validate(body)
+        fields = MessagesBody.read(body, loaded)
         controls = loaded.controls or ("checkpoint" if fields.accept == "threshold" else None)
         self.request, self.stream = fields.as_request(controls), fields.stream
         self._sends_reasoning = not fields.thinks_unasked(controls)

@@ -50,7 +50,7 @@ class ChatTranslation(ChoicesTranslation):
 
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
-        fields = ChatBody.model_validate(body)
+        fields = ChatBody.read(body, loaded, _UNSUPPORTED)
         self.request = fields.as_request()
         self._prepare_reply(fields, loaded)
         self._writers = [MessageWriter() for _ in range(fields.n)]
@@ -79,7 +79,7 @@ class ChatTranslation(ChoicesTranslation):
     def _payload(self, update: ReplyUpdate) -> JsonObject:
         if self.stream:
             return {"delta": self._writers[update.index].fields(update.deltas)}
-        return {"message": whole_message(update.deltas)}
+        return {"message": whole_message(update.deltas) | {"refusal": None}}
 
     def _logprobs(self, update: ReplyUpdate) -> JsonObject:
         def described(token: int, logprob: float) -> JsonObject:
@@ -90,5 +90,6 @@ class ChatTranslation(ChoicesTranslation):
             "content": [
                 described(token, entry.chosen) | {"top_logprobs": [described(*pair) for pair in entry.top]}
                 for token, entry in zip(update.tokens, update.logprobs, strict=True)
-            ]
+            ],
+            "refusal": None,
         }

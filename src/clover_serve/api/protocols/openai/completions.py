@@ -35,7 +35,7 @@ class CompletionTranslation(ChoicesTranslation):
 
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, UNSUPPORTED)
-        fields = CompletionBody.model_validate(body)
+        fields = CompletionBody.read(body, loaded, UNSUPPORTED)
         self.request = replace(fields.request_for(_prompt(fields.prompt), fields.logprobs), n=fields.n)
         self._prepare_reply(fields, loaded)
         self._texts = [Detokenizer(loaded.tokenizer) for _ in range(fields.n)]

@@ -73,6 +73,7 @@ class ToolCall(BaseModel):
 class ChatMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning_content: str | None
     tool_calls: list[ToolCall] | None = None
 
@@ -121,6 +122,7 @@ class ResponseUsage(BaseModel):
 class Response(Generated):
     object: Literal["response"]
     created_at: int
+    completed_at: int | None
     status: Literal["completed", "incomplete"]
     incomplete_details: dict[str, str] | None
     output: list[TextItem | CallItem]

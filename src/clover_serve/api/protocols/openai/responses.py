@@ -9,10 +9,11 @@ from dataclasses import asdict
 
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.api.protocols.body import refuse_unsupported
+from clover_serve.api.protocols.openai.echo import ECHOED, echoed
 from clover_serve.api.protocols.openai.items import CUSTOM_PARAMETERS, ResponsesBody
 from clover_serve.chat.conversation import Conversation, JsonObject, Tool
 from clover_serve.chat.parser import Ending
-from clover_serve.frontend.generation import Generation
+from clover_serve.frontend.generation import Generation, ReplyUpdate
 from clover_serve.frontend.model import LoadedModel
 
 _UNSUPPORTED = {
@@ -23,19 +24,6 @@ _UNSUPPORTED = {
     "top_logprobs": (0,),
     "truncation": ("disabled",),
 }
-# A response repeats these fields of its request.
-_ECHOED: JsonObject = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "reasoning": None,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": None,
-}
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
@@ -44,13 +32,14 @@ class ResponsesTranslation(BlockTranslation):
 
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
-        fields = ResponsesBody.model_validate(body)
+        fields = ResponsesBody.read(body, loaded, {*_UNSUPPORTED, *ECHOED, "store"})
         self.request, self.stream = fields.as_request(), fields.stream
         assert isinstance(self.request.prompt, Conversation)
         self._tools = {tool.name: tool for tool in self.request.prompt.tools}
         self._blocks = []
         self._numbers = itertools.count()
-        self._started = {
+        self._body = body
+        self._started: JsonObject = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
@@ -60,13 +49,16 @@ class ResponsesTranslation(BlockTranslation):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
-        } | {name: default if body.get(name) is None else body[name] for name, default in _ECHOED.items()}
+            "completed_at": None,
+        }
+
+    def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
+        return super().whole(updates, generation) | echoed(self._body, generation.sampling)
 
     def opening(self, generation: Generation) -> str:
-        return self._frame({"type": "response.created", "response": self._started}) + self.keep_alive(
-            generation
-        )
+        self._started |= echoed(self._body, generation.sampling)
+        created = self._frame({"type": "response.created", "response": self._started})
+        return created + self.keep_alive(generation)
 
     def keep_alive(self, generation: Generation) -> str:
         return self._frame({"type": "response.in_progress", "response": self._started})
@@ -101,8 +93,7 @@ class ResponsesTranslation(BlockTranslation):
             if block.kind == "content":
                 text = _about(block, "output_text.done", text=block.text, logprobs=[])
             return [text, _about(block, "content_part.done", part=item["content"][0]), done]
-        if block.cut:  # Codex runs any call that is done, whatever its status
-            return []
+        # Codex runs any call that is done, whatever its status. A cut one has no input, or JSON that is unfinished.
         if self._is_custom(block):
             return [_about(block, "custom_tool_call_input.done", input=item["input"]), done]
         return [_about(block, "function_call_arguments.done", name=item["name"], arguments=block.text), done]
@@ -115,6 +106,7 @@ class ResponsesTranslation(BlockTranslation):
         timings = generation.timings
         return self._started | {
             "status": "incomplete" if ending == "length" else "completed",
+            "completed_at": None if ending == "length" else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if ending == "length" else None,
             "output": [self._item(block) for block in blocks],
             "usage": {
