@@ -136,3 +136,10 @@ def test_a_slow_reply_keeps_its_connection(server, monkeypatch):
         assert not job.cancelled.wait(1.5)
         job.listener(Tokens((STOP,), None, Timings(1, 1.0, 1, 1.0, 1, 0, 0), "stop"))
         assert reply.result().choices[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("path", ["/tokenize", "/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_history_of_countless_parts_is_refused(server, path):
+    turns = [{"role": "user", "content": [""] * 255}] * (limits.MAX_HISTORY // 256) + [{"role": "user"}]
+    response = server.http.post(path, json={"messages": turns, "input": turns, "max_tokens": 1})
+    assert "over 65,536 messages" in response.json()["error"]["message"]

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.frontend.inputs.fields import BodyObject, Many
+from clover_serve.frontend.inputs.fields import BodyObject, Many, Turns
 from clover_serve.frontend.inputs.messages import History, SentMessage
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.errors import RequestError
@@ -16,7 +16,7 @@ class TokenizeBody(History):
         default=None, description="Raw text, in which control strings are control tokens."
     )
     content: str | None = Field(default=None, description="Another name for prompt.")
-    messages: Many[SentMessage] = Field(default=[], description="Rendered as /v1/chat/completions would.")
+    messages: Turns[SentMessage] = Field(default=[], description="Rendered as /v1/chat/completions would.")
 
 
 class DetokenizeBody(BodyObject):

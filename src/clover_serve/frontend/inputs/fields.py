@@ -22,7 +22,7 @@ from pydantic import (
 
 from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
 from clover_serve.chat.formats import JsonFormat
-from clover_serve.chat.limits import MAX_SCHEMA_BYTES
+from clover_serve.chat.limits import MAX_HISTORY, MAX_SCHEMA_BYTES
 from clover_serve.core import ControlsName, SamplingParams
 from clover_serve.util.errors import RequestError
 
@@ -32,6 +32,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
 IMAGE_TYPES = ("image_url", "input_image", "image")
+_NESTED = ("content", "output", "summary", "tool_calls")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
 
 # The model has no levels of effort, so a level is a limit on its reasoning. Higher levels set none.
@@ -42,6 +43,18 @@ def _within_size(schema: JsonObject) -> JsonObject:
     if len(json.dumps(schema, separators=(",", ":"))) > MAX_SCHEMA_BYTES:
         raise ValueError(f"the schema is over {MAX_SCHEMA_BYTES // 2**10} KiB; simplify it")
     return schema
+
+
+def _count_parts(value: Any) -> int:
+    if isinstance(value, dict):
+        return 1 + sum(_count_parts(value[key]) for key in _NESTED if key in value)
+    return sum(map(_count_parts, value)) if isinstance(value, list) else 1
+
+
+def _within_count(turns: Any) -> Any:
+    if _count_parts(turns) > MAX_HISTORY:
+        raise ValueError(f"the prompt is too long: it has over {MAX_HISTORY:,} messages, parts and calls")
+    return turns
 
 
 def _or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -55,6 +68,7 @@ def _or_none(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 Lenient = Annotated[T | None, WrapValidator(_or_none)]
 EffortLevel = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Many = Annotated[list[T], Field(fail_fast=True)]  # a fault for each of many items would take much memory
+Turns = Annotated[Many[T], BeforeValidator(_within_count)]
 Schema = Annotated[JsonObject, AfterValidator(_within_size)]
 Stops = Annotated[Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)]
 

@@ -14,6 +14,7 @@ from clover_serve.frontend.inputs.fields import (
     Many,
     Schema,
     ThinkingFields,
+    Turns,
     message_of,
 )
 from clover_serve.util.errors import RequestError
@@ -104,7 +105,7 @@ class ReasoningOptions(BodyObject):
 class History(ThinkingFields):
     """The fields that make the prompt."""
 
-    messages: Many[SentMessage] = Field(min_length=1)
+    messages: Turns[SentMessage] = Field(min_length=1)
     tools: Many[SentTool] = Field(default=[], max_length=MAX_TOOLS)
     reasoning_effort: str | None = Field(
         default=None, description="`none` switches thinking off; low levels limit it."

@@ -23,6 +23,7 @@ from clover_serve.frontend.inputs.fields import (
     SentFormat,
     Stops,
     ThinkingFields,
+    Turns,
     message_of,
     or_text,
     text_of,
@@ -117,7 +118,7 @@ class OutputConfig(BodyObject):
 class CountBody(ThinkingFields, ControlsField):
     """The fields that make the prompt."""
 
-    messages: Many[SentTurn] = Field(min_length=1)
+    messages: Turns[SentTurn] = Field(min_length=1)
     system: ContentParts = Field(default=[])
     tools: Many[DeclaredTool] = Field(default=[], max_length=MAX_TOOLS)
     thinking: ThinkingConfig | None = None

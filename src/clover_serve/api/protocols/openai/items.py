@@ -24,6 +24,7 @@ from clover_serve.frontend.inputs.fields import (
     Schema,
     SentFormat,
     ThinkingFields,
+    Turns,
     message_of,
     or_text,
     text_of,
@@ -128,7 +129,7 @@ class Text(BodyObject):
 class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
     """A Responses request."""
 
-    input: Annotated[Many[Item], or_text(list[Item], "content")]
+    input: Annotated[Turns[Item], or_text(list[Item], "content")]
     instructions: str | None = None
     tools: Many[ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)
     max_output_tokens: int | None = None
