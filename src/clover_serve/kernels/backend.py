@@ -1,7 +1,7 @@
 """A back end: tuned kernels for some or all of the operations."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
@@ -17,6 +17,8 @@ class Backend:
     operations: Mapping[str, Operation]
     # Whether operations only add to MLX's graph. If not, they compute at once and cannot be compiled.
     lazy: bool = True
+    # operation -> name -> another kernel for it, which serves wherever the autotuner finds it the fastest
+    variants: Mapping[str, Mapping[str, Operation]] = field(default_factory=dict)
 
 
 def on_gpu() -> bool:

@@ -98,7 +98,7 @@ class Call:
 
 @contextmanager
 def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
-    """Within this, the first call of each shape also runs on `reference`, and a kernel that fails is disabled.
+    """Within this, each shape's first call also runs on `reference`, and a kernel or variant that fails is disabled.
 
     Metal reports a compile error only when a result is evaluated, so each checked call is evaluated here.
     Yields the calls that passed.
@@ -111,25 +111,21 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
             return tuned(*args)
         seen.add(shape)
         mx.eval([arg for arg in args if isinstance(arg, mx.array | tuple)])
-        try:
-            result = tuned(*args)
-            mx.eval(result)
-            if result is None:
-                return None
-            # At 16 bits the reference rounds more than a fused kernel does, so float32 has the last word.
-            fault = disagreement(*comparable(name, args, result), dtype) and disagreement(
-                *comparable(name, tuple(map(widened, args)), result), dtype
+        result, fault = run_checked(name, tuned, args, dtype)
+        if fault:
+            log.warning(
+                "The %s kernel %s failed its check (%s); using stock MLX.", kernels.backend.name, name, fault
             )
-        except Exception as error:  # whatever went wrong, the remedy is the same
-            fault = " ".join(str(error).split())[:300] or type(error).__name__
-        if fault is None:
+            kernels.disable(name, f"failed its check: {fault}")
+        elif result is not None:
             passed.append(Call(name, args))
-            return result
-        log.warning(
-            "The %s kernel %s failed its check (%s); using stock MLX.", kernels.backend.name, name, fault
-        )
-        kernels.disable(name, f"failed its check: {fault}")
-        return None
+        for variant, kernel in list(kernels.variants.get(name, {}).items()):
+            if fault := run_checked(name, kernel, args, dtype)[1]:
+                log.warning(
+                    "The %s variant of %s failed its check (%s), and is not used.", variant, name, fault
+                )
+                kernels.disable_variant(name, variant, f"failed its check: {fault}")
+        return result
 
     originals = dict(kernels.tuned)
     kernels.tuned.update({name: partial(checked, name, tuned) for name, tuned in originals.items()})
@@ -137,6 +133,29 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
         yield passed
     finally:
         kernels.tuned.update({name: originals[name] for name in kernels.tuned})
+
+
+def run_checked(
+    name: str, kernel: Operation, args: tuple[Any, ...], dtype: mx.Dtype
+) -> tuple[object, str | None]:
+    """The kernel's result, or else its fault. It has neither if it declines the call."""
+    try:
+        result = kernel(*args)
+        mx.eval(result)
+        if result is None:
+            return None, None
+        # At 16 bits the reference rounds more than a fused kernel does, so float32 has the last word.
+        fault = disagreement(*comparable(name, args, result), dtype) and disagreement(
+            *comparable(name, tuple(map(widened, args)), result), dtype
+        )
+    except Exception as error:  # whatever went wrong, the remedy is the same
+        fault = brief(error)
+    return None if fault else result, fault
+
+
+def brief(error: Exception) -> str:
+    """An error on one line. A compiler's can run to pages."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def widened(value: Any) -> Any:

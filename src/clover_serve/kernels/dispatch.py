@@ -1,12 +1,14 @@
 """The operations that a model calls, each bound to a tuned kernel or to `reference`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar, cast
 
 import mlx.core as mx
 
 from . import reference
 from .backend import Backend
+from .buckets import STOCK, TUNED, Bucket
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,6 +22,8 @@ class Kernels:
     def __init__(self, backend: Backend = REFERENCE) -> None:
         self.backend = backend
         self.tuned = dict(backend.operations)
+        self.variants = {name: dict(variants) for name, variants in backend.variants.items()}
+        self.choices: dict[str, dict[Bucket, str]] = {}  # by operation: the variants that the autotuner chose
         self.disabled: dict[str, str] = {}  # operation -> why its tuned kernel is not in use
         self.compiling = False
         self.pipelined = False  # whether to queue work and read its results later
@@ -49,9 +53,34 @@ class Kernels:
 
     def disable(self, name: str, reason: str) -> None:
         """From now on, run the operation on `reference`."""
+        self.variants.pop(name, None)
         if self.tuned.pop(name, None) is not None:
             self.disabled[name] = reason
             self.forget_traces()
+
+    def disable_variant(self, name: str, variant: str, reason: str) -> None:
+        self.variants.get(name, {}).pop(variant, None)
+        self.disabled[f"{name} ({variant})"] = reason
+
+    def chosen(self, bucket: Bucket) -> str:
+        return self.choices.get(bucket.operation, {}).get(bucket, TUNED)
+
+    def choose(self, bucket: Bucket, variant: str) -> None:
+        """Traces that have been made keep the variant that they were made with."""
+        self.choices.setdefault(bucket.operation, {})[bucket] = variant
+
+    @contextmanager
+    def trying(self, bucket: Bucket, variant: str) -> Iterator[None]:
+        """Within this, the bucket runs on that variant. The traces in use are set aside, and not lost."""
+        chosen, compiled = self.chosen(bucket), self._compiled
+        if variant != chosen:
+            self._compiled = {}
+        self.choose(bucket, variant)
+        try:
+            yield
+        finally:
+            self.choose(bucket, chosen)
+            self._compiled = compiled
 
     def compiled(self, function: Callable[P, R]) -> Callable[P, R]:
         """While `compiling`, the function traced once per shape, so that a call runs none of its Python.
@@ -78,7 +107,15 @@ class Kernels:
 
         def operation(*args: P.args, **kwargs: P.kwargs) -> R:
             tuned = self.tuned.get(name)
-            result = None if tuned is None else tuned(*args, **kwargs)
+            result = None
+            if name in self.choices:
+                variant = self.chosen(Bucket.of_call(name, args))
+                if variant == STOCK:
+                    tuned = None
+                elif other := self.variants.get(name, {}).get(variant):
+                    result = other(*args, **kwargs)
+            if result is None and tuned is not None:
+                result = tuned(*args, **kwargs)
             return plain(*args, **kwargs) if result is None else cast(R, result)
 
         return operation

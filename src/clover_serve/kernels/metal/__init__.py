@@ -17,4 +17,9 @@ def backend(factory: KernelFactory = mx.fast.metal_kernel) -> Backend:
         for module in (attention, dense, drafting, moe, recurrence, sampling)
         for operation in module.OPERATIONS
     }
-    return Backend("metal", operations)
+    variants: dict[str, dict[str, Operation]] = {
+        name: {variant: partial(kernel, launch) for variant, kernel in named.items()}
+        for module in (attention,)
+        for name, named in module.VARIANTS.items()
+    }
+    return Backend("metal", operations, variants=variants)

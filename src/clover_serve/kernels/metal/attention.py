@@ -2,6 +2,8 @@
 
 import mlx.core as mx
 
+from clover_serve.kernels.backend import on_gpu
+from clover_serve.kernels.buckets import FUSED
 from clover_serve.kernels.operands import MAX_STEP_ROWS, HeadWeights
 from clover_serve.kernels.packed import packed_bits, packed_width
 from .launch import LANES, Launcher, ceil_div, float_bits
@@ -177,7 +179,12 @@ def query_tiling(rows: int, group: int, dtype: mx.Dtype, packed: bool) -> tuple[
 
 
 def attend_chunk(
-    launch: Launcher, queries: mx.array, cache: mx.array, start: int, gates: mx.array | None
+    launch: Launcher,
+    queries: mx.array,
+    cache: mx.array,
+    start: int,
+    gates: mx.array | None,
+    fused: bool = False,
 ) -> mx.array | None:
     heads, rows, dim = queries.shape
     if dim not in HEAD_DIMS:
@@ -185,7 +192,9 @@ def attend_chunk(
     if packed_bits(cache):
         cache = unpack_rows(launch, cache, start + rows, dim, queries.dtype)
     keys, values = (cache[:, side, :, : start + rows] for side in (0, 1))
-    out = mx.fast.scaled_dot_product_attention(queries[None], keys, values, scale=dim**-0.5, mask="causal")
+    out = mx.fast.scaled_dot_product_attention(
+        queries[None], keys, values, scale=dim**-0.5, mask="causal", force_fused=fused
+    )
     return launch(
         "join_heads",
         inputs={"attended": out, "gates": queries if gates is None else gates},
@@ -194,6 +203,16 @@ def attend_chunk(
         groups=(ceil_div(heads * dim, 4 * THREADS), rows, 1),
         threads=THREADS,
     )[0]
+
+
+def attend_chunk_fused(
+    launch: Launcher, queries: mx.array, cache: mx.array, start: int, gates: mx.array | None
+) -> mx.array | None:
+    """Left to itself, MLX fuses heads of 256 only on an M5 and from 512 rows, or in a long first chunk."""
+    _, rows, dim = queries.shape
+    if rows <= MAX_STEP_ROWS or dim < 64 or not on_gpu():
+        return None
+    return attend_chunk(launch, queries, cache, start, gates, fused=True)
 
 
 def unpack_rows(launch: Launcher, cache: mx.array, used: int, dim: int, dtype: mx.Dtype) -> mx.array:
@@ -211,3 +230,4 @@ def unpack_rows(launch: Launcher, cache: mx.array, used: int, dim: int, dtype: m
 
 
 OPERATIONS = (split_heads, split_context, pack_heads, attend, attend_chunk)
+VARIANTS = {"attend_chunk": {FUSED: attend_chunk_fused}}
