@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLMatcher
 
 from clover_serve.decoding.causal import decode_causal
+from clover_serve.decoding.output import CycleResult
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock
 from clover_serve.decoding.speculative.calibration import Calibration
+from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS, LONGEST_MATCH, find_copy
 from clover_serve.decoding.speculative.costs import Costs
-from clover_serve.decoding.speculative.policy import WidthPolicy
-from clover_serve.decoding.speculative.prompt_lookup import find_copy
+from clover_serve.decoding.speculative.policy import CopyPolicy, WidthPolicy
 from clover_serve.model.state import int32
 from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes, make_request
 
@@ -127,10 +129,59 @@ def test_a_passage_that_repeats_is_copied(pipelined):
     assert seq.reply.accepted > copyable / 2 > 10
 
 
+@both_paths
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_long_match_is_copied_16_rows_at_a_time_with_or_without_a_drafter(pipelined, drafts):
+    """The lines differ in one token of 20, and a grammar makes the model repeat them."""
+    passage = [token for line in range(10) for token in (100 + line, *range(20, 39))]
+    modes = load_modes(CLOVER)
+    modes.target.kernels.pipelined = pipelined
+    grammar = LLMatcher.grammar_from_lark("start: " + " ".join(f"<[{token}]>" for token in passage))
+    request = make_request((*passage, 5), max_tokens=len(passage), grammar=grammar)
+    seq, segments = modes.sequence((order := modes.resolve(request, "auto")).settings), []
+    costs = FixedCosts(np.tile(1 + ROW * np.arange(COPY_ROWS), (COPY_ROWS, 1)), DRAFT)
+    inner = Scripted(passage, lambda _: 3, 0.9, 0.1)
+    if drafts:
+        drafter = AdaptiveDrafter(inner, WidthPolicy(costs, 8), True)
+        drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq, segments)
+    else:
+        modes.widths, modes.policies = {}, {"auto": CopyPolicy(costs, 8)}
+        drive(modes.resolve(request, "auto").decoder(seq), seq, segments)
+    assert seq.reply.tokens == passage == list(order.settings.prompt[:-1])
+    assert seq.reply.cycles <= len(passage) / 10
+    assert inner.passes < seq.reply.cycles / 2  # no draft is made while a copy goes on
+    widths = {segment.tokens.size for segment in segments if segment.kind == "step"}
+    assert COPY_ROWS in widths
+    assert not pipelined or widths <= {*range(1, 9), COPY_ROWS}
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_short_and_long_requests_in_turn_each_get_their_best_width(measured):
+    """Attention's price is measured at start-up, or else learnt for each context from the cycles served."""
+    rng, rows = random.Random(0), np.arange(1, 9)
+    verify, attention = np.tile(1 + 0.03 * (rows - 1), (8, 1)), np.tile(0.4 * rows / 128_000, (8, 1)).T
+    policy = WidthPolicy(Costs(verify, 0.1, attention if measured else None), 8)
+    yields = np.cumsum(0.7 ** (rows - 1))
+    widths = {1000: [], 128_000: []}
+    for _ in range(12):
+        for context, chosen in widths.items():
+            for _ in range(40):
+                policy.set_context(context)
+                chosen.append(width := policy.plan(True, None, must_draft=True).rows)
+                seconds = (verify + context * attention)[width - 1, width - 1] + 0.1
+                policy.observe(CycleResult(width, width, seconds), True, 3)
+                policy.calibration.learn([0.8] * 7, rng.randrange(7), rng.random() < 0.7)
+                policy.remember([0.8] * 7)
+    for context, chosen in widths.items():
+        rates = yields / ((verify + context * attention).diagonal() + 0.1)
+        assert rates[np.array(chosen[-200:]) - 1].mean() > 0.97 * rates.max()
+    assert np.median(widths[1000][-200:]) >= 2 * np.median(widths[128_000][-200:])
+
+
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
 def test_a_copy_follows_the_latest_longest_match(history):
     def matched(end):
-        return next(n for n in range(17) if n == 16 or n > end or history[end - n] != history[-1 - n])
+        return next(n for n in range(LONGEST_MATCH) if n > end or history[end - n] != history[-1 - n])
 
     length, end = max(((matched(end), end) for end in range(len(history) - 1)), default=(0, 0))
     copy = find_copy(np.array(history, dtype=np.int32), 7)

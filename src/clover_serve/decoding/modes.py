@@ -32,7 +32,7 @@ from .speculative.preview import PreviewDrafter, PreviewReader
 from .speculative.selector import Selector
 
 ADAPTIVE_ROWS = 8
-"""The widest verify that is chosen unasked. More rows touch more experts, and have not paid on this model."""
+"""The widest verify of drafts that is chosen unasked. More rows touch more experts, and have not paid on this model."""
 
 NO_PREVIEW = (
     "it needs Clover's preview weights, which this model lacks. Qwen3.6 has none, and llama.cpp's converter drops "
@@ -83,7 +83,8 @@ class Modes:
         self.dflash, self.mtp = dflash, mtp
         self.selectors: dict[Mode, Selector] = {}  # for each drafter that has a network of its own
         self.reader = PreviewReader(self.sampler)
-        self.policies: dict[Mode, WidthPolicy] = {}  # filled at warm-up, once the costs are known
+        # Filled at warm-up, once the costs are known. With no drafter there is one for copies, under "auto".
+        self.policies: dict[Mode, WidthPolicy] = {}
 
         # The modes that draft, the best first, and the widths that each can verify.
         self.widths: dict[Mode, tuple[int, ...]] = {}
@@ -173,6 +174,8 @@ class Modes:
                 drafter = block = self.drafter(source, seq, width or self.adaptive_rows(source), lossy)
                 if not (width or lossy):  # a lossy reply depends on the width, so nothing may vary it
                     drafter = AdaptiveDrafter(block, self.policies[source], mode == "auto")
+            elif mode == "auto" and width is None and mode in self.policies:
+                drafter = AdaptiveDrafter(drafter, self.policies[mode], optional=True)
             keeps_drafter_state = source in self.selectors and not plain
             return decode_causal(
                 seq, drafter if keeps_drafter_state else self._keeping_drafter_cache(seq, drafter), *rules

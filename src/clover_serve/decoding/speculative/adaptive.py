@@ -15,7 +15,7 @@ from clover_serve.model.state import DrafterState, int32
 from .base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from .calibration import CONFIDENCE_LIMIT
 from .policy import VerifyPlan, WidthPolicy
-from .prompt_lookup import Copy, find_copy
+from .prompt_lookup import LONG_MATCH, Copy, find_copy
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Proposal:
 class AdaptiveDrafter(Drafter):
     """A drafter under a width policy. If `optional`, it may also be skipped, or give way to prompt lookup."""
 
-    def __init__(self, inner: BlockDrafter, policy: WidthPolicy, optional: bool) -> None:
+    def __init__(self, inner: Drafter, policy: WidthPolicy, optional: bool) -> None:
         self.inner = inner
         self.policy = policy
         self.optional = optional
@@ -48,9 +48,9 @@ class AdaptiveDrafter(Drafter):
         self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
         self._skipping = False
-        self._unabsorbed: list[
-            TargetRows
-        ] = []  # the latest plain cycles, which the drafter has yet to absorb
+        self._copying = False  # whether the last verify was a copy, and wider than the drafter's
+        self._found: tuple[int, Copy | None] = 0, None  # the last lookup, and the history's length then
+        self._unabsorbed: list[TargetRows] = []  # the latest plain cycles, which the drafter has yet to see
 
     def wait_for_draft(self) -> None:
         self.inner.wait_for_draft()
@@ -81,8 +81,9 @@ class AdaptiveDrafter(Drafter):
             self.inner.on_prefill(TargetRows.joined(rows), length - len(rows), length)
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
-        draft, self._skipping = None, self.optional and self.policy.skips_draft()
-        if not self._skipping:
+        self.policy.set_context(seq.min_position)
+        draft, self._skipping = None, self.optional and (self.still_copying(seq) or self.policy.skips_draft())
+        if not self._skipping and isinstance(self.inner, BlockDrafter):
             if self._unabsorbed:
                 seq.reply.collect()
                 self.catch_up(seq.min_position)
@@ -101,10 +102,21 @@ class AdaptiveDrafter(Drafter):
         if copy is not None:
             self._proposals.append(Proposal(start, copy.tokens, partial(self.policy.copy_rates.learn, copy)))
         plan = self.policy.plan(draft is not None, copy, must_draft=not self.optional)
-        return self.assemble(seq, plan, draft, copy)
+        self._copying = plan.rows > self.policy.rows
+        return self.assemble(seq, plan, None if self._copying else draft, copy)
 
     def copy(self, seq: Sequence) -> Copy | None:
-        return find_copy(seq.reply.history, self.policy.rows - 1) if self.optional else None
+        if self.optional and self._found[0] != (history := seq.reply.history).size:
+            self._found = history.size, find_copy(history, self.policy.costs.rows - 1)
+        return self._found[1]
+
+    def still_copying(self, seq: Sequence) -> bool:
+        """Whether a wide copy goes on, in which case a draft would be wasted."""
+        copying, self._copying = self._copying, False
+        if not copying:
+            return False
+        seq.reply.collect()
+        return (copy := self.copy(seq)) is not None and copy.matched >= LONG_MATCH
 
     def assemble(self, seq: Sequence, plan: VerifyPlan, draft: DraftBlock | None, copy: Copy | None) -> Chain:
         copied = copy.tokens if copy else [0] * plan.rows

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from clover_serve.decoding.output import CycleResult
+from clover_serve.kernels.buckets import context_bucket
 from .calibration import Calibration, Floats
 from .costs import Costs
-from .prompt_lookup import Copy, CopyRates
+from .prompt_lookup import LONG_MATCH, Copy, CopyRates
 
 REMEMBERED_DRAFTS = 24
 HALF_LIFE = 48
@@ -50,6 +51,7 @@ class WidthPolicy:
         self._clock = 0  # tokens so far
         self._drafts = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_DRAFTS)
         self._backoff = self._last_backoff = 0
+        self._rates: dict[int, tuple[float, float]] = {}  # by bucket of contexts: the rate, and drafting's gain
         self.rate = 1 / costs.plain
         self._reconsider()
 
@@ -60,6 +62,16 @@ class WidthPolicy:
                 self._backoff = 0
             self.costs.streams = streams
             self._reconsider()
+
+    def set_context(self, tokens: int) -> None:
+        """Price what follows for a request of this length. Attention charges every row for every token of it."""
+        moved = (bucket := context_bucket(tokens)) != context_bucket(self.costs.context)
+        self.costs.context = tokens
+        if moved and bucket in self._rates:
+            self.rate, self._speed_up = self._rates[bucket]
+        elif moved:
+            self.rate = self._speed_up / self.costs.plain  # a first guess
+            self._replay()
 
     def count_reads(self, reads: Callable[[], tuple[float, float]]) -> None:
         """A rejected draft has its experts read like any other row, so drafts must be likelier to pay."""
@@ -74,10 +86,8 @@ class WidthPolicy:
 
     def plan(self, drafted: bool, copy: Copy | None, must_draft: bool) -> VerifyPlan:
         price = self._prices(self.rate)
-        sure = (
-            expected_tokens(self.copy_rates.acceptance_rates(copy) if copy else np.zeros(self.rows - 1))
-            - price
-        )
+        copied = expected_tokens(self.copy_rates.acceptance_rates(copy) if copy else np.zeros(self.rows - 1))
+        sure = copied[: self.rows] - price
         if copy is None:
             sure[:, 1:] = -math.inf
         best = sure.max(axis=-1)
@@ -86,6 +96,11 @@ class WidthPolicy:
         if must_draft:
             best[0] = -math.inf
         row = int(best.argmax())
+        if copy and copy.matched >= LONG_MATCH and copied.size == self.costs.rows:
+            # Only the widest shape is offered beyond the drafter's, since each shape needs traces of its own.
+            wide = copied - self.rate * self.costs.verify[-1]
+            if (live := int(wide.argmax())) >= self.rows and wide[live] > best[row]:
+                return VerifyPlan(wide.size, np.zeros((3, 0)), live + 1, math.inf)
         live = int(sure[row].argmax())
         terms = np.vstack([self.calibration.terms[:, :row], price[row, 1 : row + 1] - price[row, 0]])
         return VerifyPlan(
@@ -114,14 +129,18 @@ class WidthPolicy:
             )
 
     def _reconsider(self) -> None:
-        """Replay the remembered drafts at the best width. That gives the rate, and drafting's gain."""
+        """Weigh the remembered drafts afresh. The rates of other contexts follow when they are next needed."""
         self._unconsidered = 0
+        self._rates.clear()
         ages = np.array([self._clock - clock for clock, _ in self._drafts])
         weights = 0.5 ** ((ages - ages.min()) / HALF_LIFE)
         self._weights = weights / weights.sum()
         confidences = np.nan_to_num(np.array([confidence for _, confidence in self._drafts]))
         self._expected = expected_tokens(self.calibration.acceptance_rates(confidences))  # [drafts, live]
+        self._replay()
 
+    def _replay(self) -> None:
+        """Replay the remembered drafts at the best width. That gives the rate, and drafting's gain."""
         verify = self.costs.verify
         gains = self._expected[:, None] - self._prices(self.rate)  # [drafts, rows, live]
         row = int((self._weights @ gains.max(axis=-1)).argmax())
@@ -130,11 +149,26 @@ class WidthPolicy:
         drafting = float(tokens / (self._weights @ verify[row, live] + self.costs.draft))
         self._speed_up = drafting * self.costs.plain
         self.rate = max(drafting, 1 / self.costs.plain)
+        self._rates[context_bucket(self.costs.context)] = self.rate, self._speed_up
 
     def _prices(self, rate: float) -> Floats:
         """[rows, live], in tokens."""
         seconds = self.costs.verify[: self.rows, : self.rows]
         return np.asarray(rate * seconds + self._impossible)
+
+
+class CopyPolicy(WidthPolicy):
+    """The width policy of a model with no drafter, where the only drafts are copies."""
+
+    def skips_draft(self) -> bool:
+        return True
+
+    def plan(self, drafted: bool, copy: Copy | None, must_draft: bool) -> VerifyPlan:
+        self._replay()
+        return super().plan(drafted, copy, must_draft)
+
+    def _replay(self) -> None:
+        self.rate, self._speed_up = 1 / self.costs.plain, 1.0
 
 
 def expected_tokens(rates: Floats) -> Floats:

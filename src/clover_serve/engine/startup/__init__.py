@@ -18,7 +18,7 @@ from clover_serve.engine.cache.files import FileCache
 from clover_serve.engine.memory import GB, MemoryPlan, best_plan
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
-from clover_serve.kernels.check import Call, checking
+from clover_serve.kernels.check import Call, brief, checking
 from clover_serve.kernels.choose import choose_backend
 from clover_serve.offload.cache import ExpertCache
 from clover_serve.offload.on_demand import read_on_demand
@@ -154,8 +154,7 @@ def speed_up(modes: Modes, autotune: bool = True) -> None:
             warmup.every_shape()
         price_drafts(modes)  # the first long runs of overlapping cycles
     except Exception as error:
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", cause)
+        log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", brief(error))
         kernels.compiling = kernels.pipelined = False
         kernels.forget_traces()
 
@@ -173,9 +172,8 @@ def warm_up(modes: Modes) -> None:
 
 
 def price_drafts(modes: Modes) -> None:
-    if modes.widths:
-        with phase("Measured the cost of drafting"):
-            modes.policies = Warmup(modes).policies()
+    with phase("Measured the cost of drafting"):
+        modes.policies = Warmup(modes).policies()
 
 
 def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:

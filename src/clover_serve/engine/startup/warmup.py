@@ -2,6 +2,7 @@
 
 import random
 import timeit
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -15,30 +16,38 @@ from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.sampling.sampler import Chain, Rule
 from clover_serve.decoding.sequence import ChunkLimits, Sequence
 from clover_serve.decoding.speculative.adaptive import choose_chain
-from clover_serve.decoding.speculative.base import BlockDrafter, Drafter
+from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, TargetRows
 from clover_serve.decoding.speculative.calibration import Floats
+from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
 from clover_serve.decoding.speculative.costs import Costs
-from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.decoding.speculative.policy import CopyPolicy, WidthPolicy
 from clover_serve.kernels.operands import TAPE_ROWS
 from clover_serve.model.config import BLOCK_SIZES
+from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE
 from clover_serve.model.segment import Passes, run_alone
 from clover_serve.model.state import int32
 
 ROOM = 4096
 """More tokens than a dummy request takes. It ignores the served context, which may be smaller."""
 
+GPU_TIMED_KEYS, CPU_TIMED_KEYS = 16384, 4096
+"""The context at which attention is priced."""
+
 
 class DummyDrafter(Drafter):
-    """A drafter that proposes arbitrary tokens."""
+    """A drafter that proposes arbitrary tokens. Another may absorb their rows."""
 
-    def __init__(self, rows: int, live: int) -> None:
-        self.rows, self.live = rows, live
+    def __init__(self, rows: int, live: int, absorbing: Drafter | None = None) -> None:
+        self.rows, self.live, self.absorbing = rows, live, absorbing or Drafter()
         self._random = random.Random(0)
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
         yield from ()
         tokens = self._random.choices(range(seq.target.config.vocabulary), k=self.rows)
         return Chain(int32(*tokens), int32(self.live))
+
+    def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
+        return self.absorbing.on_verify(seq, rows, kept)
 
 
 class Warmup:
@@ -68,7 +77,8 @@ class Warmup:
                 repetition_penalty=1.05,
             ),
         )
-        return self.modes.sequence(ResolvedParams.resolve(request, self.modes.defaults, vocabulary, 2 * ROOM))
+        context = prompt_length + 2 * ROOM
+        return self.modes.sequence(ResolvedParams.resolve(request, self.modes.defaults, vocabulary, context))
 
     def every_shape(self) -> None:
         """Everything that a GPU would compile or trace on first meeting."""
@@ -98,10 +108,21 @@ class Warmup:
             seq.chunking = ChunkLimits(min(1024, seq.chunking.rows), seq.chunking.area)
             drafter = modes.drafter(source, seq, modes.adaptive_rows(source)) if source else None
             run_alone(first_token(seq, drafter or Drafter(), modes.sampler.exact))
-            for rows in range(1, ADAPTIVE_ROWS + 1):
-                self.cycles(seq, DummyDrafter(rows, max(rows - 1, 1)), 1)
+            self.verifies(seq)
             if source and drafter:
+                self.cycles(seq, DummyDrafter(COPY_ROWS, 1, drafter), 1)
+                self.cycles(seq, drafter, 1)
                 self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
+
+    def verifies(self, seq: Sequence) -> None:
+        """Each width that `auto` chooses. A copy leaves a longer tape, which any width may meet."""
+        copy = DummyDrafter(COPY_ROWS, COPY_ROWS - 1)
+        for rows in (COPY_ROWS, *range(1, ADAPTIVE_ROWS + 1)):
+            drafter = DummyDrafter(rows, max(rows - 1, 1))
+            if self.kernels.backend.lazy:
+                self.cycles(seq, copy, 1)
+                self.cycles(seq, drafter, 1)
+            self.cycles(seq, drafter, 1)
 
     def widths(self, seq: Sequence, drafter: BlockDrafter, widths: tuple[int, ...]) -> None:
         draft = run_alone(drafter.queue_draft(seq))
@@ -146,17 +167,15 @@ class Warmup:
         return float(np.median(self.cycles(seq, drafter, 7)[1:-1]))
 
     def policies(self) -> dict[Mode, WidthPolicy]:
-        """A policy for each drafter, with this machine's costs."""
-        if not self.modes.widths:
-            return {}
+        """A policy for each drafter, with this machine's costs. With no drafter, one for copies."""
         seq = self.started(5, False, Drafter(), self.modes.sampler.exact)
-        verify = self.verify_seconds(seq)
-        policies = {}
+        verify, attention = self.verify_seconds(seq), self.attention_seconds()
+        policies: dict[Mode, WidthPolicy] = {}
         for source in self.modes.widths:
             rows = self.modes.adaptive_rows(source)
             draft = self.draft_seconds(seq, self.modes.drafter(source, seq, rows), verify[rows - 1, rows - 1])
-            policies[source] = WidthPolicy(Costs(verify, max(draft, 0.05 * verify[0, 0])), rows)
-        return policies
+            policies[source] = WidthPolicy(Costs(verify, max(draft, 0.05 * verify[0, 0]), attention), rows)
+        return policies or {"auto": CopyPolicy(Costs(verify, 0.0, attention), ADAPTIVE_ROWS)}
 
     def draft_seconds(self, seq: Sequence, drafter: BlockDrafter, verify: float) -> float:
         """In a pipeline, only whole cycles can be timed. Elsewhere a wide verify's noise would swamp a draft."""
@@ -166,11 +185,43 @@ class Warmup:
 
     def verify_seconds(self, seq: Sequence) -> Floats:
         """[rows, live]. Without a pipeline the dead rows are cut off; with one, only their experts are skipped."""
-        widths = np.arange(1, ADAPTIVE_ROWS + 1)
-        full = np.array([self.seconds(seq, DummyDrafter(rows, rows)) for rows in widths.tolist()])
-        full = np.minimum.accumulate(full[::-1])[::-1]  # noise only adds time, and fewer rows never take more
-        if not self.kernels.pipelined:
-            return np.tile(full, (ADAPTIVE_ROWS, 1))
-        dead_row = max(full[-1] - self.seconds(seq, DummyDrafter(ADAPTIVE_ROWS, 1)), 0) / (ADAPTIVE_ROWS - 1)
+        pipelined = self.kernels.pipelined
+        timed = (COPY_ROWS, *range(ADAPTIVE_ROWS, 0, -1)) if pipelined else (COPY_ROWS, ADAPTIVE_ROWS, 4, 2, 1)
+        full = by_rows({rows: self.seconds(seq, DummyDrafter(rows, rows)) for rows in timed})
+        if not pipelined:
+            return np.tile(full, (COPY_ROWS, 1))
+        saved = full[ADAPTIVE_ROWS - 1] - self.seconds(seq, DummyDrafter(ADAPTIVE_ROWS, 1))
+        dead_row, widths = max(saved, 0) / (ADAPTIVE_ROWS - 1), np.arange(COPY_ROWS)
         table: Floats = np.maximum(full[:, None] - dead_row * (widths[:, None] - widths), full)
         return table
+
+    def attention_seconds(self) -> Floats:
+        """[rows, live]: what each token of context adds to a verify. In a pipeline, dead rows attend too."""
+        keys = min(GPU_TIMED_KEYS if self.kernels.pipelined else CPU_TIMED_KEYS, self.modes.context)
+        keys = max(keys, 2 * CACHE_ROW_MULTIPLE)
+        added = self.attending(keys) - self.attending(CACHE_ROW_MULTIPLE)
+        table = np.tile(np.maximum(added, 0) / (keys - CACHE_ROW_MULTIPLE), (COPY_ROWS, 1))
+        return table.T if self.kernels.pipelined else table
+
+    def attending(self, keys: int) -> Floats:
+        """[rows]: the seconds of all attention layers in a chain. Beside a whole cycle's noise they would be lost."""
+        target = self.modes.target
+        caches, config = target.new_state(keys, keys).caches, target.config.attention
+        width = 2 * (config.heads + config.kv_heads) * config.head_dim
+
+        def chain(rows: int) -> None:
+            x, gates = mx.ones((rows, config.heads * config.head_dim), target.dtype), mx.ones((rows, width), target.dtype)
+            for cache in caches:
+                queries, fresh = x.reshape(config.heads, rows, -1), cache.copy(0, rows).array
+                x = self.kernels.attend(queries, fresh, cache.array, int32(keys), gates, 0, True, None)
+            mx.eval(x)
+
+        timed = (1, 4, ADAPTIVE_ROWS, COPY_ROWS)
+        return by_rows({rows: min(timeit.repeat(partial(chain, rows), number=1, repeat=2)) for rows in timed})
+
+
+def by_rows(seconds: dict[int, float]) -> Floats:
+    """[COPY_ROWS], from the times of a few widths. Noise only adds time, and fewer rows never take more."""
+    widths = sorted(seconds)
+    least = np.minimum.accumulate([seconds[rows] for rows in reversed(widths)])[::-1]
+    return np.interp(np.arange(1, COPY_ROWS + 1), widths, least)
