@@ -122,6 +122,30 @@ def test_concurrent_requests_are_in_flight_together(server):
     assert (len(row.runs["decode_tps"]), len(row.runs["total_tps"])) == (3, 1)
 
 
+def test_agents_share_a_cached_prefix_then_call_a_tool_and_edit_a_file(server):
+    server.cache = {"cached_tokens": 400}
+    report = bench(server, replace(QUICK, runs=0, prefills=(), agents=(1, 4)))
+    assert [(row.size, len(row.runs["decode_tps"]), len(row.runs["total_tps"])) for row in report.rows] == [
+        (1, 1, 1),
+        (4, 4, 1),
+    ]
+    assert report.rows[0].runs["cached_percent"] == [40000 / report.rows[0].runs["prompt_tokens"][0]]
+    turns = [body["messages"] for body in server.bodies if "tools" in body]
+    assert len({messages[0]["content"] for messages in turns}) == 1
+    assert len(turns[0][0]["content"].split()) == pytest.approx(QUICK.agent_prefix, rel=0.2)
+    edits = [messages for messages in turns if messages[-1]["role"] == "tool"]
+    assert (len(turns), len(edits), len({messages[-1]["content"] for messages in edits})) == (12, 5, 4)
+    assert all(messages[:2] in turns for messages in edits)
+
+
+def test_the_report_states_the_settings_that_were_sent(server):
+    table = bench(server).table()
+    body = next(body for body in server.bodies if body["max_tokens"] == QUICK.reply)
+    sent = "temperature {temperature}, top_p {top_p}, top_k {top_k} ".format(**body)
+    assert f"settings: {sent}" in table
+    assert "replies of 64 tokens; 1 run of each decode" in table
+
+
 def test_the_plot_shows_the_points_of_both_sweeps(server):
     report = bench(server, replace(QUICK, contexts=(500, 2000), concurrency=(1, 2)))
     lines = [axes.lines[0] for axes in plot.draw(report).axes]

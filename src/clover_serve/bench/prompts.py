@@ -1,5 +1,6 @@
 """The benchmark's prompts. Every conversation opens with a random tag, so that no cache has seen it."""
 
+import json
 import random
 import secrets
 
@@ -15,6 +16,9 @@ SHORT_TASK = "Write a long LRU cache with tests."
 QUESTION = "Summarise that code."
 FOLLOW_UPS = ("Which function would you test first?", "Name one risk in it.", "Suggest a better name for it.")
 TOOL_TASK = "Open setup.cfg and tell me what it configures."
+EDIT_TASK = (
+    "Open {path}. Then reply with the whole file, with every `limit` renamed to `most`, and nothing else."
+)
 TOOL = {
     "type": "function",
     "function": {
@@ -53,9 +57,22 @@ def conversation(task: str, characters: int = 0) -> list[Json]:
     return [{"role": "system", "content": system}, {"role": "user", "content": task}]
 
 
-def source_code(characters: int) -> str:
+def agent_turns(system: Json, stream: int, characters: int) -> tuple[list[Json], list[Json]]:
+    """A request for an edit, and the same once the file has been read. The tool call is scripted."""
+    path = f"module_{secrets.randbelow(10**6):06}.py"
+    asked = [system, {"role": "user", "content": EDIT_TASK.format(path=path)}]
+    function = {"name": "open_file", "arguments": json.dumps({"path": path})}
+    call = {"id": "call_0001", "type": "function", "function": function}
+    return asked, [
+        *asked,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": source_code(characters, seed=1 + stream)},
+    ]
+
+
+def source_code(characters: int, seed: int = 0) -> str:
     """Always the same text, and even in texture, so that its length in tokens follows its characters."""
-    rng, text = random.Random(0), ""
+    rng, text = random.Random(seed), ""
     while len(text) < characters:
         for function in _FUNCTIONS:
             (a, b, c), verb, n = rng.sample(_NOUNS, 3), rng.choice(_VERBS), rng.randrange(100, 1000)

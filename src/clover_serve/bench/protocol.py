@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -26,6 +27,8 @@ SAMPLED = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
 GREEDY = {"temperature": 0.0, "top_p": 1.0, "top_k": 1}
 MAX_CACHED_TOKENS = 16
 PROBE_TOKENS = 128
+CALL_TOKENS = 48
+AGENT_OVERHEAD = 512  # tokens, for the tool's description, the task and the call
 CONTEXT_SLACK = 64  # for a prompt that comes out a little long, and diffusion's last block
 
 
@@ -44,6 +47,18 @@ class BenchPlan:
     pause_seconds: float = 1.0
     contexts: tuple[int, ...] = ()
     concurrency: tuple[int, ...] = ()
+    agents: tuple[int, ...] = ()  # how many at once
+    agent_prefix: int = 16286
+
+    def __str__(self) -> str:
+        def sampling(settings: Json) -> str:
+            return ", ".join(f"{name} {value:g}" for name, value in settings.items())
+
+        agents = f"; agents share a prefix of up to {self.agent_prefix:,} tokens" if self.agents else ""
+        return (
+            f"{sampling(SAMPLED)} (greedy: {sampling(GREEDY)}); no penalties; thinking off; "
+            f"replies of {self.reply} tokens; {self.runs} run{'s' * (self.runs != 1)} of each decode{agents}"
+        )
 
 
 QUICK = BenchPlan(
@@ -55,8 +70,10 @@ QUICK = BenchPlan(
     prefills=(256,),
     prefill_reply=1,
     follow_ups=(),
+    agent_prefix=512,
 )
 
+T = TypeVar("T")
 Step = tuple[str, Callable[[], object]]
 
 
@@ -74,6 +91,7 @@ def measure(client: Client, plan: BenchPlan, report: Report, name: str, modes: S
     report.about.setdefault("model", client.model)
     if offered:
         report.about["engine"] = "{kernels} kernels, {dtype}, {device}, context {context:,}".format(**health)
+    report.about["settings"] = str(plan)
 
     run = _Run(client, plan, report, context)
     steps: list[Step] = [("warm-up", run.warm_up)]
@@ -84,7 +102,7 @@ def measure(client: Client, plan: BenchPlan, report: Report, name: str, modes: S
             bar.set_description(title)
             step()
     if client.standard_only:
-        report.about["settings"] = "the server refused extensions, so top_k and thinking are its defaults"
+        report.about["settings"] += ". The server refused extensions, so top_k and thinking are its defaults"
 
 
 class _Run:
@@ -116,6 +134,8 @@ class _Run:
             yield from test("context", size, self._decode_in_context)
         for count in plan.concurrency:
             yield from test("concurrency", count, self._decode_together)
+        for count in plan.agents:
+            yield from test("agent", count, self._agent_turns)
 
     def warm_up(self) -> None:
         """Also finds out which fields the server takes, and how its tokenizer measures our source code."""
@@ -171,17 +191,46 @@ class _Run:
             self._add_decode(row, mode, reply)
 
     def _decode_together(self, row: Row, mode: str | None) -> None:
-        start, pool = time.perf_counter(), ThreadPoolExecutor(row.size)
-        try:
-            replies = list(pool.map(lambda _: self._write(mode, SAMPLED), range(row.size)))
-        finally:
-            pool.shutdown(wait=False)  # Ctrl-C goes on to stop the server, which ends these requests
-        seconds = time.perf_counter() - start
+        replies, seconds = _at_once(lambda _: self._write(mode, SAMPLED), row.size)
         for reply in replies:
             self._add_decode(row, mode, reply)
         if not any(reply.reasoned for reply in replies):
             row.add(total_tps=sum(reply.tokens for reply in replies) / seconds)
             row.runs["first_token_s"] = [reply.first_token_seconds for reply in replies]
+
+    @cached_property
+    def _agent_system(self) -> Json:
+        """One for all modes and streams, as an agent's side requests and workers share theirs."""
+        size = self._fitted(self.plan.agent_prefix, self._agent_room)
+        return prompts.conversation("", self.sizer.characters_for(size))[0]
+
+    def _agent_turns(self, row: Row, mode: str | None) -> None:
+        """Each stream asks for a tool call, and then for an edit of the file that it read."""
+        if not self._fits(row, self._agent_room):
+            return
+        system, settings = self._agent_system, SAMPLED | {"tools": [prompts.TOOL]}
+        characters = self.sizer.characters_for(self.sizer.overhead + self.plan.reply * 9 // 8)
+        self._chat(mode, prompts.agent_turns(system, 0, characters)[0], settings, 1)  # caches the prefix
+
+        def turns(stream: int) -> tuple[TimedReply, TimedReply]:
+            asked, read = prompts.agent_turns(system, stream, characters)
+            return self._chat(mode, asked, settings, CALL_TOKENS), self._chat(
+                mode, read, settings, self.plan.reply
+            )
+
+        pairs, seconds = _at_once(turns, row.size)
+        if not all(_counts(row, reply) for pair in pairs for reply in pair):
+            return
+        row.add(total_tps=sum(reply.tokens for pair in pairs for reply in pair) / seconds)
+        for _, edit in pairs:
+            row.add(
+                prompt_tokens=edit.prompt_tokens, cached_percent=100 * edit.cached_tokens / edit.prompt_tokens
+            )
+            if edit.pieces:
+                self._add_decode(row, mode, edit)
+                row.add(first_token_s=edit.first_token_seconds)
+            else:
+                row.note("A reply held no text where the edit was due, so it counts only in the total.")
 
     def _add_decode(self, row: Row, mode: str | None, reply: TimedReply) -> None:
         if not _counts(row, reply):
@@ -223,6 +272,10 @@ class _Run:
     def _prefill_room(self) -> int:
         return self.plan.prefill_reply * (1 + len(self.plan.follow_ups))
 
+    @property
+    def _agent_room(self) -> int:
+        return 3 * self.plan.reply + AGENT_OVERHEAD
+
     def _fitted(self, size: int, room: int) -> int:
         """`size`, or the longest prompt that leaves `room` tokens in the context."""
         return size if self.context is None else max(1, min(size, self.context - room - CONTEXT_SLACK))
@@ -232,6 +285,16 @@ class _Run:
             row.note(f"Skipped: it does not fit the context of {self.context:,} tokens.")
             return False
         return True
+
+
+def _at_once(work: Callable[[int], T], streams: int) -> tuple[list[T], float]:
+    """Each stream's result, and the seconds to finish them all."""
+    start, pool = time.perf_counter(), ThreadPoolExecutor(streams)
+    try:
+        results = list(pool.map(work, range(streams)))
+    finally:
+        pool.shutdown(wait=False)  # Ctrl-C goes on to stop the server, which ends these requests
+    return results, time.perf_counter() - start
 
 
 def _counts(row: Row, reply: TimedReply) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from clover_serve.bench.client import Json
 
-Test = Literal["sampled", "greedy", "prefill", "follow-up", "context", "concurrency"]
+Test = Literal["sampled", "greedy", "prefill", "follow-up", "context", "concurrency", "agent"]
 
 TITLES: dict[Test, str] = {
     "sampled": "decode, T 0.6",
@@ -15,6 +15,7 @@ TITLES: dict[Test, str] = {
     "follow-up": "follow-up at {:,}",
     "context": "decode at {:,}",
     "concurrency": "{} at once",
+    "agent": "agent turns, {} at once",
 }
 # metric: (heading, decimals, whether the table has room for its range)
 COLUMNS = {
@@ -22,6 +23,7 @@ COLUMNS = {
     "total_tps": ("total tok/s", 1, False),
     "prefill_tps": ("prefill tok/s", 1, False),
     "first_token_s": ("first token s", 3, True),
+    "cached_percent": ("cached %", 1, False),
     "tokens_per_cycle": ("tok/cycle", 2, False),
     "ms_per_cycle": ("ms/cycle", 1, False),
     "peak_gb": ("peak GB", 2, False),
@@ -34,7 +36,7 @@ class Row:
 
     subject: str
     test: Test
-    size: int = 0  # prompt tokens asked for; for `concurrency`, requests
+    size: int = 0  # prompt tokens asked for; for `concurrency` and `agent`, requests
     runs: dict[str, list[float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

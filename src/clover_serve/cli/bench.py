@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from clover_serve.bench.report import Report
 
 DEFAULT_MODEL = "clover"
+AGENTS = (1, 4)
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -37,6 +38,12 @@ def add_parser(subparsers: Subparsers) -> None:
         parser.add_argument(
             flag, type=_sizes, nargs="?", const=sizes, default=(), metavar="N,...", help=explanation
         )
+    parser.add_argument(
+        "--agents",
+        type=_agents,
+        metavar="N,...|none",
+        help="play agents' turns, this many at once (default: 1,4; with --quick, none)",
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the sweeps in a .png, .svg or .pdf")
     parser.add_argument("--compare", action="store_true", help="then measure mlx-lm on the same weights")
     add_server_flags(parser)
@@ -103,7 +110,8 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
     from clover_serve.store.resolve import resolve
 
     plan = protocol.QUICK if args.quick else protocol.BenchPlan()
-    plan = replace(plan, contexts=args.context_sweep, concurrency=args.concurrency_sweep)
+    agents = args.agents if args.agents is not None else () if args.quick else AGENTS
+    plan = replace(plan, contexts=args.context_sweep, concurrency=args.concurrency_sweep, agents=agents)
     modes = args.modes or (() if args.decode == "auto" else (args.decode,))
     if args.url is not None:
         with closing(Client(args.url, args.api_key, args.model)) as client:
@@ -117,6 +125,9 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
     report.about |= {
         "machine": this_machine(),
         "model": resolved.name,
+        "drafter": _drafter(resolved.drafter),
+        "server flags": " ".join(engine_flags(argparse.Namespace(**vars(args) | {"drafter": None})))
+        or "none",
     }
     flags = engine_flags(argparse.Namespace(**vars(args) | {"drafter": resolved.drafter or "none"}))
     with servers.clover_server([f"--model={resolved.model}", *flags]) as client:
@@ -152,6 +163,20 @@ def _modes(text: str) -> tuple[str, ...]:
     if not set(modes) <= set(get_args(Mode)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of modes from {','.join(get_args(Mode))}")
     return modes
+
+
+def _drafter(folder: Path | None) -> str:
+    """Its kind, and not its path: people post these reports."""
+    from clover_serve.util.json_fields import JsonFields
+
+    if folder is None:
+        return "none beside the model"
+    config = JsonFields.read(folder / "config.json")
+    return ", ".join(map(str, config.get("architectures") or [config.get("model_type")]))
+
+
+def _agents(text: str) -> tuple[int, ...]:
+    return () if text == "none" else _sizes(text)
 
 
 def _sizes(text: str) -> tuple[int, ...]:
