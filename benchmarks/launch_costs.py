@@ -1,8 +1,8 @@
 """What MLX's Metal back end launches for a primitive, beyond the primitive's own kernel.
 
 The extras are copies of inputs whose layout a kernel cannot read, and second passes. The rules follow the
-source of MLX 0.32.2, for an M5 Max where chips differ. Layouts are followed with NumPy views that have
-strides but no memory.
+source of MLX 0.32.2, but attention's are those of 0.32.5, and all are for an M5 Max where chips differ. Layouts
+are followed with NumPy views that have strides but no memory.
 """
 
 import math
@@ -171,7 +171,9 @@ def _further_passes(node: Node) -> int:
             return int(_reduces_twice(node.inputs[0], node.arguments[1]))
         case "ScaledDotProductAttention":
             queries, keys = node.inputs[:2]
-            return int(queries.shape[2] <= 8 and keys.shape[2] >= 1024)
+            if is_vector_attention(queries.shape, keys.shape):
+                return int(keys.shape[2] >= 1024)
+            return int(queries.shape[2] <= 8)  # the splits of the keys are merged
         case "Matmul" | "AddMM":
             *batch, rows, columns = node.shapes[0]
             depth, longer = node.inputs[0].shape[-1], max(rows, columns)
@@ -180,6 +182,11 @@ def _further_passes(node: Node) -> int:
         case "QuantizedMatmul":
             return int(_splits_depth(node))
     return 0
+
+
+def is_vector_attention(queries: Shape, keys: Shape) -> bool:
+    """Whether MLX's vector kernel takes it. At Clover's heads that is 1 to 4 rows."""
+    return queries[2] <= 8 and queries[2] * queries[1] // keys[1] <= 32
 
 
 def _reduces_twice(x: Operand, axes: Sequence[int]) -> bool:

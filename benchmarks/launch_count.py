@@ -20,7 +20,15 @@ from unittest import mock
 
 import mlx.core as mx
 
-from benchmarks.launch_costs import VIEWS, Node, Operand, extra_launches, output_layouts, row_major
+from benchmarks.launch_costs import (
+    VIEWS,
+    Node,
+    Operand,
+    extra_launches,
+    is_vector_attention,
+    output_layouts,
+    row_major,
+)
 
 T = TypeVar("T")
 
@@ -237,13 +245,16 @@ def _attention(
     q: mx.array, k: mx.array, v: mx.array, *, real: Any = mx.fast.scaled_dot_product_attention, **kwargs: Any
 ) -> mx.array:
     """Shapes that Metal has no fused kernel for stay expanded, as they do there."""
+    forced = kwargs.pop("force_fused", False)
     result = real(q, k, v, **kwargs)
-    _, heads, rows, dim = q.shape
-    if rows <= 8:
-        fused = dim in (64, 96, 128, 256) and rows <= k.shape[2] and rows * heads // k.shape[1] <= 32
-    else:
-        long_and_causal = rows >= 1024 and isinstance(kwargs.get("mask"), str)
-        fused = dim in (64, 72, 80, 96, 128) or (dim == 256 and long_and_causal)
+    (_, _, rows, dim), keys = q.shape, k.shape[2]
+    no_mask_array = not isinstance(kwargs.get("mask"), mx.array)
+    if rows > 8:
+        fused = dim in (64, 72, 80, 96, 128) or (dim == 256 and (forced or (rows >= 512 and no_mask_array)))
+    elif is_vector_attention(q.shape, k.shape):
+        fused = dim in (64, 96, 128, 256) and rows <= keys
+    else:  # the kernel that splits the keys
+        fused = dim == 256 and keys >= 128 and no_mask_array
     if not fused or v.shape[-1] != dim:
         return result
     operands = [a.astype(result.dtype) for a in (q, k, v)]

@@ -89,7 +89,9 @@ def test_attention_is_fused_only_for_the_shapes_that_metal_fuses():
 
     assert launches(4, 1000) == {"ScaledDotProductAttention": 1}
     assert launches(4, 1024) == {"ScaledDotProductAttention": 2}
-    assert launches(5, 1000)["Matmul"] == 2
+    assert launches(5, 1000) == launches(8, 128) == {"ScaledDotProductAttention": 2}
+    assert launches(5, 127)["Matmul"] == launches(9, 1000)["Matmul"] == launches(511, 1000)["Matmul"] == 2
+    assert launches(512, 1000) == {"ScaledDotProductAttention": 1}
 
 
 def test_the_recurrence_is_one_launch_for_any_number_of_rows():
