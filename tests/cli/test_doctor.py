@@ -1,10 +1,13 @@
 import re
+import timeit
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
+import mlx.core as mx
 import pytest
 
-from clover_serve.bench import doctor
+from clover_serve.bench import doctor, profile
 from clover_serve.bench.doctor import what_fits
 from clover_serve.cli import main
 from clover_serve.engine import device, startup
@@ -24,6 +27,8 @@ def narrow_model(monkeypatch):
     monkeypatch.setattr(synthetic, "SHALLOW_CLOVER", synthetic.SHALLOW_CLOVER | small)
     monkeypatch.setattr(synthetic, "SHALLOW_DFLASH2", synthetic.SHALLOW_DFLASH2 | small)
     monkeypatch.setattr(synthetic, "CONTROLS", {})
+    monkeypatch.setattr(profile, "LONG_CONTEXT", 8192)
+    monkeypatch.setattr(profile, "CPU_PROMPT", 40)
 
 
 def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypatch):
@@ -32,12 +37,46 @@ def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypat
     report = capsys.readouterr().out
     assert f"{machine.total_memory() / 1e9:.1f} GB" in report
     assert "fits with its drafter (20.1 GB), at a context of 131072 tokens" in report
-    rows = {line.split()[0]: line for line in report.splitlines() if line}
+    rows = {line.split()[0]: line for line in report.splitlines() if line[:1].strip()}
     assert all(
         "ok, " in rows[name]
         for name in reference.__all__
         if name not in ("linear", "select_chain", "pack_heads")
     )
+    heading, *lines, _ = report[report.index("share of") :].splitlines()
+    assert heading.split() == ["share", "of", "cycle", "at", "4K", "cycle", "at", "8K", "prefill", "of", "40"]
+    for column in zip(*(line.split()[-3:] for line in lines), strict=True):
+        assert sum(float(cell.strip("%-") or 0) for cell in column) == pytest.approx(100, abs=1)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_profile_gives_every_operation_its_time_on_a_scripted_clock(monkeypatch, lazy):
+    """An operation takes its time when it is called, or on a lazy back end when its result is evaluated."""
+    kernels, now, pending = Kernels(), [0.0], {}
+    seconds = {name: index + 1.0 for index, name in enumerate(reference.__all__)}
+
+    def operation(name):
+        result = mx.array(0)
+        pending[id(result)] = seconds[name] * lazy, result
+        now[0] += seconds[name] * (not lazy)
+        return result
+
+    def evaluate(results):
+        now[0] += sum(pending.pop(id(each), [0])[0] for each in (results if lazy else []))
+
+    def work():
+        for name in [*seconds, "linear"]:
+            getattr(kernels, name)()
+        now[0] += 7
+
+    vars(kernels).update({name: partial(operation, name) for name in seconds})
+    monkeypatch.setattr(mx, "eval", evaluate)
+    monkeypatch.setattr(profile, "time", mock.Mock(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(profile.timeit, "repeat", partial(timeit.repeat, timer=lambda: now[0]))
+    found = (profile.by_operation if lazy else profile.one_by_one)("cycle", kernels, work)
+    assert found.operations == seconds | {"linear": 2 * seconds["linear"]}
+    assert found.shares[profile.REST] == (0 if lazy else 7 / found.seconds)
+    assert sum(replace(found, seconds=1).shares.values()) == pytest.approx(1)
 
 
 def test_doctor_fails_on_a_wrong_kernel_and_says_when_clover_does_not_fit(capsys, monkeypatch):

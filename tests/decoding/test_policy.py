@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llguidance import LLMatcher
 
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.output import CycleResult
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock
 from clover_serve.decoding.speculative.calibration import Calibration
-from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS, LONGEST_MATCH, find_copy
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import CopyPolicy, WidthPolicy
+from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS, LONGEST_MATCH, find_copy
 from clover_serve.model.state import int32
 from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes, make_request
 
@@ -132,13 +131,18 @@ def test_a_passage_that_repeats_is_copied(pipelined):
 @both_paths
 @pytest.mark.parametrize("drafts", [False, True])
 def test_a_long_match_is_copied_16_rows_at_a_time_with_or_without_a_drafter(pipelined, drafts):
-    """The lines differ in one token of 20, and a grammar makes the model repeat them."""
-    passage = [token for line in range(10) for token in (100 + line, *range(20, 39))]
+    """The lines differ in one token of 20, and the model is made to repeat them."""
+    passage = [token for line in range(10) for token in (32 + line, *range(64, 83))]
     modes = load_modes(CLOVER)
     modes.target.kernels.pipelined = pipelined
-    grammar = LLMatcher.grammar_from_lark("start: " + " ".join(f"<[{token}]>" for token in passage))
-    request = make_request((*passage, 5), max_tokens=len(passage), grammar=grammar)
-    seq, segments = modes.sequence((order := modes.resolve(request, "auto")).settings), []
+    request, exact = make_request((*passage, 5), max_tokens=len(passage)), modes.sampler.exact
+    seq, segments = modes.sequence(modes.resolve(request, "auto").settings), []
+
+    def repeating(logits, chain, position, *rest):
+        due = (passage * 2)[position.item() - len(passage) :][: len(logits)]
+        return exact(1000.0 * (mx.arange(logits.shape[1]) == mx.array(due)[:, None]), chain, position, *rest)
+
+    modes.sampler.exact = repeating
     costs = FixedCosts(np.tile(1 + ROW * np.arange(COPY_ROWS), (COPY_ROWS, 1)), DRAFT)
     inner = Scripted(passage, lambda _: 3, 0.9, 0.1)
     if drafts:
@@ -147,7 +151,7 @@ def test_a_long_match_is_copied_16_rows_at_a_time_with_or_without_a_drafter(pipe
     else:
         modes.widths, modes.policies = {}, {"auto": CopyPolicy(costs, 8)}
         drive(modes.resolve(request, "auto").decoder(seq), seq, segments)
-    assert seq.reply.tokens == passage == list(order.settings.prompt[:-1])
+    assert seq.reply.tokens == passage
     assert seq.reply.cycles <= len(passage) / 10
     assert inner.passes < seq.reply.cycles / 2  # no draft is made while a copy goes on
     widths = {segment.tokens.size for segment in segments if segment.kind == "step"}

@@ -1,6 +1,7 @@
 """A report on this machine and the kernels, to paste into a bug report. It downloads nothing."""
 
 import platform
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
@@ -9,16 +10,16 @@ from clover_serve import __version__
 from clover_serve.core import EngineOptions
 from clover_serve.engine import device, startup
 from clover_serve.engine.memory import GB, best_plan
-from clover_serve.engine.startup.autotune import load_times
+from clover_serve.engine.startup.autotune import Autotuner
+from clover_serve.engine.startup.kernel_times import load_times
+from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.kernels.metal.probe import MATRIX_KERNELS, lacks_matrices
 from clover_serve.util import machine
 from clover_serve.util.errors import CloverError
-from clover_serve.weights.synthetic import synthetic_checkpoint
-
-VERIFY_ROWS = 5
-"""The timed call of each kernel is the one nearest a typical verify."""
+from clover_serve.weights.synthetic import synthetic_checkpoint, tied_checkpoint
+from .profile import VERIFY_ROWS, profiles, table
 
 
 class Doctor:
@@ -54,10 +55,29 @@ class Doctor:
             return
         yield ""
         yield from self._kernel_table()
+        if self.healthy:
+            yield from self._profile()
         for key, times in load_times().items():
-            yield f"\nWhole cycles with each kernel, as timed when serving ({key}):"
-            for name, pair in times.items():
-                yield f"{name:15} {pair['tuned'] * 1e3:8.2f} ms tuned {pair['stock'] * 1e3:8.2f} ms stock"
+            yield f"\nThe variants of each kernel, in ms, as timed when serving ({key}):"
+            for bucket, seconds in times.items():
+                yield f"{bucket:34}" + "  ".join(f"{name} {part * 1e3:.2f}" for name, part in seconds.items())
+
+    def _profile(self) -> Iterator[str]:
+        """With the variants that serving has chosen on this machine."""
+        kernels = Kernels(self.kernels.backend)
+        for name in self.kernels.disabled:
+            kernels.disable(name, self.kernels.disabled[name])
+        checkpoint = tied_checkpoint(kernels)
+        try:
+            modes, _ = startup.load(checkpoint, replace(self.options, expert_cache=sys.maxsize))
+        except CloverError:
+            yield "\nThere is too little memory for the profile of a cycle."
+            return
+        if on_gpu():
+            kernels.compiling = kernels.pipelined = True
+            Autotuner(Warmup(modes))
+        yield f"\nA draft and a verify of {VERIFY_ROWS} rows, and a prompt, on random weights of Clover's shape."
+        yield from table(profiles(modes))
 
     def _kernel_table(self) -> Iterator[str]:
         kernels = self.kernels

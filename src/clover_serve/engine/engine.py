@@ -23,6 +23,7 @@ from .encoder import EncoderRunner
 from .job import Job, Listener
 from .memory import smallest_scratch
 from .scheduler import Scheduler
+from .startup.autotune import Autotuner
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Engine:
         self._info: Future[EngineInfo] = Future()
         self._scheduler: Scheduler | None = None
         self._modes: Modes | None = None  # set while requests are taken
+        self._autotuner: Autotuner | None = None
         self._tower = b""  # its identity
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
         # No job enters the inbox after it has been emptied for the last time.
@@ -116,7 +118,7 @@ class Engine:
         while not self._inbox.empty():
             if job := self._inbox.get():
                 scheduler.add(job)
-        self._scheduler = None
+        self._scheduler = self._autotuner = None
         scheduler.stop("The engine has stopped.")
         if disk := scheduler.caches.disk:
             disk.close()
@@ -135,7 +137,7 @@ class Engine:
         modes, plan = startup.load(checkpoint, self.options, room)
         images = tower.rules(self.options.image_tokens, plan.context) if tower else None
         modes.grammars.load()
-        startup.warm_up(modes)
+        self._autotuner = startup.warm_up(modes)
         self._tower = encoder.identity if encoder else b""
         scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), encoder)
         gc.collect()
@@ -156,22 +158,26 @@ class Engine:
         return scheduler
 
     def _serve(self, scheduler: Scheduler) -> None:
-        disk = scheduler.caches.disk
+        disk, autotuner = scheduler.caches.disk, self._autotuner
         while True:
             idle = not (scheduler.running or scheduler.queued)
             timeout = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None
+            if timeout is None and autotuner:
+                timeout = autotuner.delay
             if timeout is None and self._inbox.empty():
                 self._awake.release()
             with suppress(Empty):
                 while job := self._inbox.get(timeout=timeout):
                     scheduler.add(job)
-                    timeout = 0
+                    idle, timeout = False, 0
                 return
             self._awake.hold()
             with scheduler.surviving_gpu_faults():
                 scheduler.step()
                 if disk:
                     disk.work()
+            if autotuner:
+                autotuner.work(scheduler.plan, scheduler.stats, idle)
 
 
 def explained(error: BaseException) -> BaseException:

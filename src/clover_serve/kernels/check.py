@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from . import reference
 from .backend import Operation, on_gpu
+from .buckets import PIECEWISE
 from .dispatch import Kernels
 from .operands import Recurrent
 from .packed import GROUP, as_matrix, packed_bits
@@ -26,6 +27,9 @@ OUTLIER = 2.0
 
 FLIPPED_SHARE = 0.1
 """The most packed codes that may round the other way. Ties cause a few; rounding down would cause half."""
+
+PIECEWISE_KEYS = 4352
+"""Enough for MLX to split them among threadgroups."""
 
 SAMPLED_COLUMNS = 512
 """MLX's CPU products take seconds on a whole matrix, so there a product is checked on this many outputs."""
@@ -121,10 +125,7 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
             passed.append(Call(name, args))
         for variant, kernel in list(kernels.variants.get(name, {}).items()):
             if fault := run_checked(name, kernel, args, dtype)[1]:
-                log.warning(
-                    "The %s variant of %s failed its check (%s), and is not used.", variant, name, fault
-                )
-                kernels.disable_variant(name, variant, f"failed its check: {fault}")
+                reject_variant(kernels, name, variant, fault)
         return result
 
     originals = dict(kernels.tuned)
@@ -133,6 +134,35 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
         yield passed
     finally:
         kernels.tuned.update({name: originals[name] for name in kernels.tuned})
+
+
+def reject_variant(kernels: Kernels, name: str, variant: str, fault: str) -> None:
+    log.warning("The %s variant of %s failed its check (%s), and is not used.", variant, name, fault)
+    kernels.disable_variant(name, variant, f"failed its check: {fault}")
+
+
+def check_piecewise(kernels: Kernels, heads: int, kv_heads: int, dim: int, dtype: mx.Dtype) -> None:
+    """A piecewise verify calls `attend_chunk` in place of `attend`. MLX has other kernels for so few rows."""
+
+    def normal(seed: int, *shape: int) -> mx.array:
+        return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+
+    def sliced(
+        queries: mx.array, _: mx.array, cache: mx.array, length: mx.array, gates: mx.array, *__: Any
+    ) -> object:
+        return kernels.attend_chunk(queries, cache, int(length), gates)
+
+    cache, length = normal(0, 1, 2, kv_heads, PIECEWISE_KEYS, dim), PIECEWISE_KEYS - 101
+    for rows in range(2, 9) if on_gpu() else (5,):
+        queries, gates = 3 * normal(1, heads, rows, dim), normal(2, rows, 2 * (heads + kv_heads) * dim)
+        cache[0, 0, :, length + rows - 1] = (
+            queries[:: heads // kv_heads, 0] / 3
+        )  # a key that row 0 must not see
+        fresh = mx.contiguous(cache[:, :, :, length : length + rows])
+        args = queries, fresh, cache, mx.array([length]), gates, 0, True, None
+        if fault := run_checked("attend", sliced, args, dtype)[1]:
+            reject_variant(kernels, "attend", PIECEWISE, fault)
+            return
 
 
 def run_checked(

@@ -62,6 +62,9 @@ class Kernels:
         self.variants.get(name, {}).pop(variant, None)
         self.disabled[f"{name} ({variant})"] = reason
 
+    def is_disabled(self, name: str, variant: str) -> bool:
+        return f"{name} ({variant})" in self.disabled
+
     def chosen(self, bucket: Bucket) -> str:
         return self.choices.get(bucket.operation, {}).get(bucket, TUNED)
 

@@ -7,13 +7,17 @@ from itertools import pairwise
 import mlx.core as mx
 
 from clover_serve.kernels import Kernels
+from clover_serve.kernels.buckets import FUSED, Bucket
 from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
 from clover_serve.kernels.reference.dense import rms_norm
 from .batch import ForwardBatch, SegmentInputs
 from .kv_cache import KVCache
 from .positions import RopeAngles
-from .scratch import score_bytes
+from .scratch import ScratchBudget, score_bytes
 from .segment import join_rows
+
+FUSED_AREA = 2**27
+"""Queries times keys in one launch. At Clover's widths that is 2 TFLOP, or about 0.3 s on an M4 Pro."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ class Attention:
             segment.caches[self.slot] = segment.caches[self.slot].written(KVCache(fresh), segment.length)
         cache = segment.caches[self.slot]
         if segment.kind == "chunk":
-            return attend_in_tiles(kernels, queries, cache, projected, segment)
+            assert segment.budget is not None
+            return attend_in_tiles(kernels, queries, cache, projected, segment.chunk_start, segment.budget)
         return kernels.attend(
             queries, fresh, cache.array, segment.length, projected, 0, segment.kind == "step", None
         )
@@ -59,21 +64,23 @@ class Attention:
 
 
 def attend_in_tiles(
-    kernels: Kernels, queries: mx.array, cache: KVCache, gates: mx.array, segment: SegmentInputs
+    kernels: Kernels, queries: mx.array, cache: KVCache, gates: mx.array, start: int, budget: ScratchBudget
 ) -> mx.array:
     """A chunk's attention, for as many queries at a time as the budget has room for the scores of.
 
-    That also keeps each launch short for the GPU's watchdog, however long the chunk and its context are.
+    That also keeps each launch short for the GPU's watchdog, however long the chunk and its context are. Fused
+    attention holds no scores, so only the watchdog bounds its tiles.
     """
-    assert segment.budget is not None
-    (heads, rows, dim), start, limit = queries.shape, segment.chunk_start, segment.budget.limit
+    (heads, rows, dim), limit = queries.shape, budget.limit
     keys = start + rows
     per_row = keys * score_bytes(heads, queries.dtype)
     unpacked = cache.unpacked_bytes(keys, dim, queries.dtype)
     most_rows = max(max(limit - unpacked, limit // 2) // per_row, 1)
+    if all(kernels.chosen(Bucket.of("attend_chunk", rows, end)) == FUSED for end in (start, keys)):
+        most_rows = max(most_rows, FUSED_AREA // keys)
     count, tiles = -(-rows // most_rows), []
     for first, last in pairwise(rows * index // count for index in range(count + 1)):
         own = (queries, gates) if count == 1 else (queries[:, first:last], gates[first:last])
         tiles.append(kernels.attend_chunk(own[0], cache.array, start + first, own[1]))
-        segment.budget.charge((last - first) * per_row + unpacked, tiles[-1])
+        budget.charge((last - first) * per_row + unpacked, tiles[-1])
     return join_rows(tiles)

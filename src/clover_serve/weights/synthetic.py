@@ -1,6 +1,7 @@
 """Clover and its drafter at their true widths, with random weights: for checks that need no download."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +70,25 @@ POOL = 1_000_003
 
 def synthetic_checkpoint(kernels: Kernels, shallow: bool) -> Checkpoint:
     """In the published pack's formats. As with any checkpoint, nothing takes memory until it is read."""
-    config = TargetConfig.read(JsonFields(SHALLOW_CLOVER if shallow else CLOVER, "Clover"))
-    drafter_config = DFlash2Config.read(
-        JsonFields(SHALLOW_DFLASH2 if shallow else DFLASH2, "DFlash2"), config
-    )
+    return build(kernels, *((SHALLOW_CLOVER, SHALLOW_DFLASH2) if shallow else (CLOVER, DFLASH2)))
+
+
+def tied_checkpoint(kernels: Kernels) -> Checkpoint:
+    """Clover's whole depth in under 3 GB. Its layers share one bank of experts, and a pass costs about the same."""
+    depth = {"num_hidden_layers": CLOVER["num_hidden_layers"], "full_attention_interval": 4}
+    drafter_depth = {name: DFLASH2[name] for name in ("num_hidden_layers", "target_layer_ids")}
+    checkpoint = build(kernels, SHALLOW_CLOVER | depth, SHALLOW_DFLASH2 | drafter_depth)
+    layers = checkpoint.target.layers
+    layers[:] = [replace(layer, mlp=layers[0].mlp) for layer in layers]
+    checkpoint.unread["model"] = tensors = RandomTensors()  # the first would make every layer's own bank
+    for part in (*layers, checkpoint.target):
+        tensors.stage(part)
+    return checkpoint
+
+
+def build(kernels: Kernels, target_fields: dict[str, Any], drafter_fields: dict[str, Any]) -> Checkpoint:
+    config = TargetConfig.read(JsonFields(target_fields, "Clover"))
+    drafter_config = DFlash2Config.read(JsonFields(drafter_fields, "DFlash2"), config)
     unread: dict[str, Tensors] = {"model": RandomTensors(), "drafter": RandomTensors()}
     target = build_target(config, unread["model"], kernels, history_decay=False)
     drafter = build_dflash(drafter_config, unread["drafter"], target)

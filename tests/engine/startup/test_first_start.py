@@ -122,7 +122,7 @@ def test_each_phase_is_logged_with_its_seconds_and_a_second_start_times_nothing(
     monkeypatch.setattr(mx, "compile", lambda function: function)  # the cpu kernels cannot be traced
     monkeypatch.setattr(startup, "on_gpu", lambda: True)
     monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
-    monkeypatch.setattr(autotune, "time_both", timing := mock.Mock(return_value={"tuned": 1, "stock": 2}))
+    monkeypatch.setattr(autotune.Autotuner, "_seconds", timing := mock.Mock(return_value=1.0))
     options = EngineOptions(QWEN, DFLASH2, kernels="cpu", context=128)
     for first in (True, False):
         timing.reset_mock()

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import json
 import os
 from dataclasses import replace
 from unittest import mock
@@ -13,10 +12,10 @@ import pytest
 from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.engine import device, startup
-from clover_serve.engine.startup import autotune
-from clover_serve.engine.startup.warmup import Warmup
-from clover_serve.kernels import choose, cpu, reference
+from clover_serve.kernels import Kernels, choose, cpu, reference
 from clover_serve.kernels.backend import BackendUnavailableError
+from clover_serve.kernels.buckets import PIECEWISE
+from clover_serve.kernels.check import check_piecewise
 from clover_serve.model.segment import run_alone
 from tests.support.paths import CLOVER_MINI
 from tests.support.stack import (
@@ -96,30 +95,28 @@ def test_a_failure_of_compiled_cycles_falls_back_to_plain_ones(monkeypatch, capl
     assert_serves(modes)
 
 
-def test_the_faster_of_a_kernel_and_stock_mlx_is_kept_and_remembered(monkeypatch, tmp_path):
-    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
-    timed = []
+def test_a_faulty_variant_is_disabled_and_its_kernel_and_other_variants_stay(caplog):
+    variants = {"delta_step": {"wrong": ignores_the_tape, "right": reference.delta_step}}
+    modes = load_modes(CLOVER, replace(cpu.backend(), variants=variants))
+    startup.check_kernels(modes)
+    kernels = modes.target.kernels
+    assert (list(kernels.disabled), list(kernels.variants["delta_step"])) == (
+        ["delta_step (wrong)"],
+        ["right"],
+    )
+    assert "The wrong variant of delta_step failed its check" in caplog.text
 
-    def seconds(self, seq, drafter):
-        self.cycles(seq, drafter, 1)
-        timed.append(drafter)
-        return 1 + 0.5 * ("attend" in self.kernels.tuned) - 0.2 * ("experts" in self.kernels.tuned)
 
-    monkeypatch.setattr(Warmup, "seconds", seconds)
+@pytest.mark.parametrize("sees_ahead", [False, True])
+def test_the_attention_of_a_piecewise_verify_is_checked(sees_ahead):
+    def unmasked(queries, cache, start, gates):
+        keys, values = (cache[:, side, :, : start + queries.shape[1]] for side in (0, 1))
+        out = mx.fast.scaled_dot_product_attention(queries[None], keys, values, scale=64**-0.5)
+        return reference.attention.join_heads(out[0], gates)
 
-    def start():
-        timed.clear()
-        modes = load_modes(CLOVER, context=300)
-        autotune.autotune_kernels(Warmup(modes))
-        assert list(modes.target.kernels.disabled) == ["attend"]
-        return bool(timed)
-
-    assert [start(), start()] == [True, False]
-    assert json.loads(autotune.record_file().read_text())["format"] == 1
-    monkeypatch.setattr(autotune, "device_name", lambda: "Another chip")
-    assert [start(), start()] == [True, False]
-    autotune.record_file().write_text('{"format": 1, "machines": {"x": 3}}')
-    assert start()
+    kernels = Kernels(cpu_with(attend_chunk=unmasked) if sees_ahead else cpu.backend())
+    check_piecewise(kernels, 4, 2, 64, mx.float32)
+    assert kernels.is_disabled("attend", PIECEWISE) == sees_ahead
 
 
 def test_a_mac_gets_larger_command_buffers_and_a_refusal_to_wire_is_only_logged(monkeypatch):

@@ -51,7 +51,9 @@ class WidthPolicy:
         self._clock = 0  # tokens so far
         self._drafts = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_DRAFTS)
         self._backoff = self._last_backoff = 0
-        self._rates: dict[int, tuple[float, float]] = {}  # by bucket of contexts: the rate, and drafting's gain
+        self._rates: dict[
+            int, tuple[float, float]
+        ] = {}  # by bucket of contexts: the rate, and drafting's gain
         self.rate = 1 / costs.plain
         self._reconsider()
 

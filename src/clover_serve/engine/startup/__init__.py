@@ -18,7 +18,7 @@ from clover_serve.engine.cache.files import FileCache
 from clover_serve.engine.memory import GB, MemoryPlan, best_plan
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
-from clover_serve.kernels.check import Call, brief, checking
+from clover_serve.kernels.check import Call, brief, check_piecewise, checking
 from clover_serve.kernels.choose import choose_backend
 from clover_serve.offload.cache import ExpertCache
 from clover_serve.offload.on_demand import read_on_demand
@@ -26,7 +26,7 @@ from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
 from clover_serve.weights.checkpoint import Checkpoint
-from .autotune import autotune_kernels
+from .autotune import Autotuner, autotune_kernels
 from .warmup import Warmup
 
 log = logging.getLogger(__name__)
@@ -139,36 +139,46 @@ def check_kernels(modes: Modes) -> list[Call]:
             warmup.every_shape()
         else:
             warmup.every_kernel()
+    if on_gpu():
+        shape = modes.target.config.attention
+        check_piecewise(kernels, shape.heads, shape.kv_heads, shape.head_dim, modes.target.dtype)
     return passed
 
 
-def speed_up(modes: Modes, autotune: bool = True) -> None:
+def speed_up(modes: Modes, autotune: bool = True) -> Autotuner | None:
     """Compile and pipeline the cycles, as suits a GPU. If that fails here, plain ones serve instead."""
     kernels, warmup = modes.target.kernels, Warmup(modes)
     kernels.compiling = kernels.pipelined = True
+    autotuner = None
     try:
         if autotune:
             with phase("Chose the fastest kernels"):
-                autotune_kernels(warmup)
+                autotuner = autotune_kernels(warmup)
         with phase("Compiled the cycles"):
             warmup.every_shape()
         price_drafts(modes)  # the first long runs of overlapping cycles
     except Exception as error:
-        log.warning("Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", brief(error))
+        log.warning(
+            "Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", brief(error)
+        )
         kernels.compiling = kernels.pipelined = False
+        kernels.choices.clear()
         kernels.forget_traces()
+        return None
+    return autotuner
 
 
-def warm_up(modes: Modes) -> None:
+def warm_up(modes: Modes) -> Autotuner | None:
+    """On a GPU it returns the autotuner, which may have work left for idle time."""
     log.info("Checking the %s kernels and warming up.", modes.target.kernels.backend.name)
     if cache := ExpertCache.of(modes.target):
         warm_up_on_demand(modes, cache)
-        return
+        return None
     check_kernels(modes)
-    if on_gpu():
-        speed_up(modes)
+    autotuner = speed_up(modes) if on_gpu() else None
     if not modes.target.kernels.pipelined:
         price_drafts(modes)
+    return autotuner
 
 
 def price_drafts(modes: Modes) -> None:

@@ -1,115 +1,176 @@
-"""The autotuner: once per machine it times the Metal kernels that stock MLX might beat, and keeps the faster."""
+"""The autotuner: once per machine it times the variants of each kernel, stock MLX among them, and keeps the fastest.
 
-import hashlib
-import json
+The first start times the short contexts. The long ones, and whatever that start had no time for, are timed while
+the engine is idle.
+"""
+
 import logging
-from collections.abc import Callable
-from importlib.metadata import version
-from pathlib import Path
+import math
+import time
+from collections.abc import Callable, Iterator
 
-from clover_serve import __version__
-from clover_serve.core import Mode
-from clover_serve.decoding.causal import first_token
+from clover_serve.core import EngineStats
+from clover_serve.decoding.modes import ADAPTIVE_ROWS
 from clover_serve.decoding.speculative.base import Drafter
-from clover_serve.engine.device import device_name
-from clover_serve.kernels.check import signature
-from clover_serve.model.segment import run_alone
-from clover_serve.util.files import atomic_write
-from clover_serve.util.home import clover_home
+from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
+from clover_serve.engine.device import device_name, drain
+from clover_serve.engine.memory import MemoryPlan
+from clover_serve.kernels.buckets import CHUNK_ROWS, PIECEWISE, SHORT_CONTEXT, STOCK, TUNED, Bucket
+from clover_serve.kernels.check import brief
+from clover_serve.model.layers import Mlp
+from .kernel_times import load_times, machine_key, save_times
 from .warmup import DummyDrafter, Warmup
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-CONTEXT = 3500
-"""Nearly a full cache of the smallest size: stock attention reads all of a cache, ours only what it holds."""
+START_SECONDS = 12.0
+"""No timing begins later than this in a first start."""
+
+IDLE_SECONDS = 3.0
+"""Timing goes on after this long without a request. One that arrives meanwhile waits for one timing at most."""
 
 MARGIN = 0.97
-"""Stock MLX must win by more than timing noise."""
+"""Another variant must beat the tuned kernel by more than timing noise."""
 
-AUTOTUNED: dict[str, Mode] = {
-    "experts": "causal",
-    "delta_step": "causal",
-    "attend": "causal",
-    "gated_linear": "dflash",
-    "delta_preview": "spec",
-}
-"""Each is timed within whole cycles of a mode that uses it. Alone, with its weights cached, a kernel misleads."""
+TIMED_ROWS = (ADAPTIVE_ROWS, 4, 1, COPY_ROWS)
+"""The commonest first."""
 
-Times = dict[str, dict[str, float]]  # operation -> seconds a cycle with "tuned" and with "stock"
+LONGEST_MASKED = 32768
+"""The stock `attend` holds a whole cache's scores. Beyond this, stock MLX is entered only as PIECEWISE."""
 
 
-def autotune_kernels(warmup: Warmup) -> Times:
-    kernels, key = warmup.kernels, machine_key(warmup)
-    everything = load_times()
-    times = everything.setdefault(key, {})
-    candidates = [
-        name for name, mode in AUTOTUNED.items() if name in kernels.tuned and mode in warmup.modes.available
-    ]
-    if untimed := [name for name in candidates if name not in times]:
+class Autotuner:
+    """The choice of a variant for each bucket, from saved times or new ones."""
+
+    def __init__(self, warmup: Warmup) -> None:
+        self.warmup, self.modes, self.kernels = warmup, warmup.modes, warmup.kernels
+        self.key = machine_key(device_name(), self.modes.target)
+        self.times = load_times().get(self.key, {})
+        for name in list(self.kernels.tuned):
+            if name in self.times and fastest(self.times[name]) == STOCK:
+                self.kernels.disable(name, "stock MLX is faster on this machine")
+        self.untimed: list[Bucket] = []
+        for bucket in self._buckets():
+            if str(bucket) in self.times:
+                self._choose(bucket)
+            elif len(self._variants(bucket)) > 1:
+                self.untimed.append(bucket)
+        self._fits: Callable[[int], bool] = lambda tokens: True
+        self._steps = self._timings()
+        self._idle_from = time.monotonic()
+
+    def time_short_contexts(self) -> None:
         log.info("Timing the kernels against stock MLX. This happens once: later starts reuse the times.")
-        timer = cycle_timer(warmup)
-        times.update((name, time_both(warmup, name, timer)) for name in untimed)
-        save_times(everything)
-    for name in candidates:
-        if times[name]["stock"] < MARGIN * times[name]["tuned"]:
-            kernels.disable(name, "stock MLX is faster on this machine")
-    return times
+        deadline = time.monotonic() + START_SECONDS
+        while self.untimed and self.untimed[0].context == SHORT_CONTEXT and time.monotonic() < deadline:
+            next(self._steps)
+        self.kernels.forget_traces()
 
+    @property
+    def delay(self) -> float | None:
+        """The seconds until an idle engine should call `work`. None if nothing is left to time."""
+        return max(self._idle_from + IDLE_SECONDS - time.monotonic(), 0.0) if self.untimed else None
 
-def cycle_timer(warmup: Warmup) -> Callable[[Mode], float]:
-    modes = warmup.modes
-    seq = warmup.sequence(min(CONTEXT, max(modes.context - 600, 8)))
-    drafters: dict[Mode, Drafter] = {"causal": DummyDrafter(4, 4)}
-    drafters |= {source: modes.drafter(source, seq, modes.adaptive_rows(source)) for source in modes.widths}
-    run_alone(first_token(seq, drafters.get("dflash", Drafter()), modes.sampler.exact))
-    return lambda mode: warmup.seconds(seq, drafters[mode])
+    def work(self, plan: MemoryPlan, stats: EngineStats, idle: bool) -> None:
+        """One timing, if it is due. It takes only the memory that the prefix cache leaves."""
+        if not idle:
+            self._idle_from = time.monotonic()
+        elif self.delay == 0:
+            spare = plan.sequences - stats.live_bytes - stats.cached_bytes
+            self._fits = lambda tokens: plan.footprint.alone(min(tokens, plan.context)) <= spare
+            next(self._steps)
 
-
-def time_both(warmup: Warmup, name: str, timer: Callable[[Mode], float]) -> dict[str, float]:
-    """Tuned, stock, then tuned again, since a GPU speeds up as it warms."""
-    kernels, mode = warmup.kernels, AUTOTUNED[name]
-    before = timer(mode)
-    tuned = kernels.tuned.pop(name)
-    try:
-        kernels.forget_traces()
-        stock = timer(mode)
-    finally:
-        kernels.tuned[name] = tuned
-        kernels.forget_traces()
-    return {"tuned": min(before, timer(mode)), "stock": stock}
-
-
-def machine_key(warmup: Warmup) -> str:
-    target = warmup.modes.target
-    shapes = signature((target.layers[0].mlp, target.config.attention, target.config.delta))
-    digest = hashlib.sha256(repr((shapes, str(target.dtype), target.kv_bits)).encode()).hexdigest()[:12]
-    return f"{device_name()}, MLX {version('mlx')}, clover-serve {__version__}, shapes {digest}"
-
-
-def record_file() -> Path:
-    return clover_home() / "kernel-times.json"
-
-
-def load_times() -> dict[str, Times]:
-    """A record that cannot be read is only measured again."""
-    try:
-        record = json.loads(record_file().read_bytes())
-        if record["format"] != FORMAT:
-            return {}
-        return {
-            key: {
-                name: {side: float(pair[side]) for side in ("tuned", "stock")} for name, pair in times.items()
+    def _buckets(self) -> Iterator[Bucket]:
+        """Those that this model's requests meet, in the order in which to time them."""
+        modes, mlp = self.modes, self.modes.target.layers[0].mlp
+        dense = isinstance(mlp, Mlp) or mlp.apart is not None
+        for rows in TIMED_ROWS:
+            block = rows == ADAPTIVE_ROWS
+            used = {
+                "experts": not isinstance(mlp, Mlp),
+                "delta_step": True,
+                "attend": True,
+                "gated_linear": dense or (block and "dflash" in modes.widths),
+                "delta_preview": block and "spec" in modes.widths,
             }
-            for key, times in record["machines"].items()
-        }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return {}
+            yield from (Bucket.of(name, rows) for name in used if used[name] and name not in self.times)
+        context = SHORT_CONTEXT
+        while context <= modes.context:
+            if context > SHORT_CONTEXT:
+                yield from (Bucket.of("attend", rows, context) for rows in TIMED_ROWS)
+            yield Bucket.of("attend_chunk", CHUNK_ROWS, context)
+            context *= 2
+
+    def _variants(self, bucket: Bucket) -> list[str]:
+        """A disabled kernel is stock MLX already. The tuned `attend_chunk` is stock attention too."""
+        name, rows, context = bucket
+        variants = [TUNED, *self.kernels.variants.get(name, ())]
+        if name in self.kernels.tuned and name != "attend_chunk" and context <= LONGEST_MASKED:
+            variants.append(STOCK)
+        fusable = name == "attend" and 1 < rows <= ADAPTIVE_ROWS and not self.modes.target.kv_bits
+        if fusable and context > SHORT_CONTEXT and not self.kernels.is_disabled(name, PIECEWISE):
+            variants.append(PIECEWISE)
+        return variants
+
+    def _choose(self, bucket: Bucket) -> str:
+        """A variant that was timed once may have failed its check since."""
+        variants, times = self._variants(bucket), self.times[str(bucket)]
+        variant = fastest({name: seconds for name, seconds in times.items() if name in variants})
+        self.kernels.choose(bucket, variant)
+        return variant
+
+    def _timings(self) -> Iterator[None]:
+        """Each step is one timing, and holds no memory afterwards, so that requests may come between them."""
+        while self.untimed:
+            bucket, times = self.untimed[0], dict[str, float]()
+            for variant in (*self._variants(bucket), TUNED):  # twice, since a GPU speeds up as it warms
+                if not self._fits(bucket.context):
+                    break  # it is left for a later start, whose prefix cache is empty
+                times[variant] = min(self._seconds(bucket, variant), times.get(variant, math.inf))
+                yield
+            else:
+                self._keep(bucket, {name: seconds for name, seconds in times.items() if seconds < math.inf})
+            del self.untimed[0]
+            yield
+
+    def _keep(self, bucket: Bucket, times: dict[str, float]) -> None:
+        if TUNED in times:
+            self.times[str(bucket)] = times
+            save_times(self.key, self.times)
+            variant = self._choose(bucket)
+            log.debug("For %s, the %s variant is the fastest.", bucket, variant)
+
+    def _seconds(self, bucket: Bucket, variant: str) -> float:
+        """Infinite if the variant fails."""
+        try:
+            with self.kernels.trying(bucket, variant):
+                if bucket.operation == "attend_chunk":
+                    return self.warmup.chunk_attention_seconds(bucket.context)
+                return self._cycle_seconds(bucket)
+        except Exception as error:
+            log.warning("Could not time the %s variant for %s (%s).", variant, bucket, brief(error))
+            drain()
+            return math.inf
+
+    def _cycle_seconds(self, bucket: Bucket) -> float:
+        """Whole cycles. Alone, with its weights cached, a kernel misleads."""
+        modes, name, rows = self.modes, bucket.operation, min(bucket.rows, COPY_ROWS)
+        seq = self.warmup.filling(bucket.context)
+        source = "spec" if name == "delta_preview" else next(iter(modes.selectors), None)
+        drafter: Drafter = DummyDrafter(rows, rows)  # its tokens differ, as the experts' time depends on that
+        if source and name not in ("experts", "delta_step") and 1 < rows <= modes.adaptive_rows(source):
+            drafter = modes.drafter(source, seq, rows)
+        self.warmup.skip_prefill(seq, drafter)
+        return self.warmup.seconds(seq, drafter)
 
 
-def save_times(everything: dict[str, Times]) -> None:
-    try:
-        with atomic_write(record_file()) as file:
-            file.write(json.dumps({"format": FORMAT, "machines": everything}, indent=1).encode())
-    except OSError as error:
-        log.warning("Could not save the kernel timings (%s); the next start will measure them again.", error)
+def fastest(times: dict[str, float]) -> str:
+    return min(times, key=lambda variant: times[variant] * (MARGIN if variant == TUNED else 1))
+
+
+def autotune_kernels(warmup: Warmup) -> Autotuner:
+    """Apply the saved times. Only a machine that has none is kept waiting for new ones."""
+    autotuner = Autotuner(warmup)
+    if autotuner.untimed and not autotuner.times:
+        autotuner.time_short_contexts()
+    return autotuner

@@ -18,18 +18,24 @@ from clover_serve.decoding.sequence import ChunkLimits, Sequence
 from clover_serve.decoding.speculative.adaptive import choose_chain
 from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, TargetRows
 from clover_serve.decoding.speculative.calibration import Floats
-from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import CopyPolicy, WidthPolicy
+from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
 from clover_serve.kernels.operands import TAPE_ROWS
+from clover_serve.model.attention import attend_in_tiles
 from clover_serve.model.config import BLOCK_SIZES
 from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE
+from clover_serve.model.scratch import ScratchBudget
 from clover_serve.model.segment import Passes, run_alone
 from clover_serve.model.state import int32
 
 ROOM = 4096
 """More tokens than a dummy request takes. It ignores the served context, which may be smaller."""
 
+TIMED_TOKENS = 600
+"""More than the cycles of one timing add."""
+
+TIMED_CHUNK_ROWS = 1024
 GPU_TIMED_KEYS, CPU_TIMED_KEYS = 16384, 4096
 """The context at which attention is priced."""
 
@@ -147,6 +153,38 @@ class Warmup:
         run_alone(first_token(seq, drafter, rule))
         return seq
 
+    def filling(self, context: int) -> Sequence:
+        """A sequence that nearly fills a cache of that size: stock attention reads all of one, ours what it holds."""
+        return self.sequence(max(min(context, self.modes.context) - TIMED_TOKENS, 8))
+
+    def skip_prefill(self, seq: Sequence, drafter: Drafter) -> None:
+        """Go on as if the prompt had been read. The caches hold zeros, which take as long to attend to."""
+        drafter.attach(seq)
+        seq.state.length = int32(length := seq.reply.history.size)
+        seq.reach(length)
+        seq.reply.extend([int(seq.anchor)], [])
+        mx.eval(seq.state.arrays)
+
+    def chunk_attention_seconds(self, context: int) -> float:
+        """One layer's, after so many tokens. It is bound by arithmetic, so it can be timed alone."""
+        target = self.modes.target
+        rows = min(TIMED_CHUNK_ROWS, self.modes.chunking.rows)
+        cache = target.new_state(context + rows, context + rows).caches[0]
+        queries, gates = self.attention_inputs(rows)
+        mx.eval(cache, queries, gates)
+
+        def attend() -> None:
+            budget = ScratchBudget(target.most_pending)
+            mx.eval(attend_in_tiles(self.kernels, queries, cache, gates, context, budget))
+
+        return min(timeit.repeat(attend, number=1, repeat=2))
+
+    def attention_inputs(self, rows: int) -> tuple[mx.array, mx.array]:
+        """Queries, and the projection that holds their gates."""
+        shape, dtype = self.modes.target.config.attention, self.modes.target.dtype
+        width = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+        return mx.ones((shape.heads, rows, shape.head_dim), dtype), mx.ones((rows, width), dtype)
+
     def cycles(self, seq: Sequence, drafter: Drafter, count: int, rule: Rule | None = None) -> list[float]:
         """Run cycles back to back, as a request would. Returns the seconds of each."""
         times: dict[int, float] = {}
@@ -186,7 +224,9 @@ class Warmup:
     def verify_seconds(self, seq: Sequence) -> Floats:
         """[rows, live]. Without a pipeline the dead rows are cut off; with one, only their experts are skipped."""
         pipelined = self.kernels.pipelined
-        timed = (COPY_ROWS, *range(ADAPTIVE_ROWS, 0, -1)) if pipelined else (COPY_ROWS, ADAPTIVE_ROWS, 4, 2, 1)
+        timed = (
+            (COPY_ROWS, *range(ADAPTIVE_ROWS, 0, -1)) if pipelined else (COPY_ROWS, ADAPTIVE_ROWS, 4, 2, 1)
+        )
         full = by_rows({rows: self.seconds(seq, DummyDrafter(rows, rows)) for rows in timed})
         if not pipelined:
             return np.tile(full, (COPY_ROWS, 1))
@@ -205,16 +245,15 @@ class Warmup:
 
     def attending(self, keys: int) -> Floats:
         """[rows]: the seconds of all attention layers in a chain. Beside a whole cycle's noise they would be lost."""
-        target = self.modes.target
-        caches, config = target.new_state(keys, keys).caches, target.config.attention
-        width = 2 * (config.heads + config.kv_heads) * config.head_dim
+        caches = self.modes.target.new_state(keys, keys).caches
 
         def chain(rows: int) -> None:
-            x, gates = mx.ones((rows, config.heads * config.head_dim), target.dtype), mx.ones((rows, width), target.dtype)
+            queries, gates = self.attention_inputs(rows)
             for cache in caches:
-                queries, fresh = x.reshape(config.heads, rows, -1), cache.copy(0, rows).array
-                x = self.kernels.attend(queries, fresh, cache.array, int32(keys), gates, 0, True, None)
-            mx.eval(x)
+                fresh = cache.copy(0, rows).array
+                out = self.kernels.attend(queries, fresh, cache.array, int32(keys), gates, 0, True, None)
+                queries = out.reshape(queries.shape)
+            mx.eval(queries)
 
         timed = (1, 4, ADAPTIVE_ROWS, COPY_ROWS)
         return by_rows({rows: min(timeit.repeat(partial(chain, rows), number=1, repeat=2)) for rows in timed})
