@@ -2,11 +2,16 @@
 
 Run `python -m benchmarks.metal_graph`. The real decoders build the real graphs, on weights that take no
 memory. Nothing is evaluated: where the device would run, a stand-in gives each result a plausible value.
+`--json` gives our counts alone, and does not need mlx-lm.
 """
 
+import argparse
 import copy
+import json
 import statistics
+import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,18 +27,22 @@ from mlx.utils import tree_flatten
 
 from benchmarks.launch_count import Launches, count_launches, hollow, with_metal_kernels
 from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launches, seeming_metal
-from clover_serve.core import Mode, ReplyTags, Request, SamplingParams
+from clover_serve.core import Event, Failed, Mode, ReplyTags, Request, SamplingParams
 from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import ChunkLimits, Sequence
+from clover_serve.decoding.speculative import adaptive
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter, choose_chain
 from clover_serve.decoding.speculative.base import DraftBlock, Drafter, TargetRows
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.dflash import DFlashDrafter
 from clover_serve.decoding.speculative.mtp import MtpDrafter
 from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.engine.job import Job
+from clover_serve.engine.memory import MemoryPlan, plan_memory
+from clover_serve.engine.scheduler import Scheduler
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
@@ -48,6 +57,11 @@ from clover_serve.weights.synthetic import DFLASH2, SHALLOW_DFLASH2, RandomTenso
 KAPITSA_CYCLE_MS = (7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7)
 """Kapitsa's published cycle times for 1 to 8 rows on an M5 Max. Here they only steer the width policy."""
 
+LARGE_MAC_BYTES = 103 * 10**9
+"""What the GPU of a 128 GB Mac may use."""
+
+STREAMS, SHARED_ROWS = (1, 2, 4, 8, 16), 3
+PROMPTS = (4133, 16286, 32768, 131072)
 
 ORIGINAL = {"is_causal": None, "sliding_window": 4096, "block_size": 16}
 """How the current DFlash differs from DFlash2, besides its last layer, which sees the whole context."""
@@ -106,21 +120,56 @@ def fork(seq: Sequence) -> Sequence:
 
 
 @seeming_metal()
-def verify_launches(rows: int) -> Launches:
-    """From the drafter's draft to the commit: the choice of width, the pass, the controls, sampling, acceptance."""
-    base, modes = sequence(true_shape()), true_shape()
+def verify_launches(rows: int, streams: int = 1, chosen: bool = True) -> Launches:
+    """From the drafter's draft to the commit: any choice of width, the pass, the controls, sampling, acceptance."""
+    modes = true_shape()
+    bases = [sequence(modes) for _ in range(streams)]
 
-    def verify(draft: DraftBlock, terms: mx.array, chain: Chain, gain: mx.array) -> Any:
-        seq = fork(base)
-        if rows > 1:
-            chain = seq.kernels.compiled(choose_chain)(draft, terms, chain, gain)
-        [output] = seq.target.run([seq.verify(chain)])
-        acceptance = seq.accept(modes.sampler.exact, output, chain, seq.state.length)
-        seq.state.commit_step(output, acceptance.size)
-        return acceptance, output.aux_hidden, seq.state.arrays
+    def verify(*proposals: tuple[DraftBlock, mx.array, Chain, mx.array]) -> Any:
+        seqs, results = [fork(base) for base in bases], []
+        choose = modes.target.kernels.compiled(choose_chain)
+        chains = [choose(*proposal) if chosen and rows > 1 else proposal[2] for proposal in proposals]
+        outputs = modes.target.run([seq.verify(chain) for seq, chain in zip(seqs, chains, strict=True)])
+        for seq, chain, output in zip(seqs, chains, outputs, strict=True):
+            acceptance = seq.accept(modes.sampler.exact, output, chain, seq.state.length)
+            seq.state.commit_step(output, acceptance.size)
+            results.append((acceptance, output.aux_hidden, seq.state.arrays))
+        return results
 
     draft, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
-    return count_launches(verify, draft, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))
+    return count_launches(verify, *[(draft, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))] * streams)
+
+
+@seeming_metal()
+def python_calls(rows: int, streams: int) -> int:
+    """How many calls of Python functions build a verify's pass, once it has been traced."""
+    modes, events = true_shape(), Counter[str]()
+    chain = Chain(int32(*range(rows)), int32(rows))
+    *earlier, segments = ([sequence(modes).verify(chain) for _ in range(streams)] for _ in range(3))
+
+    def count() -> None:
+        for each in earlier:  # a new thread's first trace is not kept
+            modes.target.run(each)
+        sys.setprofile(lambda _frame, event, _argument: events.update([event]))
+        try:
+            modes.target.run(segments)
+        finally:
+            sys.setprofile(None)
+
+    with_metal_kernels(count)
+    return events["call"]
+
+
+@cache
+def large_mac() -> MemoryPlan:
+    return plan_memory(synthetic_checkpoint(Kernels(), shallow=False), LARGE_MAC_BYTES, None, True)
+
+
+def prefill_chunks(length: int) -> int:
+    start = chunks = 0
+    while start < length:
+        start, chunks = large_mac().chunking.end(start, length), chunks + 1
+    return chunks
 
 
 @seeming_metal()
@@ -181,14 +230,64 @@ class StandInDevice:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with mock.patch.multiple(mx, eval=self.wait, async_eval=self.queue):
+        with mock.patch.multiple(mx, eval=self.wait, synchronize=self.wait, async_eval=self.queue):
             yield
 
 
 _EVAL = mx.eval
 
 
+@contextmanager
+def unrepeated_text() -> Iterator[None]:
+    """The stand-in device says one token for ever. Prompt lookup searches a text with no repeats instead."""
+    lookup, text = adaptive.find_copy, np.arange(CONTEXT, dtype=np.int32)
+    with mock.patch.object(adaptive, "find_copy", lambda _, most: lookup(text, most)):
+        yield
+
+
+def serving(modes: Modes, settings: list[dict[str, Any]]) -> Scheduler:
+    """A scheduler with a request for each of the settings."""
+    scheduler = Scheduler(modes, large_mac())
+    for index, own in enumerate(settings):
+        request = Request((10 + index,) * 7, SamplingParams(temperature=0.6, ignore_eos=True, **own))
+        scheduler.add(Job(modes.resolve(request, "auto"), raise_failure))
+    return scheduler
+
+
+def raise_failure(event: Event) -> None:
+    assert not isinstance(event, Failed), event
+
+
 @seeming_metal()
+@unrepeated_text()
+def run_shared_cycles(streams: int, cycles: int = 20) -> tuple[float, float]:
+    """As `run_cycles`, for `auto` requests that share the scheduler's passes."""
+    modes, device = true_shape(), StandInDevice()
+    modes.policies = {source: kapitsa_policy() for source in modes.widths}
+
+    def measure() -> tuple[float, float]:
+        scheduler = serving(modes, [{"max_tokens": 4000}] * streams)
+
+        def seconds() -> float:
+            device.graphs.clear()
+            start, before, done = time.perf_counter(), device.seconds, scheduler.running[0].reply.cycles
+            while scheduler.running[0].reply.cycles == done:
+                scheduler.step()
+            return time.perf_counter() - start - (device.seconds - before)
+
+        scheduler.step()
+        seconds()
+        device.syncs = 0
+        median = statistics.median(seconds() for _ in range(cycles))
+        assert len(scheduler.running) == streams
+        return median, device.syncs / cycles
+
+    with device.installed():
+        return with_metal_kernels(measure)
+
+
+@seeming_metal()
+@unrepeated_text()
 def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tuple[float, float]:
     """The median host seconds of a cycle, and its syncs on average. Any other read would run Metal, and fail."""
     modes = true_shape(family)
@@ -241,7 +340,7 @@ def recording_variants(variants: set[object]) -> Backend:
 
 @seeming_metal()
 def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
-    """The traces made, and the kernel variants first met, by requests of every kind after the warm-up."""
+    """The traces made, and the kernel variants first met, by requests of every kind, alone and together."""
     variants: set[object] = set()
     modes = build(recording_variants(variants), True, family)  # further layers bring no new shapes
     kernels = modes.target.kernels
@@ -280,6 +379,14 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
             )
             order = modes.resolve(request, "auto")
             run_alone(order.decoder(modes.sequence(order.settings)))
+
+        # In company: streams of every width, which leave one by one.
+        widths = [{"draft_width": width} for width in (2, 8, 3, 1, 5, 4)]
+        scheduler = serving(
+            modes, [{"max_tokens": 5 + 6 * i, **own} for i, own in enumerate([*widths, {}, {}])]
+        )
+        while scheduler.queued or scheduler.running:
+            scheduler.step()
         return kernels.traces - traces, variants - known
 
     with StandInDevice().installed():
@@ -303,7 +410,24 @@ def print_host_times(rounds: int = 15) -> None:
         print(f"{label:10}  {times}  {share:.2f} ({least:.2f}-{most:.2f})  {syncs.mean():13.2f}")
 
 
+def counts() -> dict[str, Any]:
+    return {
+        "launches_by_rows": {rows: verify_launches(rows).total() for rows in range(1, 9)},
+        "launches_by_streams": {n: verify_launches(SHARED_ROWS, n, False).total() for n in STREAMS},
+        "python_calls_by_streams": {n: python_calls(SHARED_ROWS, n) for n in STREAMS},
+        "waits_by_streams": {n: run_shared_cycles(n, 4)[1] for n in STREAMS},
+        "new_traces": new_after_warm_up()[0],
+        "prefill_chunks": {length: prefill_chunks(length) for length in PROMPTS},
+    }
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print our counts as JSON, and time nothing")
+    if parser.parse_args().json:
+        print(json.dumps(counts(), indent=1))
+        return
+
     print("Launches           ours  mlx-lm")
     for rows in range(1, 9):
         print(f"verify, {rows} rows    {verify_launches(rows).total():5}  {mlx_lm_launches(rows).total():6}")
@@ -311,6 +435,12 @@ def main() -> None:
         print(f"{f'{family}, {width} rows':18}{drafter_launches(family, width).total():5}")
     for rows in (8, 32):
         print(f"preview, {rows:2} rows  {preview_launches(rows).total():5}")
+
+    print(f"\nStreams of {SHARED_ROWS} rows  launches  Python calls  waits a cycle")
+    for n in STREAMS:
+        launches, calls = verify_launches(SHARED_ROWS, n, False).total(), python_calls(SHARED_ROWS, n)
+        print(f"{n:17}  {launches:8}  {calls:12}  {run_shared_cycles(n, 4)[1]:13.2f}")
+    print("\nPrefill chunks:", ", ".join(f"{prefill_chunks(n)} for {n:,} tokens" for n in PROMPTS))
 
     print("\nThe warm-up makes {} traces and meets {} kernel variants".format(*first_start()))
     for family in FAMILIES:

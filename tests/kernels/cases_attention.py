@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import mlx.core as mx
 
@@ -78,6 +79,25 @@ def attend(shape: Shape, rows: int, length: int, dtype: mx.Dtype) -> tuple:
     return queries, fresh, cache, mx.array([length]), gates, shape.layers - 1, shape.causal, shape.window
 
 
+def split_batch(shape: Shape, rows: tuple[int, ...], positions: tuple[int, ...], dtype: mx.Dtype) -> tuple:
+    projected, _, heads = split_heads(shape, sum(rows), 0, dtype)
+    return projected, (0, *accumulate(rows)), mx.array(positions), heads
+
+
+def attend_batch(shape: Shape, rows: tuple[int, ...], lengths: tuple[int, ...], dtype: mx.Dtype) -> tuple:
+    queries, fresh, _, _, *rest = attend(shape, sum(rows), 0, dtype)
+    caches = [attention_inputs(shape, 1, length, dtype)[1] for length in lengths]
+    caches = tuple(mx.roll(cache, stream, axis=-1) for stream, cache in enumerate(caches))
+    return queries, (0, *accumulate(rows)), fresh, caches, mx.array(lengths), *rest
+
+
+def attend_packed_batch() -> tuple:
+    queries, offsets, fresh, caches, *rest = attend_batch(
+        SMALL["small-target"], (3, 1), (64, 300), mx.float32
+    )
+    return queries, offsets, pack(fresh, 4), tuple(pack(cache, 4) for cache in caches), *rest
+
+
 def attend_full_cache() -> tuple:
     queries, fresh, cache, _, *rest = attend(SMALL["small-target"], 3, 256, mx.float32)
     return queries, fresh, mx.contiguous(cache[:, :, :, :256]), mx.array([256]), *rest
@@ -140,6 +160,16 @@ CASES = [
     *(case(attend, "wide-window", 8, length, "f32") for length in (2047, 2110, 2111)),
     case(attend, "small-preview", 32, 65, "f32"),
     case(attend, "odd-heads", 7, 65, "f32"),
+    *(
+        Case(f"{name}-{len(rows)}", build.__name__, partial(build, SHAPES[name], rows, places, DTYPES[dtype]))
+        for build in (split_batch, attend_batch)
+        for name, rows, places, dtype in (
+            ("small-target", (2, 32, 1, 3, 5), (70, 3, 700, 0, 256), "f32"),
+            ("small-drafter", (8, 3), (80, 9), "f32"),
+            ("target", (1, 5, 3), (300, 70, 9), "bf16"),
+        )
+    ),
+    Case("packed", "attend_batch", attend_packed_batch),
     Case("a-full-cache", "attend", attend_full_cache),
     *(Case(f"keys-grow-by-{g}", "attend", partial(attend_with_growing_keys, g)) for g in (0.05, 0.5)),
     *(case(attend, "target", rows, 60 + 9 * rows, "bf16") for rows in (*range(1, 9), 13, 16, 32)),

@@ -24,7 +24,14 @@ def route(size, dtype, rows, live=None, top_p=None, shared=True, levels=None):
     logits = normal(rows, rows, columns if shared else count, scale=2)
     if levels is not None:
         logits = mx.clip(mx.round(logits), -levels, levels)
-    return logits.astype(dtype), None if live is None else mx.array([live]), count, top_k, shared, top_p
+    return (
+        logits.astype(dtype),
+        None if live is None else mx.array(live).reshape(-1),
+        count,
+        top_k,
+        shared,
+        top_p,
+    )
 
 
 def experts(name, rows, hidden=128, inner=64, count=12, top_k=4, live=None, top_p=None):
@@ -57,6 +64,8 @@ def experts_in_numpy(x, ids, weights, gate_up, down):
 ROUTES = {
     **{name: partial(route, SMALL, dtype, 5) for name, dtype in DTYPES.items()},
     "dead-rows": partial(route, SMALL, F32, 8, live=3),
+    "dead-rows-of-two-streams": partial(route, SMALL, F32, 5, live=[2, 2, 2, 4, 4]),
+    "dead-rows-of-three-streams": partial(route, SMALL, F32, 9, live=[1, 1, 5, 5, 5, 8, 8, 8, 8]),
     "no-shared": partial(route, SMALL, F32, 3, shared=False),
     "coreset": partial(route, SMALL, F32, 8, top_p=0.9),
     "coreset-leaves-slots-empty": partial(route, SMALL, F32, 2, top_p=0.5),

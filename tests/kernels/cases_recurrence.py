@@ -1,6 +1,7 @@
-"""Cases for `delta_step`, `delta_chunk` and `delta_preview`."""
+"""Cases for `delta_step`, `delta_batch`, `delta_chunk` and `delta_preview`."""
 
 from functools import partial
+from itertools import accumulate
 
 import mlx.core as mx
 
@@ -42,6 +43,21 @@ def preview(*shape, history_decay: bool = False):
     return *args, weights, PreviewWeights(right, 4 + scale, 2 + bias, c, history_decay)
 
 
+def batch(heads: tuple[int, int, int, int], dtype: mx.Dtype, rows: tuple[int, ...]):
+    """The streams differ in memory, in tape, in the tape's length and in how much of it is kept."""
+    projected, state, _, weights = causal(heads, dtype, sum(rows), 0)
+    states = tuple(
+        Recurrent(
+            normal(20 + stream, *state.memory.shape, scale=0.1),
+            normal(
+                30 + stream, weights.history + (16 if stream == 1 else 8), weights.tape_columns, dtype=dtype
+            ),
+        )
+        for stream in range(len(rows))
+    )
+    return projected, (0, *accumulate(rows)), states, mx.array([3, 13, 0, 8, 1][: len(rows)]), weights
+
+
 def shapes(rows: list[int], true_rows: list[int]) -> dict[str, tuple]:
     return {
         **{name: (SMALL, dtype, 5, 3) for name, dtype in DTYPES.items()},
@@ -65,6 +81,9 @@ CASES = [
         Case(name, "delta_preview", partial(preview, *shape))
         for name, shape in shapes(STEP_ROWS, [1, 2, 4, 8, 16, 32]).items()
     ),
+    Case("two", "delta_batch", partial(batch, SMALL, F32, (1, 16))),
+    Case("five", "delta_batch", partial(batch, SMALL, F32, (2, 8, 1, 3, 5))),
+    Case("true-three", "delta_batch", partial(batch, TRUE, BF16, (3, 1, 2))),
     Case("history-decay", "delta_preview", partial(preview, SMALL, F32, 8, 2, history_decay=True)),
     *(
         Case(name, "delta_chunk", partial(causal, *shape))

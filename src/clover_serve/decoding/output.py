@@ -93,10 +93,21 @@ class SequenceOutput:
 
     def collect(self) -> None:
         """Wait for the queued cycle, if there is one, and add its tokens."""
-        if (cycle := self._unread) is None:
-            return
-        self._unread = None
-        mx.eval(cycle.tokens, cycle.size, cycle.live, cycle.scores)
+        if self._unread is not None:
+            self.collect_all([self])
+
+    @staticmethod
+    def collect_all(replies: "list[SequenceOutput]") -> None:
+        """The same for several replies, with one wait."""
+        unread = {reply: reply._unread for reply in replies if reply._unread is not None}
+        for reply in unread:
+            reply._unread = None
+        if unread:
+            mx.eval(list(unread.values()))
+        for reply, cycle in unread.items():
+            reply._read(cycle)
+
+    def _read(self, cycle: PendingCycle) -> None:
         [count], [live] = to_list(cycle.size), to_list(cycle.live)
         logprobs = cycle.scores.read(self.settings.logprobs or 0) if cycle.scores else []
         before, first = self._updated, not self.tokens

@@ -56,6 +56,7 @@ class Sequence:
         self.chunking = chunking
         self.state = target.new_state(context, reply.history.size)
         self.anchor = int32(int(reply.history[-1]))
+        self.unqueued: object = None  # see `advance`
         self.phases = PhaseTracker(self.settings.tags, self.settings.grammar is not None)
         self.phases.follow(reply.tokens)
         self._enter_phase()
@@ -172,11 +173,18 @@ class Sequence:
     def advance(
         self, output: ForwardOutput, chain: Chain, acceptance: Acceptance, also: object = None
     ) -> None:
-        """Start the device on a cycle, and on whatever else outlives it: lazy state would grow without end."""
+        """Start the device on a cycle, and on whatever else outlives it: lazy state would grow without end.
+
+        After a shared pass that is left in `unqueued`, for the scheduler to queue with the other streams' work.
+        """
         wants_scores = self.settings.logprobs is not None
         scores = LogprobArrays.of(self.kernels, output.logits, acceptance.tokens) if wants_scores else None
         self.anchor, self.counts = acceptance.anchor, acceptance.counts
         self.reply.expect(PendingCycle(acceptance.tokens, acceptance.size, chain.live, scores, output.alone))
-        mx.async_eval(acceptance, scores, self.state.arrays, also)
+        work = acceptance, scores, self.state.arrays, also
+        if output.alone or not self.kernels.pipelined:
+            mx.async_eval(work)
+        else:
+            self.unqueued = work
         if not self.kernels.pipelined:
             self.reply.collect()

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from clover_serve.core import EngineStats, Image
 from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.output import SequenceOutput
 from clover_serve.model.kv_cache import cache_capacity
 from clover_serve.util.errors import CloverError
 from . import device
@@ -51,6 +52,7 @@ class Scheduler:
         self.running: list[Job] = []  # the oldest first
         self.stats = EngineStats(budget_bytes=plan.sequences)  # for other threads to read
         self._passes = self._preemptions = self._decoding_rows = 0
+        self._block_queued = False  # whether a block of the target's may still be reading caches
 
     def step(self) -> None:
         """One pass of one network."""
@@ -97,7 +99,8 @@ class Scheduler:
             return
         jobs, segments = list(batch), list(batch.values())
         self._passes += 1
-        if segments[0].network is self.modes.target:
+        kinds = {segment.kind for segment in segments if segment.network is self.modes.target}
+        if kinds:
             decoding = [segment.tokens.size for job, segment in batch.items() if job.caught_up]
             self._decoding_rows = sum(decoding)
             self.modes.share(max(len(decoding), 1))
@@ -105,14 +108,34 @@ class Scheduler:
         with self._failing(jobs):
             outputs = segments[0].network.run(segments)
             del batch, segments  # a segment may hold a cache that its decoder is about to update in place
-            if len(jobs) > 1:
-                mx.synchronize()  # the first to resume starts this pass, and the last pass still holds the caches
+            if writing := len(jobs) > 1 and kinds - {"block"}:
+                self._wait_for_readers(jobs)
+                mx.async_eval([output.logits for output in outputs])
+            self._block_queued |= "block" in kinds
             for job, output in zip(jobs, outputs, strict=True):
                 if job.failed:  # by a fault of the GPU that another request met
                     continue
                 job.last_pass, job.seq.chunking = self._passes, chunking
                 with self._failing([job]):
                     job.resume(output)
+            if writing:
+                self._queue_acceptances(jobs)
+
+    def _wait_for_readers(self, jobs: list[Job]) -> None:
+        """The one wait of a shared cycle. MLX would copy a KV cache rather than write to one that is being read.
+
+        Drafts that are queued behind the last cycle keep the device busy meanwhile.
+        """
+        if self._block_queued:
+            mx.synchronize()  # a block leaves no cycle to wait for
+            self._block_queued = False
+        SequenceOutput.collect_all([job.reply for job in jobs])
+
+    def _queue_acceptances(self, jobs: list[Job]) -> None:
+        """In one command buffer, the device samples and accepts for all streams side by side."""
+        mx.async_eval([job.seq.unqueued for job in jobs if not job.failed])
+        for job in jobs:
+            job.seq.unqueued = None
 
     def _admit(self) -> None:
         """First come, first served. Only a request that waits to share another's prefill is overtaken."""

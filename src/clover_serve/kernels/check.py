@@ -191,6 +191,8 @@ def brief(error: Exception) -> str:
 def widened(value: Any) -> Any:
     if isinstance(value, Recurrent):
         return Recurrent(*map(widened, value))
+    if type(value) is tuple:  # of a batched operation's states
+        return tuple(map(widened, value))
     narrow = isinstance(value, mx.array) and value.dtype in (mx.bfloat16, mx.float16)
     return value.astype(mx.float32) if narrow else value
 

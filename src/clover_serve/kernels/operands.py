@@ -11,6 +11,12 @@ MAX_STEP_ROWS = 32
 TAPE_ROWS = 8
 """A tape has room for at least this many rows, so that verifies of up to 8 rows share one state shape."""
 
+MAX_STREAMS = 5
+"""The most streams of a batched operation. The recurrence binds eight of Metal's 31 buffers, and four for each."""
+
+Offsets = tuple[int, ...]
+"""The row at which each stream of a batched operation starts, and then the number of rows."""
+
 
 @dataclass(frozen=True)
 class Matrix:

@@ -10,14 +10,17 @@ from clover_serve.kernels import Kernels
 from clover_serve.kernels.buckets import FUSED, Bucket
 from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
 from clover_serve.kernels.reference.dense import rms_norm
-from .batch import ForwardBatch, SegmentInputs
-from .kv_cache import KVCache
+from .batch import ForwardBatch, SegmentInputs, StreamGroup
+from .kv_cache import ROWS, KVCache
 from .positions import RopeAngles
 from .scratch import ScratchBudget, score_bytes
 from .segment import join_rows
 
 FUSED_AREA = 2**27
 """Queries times keys in one launch. At Clover's widths that is 2 TFLOP, or about 0.3 s on an M4 Pro."""
+
+BATCHED = {"split_heads", "split_batch", "attend", "attend_batch"}
+"""Streams share launches only while all of these have tuned kernels. Each pair is one source, so they fail together."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,22 @@ class Attention:
         return KVCache.empty(1, self.heads.kv_heads, capacity, self.heads.key_norm.size, dtype, bits)
 
     def __call__(self, kernels: Kernels, projected: mx.array, batch: ForwardBatch) -> mx.array:
+        if batch.groups and kernels.tuned.keys() >= BATCHED:
+            return batch.map_groups(partial(self.mix, kernels), partial(self.mix_group, kernels), projected)
         return batch.map(partial(self.mix, kernels), projected)
+
+    def mix_group(self, kernels: Kernels, projected: mx.array, group: StreamGroup) -> mx.array:
+        """Several verifies at once. Only the writes to their caches are apart."""
+        offsets, slot, caches = group.offsets, self.slot, []
+        queries, fresh = kernels.split_batch(projected, offsets, group.positions, self.heads)
+        if bits := group.segments[0].caches[slot].bits:
+            queries, fresh = kernels.pack_heads(queries, fresh, bits)
+        for segment, own in zip(group.segments, mx.split(fresh, offsets[1:-1], ROWS), strict=True):
+            segment.caches[slot] = cache = segment.caches[slot].written(KVCache(own), segment.length)
+            caches.append(cache.array)
+        return kernels.attend_batch(
+            queries, offsets, fresh, tuple(caches), group.lengths, projected, 0, True, None
+        )
 
     def mix(self, kernels: Kernels, projected: mx.array, segment: SegmentInputs) -> mx.array:
         if segment.angles is None:

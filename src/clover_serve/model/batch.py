@@ -1,18 +1,20 @@
 """A whole pass of the target, as its layers take it: every segment's rows end to end, and whose they are."""
 
-from collections.abc import Callable
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from clover_serve.kernels.operands import Recurrent
+from clover_serve.kernels.operands import MAX_STREAMS, Offsets, Recurrent
 from .config import TargetConfig
 from .kv_cache import KVCache
 from .positions import ImageEmbeddings, RopeAngles
 from .scratch import ScratchBudget
 from .segment import Kind, Segment, join_rows
-from .state import SequenceState
+from .state import SequenceState, int32
 
 
 class SegmentInputs(NamedTuple):
@@ -61,10 +63,63 @@ class SegmentInputs(NamedTuple):
         return int(self.tokens.shape[0])
 
 
-class ForwardBatch(NamedTuple):
-    """The segments of one pass, with their lengths and live rows. Activations hold their rows in this order."""
+class StreamGroup(NamedTuple):
+    """Neighbouring segments that a batched operation takes together: a few verifies, or any other one alone."""
 
     segments: list[SegmentInputs]
+    rows: slice  # of the pass
+    offsets: Offsets  # within those rows
+    lengths: mx.array  # int32 [segments], as are the next two
+    positions: mx.array
+    kept: mx.array
+    recurrent: list[list[Recurrent]]  # the segments' own lists
+
+    @classmethod
+    def of(cls, segments: list[SegmentInputs], first_row: int) -> "StreamGroup":
+        offsets = (0, *accumulate([segment.rows for segment in segments]))
+        lengths = positions = join_rows([segment.length for segment in segments])
+        if any(segment.position is not segment.length for segment in segments):  # because of images
+            positions = join_rows([segment.position for segment in segments])
+        kept = join_rows([segment.kept for segment in segments])
+        rows, recurrent = (
+            slice(first_row, first_row + offsets[-1]),
+            [segment.recurrent for segment in segments],
+        )
+        return cls(segments, rows, offsets, lengths, positions, kept, recurrent)
+
+
+def stream_groups(segments: list[SegmentInputs]) -> list[StreamGroup]:
+    """As few groups as will do, of about one size."""
+    groups: list[StreamGroup] = []
+    for kind, neighbours in groupby(segments, attrgetter("kind")):
+        run = list(neighbours)
+        count = -(-len(run) // MAX_STREAMS) if kind == "step" else len(run)
+        for first, last in pairwise([len(run) * index // count for index in range(count + 1)]):
+            groups.append(StreamGroup.of(run[first:last], groups[-1].rows.stop if groups else 0))
+    return groups
+
+
+def live_ends(segments: list[SegmentInputs]) -> mx.array:
+    """int32 [rows]: for each row of a pass, where the live rows of its segment end."""
+    rows = [segment.rows for segment in segments]
+    live = join_rows([int32(s.rows) if s.live is None else s.live for s in segments])
+    owners = np.repeat(np.arange(len(rows), dtype=np.int32), rows)
+    return (live + int32(0, *accumulate(rows[:-1])))[mx.array(owners)]
+
+
+class ForwardBatch(NamedTuple):
+    """The segments of one pass. Activations hold their rows in this order."""
+
+    segments: list[SegmentInputs]
+    live: mx.array | None = None  # as `route` takes it
+    groups: Sequence[StreamGroup] = ()  # the same segments, if the pass is shared
+
+    @classmethod
+    def of(cls, segments: list[SegmentInputs], dead_rows: bool) -> "ForwardBatch":
+        """`dead_rows` says whether a shared pass may have any. Only a pipeline leaves them in a verify."""
+        if len(segments) == 1:
+            return cls(segments, segments[0].live)
+        return cls(segments, live_ends(segments) if dead_rows else None, stream_groups(segments))
 
     @property
     def offsets(self) -> list[int]:
@@ -78,3 +133,16 @@ class ForwardBatch(NamedTuple):
     def map(self, function: Callable[[mx.array, SegmentInputs], mx.array], x: mx.array) -> mx.array:
         """Apply an operation that takes one segment at a time, and join its results."""
         return join_rows(list(map(function, self.split(x), self.segments)))
+
+    def map_groups(
+        self,
+        one: Callable[[mx.array, SegmentInputs], mx.array],
+        several: Callable[[mx.array, StreamGroup], mx.array],
+        x: mx.array,
+    ) -> mx.array:
+        """The same, for an operation that also has a batched form."""
+        results = []
+        for group in self.groups:
+            rows = x[group.rows]
+            results.append(several(rows, group) if len(group.segments) > 1 else one(rows, group.segments[0]))
+        return join_rows(results)

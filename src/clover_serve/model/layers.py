@@ -1,8 +1,9 @@
-"""The target's sublayers. Projections and experts see all of a pass's rows; mixing sees one segment's."""
+"""The target's sublayers. Projections and experts see all of a pass's rows; mixers keep segments apart."""
 
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
+from operator import itemgetter
 
 import mlx.core as mx
 
@@ -16,7 +17,7 @@ from clover_serve.kernels.operands import (
     Recurrent,
 )
 from .attention import Attention
-from .batch import ForwardBatch, SegmentInputs
+from .batch import ForwardBatch, SegmentInputs, StreamGroup
 from .segment import join_rows
 from .state import int32
 
@@ -44,7 +45,17 @@ class DeltaNet:
         )
 
     def __call__(self, kernels: Kernels, projected: mx.array, batch: ForwardBatch) -> mx.array:
+        if batch.groups and kernels.tuned.keys() >= {"delta_step", "delta_batch"}:
+            return batch.map_groups(partial(self.mix, kernels), partial(self.mix_group, kernels), projected)
         return batch.map(partial(self.mix, kernels), projected)
+
+    def mix_group(self, kernels: Kernels, projected: mx.array, group: StreamGroup) -> mx.array:
+        """Several verifies at once."""
+        before = tuple(map(itemgetter(self.slot), group.recurrent))
+        out, after = kernels.delta_batch(projected, group.offsets, before, group.kept, self.weights)
+        for layers, state in zip(group.recurrent, after, strict=True):
+            layers[self.slot] = state
+        return out
 
     def mix(self, kernels: Kernels, projected: mx.array, segment: SegmentInputs) -> mx.array:
         state = segment.recurrent[self.slot]
@@ -107,9 +118,10 @@ class Moe:
     def route(
         self, kernels: Kernels, logits: mx.array, batch: ForwardBatch | None
     ) -> tuple[mx.array, mx.array]:
+        """All rows at once, unless some are a block's: its coreset is its own."""
         shape = self.experts, self.top_k, self.shared
-        if batch is None:
-            return kernels.route(logits, None, *shape, None)
+        if batch is None or all(segment.kind != "block" for segment in batch.segments):
+            return kernels.route(logits, batch.live if batch else None, *shape, None)
         routes = [
             kernels.route(own, s.live, *shape, self.coreset_top_p if s.kind == "block" else None)
             for own, s in zip(batch.split(logits), batch.segments, strict=True)

@@ -1,7 +1,8 @@
 """The model that is served: Qwen3.6's backbone, with Clover's preview pass for open blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import mlx.core as mx
 
@@ -18,6 +19,12 @@ from .state import SequenceState, int32
 
 COMPILED_CACHE_ROWS = 4096
 """Where passes are compiled, caches start this large, so that a short exchange meets only warmed-up traces."""
+
+COMPILED_SHARED_ROWS = 32
+"""A shared pass of more rows is not compiled. Each count needs traces, and the device's time then hides the host's."""
+
+Forward = tuple[mx.array, mx.array | None, ForwardBatch]
+"""All rows after the final norm, their aux hidden states, and the batch with its layers' new states."""
 
 
 @dataclass(eq=False)
@@ -52,17 +59,17 @@ class Target:
 
     def run(self, segments: Sequence[Segment]) -> list[ForwardOutput]:
         alone = len(segments) == 1
-        repeats = alone and segments[0].kind != "chunk"  # other shapes vary too much to be worth a trace
-        budget = None if repeats else ScratchBudget(self.most_pending)
-        batch = ForwardBatch([SegmentInputs.of(segment, self.config, budget) for segment in segments])
-        hidden, aux_hidden, batch = (self.kernels.compiled(self.forward) if repeats else self.forward)(batch)
+        forward = self.compiled_forward(segments)
+        budget = None if forward else ScratchBudget(self.most_pending)
+        inputs = [SegmentInputs.of(segment, self.config, budget) for segment in segments]
+        hidden, aux_hidden, batch = (forward or self.forward)(ForwardBatch.of(inputs, self.kernels.pipelined))
 
         finals = batch.split(hidden)
         wanted = [take_rows(final, s.logit_rows) for final, s in zip(finals, segments, strict=True)]
         all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
         all_aux = [None] * len(finals) if aux_hidden is None else batch.split(aux_hidden)
-        for segment, inputs in zip(segments, batch.segments, strict=True):
-            segment.state.caches = inputs.caches
+        for segment, updated in zip(segments, batch.segments, strict=True):
+            segment.state.caches = updated.caches
         return [
             ForwardOutput(logits, h, aux, s.recurrent, alone, s.at_cuts, final)
             for logits, h, aux, s, final in zip(
@@ -70,31 +77,76 @@ class Target:
             )
         ]
 
-    def forward(self, batch: ForwardBatch) -> tuple[mx.array, mx.array | None, ForwardBatch]:
-        """All rows after the final norm, their aux hidden states, and the batch with its layers' new states."""
-        kernels, eps, segments = self.kernels, self.config.eps, batch.segments
+    def compiled_forward(self, segments: Sequence[Segment]) -> Callable[[ForwardBatch], Forward] | None:
+        """For the passes that decoding repeats. Other shapes vary too much to be worth a trace."""
+        if len(segments) == 1:
+            return None if segments[0].kind == "chunk" else self.kernels.compiled(self.forward)
+        verifies = {segment.kind for segment in segments} == {"step"}
+        short = sum([segment.tokens.size for segment in segments]) <= COMPILED_SHARED_ROWS
+        return self.forward_shared if self.kernels.compiling and verifies and short else None
+
+    def forward(self, batch: ForwardBatch) -> Forward:
+        kernels, segments = self.kernels, batch.segments
         x = kernels.embed(join_rows([s.tokens for s in segments]), self.embedding, self.dtype)
         if any(s.embeddings for s in segments):
             x = batch.map(lambda own, s: s.embeddings.merged_into(own) if s.embeddings else own, x)
-        x, h = kernels.add_norm(x, None, self.layers[0].input_norm, eps)
-        next_norms = [layer.input_norm for layer in self.layers[1:]] + [self.final_norm]
-        budget, aux = segments[0].budget, {}
-        for index, (layer, next_norm) in enumerate(zip(self.layers, next_norms, strict=True)):
+        x, h = kernels.add_norm(x, None, self.layers[0].input_norm, self.config.eps)
+        budget, outputs = segments[0].budget, {}
+        for index, layer in enumerate(self.layers):
             projected = project(kernels, h, layer.mixer.in_proj)
             if budget:
                 budget.charge(projected.nbytes, projected)
-            mixed = layer.mixer(kernels, projected, batch)
-            x, h = kernels.add_norm(x, kernels.linear(mixed, layer.mixer.out_proj), layer.post_norm, eps)
-            x, h = kernels.add_norm(x, layer.mlp(kernels, h, batch), next_norm, eps)
+            x, h = self.finish_layer(index, x, layer.mixer(kernels, projected, batch), batch)
             if index in self.aux_layers:
-                aux[index] = x
+                outputs[index] = x
             if budget:
                 states = [list(layers) for s in segments for layers in (s.recurrent, *s.at_cuts)]
                 budget.charge(self.layer_scratch(projected), (x, h, states))
-        aux_hidden = (
-            mx.concatenate([aux[index] for index in self.aux_layers], axis=-1) if self.aux_layers else None
+        return h, self.aux_hidden(outputs), batch
+
+    def forward_shared(self, batch: ForwardBatch) -> Forward:
+        """The same for several verifies, compiled piecewise.
+
+        A trace of the whole would hold for one mix of widths and cache sizes. So the mixers run as they are, and
+        what lies between two of them is a piece, whose traces depend on the number of rows alone.
+        """
+        kernels, outputs = self.kernels, {}
+        x = kernels.embed(join_rows([s.tokens for s in batch.segments]), self.embedding, self.dtype)
+        x, h = kernels.add_norm(x, None, self.layers[0].input_norm, self.config.eps)
+        h = project(kernels, h, self.layers[0].mixer.in_proj)
+        for index, (layer, piece) in enumerate(zip(self.layers, self.shared_pieces, strict=True)):
+            x, h = kernels.compiled(piece)(x, layer.mixer(kernels, h, batch), batch.live)
+            outputs[index] = x
+        return h, self.aux_hidden(outputs), batch
+
+    @cached_property
+    def shared_pieces(self) -> list[Callable[..., tuple[mx.array, mx.array]]]:
+        return [partial(self.between_mixers, index) for index in range(len(self.layers))]
+
+    def between_mixers(
+        self, index: int, x: mx.array, mixed: mx.array, live: mx.array | None
+    ) -> tuple[mx.array, mx.array]:
+        """The residual stream, and the next mixer's projection of it. After the last layer, the final norm's rows."""
+        x, h = self.finish_layer(index, x, mixed, ForwardBatch([], live))
+        last = index + 1 == len(self.layers)
+        return x, h if last else project(self.kernels, h, self.layers[index + 1].mixer.in_proj)
+
+    def finish_layer(
+        self, index: int, x: mx.array, mixed: mx.array, batch: ForwardBatch
+    ) -> tuple[mx.array, mx.array]:
+        """A layer from its mixer's output on. Returns the residual stream, and the same normed for what follows."""
+        kernels, eps, layer = self.kernels, self.config.eps, self.layers[index]
+        next_norm = self.layers[index + 1].input_norm if index + 1 < len(self.layers) else self.final_norm
+        x, h = kernels.add_norm(x, kernels.linear(mixed, layer.mixer.out_proj), layer.post_norm, eps)
+        return kernels.add_norm(x, layer.mlp(kernels, h, batch), next_norm, eps)
+
+    def aux_hidden(self, outputs: dict[int, mx.array]) -> mx.array | None:
+        """What the drafter reads of the layers' outputs."""
+        return (
+            mx.concatenate([outputs[index] for index in self.aux_layers], axis=-1)
+            if self.aux_layers
+            else None
         )
-        return h, aux_hidden, batch
 
     def layer_scratch(self, projected: mx.array) -> int:
         """The bytes that a layer makes from its projection on, but for attention's scores."""

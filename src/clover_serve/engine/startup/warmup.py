@@ -24,10 +24,12 @@ from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
 from clover_serve.kernels.operands import TAPE_ROWS
 from clover_serve.model.attention import attend_in_tiles
 from clover_serve.model.config import BLOCK_SIZES
+from clover_serve.model.draft.dflash import COMPILED_STREAMS
 from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE
 from clover_serve.model.scratch import ScratchBudget
-from clover_serve.model.segment import Passes, run_alone
+from clover_serve.model.segment import ForwardOutput, Passes, run_alone
 from clover_serve.model.state import int32
+from clover_serve.model.target import COMPILED_SHARED_ROWS
 
 ROOM = 4096
 """More tokens than a dummy request takes. It ignores the served context, which may be smaller."""
@@ -38,6 +40,9 @@ TIMED_TOKENS = 600
 TIMED_CHUNK_ROWS = 1024
 GPU_TIMED_KEYS, CPU_TIMED_KEYS = 16384, 4096
 """The context at which attention is priced."""
+
+COMPANIES = ((1, 1), (2, 1, 2), (1, 3, 2, 1), (4, 1, 8, 3, 5))
+"""The rows of streams that share a pass. These meet each number of streams in a launch, and each tiling of queries."""
 
 
 class DummyDrafter(Drafter):
@@ -97,6 +102,7 @@ class Warmup:
                     self.cycles(seq, self.modes.drafter("spec", seq, width, lossy), 2, rule)
                     self.cycles(seq, Drafter(), 1)  # a wide verify leaves a longer tape; this ends it
             self.blocks(BLOCK_SIZES, sampled)
+        self.shared_passes()
         for rows in range(1, BLOCK_SIZES[-1]):  # the undecided rows of a block
             mx.eval(
                 self.modes.target.read_out(mx.ones((rows, self.modes.target.config.hidden), seq.target.dtype))
@@ -106,6 +112,28 @@ class Warmup:
         """Enough for a back end that compiles nothing per shape."""
         self.drafted_cycles(40, sampled=True)
         self.blocks(BLOCK_SIZES[-1:], sampled=False)
+
+    def shared_passes(self) -> None:
+        """A pass commits nothing, so two sequences can stand for any number, in the memory of two."""
+        modes, compiling = self.modes, self.kernels.compiling
+        pair = [self.started(length, False, Drafter(), modes.sampler.exact) for length in (5, 70)]
+        for seq, rows in zip(pair, (1, 3), strict=True):  # so that they differ in what their tapes hold, too
+            self.cycles(seq, DummyDrafter(rows, rows), rows)
+
+        def verify(company: tuple[int, ...]) -> list[ForwardOutput]:
+            chains = [run_alone(DummyDrafter(rows, max(rows - 1, 1)).propose(pair[0])) for rows in company]
+            return modes.target.run([pair[index % 2].verify(chain) for index, chain in enumerate(chains)])
+
+        for company in COMPANIES:
+            mx.eval([output.logits for output in verify(company)])
+        if not compiling:
+            return
+        for rows in range(1, COMPILED_SHARED_ROWS):  # traced, and not run
+            verify((rows, 1))
+        if modes.dflash:
+            block = next(modes.drafter("dflash", pair[0], modes.adaptive_rows("dflash")).draft(pair[0]))
+            for streams in range(2, COMPILED_STREAMS + 1):
+                modes.dflash.run([block] * streams)
 
     def drafted_cycles(self, prompt_length: int, sampled: bool) -> None:
         modes = self.modes

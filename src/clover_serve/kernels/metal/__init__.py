@@ -19,7 +19,7 @@ def backend(factory: KernelFactory = mx.fast.metal_kernel) -> Backend:
     }
     variants: dict[str, dict[str, Operation]] = {
         name: {variant: partial(kernel, launch) for variant, kernel in named.items()}
-        for module in (attention,)
+        for module in (attention, dense, recurrence)
         for name, named in module.VARIANTS.items()
     }
     return Backend("metal", operations, variants=variants)

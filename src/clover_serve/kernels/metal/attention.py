@@ -1,10 +1,13 @@
 """Attention: cutting a projection into heads, and a few rows against a long cache."""
 
+from itertools import chain, repeat
+from operator import sub
+
 import mlx.core as mx
 
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.kernels.buckets import FUSED
-from clover_serve.kernels.operands import MAX_STEP_ROWS, HeadWeights
+from clover_serve.kernels.operands import MAX_STEP_ROWS, MAX_STREAMS, HeadWeights, Offsets
 from clover_serve.kernels.packed import packed_bits, packed_width
 from .launch import LANES, Launcher, ceil_div, float_bits
 
@@ -16,6 +19,7 @@ HEADS_PER_GROUP = 4
 HEAD_DIMS = (32, 64, 128, 256)
 BLOCK_KEYS = 64  # as in attend.h
 MAX_SPLITS = 64  # as in attend_merge.metal
+CACHE_NAMES = [f"cache{stream}" for stream in range(MAX_STREAMS)]
 
 BUSY_GROUPS = 160
 """A long cache is split among about this many threadgroups: an even share for 20, 32, 40 or 80 cores."""
@@ -24,13 +28,20 @@ BUSY_GROUPS = 160
 def split_heads(
     launch: Launcher, projected: mx.array, position: mx.array, heads: HeadWeights
 ) -> tuple[mx.array, mx.array]:
+    return split_batch(launch, projected, (0, projected.shape[0]), position, heads)
+
+
+def split_batch(
+    launch: Launcher, projected: mx.array, offsets: Offsets, positions: mx.array, heads: HeadWeights
+) -> tuple[mx.array, mx.array]:
     rows, dim = projected.shape[0], heads.key_norm.shape[0]
     queries, fresh = launch(
         "split_heads",
-        headers=["heads"],
+        headers=["heads", "streams"],
         inputs={
             "projected": projected,
-            "start": position,
+            "offsets": mx.array(offsets),
+            "start": positions,
             "query_norm": heads.query_norm,
             "key_norm": heads.key_norm,
             "periods": heads.periods,
@@ -120,17 +131,40 @@ def attend(
     causal: bool,
     window: int | None,
 ) -> mx.array | None:
-    """The grid cannot depend on `length`, so a short cache leaves some splits with nothing to read."""
-    heads, rows, dim = queries.shape
-    kv_heads, capacity = cache.shape[2:4]
-    bits = packed_bits(cache)
-    readable = bits or cache.dtype == queries.dtype
-    if rows > MAX_STEP_ROWS or dim not in HEAD_DIMS or not capacity or not readable:
+    return attend_batch(
+        launch, queries, (0, queries.shape[1]), fresh, (cache,), length, gates, layer, causal, window
+    )
+
+
+def attend_batch(
+    launch: Launcher,
+    queries: mx.array,
+    offsets: Offsets,
+    fresh: mx.array,
+    caches: tuple[mx.array, ...],
+    lengths: mx.array,
+    gates: mx.array | None,
+    layer: int,
+    causal: bool,
+    window: int | None,
+) -> mx.array | None:
+    """The grid cannot depend on `lengths`, so a short cache leaves some splits with nothing to read."""
+    (heads, rows, dim), kv_heads, streams = queries.shape, fresh.shape[2], len(caches)
+    widest, capacities = max(map(sub, offsets[1:], offsets)), [cache.shape[3] for cache in caches]
+    bits = packed_bits(caches[0])
+    readable = (bits or caches[0].dtype == queries.dtype) and all(capacities)
+    if widest > MAX_STEP_ROWS or streams > MAX_STREAMS or dim not in HEAD_DIMS or not readable:
         return None
-    group = heads // kv_heads
-    query_groups, tiles = query_tiling(rows, group, queries.dtype, bool(bits))
-    splits = max(1, min(BUSY_GROUPS // (kv_heads * query_groups), MAX_SPLITS, capacity // BLOCK_KEYS))
-    slots = (kv_heads, splits, query_groups * tiles * 8)
+    group, longest = heads // kv_heads, max(capacities)
+    query_groups, tiles = query_tiling(widest, group, queries.dtype, bool(bits))
+    # Caches of one size share the GPU equally. One that is far longer than the others gets all of it.
+    busy = BUSY_GROUPS * longest // sum(capacities)
+    splits = max(1, min(busy // (kv_heads * query_groups), MAX_SPLITS, longest // BLOCK_KEYS))
+    slots = (streams * kv_heads, splits, query_groups * tiles * 8)
+    # The first cache stands in for absent ones, so that one variant of the kernel serves any company.
+    bound = 1 if streams == 1 else MAX_STREAMS
+    numbered = dict(zip(CACHE_NAMES[:bound], chain(caches, repeat(caches[0])), strict=False))
+    layout = {"queries": queries, "offsets": mx.array(offsets), "cache_lengths": lengths}
     template: dict[str, int | mx.Dtype] = {
         "T": queries.dtype,
         "DIM": dim,
@@ -142,21 +176,21 @@ def attend(
     sums, softmax_stats = launch(
         "attend_split",
         headers=["attend", "packed"],
-        inputs={"queries": queries, "cache": cache, "cache_length": length, "layer": mx.array([layer])},
+        inputs={**layout, **numbered, "capacities": mx.array(capacities), "layer": mx.array([layer])},
         outputs={"sums": ((*slots, dim), mx.float32), "softmax_stats": ((*slots, 2), mx.float32)},
-        template={**template, "TILES": tiles},
-        groups=(query_groups, splits, kv_heads),
+        template={**template, "TILES": tiles, "KV_HEADS": kv_heads, "STREAMS": bound},
+        groups=(query_groups, splits, streams * kv_heads),
         threads=THREADS,
+        streams=bound,
     )
     return launch(
         "attend_merge",
-        headers=["attend", "packed"],
+        headers=["attend", "packed", "streams"],
         inputs={
-            "queries": queries,
+            **layout,
             "fresh": fresh,
             "sums": sums,
             "softmax_stats": softmax_stats,
-            "cache_length": length,
             "gates": queries if gates is None else gates,
         },
         outputs={"joined": ((rows, heads * dim), queries.dtype)},
@@ -229,5 +263,5 @@ def unpack_rows(launch: Launcher, cache: mx.array, used: int, dim: int, dtype: m
     )[0]
 
 
-OPERATIONS = (split_heads, split_context, pack_heads, attend, attend_chunk)
+OPERATIONS = (split_heads, split_batch, split_context, pack_heads, attend, attend_batch, attend_chunk)
 VARIANTS = {"attend_chunk": {FUSED: attend_chunk_fused}}

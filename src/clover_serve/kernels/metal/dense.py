@@ -17,7 +17,7 @@ FUSED_ROWS = (1, 2, 4, 8)
 """The row counts that `gated_linear.metal` is compiled for."""
 
 FUSED_THREADS = 64
-FUSED_OUTPUTS = 16  # of a threadgroup: two from every eight threads
+FUSED_TEAMS = 8  # in a threadgroup
 QUAD_THREADS = 128
 NORM_THREADS = 256
 MAX_NORM_WIDTH = 8192  # what a threadgroup can hold in registers
@@ -62,9 +62,10 @@ def add_norm(
     return stream, normed
 
 
-def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
+def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix, outputs: int = 2) -> mx.array | None:
+    """A team of threads makes `outputs` outputs."""
     rows, width = x.shape[0], gate_up.out_features // 2
-    if x.ndim != 2 or rows == 0 or width % FUSED_OUTPUTS:
+    if x.ndim != 2 or rows == 0 or width % (FUSED_TEAMS * outputs):
         return None
     if rows > FUSED_ROWS[-1] or not readable(gate_up):
         return swiglu(launch, reference.linear(x, gate_up))
@@ -76,12 +77,18 @@ def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | N
             "T": x.dtype,
             **matrix_format(gate_up),
             "WIDTH": width,
+            "OUTPUTS": outputs,
             "ROWS": next(bucket for bucket in FUSED_ROWS if bucket >= rows),
         },
-        groups=(width // FUSED_OUTPUTS, 1, 1),
+        groups=(width // (FUSED_TEAMS * outputs), 1, 1),
         threads=FUSED_THREADS,
         headers=MATRIX_HEADERS,
     )[0]
+
+
+def gated_linear_light(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
+    """It reads x twice as often, but at 8 rows a thread holds about 52 values, where the default's 96 may spill."""
+    return gated_linear(launch, x, gate_up, outputs=1) if x.shape[0] <= FUSED_ROWS[-1] else None
 
 
 def swiglu(launch: Launcher, gate_up: mx.array) -> mx.array:
@@ -134,3 +141,4 @@ def matrix_format(matrix: Matrix) -> dict[str, int | mx.Dtype]:
 
 
 OPERATIONS = (embed, add_norm, gated_linear)
+VARIANTS = {"gated_linear": {"light": gated_linear_light}}

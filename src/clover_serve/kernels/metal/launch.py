@@ -21,7 +21,7 @@ class Launcher:
 
     def __init__(self, factory: KernelFactory = mx.fast.metal_kernel) -> None:
         self._factory = factory
-        self._kernels: dict[str, Any] = {}
+        self._kernels: dict[tuple[str, int], Any] = {}
 
     def __call__(
         self,
@@ -33,25 +33,36 @@ class Launcher:
         groups: tuple[int, int, int],
         threads: int,
         headers: Sequence[str] = (),
+        streams: int = 0,
     ) -> list[mx.array]:
-        """Run a grid of whole threadgroups, each a row of `threads`. A kernel's argument names never vary."""
-        if name not in self._kernels:
-            self._kernels[name] = self._factory(
+        """Run a grid of whole threadgroups, each a row of `threads`. A kernel's argument names never vary.
+
+        But with `streams`, some are numbered, one for each stream: `cache0`, `cache1` and so on.
+        """
+        if (name, streams) not in self._kernels:
+            self._kernels[name, streams] = self._factory(
                 name=name,
                 input_names=list(inputs),
                 output_names=list(outputs),
-                header="".join(shader(f"{header}.h") for header in ("common", *headers)),
+                header="".join(shader(f"{header}.h") for header in ("common", *headers)) + own_macro(streams),
                 source=shader(f"{name}.metal"),
             )
-        results: list[mx.array] = self._kernels[name](
+        shapes, dtypes = zip(*outputs.values(), strict=True)
+        results: list[mx.array] = self._kernels[name, streams](
             inputs=list(inputs.values()),
             template=list(template.items()),
             grid=(groups[0] * threads, groups[1], groups[2]),
             threadgroup=(threads, 1, 1),
-            output_shapes=[shape for shape, _ in outputs.values()],
-            output_dtypes=[dtype for _, dtype in outputs.values()],
+            output_shapes=shapes,
+            output_dtypes=dtypes,
         )
         return results
+
+
+def own_macro(streams: int) -> str:
+    """`OWN(name)` is the buffer of that name and of the number in `stream`. MLX binds no arrays of buffers."""
+    choices = "".join(f"stream == {index} ? name##{index} : " for index in range(1, streams))
+    return f"#define OWN(name) ({choices}name##0)\n" if streams else ""
 
 
 def shader(file: str) -> str:

@@ -4,9 +4,17 @@ import math
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS, TAPE_ROWS, DeltaWeights, PreviewWeights, Recurrent
+from clover_serve.kernels.operands import (
+    MAX_STEP_ROWS,
+    MAX_STREAMS,
+    TAPE_ROWS,
+    DeltaWeights,
+    Offsets,
+    PreviewWeights,
+    Recurrent,
+)
 from clover_serve.kernels.reference.recurrence import PREVIEW_REFERENCE_ROWS
-from .launch import LANES, Launcher, ceil_div, float_bits
+from .launch import LANES, Launcher, Output, ceil_div, float_bits
 
 HEAD_DIMS = (32, 64, 96, 128)
 """A simdgroup holds a head at four channels a lane."""
@@ -14,29 +22,86 @@ HEAD_DIMS = (32, 64, 96, 128)
 TAPE_GROUPS = 8
 """Threadgroups that write a step's tape, beside those that run the heads."""
 
+LIGHT_TAPE_GROUPS = 2  # for each 32 of a head's width
 SIMDGROUPS = 8
 
 
 def delta_step(
     launch: Launcher, projected: mx.array, state: Recurrent, kept: mx.array, weights: DeltaWeights
 ) -> tuple[mx.array, Recurrent] | None:
+    result = delta_batch(launch, projected, (0, projected.shape[0]), (state,), kept, weights)
+    return result and (result[0], result[1][0])
+
+
+def delta_batch(
+    launch: Launcher,
+    projected: mx.array,
+    offsets: Offsets,
+    states: tuple[Recurrent, ...],
+    kept: mx.array,
+    weights: DeltaWeights,
+) -> tuple[mx.array, list[Recurrent]] | None:
+    """Each stream keeps buffers of its own, so joining or leaving a pass moves no state."""
+    if len(states) > MAX_STREAMS or not served(projected, states[0], weights):
+        return None
+    dtype, history, columns = projected.dtype, weights.conv.shape[0] - 1, states[0].tape.shape[1]
+    inputs = {
+        "projected": projected,
+        "offsets": mx.array(offsets),
+        "kept": kept,
+        "conv": weights.conv,
+        "decay_rate": weights.decay_rate,
+        "dt_bias": weights.dt_bias,
+        "norm": weights.norm,
+    }
+    outputs: dict[str, Output] = {"out": ((offsets[-1], weights.value_heads * weights.value_dim), dtype)}
+    for stream, (memory, tape) in enumerate(states):
+        room = max(offsets[stream + 1] - offsets[stream], TAPE_ROWS)
+        inputs[f"memory{stream}"], inputs[f"tape{stream}"] = memory, tape
+        outputs[f"new_memory{stream}"] = memory.shape, mx.float32
+        outputs[f"new_tape{stream}"] = (history + room, columns), dtype
+    out, *new = launch(
+        "delta_step",
+        inputs=inputs,
+        outputs=outputs,
+        template={
+            **layout(dtype, weights),
+            "ROOM": TAPE_ROWS,
+            "TAPE_GROUPS": TAPE_GROUPS,
+            "STREAMS": len(states),
+        },
+        groups=(weights.value_heads + TAPE_GROUPS, len(states), 1),
+        threads=2 * weights.value_dim,
+        headers=["delta", "delta_memory"],
+        streams=len(states),
+    )
+    return out, list(map(Recurrent, new[::2], new[1::2]))
+
+
+def delta_step_light(
+    launch: Launcher, projected: mx.array, state: Recurrent, kept: mx.array, weights: DeltaWeights
+) -> tuple[mx.array, Recurrent] | None:
+    """A head of 128 is split among four threadgroups, whose threads hold 16 values of the memory and not 64.
+
+    That fills a GPU of more cores than heads. The norm spans the head, so it takes a second launch.
+    """
     if not served(projected, state, weights):
         return None
-    rows, dtype = projected.shape[0], projected.dtype
-    out, memory, tape = launch(
-        "delta_step",
-        inputs={**window(projected, state, kept, weights), "memory": state.memory, "norm": weights.norm},
+    rows, dtype, heads = projected.shape[0], projected.dtype, weights.value_heads
+    reads, memory, tape = launch(
+        "delta_step_light",
+        inputs={**window(projected, state, kept, weights), "memory": state.memory},
         outputs={
-            "out": (out_shape(rows, weights), dtype),
+            "reads": ((1, rows, heads, weights.value_dim), mx.float32),
             "new_memory": (state.memory.shape, mx.float32),
             "new_tape": ((weights.history + max(rows, TAPE_ROWS), weights.tape_columns), dtype),
         },
-        template={**layout(dtype, weights), "ROOM": TAPE_ROWS, "TAPE_GROUPS": TAPE_GROUPS},
-        groups=(weights.value_heads + TAPE_GROUPS, 1, 1),
-        threads=2 * weights.value_dim,
-        headers=["delta", "delta_memory"],
+        template={**layout(dtype, weights), "ROOM": TAPE_ROWS, "TAPE_GROUPS": LIGHT_TAPE_GROUPS},
+        groups=(heads + LIGHT_TAPE_GROUPS, weights.value_dim // 32, 1),
+        threads=SIMDGROUPS * LANES,
+        headers=["delta"],
     )
-    return out, Recurrent(memory, tape)
+    return gated_norm(launch, reads, projected, weights), Recurrent(memory, tape)
 
 
 def delta_preview(
@@ -103,8 +168,14 @@ def delta_chunk(
         headers=["delta"],
     )
     reads, memory = mx.fast.gated_delta_update(q, k, v, decay, beta, state.memory[None])
+    return gated_norm(launch, reads, projected, weights), Recurrent(memory.squeeze(0), tape)
+
+
+def gated_norm(launch: Launcher, reads: mx.array, projected: mx.array, weights: DeltaWeights) -> mx.array:
+    """The output, from the last rows of what the queries read."""
+    rows, dtype, heads = projected.shape[0], projected.dtype, weights.value_heads
     together = math.gcd(heads, SIMDGROUPS)
-    (out,) = launch(
+    return launch(
         "delta_finish",
         inputs={"reads": reads, "projected": projected, "norm": weights.norm},
         outputs={"out": (out_shape(rows, weights), dtype)},
@@ -112,15 +183,14 @@ def delta_chunk(
         groups=(heads // together, rows, 1),
         threads=together * LANES,
         headers=["delta"],
-    )
-    return out, Recurrent(memory.squeeze(0), tape)
+    )[0]
 
 
 def served(projected: mx.array, state: Recurrent, weights: DeltaWeights) -> bool:
     return (
         weights.key_dim in HEAD_DIMS
         and weights.value_dim in HEAD_DIMS
-        and weights.tape_columns % 4 == 0
+        and state.tape.shape[1] % 4 == 0
         and state.tape.dtype == projected.dtype
         and 0 < projected.size < 2**31
     )
@@ -147,7 +217,7 @@ def layout(dtype: mx.Dtype, weights: DeltaWeights) -> dict[str, int | mx.Dtype]:
         "DK": weights.key_dim,
         "HV": weights.value_heads,
         "DV": weights.value_dim,
-        "TAPS": weights.history + 1,
+        "TAPS": weights.conv.shape[0],
         "EPS": float_bits(weights.eps),
     }
 
@@ -156,4 +226,5 @@ def out_shape(rows: int, weights: DeltaWeights) -> tuple[int, int]:
     return rows, weights.value_heads * weights.value_dim
 
 
-OPERATIONS = (delta_step, delta_chunk, delta_preview)
+OPERATIONS = (delta_step, delta_batch, delta_chunk, delta_preview)
+VARIANTS = {"delta_step": {"light": delta_step_light}}

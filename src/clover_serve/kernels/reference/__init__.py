@@ -5,6 +5,7 @@ float32. Counts and positions are int32 arrays of shape [1], as they may not hav
 """
 
 from .attention import attend, attend_chunk, pack_heads, split_context, split_heads
+from .batched import attend_batch, delta_batch, split_batch
 from .dense import add_norm, embed, gated_linear, linear
 from .drafting import conv_in, conv_out_norm, select_chain
 from .moe import experts, route
@@ -14,9 +15,11 @@ from .sampling import draw, penalize, shortlist
 __all__ = [
     "add_norm",
     "attend",
+    "attend_batch",
     "attend_chunk",
     "conv_in",
     "conv_out_norm",
+    "delta_batch",
     "delta_chunk",
     "delta_preview",
     "delta_step",
@@ -30,6 +33,7 @@ __all__ = [
     "route",
     "select_chain",
     "shortlist",
+    "split_batch",
     "split_context",
     "split_heads",
 ]

@@ -12,11 +12,12 @@ SORTED_ROUTES = 1024
 def route(
     logits: mx.array, live: mx.array | None, count: int, top_k: int, shared: bool, coreset_top_p: float | None
 ) -> tuple[mx.array, mx.array]:
-    """Choose each row's experts for one segment. Returns int32 ids and float32 weights, both [rows, slots].
+    """Choose each row's experts. Returns int32 ids and float32 weights, both [rows, slots].
 
     The first `count` columns of `logits` score the experts; ties go to the lower id. If `shared`, the next
     column gates the shared expert, which takes a last slot with the id `count`. Further columns are padding.
-    Rows from `live` on are dead. A slot of a dead row, or one that the coreset left empty, has id 0 and weight 0.
+    Rows from `live` on are dead. In a shared pass it has an entry for each row: where its stream's live rows end.
+    A slot of a dead row, or one that the coreset left empty, has id 0 and weight 0. A coreset spans all the rows.
     """
     logits = logits.astype(mx.float32)
     scores = logits[:, :count]
@@ -29,7 +30,7 @@ def route(
         ids = mx.pad(ids, [(0, 0), (0, 1)], constant_values=count)
         weights = mx.concatenate([weights, mx.sigmoid(logits[:, count : count + 1])], axis=-1)
     if live is not None:
-        alive = mx.arange(logits.shape[0])[:, None] < live
+        alive = mx.arange(logits.shape[0])[:, None] < live[:, None]
         ids, weights = mx.where(alive, ids, 0), mx.where(alive, weights, 0.0)
     return ids, weights
 

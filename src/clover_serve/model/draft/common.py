@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.config import AttentionShape
 from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE, KVCache, whole_tiles
+from clover_serve.model.segment import join_rows, split_rows
 from clover_serve.model.state import int32
 
 SAVED_ROWS = 4096
@@ -20,6 +22,17 @@ class Head:
 
     matrix: Matrix
     tokens: mx.array  # int32: the token of each row
+
+
+def read_out(kernels: Kernels, hidden: list[mx.array], heads: list[Head]) -> list[mx.array]:
+    """Each stream's logits. A head's weights are read once for all the streams that use it."""
+    logits: dict[int, mx.array] = {}
+    for head in {id(head): head for head in heads}.values():
+        users = [stream for stream, own in enumerate(heads) if own is head]
+        rows = [hidden[stream] for stream in users]
+        product = kernels.linear(join_rows(rows), head.matrix)
+        logits.update(zip(users, split_rows(product, [h.shape[0] for h in rows]), strict=True))
+    return [logits[stream] for stream in range(len(heads))]
 
 
 class Window(NamedTuple):

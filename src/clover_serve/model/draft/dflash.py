@@ -11,8 +11,11 @@ from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
 from clover_serve.model.layers import Mlp, project
 from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
-from .common import Head, KVCacheGroup, Window
+from .common import Head, KVCacheGroup, Window, read_out
 from .dflash_config import DFlashConfig
+
+COMPILED_STREAMS = 8
+"""A pass for more is not compiled."""
 
 Residual = tuple[mx.array, mx.array]
 """One block's residual stream, and the same normed for the next sublayer."""
@@ -89,12 +92,14 @@ class DFlash:
         blocks = [
             (s.tokens, state.windows, state.position) for s, state in zip(segments, states, strict=True)
         ]
-        alone = len(segments) == 1
-        hidden = (self.kernels.compiled(self.forward) if alone else self.forward)(blocks)
-        return [
-            ForwardOutput(self.kernels.linear(h, state.head.matrix), h, alone=alone)
-            for h, state in zip(hidden, states, strict=True)
-        ]
+        # Blocks of one shape need a trace for each number of streams. Any other mix would need one of its own.
+        shapes = {
+            (tokens.size, *(window.cache.capacity for window in windows)) for tokens, windows, _ in blocks
+        }
+        repeats = len(shapes) == 1 and len(blocks) <= COMPILED_STREAMS
+        hidden = (self.kernels.compiled(self.forward) if repeats else self.forward)(blocks)
+        logits = read_out(self.kernels, hidden, [state.head for state in states])
+        return [ForwardOutput(*rows, alone=len(segments) == 1) for rows in zip(logits, hidden, strict=True)]
 
     def forward(self, blocks: list[tuple[mx.array, list[Window], mx.array]]) -> list[mx.array]:
         kernels = self.kernels

@@ -16,7 +16,7 @@ from clover_serve.model.attention import Attention
 from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.layers import Mlp, Moe, project
 from clover_serve.model.segment import ForwardOutput, Segment, join_rows, split_rows
-from .common import Head, KVCacheGroup, Window
+from .common import Head, KVCacheGroup, Window, read_out
 
 
 class MtpInputs(NamedTuple):
@@ -101,10 +101,9 @@ class Mtp:
         results = forward(join_rows([s.tokens for s in segments]), [draft.entries for draft in drafts])
         for draft, (hidden, projected) in zip(drafts, results, strict=True):
             draft.entries = draft.entries._replace(hidden=hidden, projected=[projected])
-        return [
-            ForwardOutput(self.kernels.linear(hidden, draft.head.matrix), hidden, alone=alone)
-            for draft, (hidden, _) in zip(drafts, results, strict=True)
-        ]
+        finals = [hidden for hidden, _ in results]
+        logits = read_out(self.kernels, finals, [draft.head for draft in drafts])
+        return [ForwardOutput(*rows, alone=alone) for rows in zip(logits, finals, strict=True)]
 
     def forward(self, tokens: mx.array, drafts: list[MtpInputs]) -> list[tuple[mx.array, mx.array]]:
         """For each draft, the new entry's output, and the projections of all its entries."""

@@ -1,27 +1,30 @@
-// Joins a query's splits with the segment's own rows, and applies the gate.
-// Grid: (rows, query heads), with a thread per output column. At most 32 rows and 64 splits.
+// Joins a query's splits with its stream's own rows, and applies the gate.
+// Grid: (all streams' rows, query heads), with a thread per output column. At most 32 rows a stream, and 64 splits.
 threadgroup float own_scores[LANES];
 threadgroup float levels[2 * LANES];
 threadgroup float weight_sums[2 * LANES];
 
 const int column = thread_index_in_threadgroup;
 const int lane = thread_index_in_simdgroup;
-const int row = threadgroup_position_in_grid.x;
-const int rows = threadgroups_per_grid.x;
+const int place = threadgroup_position_in_grid.x;
+const int all_rows = threadgroups_per_grid.x;
+const int stream = stream_of(offsets, place);
+const int row = place - offsets[stream];
+const int rows = offsets[stream + 1] - offsets[stream];
 const int head = threadgroup_position_in_grid.y;
 const int heads = threadgroups_per_grid.y;
 const int kv_head = head / GROUP;
 const int splits = sums_shape[1];
 const int pitch = sums_shape[2];
-const int busy_splits = metal::min(splits, visible_blocks(cache_length[0], WINDOW).count);
-const int slot = kv_head * splits * pitch + head % GROUP * rows + row;
+const int busy_splits = metal::min(splits, visible_blocks(cache_lengths[stream], WINDOW).count);
+const int slot = (stream * heads + head) / GROUP * splits * pitch + head % GROUP * rows + row;
 
 const int first_row = WINDOW > 0 ? metal::max(row - WINDOW + 1, 0) : 0;
 const int end_row = CAUSAL ? row + 1 : (WINDOW > 0 ? metal::min(row + WINDOW, rows) : rows);
-const device T* query = queries + (head * rows + row) * DIM;
+const device T* query = queries + (head * all_rows + place) * DIM;
 const int width = row_width<DIM, BITS>();
-const auto keys = fresh + kv_head * rows * width;
-const auto values = keys + heads / GROUP * rows * width;
+const auto keys = fresh + (kv_head * all_rows + offsets[stream]) * width;
+const auto values = keys + heads / GROUP * all_rows * width;
 
 for (int s = column; s < 2 * LANES; s += DIM) {
   levels[s] = HIDDEN_SCORE;
@@ -67,6 +70,6 @@ for (int first = first_row; first < end_row; first += 4) {
 }
 total /= whole;
 if (GATED) {
-  total *= logistic(static_cast<float>(gates[row * gates_shape[1] + (2 * head + 1) * DIM + column]));
+  total *= logistic(static_cast<float>(gates[place * gates_shape[1] + (2 * head + 1) * DIM + column]));
 }
-joined[(row * heads + head) * DIM + column] = static_cast<T>(total);
+joined[(place * heads + head) * DIM + column] = static_cast<T>(total);

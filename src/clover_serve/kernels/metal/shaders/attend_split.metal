@@ -1,9 +1,10 @@
-// Attention over one split of the cache. Grid: (groups of queries, splits, KV heads), 8 simdgroups each.
+// Attention over one split of the cache. Grid: (groups of queries, splits, streams * KV_HEADS), 8 simdgroups each.
 //
 // The rows of all the query heads of a KV head are one list of queries. A threadgroup takes TILES * 8 of them.
 // It reads each 8x8 piece of K and V once, into one simdgroup's registers, where the piece meets every tile.
 // Threadgroups that read the same keys are neighbours in the grid, so they share the GPU's cache.
-// sums [KV heads, splits, queries, DIM], softmax_stats [KV heads, splits, queries, level | weight]
+// The grid has groups for the widest stream. Those that another stream does not need only store their empty sums.
+// sums [streams * KV_HEADS, splits, queries, DIM], softmax_stats [the same three, level | weight]
 constexpr int QUERIES = TILES * 8;
 constexpr int PIECES = DIM < 64 ? 1 : DIM / 64;  // a simdgroup's share of the output's width, in eights
 constexpr int IN_FLIGHT = DIM < 64 || BITS > 0 ? 4 : 8;  // pieces of K that are loaded together
@@ -18,7 +19,11 @@ threadgroup T weights[QUERIES * WEIGHT_PITCH];  // [query, key]
 threadgroup float shrink[TILES * 64];  // a diagonal matrix per tile: a lane cannot know which row it holds
 threadgroup T stagings[BITS > 0 ? 8 * STAGING_SIZE : 1];
 
-const int cached = cache_length[0];
+const int stream = int(threadgroup_position_in_grid.z) / KV_HEADS;
+const int kv_head = int(threadgroup_position_in_grid.z) % KV_HEADS;
+const int rows = offsets[stream + 1] - offsets[stream];
+const int first_query = threadgroup_position_in_grid.x * QUERIES;
+const int cached = first_query < GROUP * rows ? cache_lengths[stream] : 0;
 const KeyBlocks blocks = visible_blocks(cached, WINDOW);
 const int split = threadgroup_position_in_grid.y;
 const int splits = threadgroups_per_grid.y;
@@ -30,21 +35,19 @@ const int end_key = (blocks.first + metal::min((split + 1) * dealt / splits, blo
 const int tid = thread_index_in_threadgroup;
 const int lane = thread_index_in_simdgroup;
 const int simd = simdgroup_index_in_threadgroup;
-const int kv_head = threadgroup_position_in_grid.z;
-const int kv_heads = threadgroups_per_grid.z;
-const int rows = queries_shape[1];
-const int first_query = threadgroup_position_in_grid.x * QUERIES;
 const int width = row_width<DIM, BITS>();
-const size_t head_size = size_t(cache_shape[3]) * width;
-const auto keys = cache + size_t(layer[0] * 2 * kv_heads + kv_head) * head_size;
-const auto values = keys + size_t(kv_heads) * head_size;
+const size_t head_size = size_t(capacities[stream]) * width;
+const auto keys = OWN(cache) + size_t(layer[0] * 2 * KV_HEADS + kv_head) * head_size;
+const auto values = keys + size_t(KV_HEADS) * head_size;
 threadgroup T* staging = stagings + (BITS > 0 ? simd * STAGING_SIZE : 0);
 
 // The last query stands in for any that are missing from the last tiles. Nothing reads their results.
-const device T* listed = queries + kv_head * GROUP * rows * DIM;
+const int all_rows = queries_shape[1];
+const device T* listed = queries + (kv_head * GROUP * all_rows + offsets[stream]) * DIM;
 for (int i = tid; i < TILES * DIM && first_key < end_key; i += 8 * LANES) {
   UNROLL for (int q = 0; q < 8; q++) {
-    staged[i * 8 + q] = listed[metal::min(first_query + i / DIM * 8 + q, GROUP * rows - 1) * DIM + i % DIM];
+    const int own = metal::min(first_query + i / DIM * 8 + q, GROUP * rows - 1);
+    staged[i * 8 + q] = listed[(STREAMS == 1 ? own : own / rows * all_rows + own % rows) * DIM + i % DIM];
   }
 }
 if (tid < TILES * 64) {
@@ -144,7 +147,8 @@ for (int block = first_key; block < end_key; block += BLOCK_KEYS) {
   }
 }
 
-const int first_slot = (kv_head * splits + split) * int(threadgroups_per_grid.x) * QUERIES + first_query;
+const int first_slot =
+    ((stream * KV_HEADS + kv_head) * splits + split) * int(threadgroups_per_grid.x) * QUERIES + first_query;
 if (first_column < DIM) {
   UNROLL for (int t = 0; t < TILES; t++) {
     UNROLL for (int p = 0; p < PIECES; p++) {

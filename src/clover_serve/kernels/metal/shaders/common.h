@@ -49,7 +49,8 @@ inline float dot_onto(float sum, float4 a, float4 b) {
 // Neighbouring lanes that share a sum. It takes them three exchanges, where a whole simdgroup takes five.
 #define TEAM 8
 
-inline float4 team_sum(float4 x) {
+template <typename Floats>
+inline Floats team_sum(Floats x) {
   UNROLL for (int reach = 1; reach < TEAM; reach *= 2) {
     x += simd_shuffle_xor(x, ushort(reach));
   }

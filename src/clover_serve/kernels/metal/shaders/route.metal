@@ -52,7 +52,7 @@ const uint row = threadgroup_position_in_grid.x * SIMDGROUPS + simdgroup_index_i
 if (row >= rows) {
   return;
 }
-const bool alive = int(row) < live[0];
+const bool alive = int(row) < live[metal::min(int(row), live_shape[0] - 1)];
 const float gate = SHARED ? static_cast<float>(logits[row * columns + COUNT]) : 0.0f;
 load_scores<COUNT>(scores, logits + row * columns, lane);
 if (CORESET) {

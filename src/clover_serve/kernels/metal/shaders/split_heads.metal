@@ -6,7 +6,8 @@ const int lane = thread_index_in_simdgroup;
 const int head = thread_position_in_grid.x / LANES;
 const int row = threadgroup_position_in_grid.y;
 const int rows = threadgroups_per_grid.y;
-const int place = start[0] + row;
+const int stream = stream_of(offsets, row);
+const int place = start[stream] + row - offsets[stream];
 const device T* from = projected + row * (HEADS * QUERY_WIDTH + 2 * KV_HEADS * DIM);
 
 if (head < HEADS) {
