@@ -41,8 +41,9 @@ def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypat
     assert all(
         "ok, " in rows[name]
         for name in reference.__all__
-        if name not in ("linear", "select_chain", "pack_heads")
+        if name not in ("linear", "select_chain", "pack_heads") and not name.endswith("_batch")
     )
+    assert "one by one" in rows["attend_batch"]
     heading, *lines, _ = report[report.index("share of") :].splitlines()
     assert heading.split() == ["share", "of", "cycle", "at", "4K", "cycle", "at", "8K", "prefill", "of", "40"]
     for column in zip(*(line.split()[-3:] for line in lines), strict=True):

@@ -93,6 +93,8 @@ class Doctor:
                 yield f"{name:15} {kernels.disabled[name]}"
             elif name == "pack_heads":
                 yield f"{name:15} checked when serving with --kv-bits"
+            elif not calls and name.endswith("_batch"):
+                yield f"{name:15} streams are served one by one"
             elif not calls:
                 yield f"{name:15} stock MLX is used"
             else:

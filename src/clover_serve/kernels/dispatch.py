@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
@@ -113,7 +113,7 @@ class Kernels:
 
         def operation(*args: P.args, **kwargs: P.kwargs) -> R:
             tuned = self.tuned.get(name)
-            result = None
+            result: Any = None
             if name in self.choices:
                 variant = self.chosen(Bucket.of_call(name, args))
                 if variant == STOCK:
@@ -122,6 +122,7 @@ class Kernels:
                     result = other(*args, **kwargs)
             if result is None and tuned is not None:
                 result = tuned(*args, **kwargs)
-            return plain(*args, **kwargs) if result is None else cast(R, result)
+            served: R = plain(*args, **kwargs) if result is None else result
+            return served
 
         return operation

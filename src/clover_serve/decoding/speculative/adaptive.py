@@ -17,6 +17,9 @@ from .calibration import CONFIDENCE_LIMIT
 from .policy import VerifyPlan, WidthPolicy
 from .prompt_lookup import LONG_MATCH, Copy, find_copy
 
+WAITING_MATCH = 8
+"""A copy starts from the last cycle's tokens. After a shorter match it gains too little on a draft to wait for them."""
+
 
 @dataclass
 class Proposal:
@@ -45,6 +48,8 @@ class AdaptiveDrafter(Drafter):
         self.optional = optional
         self._proposals: list[Proposal] = []
         self._drafts: list[tuple[int, DraftBlock]] = []  # with where in the reply each starts; not yet read
+        self._verifying: DraftBlock | None = None  # this cycle's, whose start is known after the wait
+        self._standing: tuple[int, int, mx.array, mx.array] | None = None  # see `draft_ahead`
         self._drafted: list[bool] = []  # whether the drafter ran, for each cycle not yet reviewed
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
         self._skipping = False
@@ -68,6 +73,8 @@ class AdaptiveDrafter(Drafter):
 
     def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """A skipped drafter takes rows in batches: one by one, each would cost a read of its weights."""
+        if self._verifying is not None:
+            self._drafts.append((len(seq.reply.tokens), self._verifying))
         plain = self._skipping and rows.tokens.size == 1
         if not plain or len(self._unabsorbed) == MAX_STEP_ROWS:
             self.catch_up(seq.min_position)
@@ -90,20 +97,33 @@ class AdaptiveDrafter(Drafter):
             draft = yield from self.inner.queue_draft(seq)
         self.review(seq)
         self._drafted.append(draft is not None)
-        if draft is None and self.copy(seq) is None:
-            # The last cycle stays unread, so that the device never idles.
+        self._verifying, copy = draft, self.copy(seq)
+        # Unless a copy is in sight, the last cycle stays unread until this one is built, so the device never idles.
+        if draft is None and copy is None:
             return Chain(seq.anchor, int32(1))
+        if draft is not None and seq.reply.max_unread and (copy is None or copy.matched < WAITING_MATCH):
+            return self.draft_ahead(seq, draft)
 
         seq.reply.collect()
         self.review(seq)
         start, copy = len(seq.reply.tokens), self.copy(seq)
-        if draft is not None:
-            self._drafts.append((start, draft))
         if copy is not None:
             self._proposals.append(Proposal(start, copy.tokens, partial(self.policy.copy_rates.learn, copy)))
         plan = self.policy.plan(draft is not None, copy, must_draft=not self.optional)
         self._copying = plan.rows > self.policy.rows
         return self.assemble(seq, plan, None if self._copying else draft, copy)
+
+    def draft_ahead(self, seq: Sequence, draft: DraftBlock) -> Chain:
+        """A verify that is planned from the cycles before the last. The plan stands until the policy is revised."""
+        if self._standing is None or self._standing[0] != self.policy.revision:
+            plan = self.policy.plan(True, None, must_draft=not self.optional)
+            terms, gain = mx.array(plan.terms, dtype=mx.float32), mx.array([plan.fallback_gain])
+            self._standing = self.policy.revision, plan.rows, terms, gain
+        _, rows, terms, gain = self._standing
+        anchor_alone = Chain(draft.tokens[:rows], int32(1))
+        return (
+            seq.kernels.compiled(choose_chain)(draft, terms, anchor_alone, gain) if rows > 1 else anchor_alone
+        )
 
     def copy(self, seq: Sequence) -> Copy | None:
         if self.optional and self._found[0] != (history := seq.reply.history).size:

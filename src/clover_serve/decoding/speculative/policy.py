@@ -54,6 +54,7 @@ class WidthPolicy:
         self._rates: dict[
             int, tuple[float, float]
         ] = {}  # by bucket of contexts: the rate, and drafting's gain
+        self.revision = 0  # how often the drafts have been weighed
         self.rate = 1 / costs.plain
         self._reconsider()
 
@@ -132,7 +133,7 @@ class WidthPolicy:
 
     def _reconsider(self) -> None:
         """Weigh the remembered drafts afresh. The rates of other contexts follow when they are next needed."""
-        self._unconsidered = 0
+        self._unconsidered, self.revision = 0, self.revision + 1
         self._rates.clear()
         ages = np.array([self._clock - clock for clock, _ in self._drafts])
         weights = 0.5 ** ((ages - ages.min()) / HALF_LIFE)
