@@ -209,10 +209,11 @@ class StandInDevice:
 
     def queue(self, *trees: Any) -> None:
         start = time.perf_counter()
-        for _, array in tree_flatten(trees):
-            if isinstance(array, mx.array):
-                self.graphs.append(array.astype(array.dtype))  # the same node, under another name
-                array[...] = self._result(array.shape, str(array.dtype).rpartition(".")[2])
+        arrays = [leaf for _, leaf in tree_flatten(trees) if isinstance(leaf, mx.array)]
+        for array in arrays:
+            self.graphs.append(array.astype(array.dtype))  # the same node, under another name
+            array[...] = self._result(array.shape, str(array.dtype).rpartition(".")[2])
+        _EVAL(arrays)  # the assignment leaves a view to make, which the host must not wait for when it reads one
         del self.graphs[:-2000]
         self.seconds += time.perf_counter() - start
 
