@@ -213,7 +213,9 @@ class StandInDevice:
         for array in arrays:
             self.graphs.append(array.astype(array.dtype))  # the same node, under another name
             array[...] = self._result(array.shape, str(array.dtype).rpartition(".")[2])
-        _EVAL(arrays)  # the assignment leaves a view to make, which the host must not wait for when it reads one
+        _EVAL(
+            arrays
+        )  # the assignment leaves a view to make, which the host must not wait for when it reads one
         del self.graphs[:-2000]
         self.seconds += time.perf_counter() - start
 

@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 from benchmarks import metal_graph
+from clover_serve.decoding.sequence import Sequence
 from clover_serve.kernels import metal, reference
 from tests.support.emulator import kernel_factory
 from tests.support.paths import CLOVER_MINI
@@ -123,6 +124,18 @@ def test_a_preview_takes_at_most_600_launches(rows):
 def test_a_cycle_waits_for_the_device_once_and_spec_for_its_preview_too(mode):
     _, syncs = metal_graph.run_cycles(mode, cycles=12)
     assert syncs == 1 + (mode == "spec")
+
+
+@counted
+@pytest.mark.parametrize("mode", ["auto", "dflash"])
+def test_an_adaptive_verify_is_built_before_the_last_cycle_is_read(mode, monkeypatch):
+    unread, verify = [], Sequence.verify
+    monkeypatch.setattr(
+        Sequence, "verify", lambda seq, chain: unread.append(seq.reply.max_unread) or verify(seq, chain)
+    )
+    metal_graph.run_cycles(mode, cycles=6)
+    assert len(unread) == 7
+    assert min(unread[1:]) > 1
 
 
 @counted

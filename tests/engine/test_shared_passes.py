@@ -82,6 +82,12 @@ def test_neighbouring_verifies_share_launches_and_other_segments_have_their_own(
     ]
 
 
+def test_a_stream_with_images_keeps_its_own_position_in_a_group():
+    plain, behind = segment("step", 2), segment("step", 1)._replace(length=int32(90), position=int32(40))
+    [group] = stream_groups([plain, behind])
+    assert (group.lengths.tolist(), group.positions.tolist()) == ([0, 90], [0, 40])
+
+
 def test_each_row_is_told_where_the_live_rows_of_its_segment_end():
     segments = [segment("step", 3, live=1), segment("chunk", 2), segment("step", 3, live=2)]
     assert live_ends(segments).tolist() == [1, 1, 1, 5, 5, 7, 7, 7]

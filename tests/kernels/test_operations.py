@@ -91,3 +91,20 @@ def test_a_back_end_agrees_with_the_reference(name, backend):
         return
     assert layout(actual) == layout(getattr(reference, case.operation)(*args))  # traced, not computed
     assert disagreement(actual, expected(name), case.dtype or activation_type(args)) is None
+
+
+LIGHT_CASES = [
+    *(
+        f"delta_step-{name}"
+        for name in ("f32", "nothing-kept", "all-kept", "long-tape", "uneven-heads", "true-3")
+    ),
+    *(f"gated_linear-{name}" for name in ("f32-3bit-g32-2", "bf16-nvfp4-2", "narrow-5", "true-1", "true-8")),
+]
+
+
+@pytest.mark.parametrize("name", LIGHT_CASES)
+def test_a_light_variant_agrees_with_the_reference(name):
+    operation, args = CASES[name].operation, arguments(name)
+    actual = load("metal").variants[operation]["light"](*args)
+    assert layout(actual) == layout(getattr(reference, operation)(*args))
+    assert disagreement(actual, expected(name), activation_type(args)) is None
