@@ -106,8 +106,9 @@ def test_the_prefix_cache_gives_way_before_a_running_requests_keys_and_values_gr
     assert rig.cache.nbytes < before
 
 
-def test_keys_and_values_are_not_copied_from_step_to_step():
-    rig, addresses = Rig(), set()
+@pytest.mark.parametrize("pipelined", [False, True])
+def test_keys_and_values_are_not_copied_from_step_to_step(pipelined):
+    rig, addresses = Rig(pipelined=pipelined), set()
     calls = [rig.send(ask(text(9, seed), 30, decode="causal")) for seed in (1, 2)]
     rig.step(2)
     for _ in range(20):

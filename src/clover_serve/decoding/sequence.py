@@ -182,9 +182,9 @@ class Sequence:
         self.anchor, self.counts = acceptance.anchor, acceptance.counts
         self.reply.expect(PendingCycle(acceptance.tokens, acceptance.size, chain.live, scores, output.alone))
         work = acceptance, scores, self.state.arrays, also
-        if output.alone or not self.kernels.pipelined:
-            mx.async_eval(work)
-        else:
+        if self.kernels.pipelined and not output.alone:
             self.unqueued = work
+            return
+        mx.async_eval(work)
         if not self.kernels.pipelined:
             self.reply.collect()

@@ -13,6 +13,7 @@ from clover_serve.core import EngineStats, Image
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.output import SequenceOutput
 from clover_serve.model.kv_cache import cache_capacity
+from clover_serve.model.segment import ForwardOutput
 from clover_serve.util.errors import CloverError
 from . import device
 from .batching import next_batch, prompt_limit
@@ -108,9 +109,8 @@ class Scheduler:
         with self._failing(jobs):
             outputs = segments[0].network.run(segments)
             del batch, segments  # a segment may hold a cache that its decoder is about to update in place
-            if writing := len(jobs) > 1 and kinds - {"block"}:
-                self._wait_for_readers(jobs)
-                mx.async_eval([output.logits for output in outputs])
+            if len(jobs) > 1 and kinds - {"block"}:
+                self._start_shared_pass(jobs, outputs)
             self._block_queued |= "block" in kinds
             for job, output in zip(jobs, outputs, strict=True):
                 if job.failed:  # by a fault of the GPU that another request met
@@ -118,11 +118,10 @@ class Scheduler:
                 job.last_pass, job.seq.chunking = self._passes, chunking
                 with self._failing([job]):
                     job.resume(output)
-            if writing:
-                self._queue_acceptances(jobs)
+            self._queue_acceptances(jobs)
 
-    def _wait_for_readers(self, jobs: list[Job]) -> None:
-        """The one wait of a shared cycle. MLX would copy a KV cache rather than write to one that is being read.
+    def _start_shared_pass(self, jobs: list[Job], outputs: list[ForwardOutput]) -> None:
+        """After one wait for everyone's last cycle: MLX would copy a KV cache rather than write to one being read.
 
         Drafts that are queued behind the last cycle keep the device busy meanwhile.
         """
@@ -130,10 +129,13 @@ class Scheduler:
             mx.synchronize()  # a block leaves no cycle to wait for
             self._block_queued = False
         SequenceOutput.collect_all([job.reply for job in jobs])
+        if self.modes.target.kernels.pipelined:  # the host builds the acceptances meanwhile
+            mx.async_eval([output.logits for output in outputs])
 
     def _queue_acceptances(self, jobs: list[Job]) -> None:
         """In one command buffer, the device samples and accepts for all streams side by side."""
-        mx.async_eval([job.seq.unqueued for job in jobs if not job.failed])
+        if work := [job.seq.unqueued for job in jobs if job.seq.unqueued and not job.failed]:
+            mx.async_eval(work)
         for job in jobs:
             job.seq.unqueued = None
 
