@@ -1,12 +1,13 @@
 """MLX reports a failed command buffer once, to whoever waits next, and its results still count as computed."""
 
 import itertools
+from unittest import mock
 
 import mlx.core as mx
 import pytest
 
 from clover_serve.core import Failed
-from tests.support.engine_rig import Rig, ask, text
+from tests.support.engine_rig import Rig, ask, solo, text
 
 WATCHDOG = "[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)."
 
@@ -33,7 +34,7 @@ def failures(calls):
     return [event.message for call in calls for event in call.events if isinstance(event, Failed)]
 
 
-@pytest.mark.parametrize("after", [0, 1], ids=["first to resume", "last to resume"])
+@pytest.mark.parametrize("after", [0, 1], ids=["first call", "second call"])
 @pytest.mark.parametrize("name", ["async_eval", "eval"])
 def test_a_fault_fails_every_running_request_and_caches_nothing(monkeypatch, name, after):
     rig, calls = two_decoding()
@@ -61,9 +62,19 @@ def test_a_fault_met_while_one_request_is_restored_spares_those_in_the_queue(mon
     assert len(failures(calls)) == 3
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_another_error_in_one_requests_work_ends_only_that_request(failing):
+    rig, calls = two_decoding()
+    calls[failing].job.seq.accept = mock.Mock(side_effect=RuntimeError("something else"))
+    rig.drain()
+    assert failures(calls) == ["The engine failed: something else"]
+    assert calls[1 - failing].tokens == solo("clover", calls[1 - failing].request)
+
+
 @pytest.mark.parametrize("name", ["async_eval", "eval"])
-def test_another_error_still_ends_one_request(monkeypatch, name):
+def test_another_error_in_shared_work_ends_those_that_shared_it(monkeypatch, name):
     rig, calls = two_decoding()
     fail_once(monkeypatch, name, "something else")
     rig.drain()
-    assert failures(calls) == ["The engine failed: something else"]
+    assert failures(calls) == ["The engine failed: something else"] * 2
+    rig.run(calls[0].request)
