@@ -10,6 +10,7 @@ import copy
 import json
 import statistics
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import cycle as rotate
 from itertools import product
+from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
 
@@ -25,6 +27,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+import clover_serve
 from benchmarks.launch_count import Launches, count_launches, hollow, with_metal_kernels
 from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launches, seeming_metal
 from clover_serve.core import Event, Failed, Mode, ReplyTags, Request, SamplingParams
@@ -315,6 +318,25 @@ def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tup
         return with_metal_kernels(measure)
 
 
+def cycle_python_calls(mode: Mode, cycles: int = 16) -> float:
+    """The calls of our Python functions in a steady cycle: a measure of host time that does not vary."""
+    package, calls = str(Path(clover_serve.__file__).parent), Counter[bool]()
+
+    def count(more: int) -> int:
+        calls.clear()
+        threading.setprofile(
+            lambda frame, event, _: calls.update([event == "call" and package in frame.f_code.co_filename])
+        )
+        try:
+            run_cycles(mode, 4 + more)
+        finally:
+            threading.setprofile(None)
+        return calls[True]
+
+    run_cycles(mode, 4)  # the first run also reads the kernels' sources
+    return (count(cycles) - count(0)) / cycles
+
+
 @seeming_metal()
 def first_start() -> tuple[int, int]:
     """How many traces the warm-up makes, and how many kernel variants it has Metal compile."""
@@ -400,13 +422,13 @@ def kapitsa_policy() -> WidthPolicy:
     return WidthPolicy(Costs(np.tile(KAPITSA_CYCLE_MS, (8, 1)) / 1000 - 1e-3, 1e-3), 8)
 
 
-def print_host_times(rounds: int = 15) -> None:
+def print_host_times(rounds: int = 7) -> None:
     """A machine's speed drifts, so each short run is set against mlx-lm's from just before it."""
     print("\nHost time   ms a cycle  mlx-lm's ms  share (range)     syncs a cycle")
     runs: list[tuple[str, Mode, Family]] = [(mode, mode, "dflash2") for mode in true_shape().available[:-1]]
     for label, mode, family in [*runs, ("original", "dflash", "dflash"), ("mtp", "mtp", "mtp")]:
         theirs, ours, syncs = np.transpose(
-            [(mlx_lm_graph_seconds(1), *run_cycles(mode, 100, family)) for _ in range(rounds)]
+            [(mlx_lm_graph_seconds(1, 10), *run_cycles(mode, 40, family)) for _ in range(rounds)]
         )
         least, share, most = np.quantile(ours / theirs, (0, 0.5, 1))
         times = f"{np.median(ours) * 1000:10.2f}  {np.median(theirs) * 1000:11.2f}"
@@ -419,6 +441,7 @@ def counts() -> dict[str, Any]:
         "launches_by_streams": {n: verify_launches(SHARED_ROWS, n, False).total() for n in STREAMS},
         "python_calls_by_streams": {n: python_calls(SHARED_ROWS, n) for n in STREAMS},
         "waits_by_streams": {n: run_shared_cycles(n, 4)[1] for n in STREAMS},
+        "python_calls_by_mode": {mode: cycle_python_calls(mode) for mode in ("causal", "auto")},
         "new_traces": new_after_warm_up()[0],
         "prefill_chunks": {length: prefill_chunks(length) for length in PROMPTS},
     }

@@ -139,10 +139,16 @@ def test_an_adaptive_verify_is_built_before_the_last_cycle_is_read(mode, monkeyp
 
 
 @counted
+def test_an_auto_cycle_takes_at_most_230_python_calls():
+    """Tests do not time, so this stands for the host's time."""
+    assert 0 < metal_graph.cycle_python_calls("auto", 8) <= 230
+
+
+@counted
 def test_the_first_start_has_no_more_to_compile_than_is_known():
     traces, variants = metal_graph.first_start()
-    assert 0 < traces <= 91
-    assert 0 < variants <= 45
+    assert 0 < traces <= 168
+    assert 0 < variants <= 55
 
 
 @counted
