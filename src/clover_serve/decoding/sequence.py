@@ -185,6 +185,6 @@ class Sequence:
         if self.kernels.pipelined and not output.alone:
             self.unqueued = work
             return
-        mx.async_eval(work)
+        mx.async_eval(*work)
         if not self.kernels.pipelined:
             self.reply.collect()
