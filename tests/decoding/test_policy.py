@@ -75,7 +75,7 @@ both_paths = pytest.mark.parametrize("pipelined", [False, True])
 @pytest.mark.parametrize("confidence", [0.1, 0.99])
 def test_a_useless_drafter_costs_under_five_percent_however_sure_it_is(play, pipelined, confidence):
     _, inner, cost = play(lambda _: 0, unsure=confidence, pipelined=pipelined)
-    assert cost < 1.05
+    assert cost < 1.035
     assert inner.passes > 10  # it is still probed
 
 

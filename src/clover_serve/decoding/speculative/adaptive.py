@@ -162,7 +162,7 @@ class AdaptiveDrafter(Drafter):
         while self._drafts and self._drafts[0][0] < len(reply.tokens):
             start, draft = self._drafts.pop(0)
             confidences.append(to_list(draft.confidence))
-            learn = partial(self.policy.calibration.learn, confidences[-1])
+            learn = partial(self.policy.learn, confidences[-1])
             self._proposals.append(Proposal(start, to_list(draft.tokens)[1 : self.policy.rows], learn))
         self._proposals = [proposal for proposal in self._proposals if proposal.grade(reply.tokens)]
         for confidence in confidences:

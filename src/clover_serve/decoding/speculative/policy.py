@@ -51,6 +51,7 @@ class WidthPolicy:
         self._clock = 0  # tokens so far
         self._drafts = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_DRAFTS)
         self._backoff = self._last_backoff = 0
+        self._probing = False
         self._rates: dict[
             int, tuple[float, float]
         ] = {}  # by bucket of contexts: the rate, and drafting's gain
@@ -85,7 +86,17 @@ class WidthPolicy:
     def skips_draft(self) -> bool:
         """Whether this cycle goes without the drafter."""
         self._backoff -= 1
-        return self._backoff >= 0
+        if self._backoff >= 0:
+            return True
+        # One draft is a probe. Its result comes a cycle or two later, and until then the drafter rests again.
+        self._backoff, self._probing = self._last_backoff, True
+        return False
+
+    def learn(self, confidence: list[float], depth: int, right: bool) -> None:
+        """Two right drafts in a row are reason to probe again at once."""
+        self.calibration.learn(confidence, depth, right)
+        if right and depth:
+            self._backoff = 0
 
     def plan(self, drafted: bool, copy: Copy | None, must_draft: bool) -> VerifyPlan:
         price = self._prices(self.rate)
@@ -124,7 +135,8 @@ class WidthPolicy:
         self._reconsider()
         if self._speed_up > 1:
             self._backoff = self._last_backoff = 0
-        elif self._backoff <= 0:
+        elif self._probing:
+            self._probing = False
             longest = math.ceil(self.costs.draft / (PROBING_SHARE * self.costs.plain))
             first = (1 / self._speed_up - 1) / FIRST_PROBING_SHARE
             self._backoff = self._last_backoff = min(
