@@ -2,12 +2,10 @@
 
 from clover_serve.model.segment import Passes
 from clover_serve.model.state import int32
-from .prefill import prefill
+from .prefill import LAST_ROW, prefill
 from .sampling.sampler import Chain, Rule
 from .sequence import Sequence
 from .speculative.base import Drafter, TargetRows
-
-LAST_ROW = slice(-1, None)
 
 
 def decode_causal(seq: Sequence, drafter: Drafter, rule: Rule, first_rule: Rule) -> Passes[None]:

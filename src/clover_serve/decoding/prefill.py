@@ -9,6 +9,8 @@ from clover_serve.model.state import RestorePoint
 from .sequence import Sequence
 from .speculative.base import Drafter, TargetRows
 
+LAST_ROW = slice(-1, None)
+
 
 def prefill(
     seq: Sequence, drafter: Drafter, end: int, last_logits: slice | None = None
@@ -30,6 +32,7 @@ def prefill(
             logit_rows,
             cuts=cuts,
             embeddings=seq.embeddings(start, stop),
+            last_row_only=logit_rows in (None, LAST_ROW) and not drafter.reads_final_rows,
         )
         seq.state.commit_chunk(output, stop)
         seq.reach(stop)

@@ -53,7 +53,8 @@ class Attention:
             queries, offsets, fresh, tuple(caches), group.lengths, projected, 0, True, None
         )
 
-    def mix(self, kernels: Kernels, projected: mx.array, segment: SegmentInputs) -> mx.array:
+    def mix(self, kernels: Kernels, projected: mx.array, segment: SegmentInputs, first: int = 0) -> mx.array:
+        """Every row is stored. Of a chunk, only those from `first` on attend."""
         if segment.angles is None:
             queries, fresh = kernels.split_heads(projected, segment.position, self.heads)
         else:
@@ -66,7 +67,13 @@ class Attention:
         cache = segment.caches[self.slot]
         if segment.kind == "chunk":
             assert segment.budget is not None
-            return attend_in_tiles(kernels, queries, cache, projected, segment.chunk_start, segment.budget)
+            if first:
+                queries, projected = queries[:, first:], projected[first:]
+            return attend_in_tiles(
+                kernels, queries, cache, projected, segment.chunk_start + first, segment.budget
+            )
+        if segment.host_length is not None:
+            return kernels.attend_chunk(queries, cache.array, segment.host_length, projected)
         return kernels.attend(
             queries, fresh, cache.array, segment.length, projected, 0, segment.kind == "step", None
         )

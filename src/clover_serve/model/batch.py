@@ -34,6 +34,8 @@ class SegmentInputs(NamedTuple):
     embeddings: ImageEmbeddings | None  # only a chunk has these two, and no chunk is compiled
     angles: RopeAngles | None  # in place of `position`
     budget: ScratchBudget | None  # the whole pass's. A compiled pass is short, and has none
+    last_row_only: bool = False
+    host_length: int | None = None  # `length`, if this is a verify that attends to a slice of the cache
 
     @classmethod
     def of(
@@ -56,6 +58,7 @@ class SegmentInputs(NamedTuple):
             embeddings=segment.embeddings,
             angles=segment.embeddings.angles(config.attention) if segment.embeddings else None,
             budget=budget,
+            last_row_only=segment.last_row_only,
         )
 
     @property

@@ -36,6 +36,7 @@ class Segment:
     live: mx.array | None = None  # int32 [1]: the rows from here on will not be used, and may be skipped
     cuts: tuple[int, ...] = ()  # rising counts of a chunk's rows, after which to keep the recurrent state
     embeddings: ImageEmbeddings | None = None  # the images among a chunk's rows
+    last_row_only: bool = False  # of a chunk: whether the last layer's output is needed for no other row
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class ForwardOutput:
     recurrent: Sequence[Recurrent] = ()  # what a commit puts in the state
     alone: bool = True  # no other segment shared the pass
     at_cuts: Sequence[Sequence[Recurrent]] = ()
-    final: mx.array | None = None  # [rows, hidden]: the target's rows after its last norm, logits or not
+    final: mx.array | None = (
+        None  # [rows, hidden]: after the target's last norm; if `last_row_only`, maybe one
+    )
 
 
 Result = TypeVar("Result")

@@ -7,9 +7,10 @@ from functools import cached_property, partial
 import mlx.core as mx
 
 from clover_serve.kernels import Kernels
+from clover_serve.kernels.buckets import PIECEWISE, Bucket
 from clover_serve.kernels.operands import Matrix
 from .attention import Attention
-from .batch import ForwardBatch, SegmentInputs
+from .batch import ForwardBatch, SegmentInputs, live_ends
 from .config import TargetConfig
 from .kv_cache import CACHE_ROW_MULTIPLE, cache_capacity
 from .layers import DeltaNet, Layer, project
@@ -80,7 +81,11 @@ class Target:
     def compiled_forward(self, segments: Sequence[Segment]) -> Callable[[ForwardBatch], Forward] | None:
         """For the passes that decoding repeats. Other shapes vary too much to be worth a trace."""
         if len(segments) == 1:
-            return None if segments[0].kind == "chunk" else self.kernels.compiled(self.forward)
+            [segment] = segments
+            attention = Bucket.of("attend", segment.tokens.size, segment.state.capacity)
+            if segment.kind == "step" and self.kernels.chosen(attention) == PIECEWISE:
+                return self.forward_piecewise
+            return None if segment.kind == "chunk" else self.kernels.compiled(self.forward)
         verifies = {segment.kind for segment in segments} == {"step"}
         short = sum([segment.tokens.size for segment in segments]) <= COMPILED_SHARED_ROWS
         return self.forward_shared if self.kernels.compiling and verifies and short else None
@@ -96,7 +101,10 @@ class Target:
             projected = project(kernels, h, layer.mixer.in_proj)
             if budget:
                 budget.charge(projected.nbytes, projected)
-            x, h = self.finish_layer(index, x, layer.mixer(kernels, projected, batch), batch)
+            if self.trims(index, batch):
+                x, h = self.last_row(x, projected, segments[0])
+            else:
+                x, h = self.finish_layer(index, x, layer.mixer(kernels, projected, batch), batch)
             if index in self.aux_layers:
                 outputs[index] = x
             if budget:
@@ -104,7 +112,29 @@ class Target:
                 budget.charge(self.layer_scratch(projected), (x, h, states))
         return h, self.aux_hidden(outputs), batch
 
-    def forward_shared(self, batch: ForwardBatch) -> Forward:
+    def trims(self, index: int, batch: ForwardBatch) -> bool:
+        """Whether this is the last layer, and later tokens need nothing of it but the rows' keys and values."""
+        last = index + 1 == len(self.layers) and isinstance(self.layers[index].mixer, Attention)
+        return last and index not in self.aux_layers and [s.last_row_only for s in batch.segments] == [True]
+
+    def last_row(self, x: mx.array, projected: mx.array, chunk: SegmentInputs) -> tuple[mx.array, mx.array]:
+        attention = self.layers[-1].mixer
+        assert isinstance(attention, Attention)
+        mixed = attention.mix(self.kernels, projected, chunk, first=chunk.rows - 1)
+        alone = ForwardBatch([chunk._replace(tokens=chunk.tokens[-1:])])
+        return self.finish_layer(len(self.layers) - 1, x[-1:], mixed, alone)
+
+    def forward_piecewise(self, batch: ForwardBatch) -> Forward:
+        """One verify, with MLX's fused attention. That takes no length, so the host must slice the keys for it.
+
+        The host therefore waits for the last cycle before it builds this one, and starts the device half way.
+        """
+        [step] = batch.segments
+        mx.async_eval(step.tokens)
+        step = step._replace(host_length=int(step.length))
+        return self.forward_shared(ForwardBatch([step], live_ends([step])), start_after=len(self.layers) // 2)
+
+    def forward_shared(self, batch: ForwardBatch, start_after: int | None = None) -> Forward:
         """The same for several verifies, compiled piecewise.
 
         A trace of the whole would hold for one mix of widths and cache sizes. So the mixers run as they are, and
@@ -117,6 +147,11 @@ class Target:
         for index, (layer, piece) in enumerate(zip(self.layers, self.shared_pieces, strict=True)):
             x, h = kernels.compiled(piece)(x, layer.mixer(kernels, h, batch), batch.live)
             outputs[index] = x
+            if index == start_after:
+                mx.eval(
+                    batch.segments[0].tokens
+                )  # a preview that still read the caches would have them copied
+                mx.async_eval(h)
         return h, self.aux_hidden(outputs), batch
 
     @cached_property

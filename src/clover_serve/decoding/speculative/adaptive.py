@@ -44,6 +44,7 @@ class AdaptiveDrafter(Drafter):
 
     def __init__(self, inner: Drafter, policy: WidthPolicy, optional: bool) -> None:
         self.inner = inner
+        self.reads_final_rows = inner.reads_final_rows
         self.policy = policy
         self.optional = optional
         self._proposals: list[Proposal] = []

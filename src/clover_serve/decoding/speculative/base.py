@@ -37,6 +37,8 @@ class TargetRows(NamedTuple):
 class Drafter:
     """A source of draft tokens. This base class proposes none, which is plain decoding."""
 
+    reads_final_rows = False  # whether `on_prefill` needs them. If not, the target may compute only the last
+
     def propose(self, seq: Sequence) -> Passes[Chain]:
         """The rows to verify next."""
         yield from ()

@@ -23,6 +23,8 @@ class MtpDrafter(BlockDrafter):
     final row waits beside it: for the anchor, or after a restore, for whatever token comes next.
     """
 
+    reads_final_rows = True
+
     def __init__(self, network: Mtp, selector: Selector, seq: Sequence, width: int) -> None:
         super().__init__(width)
         self.network = network

@@ -18,6 +18,7 @@ class PrefillOnlyDrafter(Drafter):
 
     def __init__(self, drafter: Drafter, prefilling: Drafter) -> None:
         self.drafter, self.prefilling = drafter, prefilling
+        self.reads_final_rows = drafter.reads_final_rows or prefilling.reads_final_rows
         self._absorbed = 0
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
