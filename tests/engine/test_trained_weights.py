@@ -15,6 +15,8 @@ from clover_serve.bench.quality.material import MATERIAL
 from clover_serve.bench.quality.scoring import token_logprobs
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.decoding.sequence import ChunkLimits
+from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
 from clover_serve.engine.memory import plan_memory
 from clover_serve.engine.scheduler import Scheduler
 from clover_serve.kernels import metal, reference
@@ -25,7 +27,16 @@ from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.emulator import kernel_factory
 from tests.support.engine_rig import Call
-from tests.support.stack import TOLERANCE, generate, load_modes, make_request, prefilled, record, run
+from tests.support.stack import (
+    TOLERANCE,
+    cheap_rows,
+    generate,
+    load_modes,
+    make_request,
+    prefilled,
+    record,
+    run,
+)
 
 CONTEXT = 1024
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "seed": 3, "max_tokens": 10}
@@ -127,6 +138,18 @@ def test_accepted_drafts_leave_the_reply_as_it_was(modes, turn):
     causal, auto = (generate(modes, prompt, decode=mode, max_tokens=16) for mode in ("causal", "auto"))
     assert auto.tokens == causal.tokens
     assert auto.accepted > 0
+
+
+def test_auto_repeats_code_whose_lines_are_alike_at_ten_tokens_a_cycle(standin, tokenizer, turn):
+    modes = load_modes(standin, dtype="auto", chunk=512, context=CONTEXT)
+    modes.policies = {"spec": WidthPolicy(cheap_rows(COPY_ROWS), 8)}
+    code = "".join(
+        f"def scale_{i}(values):\n    return [value * {i + 2} for value in values]\n\n" for i in range(8)
+    )
+    prompt = (*turn(f"Repeat this code exactly:\n```python\n{code}```"), *tokenizer.encode("```python\n"))
+    reply = generate(modes, prompt, temperature=0, max_tokens=len(tokenizer.encode(code)))
+    assert tokenizer.decode(reply.tokens).strip() == code.strip()
+    assert len(reply.tokens) - 1 >= 10 * reply.cycles
 
 
 def test_kv_bits_move_the_predictions_little_and_8_less_than_4(modes, prose):
