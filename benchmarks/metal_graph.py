@@ -267,7 +267,7 @@ def raise_failure(event: Event) -> None:
 @seeming_metal()
 @unrepeated_text()
 def run_shared_cycles(streams: int, cycles: int = 20) -> tuple[float, float]:
-    """As `run_cycles`, for `auto` requests that share the scheduler's passes."""
+    """As `run_cycles`, for `auto` requests that share the scheduler's passes on a large Mac."""
     modes, device = true_shape(), StandInDevice()
     modes.policies = {source: kapitsa_policy() for source in modes.widths}
 
@@ -288,7 +288,7 @@ def run_shared_cycles(streams: int, cycles: int = 20) -> tuple[float, float]:
         assert len(scheduler.running) == streams
         return median, device.syncs / cycles
 
-    with device.installed():
+    with device.installed(), mock.patch.object(modes.target, "most_pending", large_mac().most_pending):
         return with_metal_kernels(measure)
 
 
@@ -422,7 +422,7 @@ def kapitsa_policy() -> WidthPolicy:
     return WidthPolicy(Costs(np.tile(KAPITSA_CYCLE_MS, (8, 1)) / 1000 - 1e-3, 1e-3), 8)
 
 
-def print_host_times(rounds: int = 7) -> None:
+def print_host_times(rounds: int = 5) -> None:
     """A machine's speed drifts, so each short run is set against mlx-lm's from just before it."""
     print("\nHost time   ms a cycle  mlx-lm's ms  share (range)     syncs a cycle")
     runs: list[tuple[str, Mode, Family]] = [(mode, mode, "dflash2") for mode in true_shape().available[:-1]]
