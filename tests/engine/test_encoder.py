@@ -144,7 +144,7 @@ def test_a_restart_resumes_after_the_image_without_the_tower(tmp_path, encodings
     assert_as_alone(call)
 
     other = Call(rig.modes, follow_up)
-    rig.scheduler.add(Job(other.job.order, other.events.append, b"another tower"))
+    rig.scheduler.add(Job(other.job.request, other.events.append, b"another tower"))
     rig.drain()
     assert other.timings.cache_n == 0
     rig.close()
@@ -158,7 +158,7 @@ def test_others_decode_while_the_tower_works(short_turns):
     assert (len(talker.tokens), looker.tokens) == (7, [])
     looker.job.cancel()
     rig.step()
-    assert rig.encoder.encoded.nbytes == 0
+    assert rig.encoder.encoded.size == 0
     rig.run(showing(CAT))
     assert_as_alone(talker)
 

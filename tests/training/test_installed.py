@@ -8,6 +8,7 @@ import pytest
 
 from clover_serve.store import inventory, tuned
 from clover_serve.store.tuned import install, tuned_drafter, tuned_folder
+from clover_serve.util import disk
 from clover_serve.util.disk import fingerprint
 from tests.support.stack import CLOVER, DFLASH2, QWEN
 
@@ -32,7 +33,7 @@ def test_it_follows_the_files_and_not_their_place(installed, tmp_path):
 
 
 def test_a_large_file_is_sampled_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(tuned, "SAMPLE_BYTES", 4)
+    monkeypatch.setattr(disk, "SAMPLE_BYTES", 4)
     (tmp_path / "a").write_bytes(bytes(100_000))
     (tmp_path / "b").write_bytes(bytes(99_000) + b"x" * 1000)
     assert fingerprint(tmp_path / "a") != fingerprint(tmp_path / "b")

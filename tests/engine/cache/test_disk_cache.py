@@ -1,10 +1,10 @@
 """A restart resumes from disk, and no fault there costs more than a miss."""
 
 import errno
+import io
 import os
 import shutil
 import stat
-import tempfile
 
 import pytest
 
@@ -86,17 +86,12 @@ def test_the_cap_holds_and_the_latest_conversation_survives(tmp_path):
 
 
 def test_a_full_disk_is_reported_once_and_leaves_nothing_behind(tmp_path, monkeypatch, caplog):
-    def onto_a_full_disk(handle, mode):
-        os.close(handle)
-        return open("/dev/full", mode)  # noqa: PTH123
+    class FullDisk(io.FileIO):
+        def writelines(self, lines):
+            self.write(lines[0])
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    def refuse(*args, **kwargs):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    if os.path.exists("/dev/full"):  # noqa: PTH110
-        monkeypatch.setattr(os, "fdopen", onto_a_full_disk)
-    else:
-        monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr("clover_serve.util.files.open", FullDisk, raising=False)
     session(tmp_path)
     assert caplog.text.count("No space left") == 1
     assert not list(tmp_path.iterdir())
