@@ -80,3 +80,9 @@ def test_a_response_states_the_settings_that_were_used(server):
     } | dict.fromkeys(("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key"))
     assert {name: reply[name] for name in wanted} == wanted
     assert reply["completed_at"] >= reply["created_at"]
+
+
+def test_a_response_has_its_usage_from_the_first_event(server):
+    events = sent_events(server.http.post("/v1/responses", json={"input": "a", "stream": True}))
+    first, last = (events[at]["response"]["usage"] for at in (0, -1))
+    assert (first["input_tokens"], first["output_tokens"]) == (last["input_tokens"], 0)

@@ -48,7 +48,6 @@ class ResponsesTranslation(BlockTranslation):
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "usage": None,
             "completed_at": None,
         }
 
@@ -56,7 +55,8 @@ class ResponsesTranslation(BlockTranslation):
         return super().whole(updates, generation) | echoed(self._body, generation.sampling)
 
     def opening(self, generation: Generation) -> str:
-        self._started |= echoed(self._body, generation.sampling)
+        # One specification requires `usage` from the start, and the other forbids null.
+        self._started |= echoed(self._body, generation.sampling) | {"usage": _usage(generation)}
         created = self._frame({"type": "response.created", "response": self._started})
         return created + self.keep_alive(generation)
 
@@ -103,20 +103,13 @@ class ResponsesTranslation(BlockTranslation):
         return [{"type": f"response.{response['status']}", "response": response}]
 
     def _reply(self, blocks: Sequence[ContentBlock], ending: Ending, generation: Generation) -> JsonObject:
-        timings = generation.timings
         return self._started | {
             "status": "incomplete" if ending == "length" else "completed",
             "completed_at": None if ending == "length" else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if ending == "length" else None,
             "output": [self._item(block) for block in blocks],
-            "usage": {
-                "input_tokens": generation.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": timings.cache_n, "cache_write_tokens": 0},
-                "output_tokens": generation.reply_tokens,
-                "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
-                "total_tokens": generation.prompt_tokens + generation.reply_tokens,
-            },
-            "timings": asdict(timings),
+            "usage": _usage(generation),
+            "timings": asdict(generation.timings),
         }
 
     def _item(self, block: ContentBlock) -> JsonObject:
@@ -138,6 +131,16 @@ class ResponsesTranslation(BlockTranslation):
 
     def _is_custom(self, block: ContentBlock) -> bool:
         return block.name in self._tools and self._tools[block.name].parameters is CUSTOM_PARAMETERS
+
+
+def _usage(generation: Generation) -> JsonObject:
+    return {
+        "input_tokens": generation.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": generation.timings.cache_n, "cache_write_tokens": 0},
+        "output_tokens": generation.reply_tokens,
+        "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
+        "total_tokens": generation.prompt_tokens + generation.reply_tokens,
+    }
 
 
 def _item_id(block: ContentBlock) -> str:
