@@ -11,11 +11,13 @@ from clover_serve.bench import doctor, profile
 from clover_serve.bench.doctor import what_fits
 from clover_serve.cli import main
 from clover_serve.engine import device, startup
+from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, cpu, reference
 from clover_serve.kernels.metal.probe import VIRTUAL_GPU, lacks_matrices
 from clover_serve.util import machine
 from clover_serve.weights import synthetic
 from tests.support.emulator import kernel_factory
+from tests.support.stack import DFLASH2, QWEN, load_modes
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +80,15 @@ def test_a_profile_gives_every_operation_its_time_on_a_scripted_clock(monkeypatc
     assert found.operations == seconds | {"linear": 2 * seconds["linear"]}
     assert found.shares[profile.REST] == (0 if lazy else 7 / found.seconds)
     assert sum(replace(found, seconds=1).shares.values()) == pytest.approx(1)
+
+
+def test_a_lazy_back_ends_cycle_is_profiled_and_its_kernels_are_left_as_they_were():
+    modes = load_modes(QWEN, "reference", drafter=DFLASH2, context=700)
+    kernels = modes.target.kernels
+    kernels.pipelined, before = True, dict(vars(kernels))
+    found = profile.profile_cycle(Warmup(modes), 4096)
+    assert found.operations.keys() >= {"linear", "experts", "delta_step", "attend", "select_chain", "draw"}
+    assert vars(kernels) == before | {"pipelined": True}
 
 
 def test_doctor_fails_on_a_wrong_kernel_and_says_when_clover_does_not_fit(capsys, monkeypatch):
