@@ -188,9 +188,11 @@ class SamplingFields(ControlsField, _OptionFields):  # type: ignore[misc, valid-
     repeat_penalty: float | None = Field(default=None, description="Another name for repetition_penalty.")
 
     def sampling(self, max_tokens: int | None, **more: Any) -> SamplingParams:
-        options = {name: getattr(self, name) for name in _OPTIONS} | {"max_tokens": max_tokens}
-        unset = {name: None for name in ("seed", "max_tokens") if options[name] == -1}  # as in llama.cpp
-        params = SamplingParams(**options | unset, **more)
+        options: dict[str, Any] = {name: getattr(self, name) for name in _OPTIONS} | {
+            "max_tokens": max_tokens
+        }
+        options |= {name: None for name in ("seed", "max_tokens") if options[name] == -1}  # as in llama.cpp
+        params = SamplingParams(**options, **more)
         return params.with_defaults(SamplingParams(repetition_penalty=self.repeat_penalty))
 
 
