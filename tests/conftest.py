@@ -21,6 +21,7 @@ def private_home(tmp_path_factory):
     """No test reads or writes the user's own files and settings."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CLOVER_HOME", os.fspath(tmp_path_factory.mktemp("home")))
+        patch.setenv("OLLAMA_MODELS", os.fspath(tmp_path_factory.mktemp("ollama")))
         patch.delenv("NI_CLOVER_DECODE", raising=False)
         yield
 

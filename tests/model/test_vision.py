@@ -22,7 +22,7 @@ from clover_serve.weights.vision import TowerFiles
 from tests.convert.gguf.test_vectors import pack, vector, waves
 from tests.support.images import data_url, encoded, picture, seeing_model, tower_weights, write_model
 from tests.support.serving import wait_for
-from tests.support.stack import BACKENDS, CLOVER, QWEN, assert_close, expected, make_request, open_checkpoint
+from tests.support.stack import BACKENDS, QWEN, assert_close, expected, make_request, open_checkpoint
 
 
 def assert_probe(array, wanted):
@@ -128,7 +128,6 @@ def test_a_model_whose_tower_is_absent_or_broken_still_serves_text(tmp_path, cap
 
 def test_a_flag_that_could_have_no_effect_is_refused():
     for cause, folder, options in [
-        ("text only", CLOVER, {"model": CLOVER, "mmproj": QWEN / "mmproj.gguf"}),
         ("no vision tower", QWEN, {"image_tokens": 9}),
         ("at most this model's 64", seeing_model(), {"image_tokens": 65}),
     ]:

@@ -37,7 +37,9 @@ class FakeHub:
 
     def publish(self, source, folder):
         name, _, commit = source.partition("@")
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = {
+            str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+        }
         self.repos[name] = Repo(commit or "a" * 40, files)
         return self.repos[name]
 
@@ -45,6 +47,8 @@ class FakeHub:
         """For a process that knows no other Hub, and keeps its files under `folder`."""
         return os.environ | {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server.server_port}",
+            "HOME": str(folder),
+            "OLLAMA_MODELS": "",
             "HF_HOME": str(folder / "hf"),
             "CLOVER_HOME": str(folder / "home"),
             "HF_HUB_CACHE": str(folder / "hf" / "hub"),

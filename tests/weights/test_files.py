@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from clover_serve.convert.source import stored_tensors
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
-from clover_serve.weights.files import INDEX, open_tensors
+from clover_serve.weights.files import open_tensors
+from clover_serve.weights.index import INDEX
 
 
 def safetensors(data=b"\0" * 8, **changes):
@@ -49,7 +50,7 @@ def test_any_small_damage_is_read_or_refused(tmp_path_factory, place, new):
 
 
 @pytest.mark.parametrize(
-    "name", ["../a.safetensors", "/a.safetensors", "b/a.safetensors", "..", "", "x" * 999, 3, "\0"]
+    "name", ["../a.safetensors", "/a.safetensors", "b/../../a.safetensors", "..", "", "x" * 999, 3, "\0"]
 )
 def test_an_index_cannot_lead_out_of_its_folder(tmp_path, name):
     for folder in (tmp_path, tmp_path / "model", tmp_path / "model" / "b"):

@@ -1,9 +1,8 @@
 """Renders a conversation with the model's chat template, in the Jinja sandbox of transformers."""
 
-import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,11 @@ from typing import Any
 from clover_serve.chat.conversation import Conversation, JsonObject, Message, SentImage, Tool, renderable
 from clover_serve.chat.images import count_tokens
 from clover_serve.chat.limits import check_characters
+from clover_serve.chat.template_files import TemplateSource, unusable
 from clover_serve.chat.tokenizer import IMAGE, THINK, TURN, Tokenizer
 from clover_serve.core import ImageRules
-from clover_serve.util.errors import CloverError, RequestError, too_long
+from clover_serve.util.errors import RequestError, too_long
+from clover_serve.weights.special_tokens import special_tokens
 
 # With earlier reasoning dropped, each user message would rewrite the turns before it.
 _DEFAULT_VARIABLES = {"preserve_thinking": True}
@@ -28,6 +29,8 @@ _RESERVED = {
     "return_assistant_tokens_mask",
     "tools",
 }
+_TAG = re.compile(r"<[\w|/:=-]{1,40}>")
+_INLINE_IMAGE = f"<|vision_start|>{IMAGE}<|vision_end|>"
 
 
 @dataclass(frozen=True)
@@ -43,30 +46,37 @@ class Prompt:
 class ChatTemplate:
     """A model's chat template, with the tokenizer for what it writes."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        tool_use: str | None = None,
+        special_tokens: Mapping[str, str] | None = None,
+    ) -> None:
+        """`tool_use` takes the place of `source` when there are tools. `special_tokens` become variables."""
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing torch
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render_jinja: Any = render_jinja_template
-        self._source = source
+        self._source, self._tool_use = source, tool_use or source
         self._tokenizer = tokenizer
+        self._special_tokens = dict(special_tokens or {})
+        # Some templates look in the messages for tags of their own, such as <|think_off|>. Quoting must spare those.
+        markers = filter(tokenizer.is_plain, _TAG.findall(self._source + self._tool_use))
+        self._markers = {tokenizer.quote(marker): marker for marker in markers}
 
     @classmethod
-    def load(cls, folder: Path, tokenizer: Tokenizer) -> "ChatTemplate | None":
-        """The folder's template, tried on one message, or None if it has none."""
-        path = folder / "chat_template.jinja"
-        if not path.exists():
-            path = folder / "tokenizer_config.json"
+    def load(cls, folder: Path, tokenizer: Tokenizer, file: Path | None = None) -> "ChatTemplate | None":
+        """The template in `file`, or else the folder's, tried on one message. None if there is neither."""
+        if not (found := TemplateSource.read(file) if file else TemplateSource.find(folder)):
+            return None
+        template = cls(found.default, tokenizer, found.tool_use, special_tokens(folder))
         try:
-            if (source := _read_source(path)) is None:
-                return None
-            template = cls(source, tokenizer)
-            template.encode(Conversation((Message("user", "Hello"),)))
-        except (OSError, ValueError, RequestError) as error:
-            cause = error.__cause__ or error
-            raise CloverError(
-                f"The chat template in {path} is broken ({cause}); download it again."
-            ) from error
+            prompt = template.encode(Conversation((Message("user", "Hello"),)))
+        except RequestError as error:
+            raise unusable(found.path, error.__cause__ or error) from error
+        if "Hello" not in tokenizer.decode(prompt.tokens):  # as with a saved web page, or Ollama's own syntax
+            raise unusable(found.path, "it does not write the messages")
         return template
 
     def encode(
@@ -91,9 +101,14 @@ class ChatTemplate:
         messages, tools, variables, prefill = self._quote(inputs)
         if conversation.prefill:
             variables["enable_thinking"] = False
+        source, variables = self._tool_use if tools else self._source, self._special_tokens | variables
+        if IMAGE not in source:  # as Clover's, which refuses an image as a part of a message
+            messages = [
+                message | {"content": _with_images_inline(message["content"])} for message in messages
+            ]
         try:
             (text,), _ = self._render_jinja(
-                [messages], tools or None, chat_template=self._source, add_generation_prompt=True, **variables
+                [messages], tools or None, chat_template=source, add_generation_prompt=True, **variables
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused the request: {error}", param="messages") from error
@@ -115,9 +130,7 @@ class ChatTemplate:
         """The template writes one placeholder for an image, which needs one for each of its tokens."""
         placeholder = self._tokenizer.control_id(IMAGE)
         if tokens.count(placeholder) != len(counts):
-            message = (
-                f"The chat template does not write {IMAGE} for each image; use the model's own template."
-            )
+            message = f"The chat template and the tokenizer do not give {IMAGE} for each image; use the model's own."
             raise RequestError(message, param="messages")
         expanded: list[int] = []
         starts: list[int] = []
@@ -146,7 +159,10 @@ class ChatTemplate:
     def _quote(self, value: Any) -> Any:
         """A copy of a JSON value with every string quoted, keys included."""
         if isinstance(value, str):
-            return self._tokenizer.quote(value)
+            quoted = self._tokenizer.quote(value)
+            for hidden, marker in self._markers.items() if quoted != value else ():
+                quoted = quoted.replace(hidden, marker)
+            return quoted
         if isinstance(value, list):
             return [self._quote(item) for item in value]
         if isinstance(value, dict):
@@ -167,19 +183,6 @@ def _characters(value: Any) -> int:
     )
 
 
-def _read_source(path: Path) -> str | None:
-    if not path.exists():
-        return None
-    text = path.read_text(encoding="utf-8")
-    source: object = text
-    if path.suffix == ".json":
-        config = json.loads(text)
-        source = config.get("chat_template") if isinstance(config, dict) else config
-    if source is None or (isinstance(source, str) and source.strip()):
-        return source
-    raise ValueError("it is empty, or is not text")
-
-
 def _message_json(message: Message, with_images: bool) -> JsonObject:
     fields: JsonObject = {"role": message.role, "content": message.content}
     if with_images and message.pieces:
@@ -195,6 +198,12 @@ def _message_json(message: Message, with_images: bool) -> JsonObject:
             for call in message.tool_calls
         ]
     return fields
+
+
+def _with_images_inline(content: str | list[JsonObject]) -> str:
+    if isinstance(content, list):
+        return "".join(part.get("text", _INLINE_IMAGE) for part in content)
+    return content
 
 
 def _tool_json(tool: Tool) -> JsonObject:

@@ -79,6 +79,15 @@ class Tokenizer:
     def is_control(self, token: int) -> bool:
         return token in self._added
 
+    def is_plain(self, text: str) -> bool:
+        """Whether no control token can begin inside it, whatever follows."""
+        tails = [text[start:] for start in range(len(text))]
+        return not any(
+            tail.startswith(control) or control.startswith(tail)
+            for tail in tails
+            for control in self._control_ids
+        )
+
     def encode(self, text: str, context: int | None = None) -> list[int]:
         """Encode a raw prompt, in which the spelling of a control token is that token."""
         return self._in_slices(text, context, lambda piece: _encode(self._full, [_well_formed(piece)])[0])

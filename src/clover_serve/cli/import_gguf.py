@@ -1,6 +1,7 @@
 """`clover-serve import`: turn a GGUF file into a pack."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,7 +25,11 @@ ANSWERS: "dict[str, ImportChoice]" = {
 def add_parser(subparsers: Subparsers) -> None:
     summary = "turn a GGUF file of a model or a drafter into an MLX pack"
     parser = subparsers.add_parser("import", help=summary, description=summary)
-    parser.add_argument("file", type=Path, metavar="FILE.gguf", help="the file, or any part of a split one")
+    parser.add_argument(
+        "file",
+        metavar="FILE.gguf",
+        help="the file, any part of a split one, or its name in `list`",
+    )
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="a new folder (default: where `--model FILE.gguf` finds it)"
     )
@@ -44,11 +49,20 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from clover_serve.convert.gguf import Import
+    from clover_serve.store.external import find_external
+    from clover_serve.store.imports import mend_tokenizer, missing_template
+    from clover_serve.store.names import short_form
+    from clover_serve.util.disk import as_path
 
-    job = Import.open(args.file.expanduser())
+    path = as_path(args.file)
+    external = None if os.path.exists(path) else find_external(short_form(args.file), "model")  # noqa: PTH110
+    job = Import.open(external.path if external else path)
     print(job.menu(), file=sys.stderr)
     asking = job.requantized_types and sys.stdin.isatty() and sys.stderr.isatty()
-    print(job.write(args.choice or (ask() if asking else "default"), args.out and args.out.expanduser()))
+    pack = job.write(args.choice or (ask() if asking else "default"), args.out and args.out.expanduser())
+    mend_tokenizer(pack)
+    missing_template(pack)  # now, so that a start needs no network
+    print(pack)
 
 
 def ask() -> "ImportChoice":

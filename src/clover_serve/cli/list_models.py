@@ -6,7 +6,7 @@ from clover_serve.cli.options import Subparsers
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    summary = "show the named models, and every download, import and tuned drafter"
+    summary = "show what the store holds, and the models that other programs already have"
     subparsers.add_parser("list", help=summary, description=summary).set_defaults(run=run)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias, get_args
 
 from clover_serve.core import BackendName, ControlsName, EngineOptions, Mode, Precision
+from clover_serve.util.disk import as_path
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -23,13 +24,18 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="a name such as `clover` or `demo`, a folder, a GGUF file, or a Hugging Face OWNER/REPO[:QUANT]",
     )
     flags.add_argument(
-        "--drafter", metavar="FOLDER|REPO|none", help="the draft model (default: the named model's own)"
+        "--drafter", metavar="FOLDER|REPO|none", help="the draft model (default: the one that fits the model)"
     )
     flags.add_argument(
         "--mmproj",
-        type=lambda text: Path(os.path.expanduser(text)),  # noqa: PTH111 (Path's raises on an unknown user)
-        metavar="FILE.gguf",
-        help="the vision tower, for a Qwen3.6 that does not hold its own",
+        metavar="FILE.gguf|REPO",
+        help="Qwen3.6's vision tower, for a model that does not hold its own",
+    )
+    flags.add_argument(
+        "--chat-template-file",
+        type=as_path,
+        metavar="FILE",
+        help="a Jinja chat template, in place of the model's own",
     )
     flags.add_argument(
         "--image-tokens",
@@ -124,6 +130,7 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         mmproj=args.mmproj and resolve_mmproj(args.mmproj),
         image_tokens=args.image_tokens,
         controls=args.controls,
+        chat_template=args.chat_template_file,
         disabled_kernels=tuple(args.disable_kernel),
     )
 

@@ -13,7 +13,7 @@ def add_parser(subparsers: Subparsers) -> None:
         "model", metavar="MODEL", help="a name from `list`, or anything else that --model takes"
     )
     parser.add_argument(
-        "--drafter", metavar="REPO|none", help="the draft model (default: the named model's own)"
+        "--drafter", metavar="REPO|none", help="the draft model (default: the one that fits the model)"
     )
     parser.add_argument(
         "--dry-run", action="store_true", help="only say what would be fetched and whether it fits"

@@ -6,7 +6,9 @@ from clover_serve.cli.options import Subparsers
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    summary = "remove downloads, imports or tuned drafters; never your own files"
+    summary = (
+        "remove downloads, imports, tuned drafters or tuning runs; never your own files or another program's"
+    )
     parser = subparsers.add_parser("rm", help=summary, description=summary)
     parser.add_argument("names", nargs="+", metavar="NAME", help="as `list` shows it")
     parser.set_defaults(run=run)

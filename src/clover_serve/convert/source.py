@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clover_serve.util.errors import CloverError
-from clover_serve.weights.files import AGAIN, checked_header, weight_files
+from clover_serve.weights.files import AGAIN, checked_header
+from clover_serve.weights.index import weight_files
 from .quantize import Floats
 from .writing import DTYPES
 

@@ -25,7 +25,8 @@ from tqdm import tqdm
 from clover_serve.util.disk import amount, free_space, sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
-from clover_serve.weights.files import INDEX
+from clover_serve.util.json_fields import parse_json
+from clover_serve.weights.index import INDEX
 from .quantize import FloatType, rounded
 
 FORMAT = 1
@@ -170,7 +171,7 @@ def _journal(work: Path, plan: str) -> Iterator[tuple[IO[bytes], dict[str, Any]]
         heading, done = json.dumps({"format": FORMAT, "plan": plan}).encode(), {}
         for line in lines:
             with suppress(ValueError, LookupError, TypeError):  # a kill can cut a line short
-                entry = json.loads(line)
+                entry = parse_json(line)
                 done[entry["piece"]] = entry["crc"], dict(entry["notes"])
         if first != heading:
             if done:

@@ -26,7 +26,8 @@ class Matrix:
     - MLX affine: a value is scale * code + bias.
     - FP4: a value is row scale * scale * code. Codes are 4-bit floats, and scales 8-bit ones. That is NVFP4
       in groups of 16, and MXFP4 in groups of 32. NVFP4's second scale belongs to a whole matrix; kept for
-      each row, it survives the joining and picking of rows.
+      each row, it survives the joining and picking of rows. MXFP8 is held as MXFP4 is, with codes of
+      8 bits; only stock MLX multiplies it.
     """
 
     weight: mx.array  # floats, or codes packed into uint32 from the low bits up
@@ -39,7 +40,9 @@ class Matrix:
     @property
     def mode(self) -> str:
         """MLX's name for the form of a quantized matrix."""
-        return "affine" if self.row_scales is None else "nvfp4" if self.group_size == 16 else "mxfp4"
+        return (
+            "affine" if self.row_scales is None else "nvfp4" if self.group_size == 16 else f"mxfp{self.bits}"
+        )
 
     @property
     def out_features(self) -> int:

@@ -56,7 +56,7 @@ class SegmentInputs(NamedTuple):
             cuts=segment.cuts,
             at_cuts=[[] for _ in segment.cuts],
             embeddings=segment.embeddings,
-            angles=segment.embeddings.angles(config.attention) if segment.embeddings else None,
+            angles=segment.embeddings.angles(config) if segment.embeddings else None,
             budget=budget,
             last_row_only=segment.last_row_only,
         )

@@ -1,16 +1,24 @@
 """The shapes of the target, from its config.json."""
 
+import math
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from clover_serve.util.json_fields import JsonFields
 
 MODEL_TYPES = ("clover_moe", "qwen3_5_moe", "qwen3_5")
 BLOCK_SIZES = (1, 2, 4, 8, 16, 32)
+ROPE_TYPES = ("default", "mrope", "yarn")
 SECTIONS = (11, 11, 10)
 CLOVER_CONTEXT, BACKBONE_CONTEXT = 131072, 262144
 """Clover's authors state the first. Qwen3.6, whose rotary embedding it keeps, was trained for the second."""
+
+
+def rope_settings(fields: JsonFields) -> JsonFields:
+    """`rope_scaling` is the older spelling. It wins, as people add it and leave `rope_parameters` as it is."""
+    return fields.section("rope_scaling").over(fields.section("rope_parameters")).over(fields)
 
 
 @dataclass(frozen=True)
@@ -28,9 +36,9 @@ class AttentionShape:
     def read(cls, fields: JsonFields, rotated_share: float) -> "AttentionShape":
         fields.one_of("attention_bias", False)
         fields.one_of("hidden_act", "silu")
-        rope = fields.section("rope_parameters").over(fields.section("rope_scaling")).over(fields)
-        rope.one_of("rope_type", "default", "mrope")
-        rope.one_of("type", "default", "mrope")
+        rope = rope_settings(fields)
+        rope.one_of("rope_type", *ROPE_TYPES)
+        rope.one_of("type", *ROPE_TYPES)
         heads, kv_heads = fields.integer("num_attention_heads"), fields.integer("num_key_value_heads")
         fields.require(heads % kv_heads == 0, "num_attention_heads", "a multiple of num_key_value_heads")
         head_dim = fields.integer("head_dim", fields.integer("hidden_size") // heads)
@@ -42,6 +50,54 @@ class AttentionShape:
 
     def periods(self) -> mx.array:
         return mx.array([self.theta ** (j / self.rotated_dims) for j in range(0, self.rotated_dims, 2)])
+
+
+@dataclass(frozen=True)
+class Yarn:
+    """YaRN, which stretches the slow rotations, for a longer context."""
+
+    factor: float
+    trained_context: int
+    fast_turns: float  # a pair that turns more often than this within the trained context is left alone
+    slow_turns: float  # one that turns less often than this is stretched in full
+    gain: float  # of the rotated queries and keys
+
+    @classmethod
+    def read(cls, rope: JsonFields, stated_context: int | None) -> "Yarn":
+        for key, neutral in (("truncate", True), ("mscale", None), ("mscale_all_dim", None)):
+            rope.one_of(key, neutral)
+        factor = rope.number("factor", least=1, most=1024)
+        return cls(
+            factor,
+            rope.integer("original_max_position_embeddings", stated_context),
+            rope.number("beta_fast", 32, least=1e-6),
+            rope.number("beta_slow", 1, least=1e-6),
+            rope.number("attention_factor", 1 + 0.1 * math.log(factor)),
+        )
+
+    @property
+    def context(self) -> int:
+        return min(int(self.trained_context * self.factor), 2**31 - 1)
+
+    def periods(self, shape: AttentionShape) -> mx.array:
+        dims = shape.rotated_dims
+
+        def pair(angles: float) -> float:
+            return (
+                dims * math.log(self.trained_context / (2 * math.pi * angles)) / (2 * math.log(shape.theta))
+            )
+
+        low, high = max(math.floor(pair(self.fast_turns)), 0), min(math.ceil(pair(self.slow_turns)), dims - 1)
+        stretched = np.clip((np.arange(dims // 2) - low) / max(high - low, 1e-3), 0, 1)
+        return shape.periods() / mx.array((1 - stretched + stretched / self.factor).astype(np.float32))
+
+
+def read_attention(fields: JsonFields, rotated_share: float) -> tuple[AttentionShape, Yarn | None]:
+    shape, rope = AttentionShape.read(fields, rotated_share), rope_settings(fields)
+    if "yarn" not in (rope.get("rope_type"), rope.get("type")):
+        return shape, None
+    rope.require(shape.theta > 1, "rope_theta", "above 1")
+    return shape, Yarn.read(rope, fields.get("max_position_embeddings"))
 
 
 @dataclass(frozen=True)
@@ -123,6 +179,11 @@ class TargetConfig:
     preview: PreviewConfig | None  # Clover has one, unless its weights came from a causal-only file
     mask_id: int | None  # Clover's, which is never generated even then
     stop_ids: tuple[int, ...]
+    yarn: Yarn | None = None
+
+    def periods(self) -> mx.array:
+        """Of the rotary embedding."""
+        return self.yarn.periods(self.attention) if self.yarn else self.attention.periods()
 
     @property
     def longest_context(self) -> int:
@@ -139,20 +200,22 @@ class TargetConfig:
         fields.one_of("attn_output_gate", True)
         moe = None if kind == "qwen3_5" else MoeShape.read(fields)
         vocabulary, clover = fields.integer("vocab_size"), kind == "clover_moe"
+        attention, yarn = read_attention(fields, rotated_share=0.25)
         return cls(
             hidden=fields.integer("hidden_size"),
             vocabulary=vocabulary,
-            context=fields.integer("max_position_embeddings", least=2),
+            context=max(fields.integer("max_position_embeddings", least=2), yarn.context if yarn else 0),
             eps=fields.number("rms_norm_eps", 1e-6),
             tied_head=fields.flag("tie_word_embeddings", False),
             full_attention=read_layer_kinds(fields),
-            attention=AttentionShape.read(fields, rotated_share=0.25),
+            attention=attention,
             delta=DeltaShape.read(fields),
             mlp_width=fields.integer("moe_intermediate_size" if moe else "intermediate_size"),
             moe=moe,
             preview=PreviewConfig.read(fields) if clover and not fields.flag("causal_only", False) else None,
             mask_id=read_mask_id(fields) if clover else None,
             stop_ids=fields.integers("eos_token_id", below=vocabulary),
+            yarn=yarn,
         )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from clover_serve.core import ImageSpan
-from .config import AttentionShape
+from .config import TargetConfig
 
 
 class RopeAngles(NamedTuple):
@@ -82,10 +82,11 @@ class ImageEmbeddings:
             done = last
         return mx.concatenate([*pieces, embedded[done - self.start :]])
 
-    def angles(self, shape: AttentionShape) -> RopeAngles:
+    def angles(self, config: TargetConfig) -> RopeAngles:
         """The three positions take turns along a head's pairs, and time has those that are left over."""
+        shape = config.attention
         pairs = np.arange(shape.rotated_dims // 2)
         axes = np.where(pairs < 3 * np.take(shape.sections, pairs % 3), pairs % 3, 0)
         places = positions(self.images, self.start, self.stop)[axes].T
         # Rounded as for text.
-        return RopeAngles.by(places.astype(np.float32) * (1 / np.array(shape.periods())))
+        return RopeAngles.by(places.astype(np.float32) * (1 / np.array(config.periods())))

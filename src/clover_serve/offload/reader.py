@@ -10,15 +10,16 @@ import numpy as np
 
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.layers import Moe
-from clover_serve.weights.files import weight_files
-from clover_serve.weights.modelopt import from_modelopt
+from clover_serve.weights.exports import from_export
+from clover_serve.weights.index import weight_files
 from clover_serve.weights.target import PREFIX, build_mlp
 from clover_serve.weights.tensors import Tensors
 from .cache import Bytes, ExpertBuffers, copy_entry, host_rows
 from .extents import Extent, OpenFile, Read, ReaderPool
 
 EXPERT_TENSOR = re.compile(r"layers\.(\d+)\.mlp\.(experts\.\d+|experts|switch_mlp|shared_expert)\.(.+)")
-TYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32, "F64": mx.float64, "U32": mx.uint32}
+TYPES = {"BF16": mx.bfloat16, "F16": mx.float16, "F32": mx.float32, "F64": mx.float64}
+TYPES |= {"U32": mx.uint32, "I32": mx.int32, "I64": mx.int64}
 """Whatever else the loader lets through, it takes as bytes."""
 
 CONVERTED_AT_ONCE = 16
@@ -81,7 +82,7 @@ class ExpertReader:
             name: mx.array(data).view(stored_type(extent)).reshape(extent.shape)
             for name, (extent, data) in reads.items()
         }
-        tensors = Tensors(self._folder, from_modelopt(arrays), self._dtype)
+        tensors = Tensors(self._folder, from_export(arrays), self._dtype)
         mlps = [build_mlp(tensors, str(expert), self._width, self._hidden) for expert in entries]
         made = [
             [mx.contiguous(array)[None] for array in mlp.gate_up.arrays + mlp.down.arrays] for mlp in mlps

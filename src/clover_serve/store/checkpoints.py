@@ -9,9 +9,9 @@ from clover_serve.convert.writing import check_destination
 from clover_serve.util.disk import same_disk
 from clover_serve.util.errors import CloverError
 from .download import Download, check_disk
-from .names import is_gguf
-from .receipts import Receipt
-from .resolve import locate
+from .external import HUB_CACHE, ExternalModel
+from .locate import locate, path_of
+from .names import is_gguf, short_form
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +23,13 @@ def fetch_checkpoint(
     check_destination(destination, 0)
     located = locate(source, "model")
     if isinstance(located, Download):
-        names = [file.name for file in located.snapshot.files]
+        gguf = any(is_gguf(file.name) for file in located.snapshot.files)
     else:
-        names = [(located.entry if isinstance(located, Receipt) else located).name]
-    if any(map(is_gguf, names)):
+        gguf = path_of(located).is_file()
+    if gguf:
         raise CloverError(f"{source} is GGUF. Use `clover-serve import`, or give it to --model.")
-    if isinstance(located, Path):
-        return located, {}
+    if isinstance(located, Path) or (isinstance(located, ExternalModel) and located.holder != HUB_CACHE):
+        return path_of(located), {}
     if isinstance(located, Download):
         unquantized_config(located.begin().folder)
         bits = max(recipe.bits, recipe.expert_bits) + 0.5  # with the scales and biases
@@ -38,4 +38,5 @@ def fetch_checkpoint(
         log.info(check_disk([located], most if same_disk(located.snapshot.folder, destination) else 0))
         located = located.finish()
         log.info("The checkpoint stays in the cache until `clover-serve rm %s`.", source)
-    return located.folder, {"source": source.partition("@")[0], "revision": located.folder.name}
+    folder = path_of(located)
+    return folder, {"source": short_form(source).partition("@")[0], "revision": folder.name}

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from clover_serve.util.disk import amount, file_size, free_space
 from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import JsonFields
+from clover_serve.weights.formats import require_known_format
+from clover_serve.weights.index import INDEX, named_files
 from . import checksums, hub
 from .names import Reference, Role, is_weights
 from .receipts import Receipt, all_receipts
@@ -23,7 +25,23 @@ class Download:
         """One that has begun stays at its commit, even if the branch has moved."""
         begun = Receipt.read(source)
         revision = begun.folder.name if begun else reference.revision
-        return cls(source, hub.look_up(reference.repo, revision, partial(reference.choose, role=role)))
+
+        def choose(names: list[str], commit: str) -> list[str]:
+            chosen = reference.choose(names, role)
+            below = {name for name in names if "/" in name and name.endswith(".safetensors")}
+            if not (below and "config.json" in chosen):
+                return chosen
+
+            def read(name: str) -> JsonFields:
+                return JsonFields.parse(
+                    hub.read_file(reference.repo, commit, name), f"{reference.repo}/{name}"
+                )
+
+            return chosen + sorted(
+                below & named_files(read("config.json"), read(INDEX) if INDEX in names else None)
+            )
+
+        return cls(source, hub.look_up(reference.repo, revision, choose))
 
     def begin(self) -> Receipt:
         """Fetch all but the weights, which is enough to refuse a model that cannot be used."""
@@ -46,6 +64,8 @@ class Download:
 
     def finish(self) -> Receipt:
         receipt = replace(self.begin(), complete=True)
+        if "config.json" in receipt.sizes:
+            require_known_format(JsonFields.read(receipt.folder / "config.json"), self.snapshot.repo)
         self._fetch(receipt, is_weights)
         receipt.write()
         return receipt

@@ -32,6 +32,7 @@ from tqdm import tqdm
 from clover_serve.util.disk import amount, file_size, sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
+from clover_serve.util.json_fields import LARGEST_FILE
 from .hub_errors import explained, is_transient
 from .names import is_weights
 
@@ -84,12 +85,12 @@ def partial_file(blob: Path) -> Path:
     return blob.with_name(f"{blob.name}.clover.incomplete")
 
 
-def look_up(repo: str, revision: str, choose: Callable[[list[str]], list[str]]) -> Snapshot:
-    """Ask the Hub what a download of the chosen files would fetch. Writes nothing."""
+def look_up(repo: str, revision: str, choose: Callable[[list[str], str], list[str]]) -> Snapshot:
+    """Ask the Hub what a download would fetch. `choose` is given the files and the commit. Writes nothing."""
     with explained(repo):
         timeout = constants.HF_HUB_ETAG_TIMEOUT
         info = _retried(lambda: HfApi().model_info(repo, revision=revision, timeout=timeout))
-        names = choose([sibling.rfilename for sibling in info.siblings or ()])
+        names = choose([sibling.rfilename for sibling in info.siblings or ()], _plain_name(info.sha))
         storage = Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
         folder = storage / "snapshots" / _plain_name(info.sha)
 
@@ -108,6 +109,24 @@ def look_up(repo: str, revision: str, choose: Callable[[list[str]], list[str]]) 
 
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
             return Snapshot(repo, folder, tuple(pool.map(describe, names)))
+
+
+def read_file(repo: str, revision: str, name: str) -> bytes:
+    """A file of settings, which is not kept."""
+
+    def get() -> bytes:
+        url, data = hf_hub_url(repo, name, revision=revision), bytearray()
+        headers, timeout = build_hf_headers(library_name="clover-serve"), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) > LARGEST_FILE:
+                    raise ValueError(f"{name} is too large for settings")
+        return bytes(data)
+
+    with explained(repo):
+        return _retried(get)
 
 
 def _retried(ask: Callable[[], Result]) -> Result:

@@ -11,9 +11,12 @@ from huggingface_hub import DeleteCacheStrategy
 
 from clover_serve.util.disk import amount, as_path, file_size
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import locked
 from clover_serve.util.home import clover_home
 from . import hub
-from .names import NAMED_MODELS, is_gguf
+from .drafters import drafter_fits
+from .external import external_models, find_external
+from .names import NAMED_MODELS, is_gguf, short_form
 from .receipts import Receipt, all_receipts
 from .tuned import RECORD as TUNING_RECORD
 from .tuned import tuned_roots
@@ -21,7 +24,7 @@ from .tuned import tuned_roots
 
 @dataclass(frozen=True)
 class StoreEntry:
-    """A row of `clover-serve list`. `name` is what `remove` takes."""
+    """A row of `clover-serve list`. `name` is what `remove` and `--model` take."""
 
     name: str
     kind: str
@@ -38,6 +41,8 @@ def entries() -> Iterator[StoreEntry]:
             yield StoreEntry(
                 name, "model", _folder_size(Path(source)) + _folder_size(Path(drafter)), "built in"
             )
+        elif external := find_external(source, "model"):
+            yield StoreEntry(name, "model", external.size, f"in {external.holder}")
         else:
             yield StoreEntry(name, "model", 0, "not downloaded")
     drafters = {drafter for _, drafter in NAMED_MODELS.values()}
@@ -54,6 +59,13 @@ def entries() -> Iterator[StoreEntry]:
             _folder_size(folder),
             "ready" if whole else "partial",
         )
+    for name, folder in _tuning_runs().items():
+        yield StoreEntry(name, "tuning run", _folder_size(folder), "unfinished")
+    taken = {receipt.source for receipt in all_receipts() if receipt.whole}
+    for role, model in external_models():
+        name = str(model.path) if model.name in taken else model.name  # a name leads to the first copy only
+        taken.add(model.name)
+        yield StoreEntry(name, role, model.size, f"in {model.holder}")
 
 
 def remove(name: str, say: Callable[[str], None]) -> None:
@@ -70,21 +82,28 @@ def _remove(name: str, say: Callable[[str], None]) -> None:
         raise CloverError("The demo is a part of the package, and goes when that is uninstalled.")
     if folder := derived_folders().get(name):
         return _remove_folder(folder, say)
-    if is_gguf(name) and (imports := _imports_of(as_path(name))):
+    if folder := _tuning_runs().get(name):
+        with locked(folder.parent / "lock", "tune-drafter is running. Wait for it, or stop it."):
+            return _remove_folder(folder, say)
+    source, drafter = NAMED_MODELS.get(name, (short_form(name), None))
+    receipt, own_drafter = Receipt.read(source), Receipt.read(drafter) if drafter else None
+    external = None if receipt else find_external(source, "model")
+    whose = f"belongs to {external.holder}" if external else "is your own"
+    if imports := _imports_of(external.path if external else as_path(name)):
         for folder in imports:
             _remove_folder(folder, say)
-        return say(f"Kept {name}, which is your own.")
-    source, drafter = NAMED_MODELS.get(name, (name, None))
-    receipt, own_drafter = Receipt.read(source), Receipt.read(drafter) if drafter else None
+        return say(f"Kept {name}, which {whose}.")
     if receipt and (users := _users(source)):
         raise CloverError(f"{name} is the drafter of {users}, so it was not removed. Remove that first.")
     if not receipt and not (own_drafter and not _users(own_drafter.source)):
-        mine = name and os.path.lexists(as_path(name))
-        cause = "is your own, and is never deleted" if mine else "is not in the store"
+        theirs = external or (name and os.path.lexists(as_path(name)))
+        cause = f"{whose}, and is never deleted" if theirs else "is not in the store"
         raise CloverError(f"'{name}' {cause}. Give a name from `clover-serve list`.")
     if receipt:
         _remove_download(receipt, say)
-    if own_drafter and (users := _users(own_drafter.source)):
+    if external:
+        say(f"Kept {name}, which {whose}.")
+    if own_drafter and (users := _users(own_drafter.source) or _other_users(own_drafter)):
         say(f"Kept the drafter, which {users} also uses.")
     elif own_drafter:
         _remove_download(own_drafter, say)
@@ -98,9 +117,25 @@ def _users(drafter: str) -> str:
     )
 
 
+def _other_users(drafter: Receipt) -> str:
+    """The downloads and imports that have its shape, and so are served with it."""
+    folders = {
+        receipt.source: receipt.entry for receipt in all_receipts() if receipt.whole
+    } | derived_folders()
+    return " and ".join(name for name, folder in folders.items() if drafter_fits(folder, drafter.folder))
+
+
+def _tuning_runs() -> dict[str, Path]:
+    return _folders_in(clover_home() / "tuning")
+
+
 def derived_folders() -> dict[str, Path]:
     """Imports and tuned drafters, by the names that `entries` gives them."""
-    roots = (clover_home() / "imports", *reversed(tuned_roots()))  # of two with one name, the one in use
+    return _folders_in(clover_home() / "imports", *reversed(tuned_roots()))
+
+
+def _folders_in(*roots: Path) -> dict[str, Path]:
+    """Of two with one name, the later."""
     folders = [
         path for root in roots for path in sorted(root.glob("*")) if path.is_dir() and not path.is_symlink()
     ]
@@ -109,6 +144,8 @@ def derived_folders() -> dict[str, Path]:
 
 def _imports_of(gguf: Path) -> list[Path]:
     """Whole or not, and by any choice of width."""
+    if not os.path.isfile(gguf):  # noqa: PTH113 (Path's raises on a name that is too long)
+        return []
     from clover_serve.convert.gguf.header import GgufFile  # these load MLX
     from clover_serve.convert.gguf.importing import CHOICES, pack_suffix
 
@@ -137,7 +174,7 @@ def _download_entry(name: str, kind: str, receipt: Receipt) -> StoreEntry:
 
 
 def _folder_size(folder: Path) -> int:
-    return sum(file_size(path) or 0 for path in folder.glob("*"))
+    return sum(file_size(path) or 0 for path in _files_under(folder))
 
 
 def _remove_folder(folder: Path, say: Callable[[str], None]) -> None:

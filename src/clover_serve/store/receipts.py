@@ -15,6 +15,8 @@ from clover_serve.util.disk import file_size
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
+from clover_serve.util.json_fields import parse_json
+from clover_serve.weights.index import is_below
 from .names import is_gguf, is_weights
 
 log = logging.getLogger(__name__)
@@ -37,15 +39,15 @@ class Receipt:
     def read(cls, source: str) -> "Receipt | None":
         """None if there is none, or if it is damaged."""
         try:
-            values = json.loads(_path(source).read_bytes())
+            values = parse_json(_path(source).read_bytes())
             if values.pop("format", FORMAT) > FORMAT:
                 raise CloverError(
                     f"A newer clover-serve wrote {_path(source)}. Upgrade, or delete that file."
                 )
             receipt = cls(**values | {"source": source, "folder": Path(values["folder"])})
             names = [*receipt.sizes.keys(), *receipt.hashes.values(), *receipt.borrowed]
-            inside = not any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
-            sized = all(type(size) is int for size in receipt.sizes.values())
+            inside = all(map(is_below, [*names, *receipt.hashes])) and "\0" not in values["folder"]
+            sized = all(type(size) is int and 0 <= size < 2**63 for size in receipt.sizes.values())
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
         return receipt if inside and sized and receipt.folder.parent.name == "snapshots" else None

@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clover_serve.util import machine
-from clover_serve.util.disk import amount, as_path, same_disk
+from clover_serve.util.disk import amount, same_disk
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
+from clover_serve.weights.index import weight_files
 from . import checksums
 from .download import Download, check_disk, discard_damaged
-from .inventory import derived_folders
-from .names import NAMED_MODELS, Reference, Role, is_gguf
+from .drafters import drafter_fits, stored_drafter
+from .external import ExternalModel
+from .imports import mend_tokenizer, missing_template
+from .locate import Located, locate, locate_mmproj, locate_to_pull, path_of
+from .names import DFLASH2, NAMED_MODELS, Role, is_gguf
 from .receipts import Receipt
 from .tuned import tuned_drafter
 
@@ -23,9 +27,6 @@ log = logging.getLogger(__name__)
 
 WORKING_MEMORY = 10**9  # the least that a server needs beside its weights
 RESIDENT_SHARE = 1 / 8  # of a mixture's weights, the least that is in memory while its experts are on disk
-
-Located = Path | Receipt | Download
-"""The user's own folder or GGUF, a download that is whole, or one that is still to do."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
     """Find, download or import a model and its drafter.
 
     `model` is a name from NAMED_MODELS, a folder, a GGUF file or `OWNER/REPO[:QUANT][@REVISION]`. `drafter` is
-    any of those but a name; or "none"; or None for the name's own. Whatever can be refused is refused before
+    any of those but a name; or "none"; or None for the one that fits. Whatever can be refused is refused before
     any download. `wired` says whether the weights will be wired, which a Mac must know from the start.
     """
     if platform.system() == "Darwin":
@@ -60,7 +61,9 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
         model_folder = _obtain(target)
     drafter_folder = _obtain(chosen) if chosen else None
     if drafter is None and own_drafter:
-        drafter_folder = _own_drafter(own_drafter, model_folder)
+        drafter_folder = _or_tuned(_fetched_drafter(own_drafter), model_folder, own_drafter)
+    elif drafter is None:
+        drafter_folder = _fitting_drafter(model_folder, may_download=isinstance(target, Download))
     if model not in NAMED_MODELS and isinstance(target, Path):
         model = target.stem if target.is_file() else target.name
     return ResolvedModel(model, model_folder, drafter_folder)
@@ -73,7 +76,7 @@ def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: b
     if (drafter := own_drafter if drafter is None else drafter) not in (None, "none"):
         sources["drafter"] = str(drafter)
     with _offering_the_demo(model):
-        found = {role: locate(text, role) for role, text in sources.items()}
+        found = {role: locate_to_pull(text, role) for role, text in sources.items()}
         for role, located in found.items():
             say(f"{role.capitalize()}: {_describe(located)}")
         if isinstance(target := found["model"], Download):
@@ -83,40 +86,19 @@ def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: b
         if dry_run:
             return
         _require_fit_or_experts(target)
-        for role, located in found.items():
-            _obtain(located if _verify(located, say) else locate(sources[role], role))
+        folders = {
+            role: _obtain(located if _verify(located, say) else locate_to_pull(sources[role], role))
+            for role, located in found.items()
+        }
+    missing_template(folders["model"])
+    if drafter is None:
+        _fitting_drafter(folders["model"], may_download=isinstance(target, Download | Receipt))
     say(f"{model} is ready.")
 
 
-def resolve_mmproj(path: Path) -> Path:
-    """The import of a vision tower's GGUF."""
-    from clover_serve.convert.gguf import import_once  # these load MLX
-    from clover_serve.convert.gguf.header import GgufFile
-
-    if not path.is_file() or GgufFile.open(path).fields.get("general.architecture") != "clip":
-        raise CloverError(f"{path} is not a vision tower's file. Give --mmproj the model's mmproj-*.gguf.")
-    return import_once(path)
-
-
-def locate(source: str, role: Role) -> Located:
-    path = as_path(source)
-    if source and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        if not os.path.isfile(path if is_gguf(source) and not path.is_dir() else path / "config.json"):  # noqa: PTH113
-            raise CloverError(
-                f"{source} is not a folder with a config.json, nor a .gguf file. Give the {role}'s own folder or file."
-            )
-        return path
-    if made := derived_folders().get(source):
-        return locate(str(made), role)
-    reference = Reference.parse(source)
-    if reference is None or (source.endswith(".gguf") and not reference.quant):
-        names = ", ".join(f"`{name}`" for name in (NAMED_MODELS if role == "model" else ["none"]))
-        raise CloverError(
-            f"There is no {role}, folder or file called '{source}'. "
-            f"Give {names}, a folder, a .gguf file, or a Hugging Face repository as OWNER/NAME[:QUANT]."
-        )
-    receipt = Receipt.read(source)
-    return receipt if receipt and receipt.whole else Download.look_up(source, reference, role)
+def resolve_mmproj(source: str | Path) -> Path:
+    """The folder of a vision tower: an mmproj's import, or a model that holds one."""
+    return _obtain(locate_mmproj(os.fspath(source)))
 
 
 def check_memory(name: str, size: int) -> str:
@@ -179,28 +161,48 @@ def _obtain(located: Located) -> Path:
     if isinstance(located, Download):
         _check_disk(located)
         located = located.finish()
-    path = located.entry if isinstance(located, Receipt) else located
-    if path.is_dir():
-        return path
-    from clover_serve.convert.gguf import import_once  # loads MLX
+    if isinstance(located, ExternalModel):
+        log.info("Using %s's copy of %s, in %s.", located.holder, located.name, located.path)
+    if not (path := path_of(located)).is_dir():
+        from clover_serve.convert.gguf import import_once  # loads MLX
 
-    return import_once(path)
+        path = import_once(path)
+    mend_tokenizer(path)
+    return path
 
 
-def _own_drafter(source: str, model: Path) -> Path | None:
+def _fitting_drafter(model: Path, may_download: bool) -> Path | None:
+    """The published drafter, for any model of the shape that it was made for."""
+    if not drafter_fits(model, drafter := stored_drafter()):
+        return None
+    if not drafter and not may_download:
+        log.warning(
+            "Replies would be faster with this model's drafter (1.1 GB): clover-serve pull %s", DFLASH2
+        )
+        return None
+    return _or_tuned(drafter or _fetched_drafter(DFLASH2), model, DFLASH2)
+
+
+def _fetched_drafter(source: str) -> Path | None:
     try:
-        drafter = _obtain(locate(source, "drafter"))
+        return _obtain(locate(source, "drafter"))
     except CloverError as error:
         log.warning("Going on without the drafter, so replies will be slower. %s", error)
         return None
-    if tuned := tuned_drafter(model, drafter):
+
+
+def _or_tuned(drafter: Path | None, model: Path, source: str) -> Path | None:
+    if drafter and (tuned := tuned_drafter(model, drafter)):
         log.info("Using the tuned drafter in %s. For the published one, give --drafter %s.", tuned, source)
-    return tuned or drafter
+        return tuned
+    return drafter
 
 
 def _describe(located: Located) -> str:
     if isinstance(located, Path):
         return f"{located}, on this machine"
+    if isinstance(located, ExternalModel):
+        return f"{located.name}, {amount(located.size)}, already held by {located.holder}"
     if isinstance(located, Receipt):
         return f"{located.source}, {amount(located.size)}, already downloaded"
     snapshot = located.snapshot
@@ -217,8 +219,9 @@ def _verify(located: Located, say: Callable[[str], None]) -> bool:
         for name in (wrong := discard_damaged(receipt, present)):
             say(f"{name} is not as published, and will be fetched again.")
         return not wrong
+    located = located.path if isinstance(located, ExternalModel) else located
     if isinstance(located, Path) and located.is_dir():
-        from clover_serve.weights.files import checked_header, weight_files  # loads MLX
+        from clover_serve.weights.files import checked_header  # loads MLX
 
         for path in weight_files(located):
             checked_header(path)

@@ -11,8 +11,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from clover_serve.util.disk import fingerprint
+from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home, data_home
+from clover_serve.util.json_fields import JsonFields
+from clover_serve.weights.index import weight_files
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +34,23 @@ def tuned_drafter(model: Path, drafter: Path) -> Path | None:
     except OSError:
         return None  # loading the pair will say what is wrong with it
     try:
-        if json.loads((folder / RECORD).read_bytes())["format"] != FORMAT:
+        if JsonFields.read(folder / RECORD).get("format") != FORMAT:
             raise ValueError("another version of clover-serve wrote it")
-        json.loads((folder / CONFIG).read_bytes())
-        with safe_open(folder / WEIGHTS, framework="numpy"):
-            return folder
-    except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
+        if _outline(folder) != _outline(drafter):
+            raise ValueError("its config or its tensors are not those of the drafter that it was tuned from")
+    except (CloverError, OSError, ValueError, SafetensorError) as error:
         log.warning("Ignoring the tuned drafter in %s (%s). Delete it, or tune again.", folder, error)
         return None
+    return folder
+
+
+def _outline(drafter: Path) -> object:
+    """What tuning leaves as it is: the config, and the tensors' shapes."""
+    shapes = []
+    for path in weight_files(drafter):
+        with safe_open(path, framework="numpy") as file:
+            shapes += [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118 (it is no dict)
+    return JsonFields.read(drafter / CONFIG).values, sorted(shapes)
 
 
 def tuned_roots() -> list[Path]:

@@ -20,8 +20,8 @@ from clover_serve.decoding.sampling.params import GenerationConfig, Penalties
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
-from clover_serve.weights.checkpoint import read_optional
 from clover_serve.weights.files import open_file
+from clover_serve.weights.special_tokens import generation_settings
 from .batches import Batch, BatchSampler
 from .objective import score_drafts
 from .samples import Sample
@@ -178,5 +178,5 @@ def schedule(step: int, steps: int) -> float:
 
 def read_penalties(model: Path) -> mx.array:
     config = TargetConfig.read(JsonFields.read(model / "config.json"))
-    defaults = GenerationConfig.read(read_optional(model / "generation_config.json"), config)
+    defaults = GenerationConfig.read(generation_settings(model, config.vocabulary), config)
     return mx.array(list(Penalties.of(defaults.sampling)), mx.float32)

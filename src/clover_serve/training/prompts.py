@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
+from clover_serve.frontend.loading import load_template
 from clover_serve.util.errors import CloverError, RequestError
 from .data import PromptEntry
 from .teacher import Example
@@ -27,7 +27,7 @@ class Split(NamedTuple):
 
 def encode(model: Path, entries: Sequence[PromptEntry], context: int) -> dict[Example, str]:
     """As the server would render them, each once, with its place. One that fills the context is left out."""
-    if (template := ChatTemplate.load(model, Tokenizer.load(model))) is None:
+    if (template := load_template(model, Tokenizer.load(model))) is None:
         raise CloverError(
             f"{model} has no chat template. Copy chat_template.jinja from the model's repository."
         )

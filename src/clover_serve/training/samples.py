@@ -63,6 +63,6 @@ class Sample:
                 metadata = file.metadata() or {}
                 if metadata.get("format") == FORMAT:
                     return cls(path, file.get_tensor("tokens"), int(metadata["reply_start"]))
-        except (OSError, SafetensorError):
+        except (OSError, SafetensorError, KeyError, ValueError):
             pass
         return None

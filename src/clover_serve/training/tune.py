@@ -13,7 +13,7 @@ from clover_serve.store.tuned import install, tuned_drafter, tuned_folder
 from clover_serve.util.disk import amount, fingerprint
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
-from clover_serve.weights.files import weight_files
+from clover_serve.weights.index import weight_files
 from .data import PromptEntry
 from .fit import Recipe, Trainer
 from .prompts import Split, check_room, encode, split

@@ -27,7 +27,10 @@ def workspace(*identity: object) -> Iterator[Path]:
             for other in root.glob("*/"):
                 if other != folder and other.is_dir() and (size := bytes_in(other)):
                     log.info(
-                        "An earlier run keeps %s in %s. Delete it if it is done with.", amount(size), other
+                        "An earlier run keeps %s in %s. If it is done with: clover-serve rm tuning/%s",
+                        amount(size),
+                        other,
+                        other.name,
                     )
             folder.mkdir(exist_ok=True, mode=0o700)  # it holds the user's prompts
             yield folder

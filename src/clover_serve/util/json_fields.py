@@ -1,4 +1,4 @@
-"""Typed reading of the JSON settings that come with a model."""
+"""Typed reading of JSON files: the settings that come with a model, and the records that we store."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from typing import Any
 from .errors import CloverError
 
 LARGEST_FILE = 2**25  # the index of a checkpoint that stores each expert apart takes half of this
+DEEPEST = 64
 
 
 def read_small(path: Path) -> bytes:
@@ -26,6 +27,23 @@ def read_small(path: Path) -> bytes:
     except OSError as error:
         cause = str(error.strerror)
     raise CloverError(f"Cannot read {path}: {cause}. Check the folder, or download it again.")
+
+
+def parse_json(data: bytes) -> Any:
+    """Raises only ValueError. What it returns is shallow enough for any recursive function."""
+    try:
+        level = [value := json.loads(data, object_pairs_hook=_without_contradictions)]
+        for _ in range(DEEPEST):
+            groups = (
+                each.values() if isinstance(each, dict) else each
+                for each in level
+                if isinstance(each, dict | list)
+            )
+            if not (level := [item for group in groups for item in group if isinstance(item, dict | list)]):
+                return value
+    except RecursionError:
+        pass
+    raise ValueError("it is nested too deeply")
 
 
 def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -66,15 +84,23 @@ class JsonFields:
 
     @classmethod
     def read(cls, path: Path) -> "JsonFields":
+        return cls.parse(read_small(path), str(path))
+
+    @classmethod
+    def read_optional(cls, path: Path) -> "JsonFields":
+        return cls.read(path) if path.exists() or path.is_symlink() else cls({}, str(path))
+
+    @classmethod
+    def parse(cls, data: bytes, source: str) -> "JsonFields":
         try:
-            values = json.loads(read_small(path), object_pairs_hook=_without_contradictions)
-        except (ValueError, RecursionError) as error:
+            values = parse_json(data)
+        except ValueError as error:
             raise CloverError(
-                f"{path} is not valid JSON ({_json_fault(error)}). Mend it, or download it again."
+                f"{source} is not valid JSON ({_json_fault(error)}). Mend it, or download it again."
             ) from None
         if not isinstance(values, dict):
-            raise CloverError(f"{path} does not hold a JSON object. Mend it, or download it again.")
-        return cls(values, str(path))
+            raise CloverError(f"{source} does not hold a JSON object. Mend it, or download it again.")
+        return cls(values, source)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -84,6 +110,15 @@ class JsonFields:
         values = self.get(key, {})
         self.require(isinstance(values, dict), key, "an object")
         return JsonFields(values, self.source)
+
+    def sections(self, key: str) -> list["JsonFields"]:
+        items = self.get(key, [])
+        self.require(
+            isinstance(items, list) and all(isinstance(item, dict) for item in items),
+            key,
+            "a list of objects",
+        )
+        return [JsonFields(item, self.source) for item in items]
 
     def over(self, other: "JsonFields") -> "JsonFields":
         """These values, with the other's where they are absent."""

@@ -16,7 +16,10 @@ from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
 from .dflash import build_dflash, drafter_tensors
 from .files import open_tensors
+from .formats import require_known_format
+from .index import warn_of_adapters
 from .mtp import MODEL_TYPE, Stored, build_mtp, find_head, head_tensors, norms_hold_their_one
+from .special_tokens import generation_settings
 from .target import build_target, target_tensors
 from .tensors import Tensors, arrays_in
 
@@ -29,22 +32,24 @@ class Checkpoint:
 
     target: Target
     dflash: DFlash | None
-    generation: JsonFields  # generation_config.json, empty if there is none
+    generation: JsonFields  # generation_config.json, with every file's end tokens
     unread: dict[str, Tensors]
     tokenizer: Path | None = None
     mtp: Mtp | None = None
 
     @classmethod
     def open(cls, options: EngineOptions, kernels: Kernels) -> "Checkpoint":
-        config = TargetConfig.read(JsonFields.read(options.model / "config.json"))
-        stored = open_tensors(options.model)
+        fields = JsonFields.read(options.model / "config.json")
+        require_known_format(fields, options.model)
+        config, stored = TargetConfig.read(fields), open_tensors(options.model)
+        warn_of_adapters(options.model)
         tensors = target_tensors(options.model, stored, options.dtype)
         target = build_target(config, tensors, kernels, options.history_decay)
         target.kv_bits = options.kv_bits
         checkpoint = cls(
             target,
             None,
-            read_optional(options.model / "generation_config.json"),
+            generation_settings(options.model, config.vocabulary),
             {"model": tensors},
             options.model / "tokenizer.json",
         )
@@ -94,7 +99,3 @@ class Checkpoint:
     def read(self) -> None:
         for part in list(self.unread):
             self.unread.pop(part).read(f"Loading the {part}")
-
-
-def read_optional(path: Path) -> JsonFields:
-    return JsonFields.read(path) if path.exists() or path.is_symlink() else JsonFields({}, str(path))

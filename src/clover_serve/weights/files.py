@@ -1,4 +1,4 @@
-"""Finds and validates a folder's safetensors files."""
+"""Validates and opens a folder's safetensors files."""
 
 from pathlib import Path
 
@@ -6,10 +6,12 @@ import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
 from clover_serve.util.errors import CloverError
-from clover_serve.util.json_fields import LARGEST_FILE, JsonFields
+from clover_serve.util.json_fields import LARGEST_FILE
+from .index import weight_files
 
-INDEX = "model.safetensors.index.json"
 AGAIN = "Download or convert the model again."
+"""Only for a file that is missing, cut or corrupt. A whole one would come back the same."""
+
 FOREIGN = {
     b"version https://git-lfs": "cut short or damaged: it is a Git LFS pointer. Run `git lfs pull` in its folder.",
     b"GGUF": "GGUF, not safetensors. End its name in .gguf, and give the file itself.",
@@ -27,19 +29,6 @@ def open_tensors(folder: Path) -> dict[str, mx.array]:
             raise CloverError(f"{path} holds {min(twice)!r}, and so does another file. Remove the stray one.")
         tensors |= found
     return tensors
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The index decides if there is one: Clover's names two side files that no shard pattern would find."""
-    if not (folder / INDEX).exists():
-        if files := sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(".")):
-            return files
-        raise CloverError(f"{folder} has no .safetensors files. Give a model's folder, or download it again.")
-    index = JsonFields.read(folder / INDEX)
-    names = list(index.section("weight_map").values.values())
-    plain = all(isinstance(name, str) and name.isprintable() and Path(name).name == name for name in names)
-    index.require(bool(names) and plain, "weight_map", "a map to files in the same folder")
-    return [folder / name for name in sorted(set(names))]
 
 
 def open_file(path: Path) -> dict[str, mx.array]:

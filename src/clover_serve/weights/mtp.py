@@ -11,16 +11,17 @@ from clover_serve.model.draft.mtp import Mtp
 from clover_serve.model.layers import Moe
 from clover_serve.model.target import Target
 from .draft_quantization import shrink, shrink_mlp, trim_head, whole_head
+from .exports import from_export
 from .files import open_file
+from .index import side_file
 from .matrices import join
-from .modelopt import from_modelopt
 from .target import PREFIX, LayerBuilder
 from .tensors import Tensors
 
 MODEL_TYPE = "qwen3_5_mtp"
 """Of a pack that holds the head alone."""
 
-SIDE_FILE = "mtp.safetensors"
+SIDE_FILES = ("mtp.safetensors", "optiq/mtp.safetensors")
 FIRST_NORM = "pre_fc_norm_embedding.weight"
 
 Stored = dict[str, mx.array]
@@ -29,12 +30,17 @@ Stored = dict[str, mx.array]
 def find_head(folder: Path, stored: Stored) -> Stored:
     """The head among a model's tensors, or in a file that its index does not list. Empty if it has none."""
     head = {name: array for name, array in stored.items() if PREFIX.sub("", name).startswith("mtp.")}
-    return open_file(folder / SIDE_FILE) if not head and (folder / SIDE_FILE).exists() else head
+    if head:
+        return head
+    named = side_file(folder, "mtp")
+    places = [path for path in (named, *(folder / name for name in SIDE_FILES)) if path and path.exists()]
+    path = places[0] if places else named  # one that the config names and the folder lacks is a fault
+    return open_file(path) if path else {}
 
 
 def head_tensors(folder: Path, head: Stored, dtype: mx.Dtype) -> Tensors:
     arrays = {PREFIX.sub("", name).removeprefix("mtp."): array for name, array in head.items()}
-    return Tensors(folder, from_modelopt(arrays), dtype)
+    return Tensors(folder, from_export(arrays), dtype)
 
 
 def norms_hold_their_one(head: Stored, trunk: Stored) -> bool:

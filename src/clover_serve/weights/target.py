@@ -1,4 +1,4 @@
-"""Builds the target from a Hub checkpoint, an MLX pack or a ModelOpt export."""
+"""Builds the target from a Hub checkpoint, an MLX pack or an export for another server."""
 
 import re
 from pathlib import Path
@@ -12,8 +12,8 @@ from clover_serve.model.attention import Attention
 from clover_serve.model.config import MoeShape, TargetConfig
 from clover_serve.model.layers import DeltaNet, Layer, Mlp, Moe
 from clover_serve.model.target import Target
+from .exports import from_export
 from .matrices import append_expert, fits_bank, format_of, join, join_gate_up, pad_rows, stack_experts
-from .modelopt import from_modelopt
 from .tensors import Tensors
 
 PREFIX = re.compile(r"^(model\.|language_model\.)+")
@@ -26,7 +26,7 @@ RIGHT_TAPS = 3
 def target_tensors(folder: Path, stored: dict[str, mx.array], precision: Precision) -> Tensors:
     """The stored arrays under names without their layout's prefix. `auto` computes in the stored type."""
     arrays = {PREFIX.sub("", name): array for name, array in stored.items()}
-    used = from_modelopt({name: array for name, array in arrays.items() if not name.startswith(UNUSED)})
+    used = from_export({name: array for name, array in arrays.items() if not name.startswith(UNUSED)})
     tensors = Tensors(folder, used, stored_type(used) if precision == "auto" else getattr(mx, precision))
     if len(arrays) < len(stored):
         raise tensors.fault("a tensor is stored under two prefixes")
@@ -95,10 +95,16 @@ class LayerBuilder:
         width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         sizes = {"q": 2 * width, "k": kv_width, "v": kv_width}
         in_proj = join(*(matrix(f"{name}.{part}_proj", size, hidden) for part, size in sizes.items()))
+        norms = [self.norm(f"{name}.{part}_norm", shape.head_dim) for part in "qk"]
+        if yarn := self.config.yarn:
+            # The gain scales the cosines and sines. The norm before them can apply it, to the rotated part.
+            norms = [
+                norm * mx.where(mx.arange(norm.size) < shape.rotated_dims, yarn.gain, 1) for norm in norms
+            ]
         heads = HeadWeights(
-            query_norm=self.norm(f"{name}.q_norm", shape.head_dim),
-            key_norm=self.norm(f"{name}.k_norm", shape.head_dim),
-            periods=shape.periods(),
+            query_norm=norms[0],
+            key_norm=norms[1],
+            periods=self.config.periods(),
             query_heads=shape.heads,
             kv_heads=shape.kv_heads,
             gated=True,

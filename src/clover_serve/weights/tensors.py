@@ -14,7 +14,8 @@ from .files import AGAIN
 
 AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 AFFINE_GROUPS = (32, 64, 128)
-FP4_GROUPS = (16, 32)
+MINIFLOATS = ((4, 16), (4, 32), (8, 32))
+"""The bits and the group size of NVFP4, MXFP4 and MXFP8."""
 
 SECOND_SCALES = {"weight_scale_2": 1, "global_scale": 6 * 448}
 """The names of NVFP4's second scale, ModelOpt's and mlx-lm's, and what each stores for a multiplier of 1."""
@@ -59,7 +60,7 @@ class Tensors:
         if f"{module}.scales" not in self.arrays:
             return Matrix(self.narrowed(self.take(f"{module}.weight", shape)))
         if self.arrays[f"{module}.scales"].dtype == mx.uint8:
-            return self.fp4_matrix(module, *shape)
+            return self.minifloat_matrix(module, *shape)
         *outer, width = shape
         weight = self._pop(f"{module}.weight")
         widths = {(*outer, width * bits // 32): bits for bits in AFFINE_BITS}
@@ -74,16 +75,15 @@ class Tensors:
             weight, self.narrowed(scales), self.narrowed(biases), widths[weight.shape], groups[scales.shape]
         )
 
-    def fp4_matrix(self, module: str, *shape: int) -> Matrix:
+    def minifloat_matrix(self, module: str, *shape: int) -> Matrix:
         *outer, rows, width = shape
         weight, scales = self._pop(f"{module}.weight"), self._pop(f"{module}.scales")
-        groups = {(*outer, rows, width // size): size for size in FP4_GROUPS if width % 32 == 0}
-        if (
-            weight.dtype != mx.uint32
-            or weight.shape != (*outer, rows, width // 8)
-            or scales.shape not in groups
-        ):
-            raise self.fault(f"the tensors of {module} do not pack {list(shape)} as NVFP4 or MXFP4")
+        forms = {
+            ((*outer, rows, width * bits // 32), (*outer, rows, width // size)): (bits, size)
+            for bits, size in MINIFLOATS
+        }
+        if weight.dtype != mx.uint32 or width % 32 or (weight.shape, scales.shape) not in forms:
+            raise self.fault(f"the tensors of {module} do not pack {list(shape)} as NVFP4, MXFP4 or MXFP8")
         second = mx.array(1.0)
         for name, unit in SECOND_SCALES.items():
             if f"{module}.{name}" in self.arrays:
@@ -92,7 +92,7 @@ class Tensors:
         row_scales = mx.contiguous(
             mx.broadcast_to(second[..., None, None] if outer else second, (*outer, rows, 1))
         )
-        return Matrix(weight, scales, None, 4, groups[scales.shape], row_scales)
+        return Matrix(weight, scales, None, *forms[weight.shape, scales.shape], row_scales)
 
     def narrowed(self, array: mx.array) -> mx.array:
         """In a 16-bit compute type. For float32 it stays as stored, as products widen it exactly."""
@@ -129,14 +129,17 @@ class Tensors:
                 try:
                     mx.eval(stage.stored)  # apart, so that the GPU never waits for the disk and times out
                 except RuntimeError as error:
-                    raise self.fault(f"reading failed ({error})") from None
+                    raise CloverError(f"{self.folder}: reading failed ({error}). {AGAIN}") from None
                 stage.stored.clear()
                 mx.eval(stage.built)
                 progress.update(size)
         mx.clear_cache()
 
     def fault(self, cause: str) -> CloverError:
-        return CloverError(f"{self.folder}: {cause}. {AGAIN}")
+        return CloverError(
+            f"{self.folder}: {cause}. Its files are whole, but not in a layout that clover-serve reads. "
+            "If none was edited or left out, use another release of this model."
+        )
 
     def _pop(self, name: str) -> mx.array:
         if name not in self.arrays:

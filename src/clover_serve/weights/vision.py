@@ -23,8 +23,8 @@ from clover_serve.model.vision import (
 )
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
-from .checkpoint import read_optional
-from .files import open_tensors
+from .files import open_file, open_tensors
+from .index import side_file
 from .target import PREFIX
 from .tensors import Tensors
 
@@ -53,14 +53,16 @@ class TowerFiles:
         """A fault in a tower that nobody asked for must not stop the model from serving text."""
         if options.mmproj:
             if target.config.mask_id is not None:
-                raise CloverError("Clover reads text only. Leave out --mmproj, or serve Qwen3.6.")
+                log.warning(
+                    "Clover was not trained with a vision tower, so its accuracy on images is unknown."
+                )
             return cls.open(options.mmproj, options, target)
         declared = JsonFields.read(options.model / "config.json").get("vision_config")
-        if declared and tower_arrays(options.model):
-            try:
+        try:
+            if declared and tower_arrays(options.model):
                 return cls.open(options.model, options, target)
-            except CloverError as error:
-                log.warning("Images will be left out, as the vision tower cannot be used. %s", error)
+        except CloverError as error:
+            log.warning("Images will be left out, as the vision tower cannot be used. %s", error)
         if options.image_tokens:
             raise CloverError("This model has no vision tower. Give --mmproj, or leave out --image-tokens.")
         return None
@@ -73,7 +75,7 @@ class TowerFiles:
                 f"The vision tower in {folder} is for a model of width {config.out}, and this "
                 f"one's is {target.config.hidden}. Use the tower that was published with the model."
             )
-        fields = read_optional(options.model / "preprocessor_config.json")
+        fields = JsonFields.read_optional(options.model / "preprocessor_config.json")
         for key in ("image_mean", "image_std"):
             fields.one_of(key, [0.5] * CHANNELS)
         size, area = fields.section("size"), (config.patch * config.merge) ** 2
@@ -97,7 +99,14 @@ class TowerFiles:
 
 
 def tower_arrays(folder: Path) -> dict[str, mx.array]:
-    named = ((PREFIX.sub("", name).partition("."), array) for name, array in open_tensors(folder).items())
+    """Those among the model's tensors, or else in a file that its config names."""
+    if (arrays := _of_tower(open_tensors(folder))) or not (path := side_file(folder, "vision")):
+        return arrays
+    return _of_tower(open_file(path))
+
+
+def _of_tower(stored: dict[str, mx.array]) -> dict[str, mx.array]:
+    named = ((PREFIX.sub("", name).partition("."), array) for name, array in stored.items())
     return {name: array for (part, _, name), array in named if part in NAMES}
 
 

@@ -81,7 +81,7 @@ ROW = np.ones(128, np.float32)
         ({"qwen35moe.expert_count": 9}, {}, "has shape [8, 64, 128]"),
         ({"qwen35moe.ssm.state_size": None}, {}, "ssm.state_size is missing"),
         ({"qwen35moe.nextn_predict_layers": None}, {}, "'blk.4.nextn."),
-        ({"qwen35moe.rope.scaling.type": "yarn"}, {}, "rope_type"),
+        ({"qwen35moe.rope.scaling.type": "linear"}, {}, "rope_type"),
         ({"tokenizer.ggml.pre": "llama3"}, {}, "tokenizer.ggml.pre"),
         ({"tokenizer.ggml.token_type": [1, 1]}, {}, "as long as the tokens"),
         ({"tokenizer.ggml.eos_token_id": 512}, {}, "eos_token_id is 512"),

@@ -15,13 +15,14 @@ from clover_serve.clients.agents.base import (
 from clover_serve.clients.agents.pi import provider
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
+from clover_serve.util.json_fields import parse_json
 
 
 def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     folder = own_folder("openclaw")
     path = folder / "openclaw.json"
     try:
-        own = json.loads(path.read_bytes()) if path.exists() else {}
+        own = parse_json(path.read_bytes()) if path.exists() else {}
     except ValueError as error:
         raise CloverError(f"{path} is not plain JSON ({error}); correct it, or remove it.") from error
     settings = {

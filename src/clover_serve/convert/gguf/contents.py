@@ -6,11 +6,15 @@ import mlx.core as mx
 
 from clover_serve.kernels import Kernels
 from clover_serve.model.config import TargetConfig
+from clover_serve.model.vision import VisionConfig
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
+from clover_serve.weights.index import adapter_alone
 from clover_serve.weights.target import LayerBuilder, build_target, target_tensors
 from clover_serve.weights.tensors import Tensors
-from .header import GgufFile, damaged, unsupported
+from clover_serve.weights.vision import build_tower
+from . import ollama
+from .header import GgufFile, inconsistent, unsupported
 from .names import MTP, TargetNames, dflash_parts, vision_parts
 from .settings import Json, dflash_config, generation_config, target_config, vision_config
 from .views import TensorView
@@ -40,9 +44,11 @@ class GgufContents:
 def contents_of(file: GgufFile) -> GgufContents:
     if rotated := next((key for key in file.fields.values if "hadamard" in key.lower()), None):
         raise unsupported(file.path, f"has rotated weights ({rotated[:80]!r})")
+    if file.fields.get("general.type") == "adapter":
+        raise adapter_alone(file.path)
     match architecture := file.fields.get("general.architecture"):
         case "qwen35moe" | "clover_moe":
-            contents = target_contents(file, architecture)
+            contents = with_ollamas_extras(target_contents(ollama.trunk_of(file), architecture), file)
         case "dflash" | "dflash-draft":
             config = dflash_config(file, architecture)
             second_version = "selector_rank" in config["dflash_config"]
@@ -56,13 +62,13 @@ def contents_of(file: GgufFile) -> GgufContents:
                 "Give a GGUF of Clover (clover_moe), Qwen3.6 (qwen35moe) or their drafter (dflash)."
             )
     if len({part.name for part in contents.parts}) < len(contents.parts):
-        raise damaged(file.path, "it holds the same weights under two names")
+        raise inconsistent(file.path, "it holds the same weights under two names")
     return contents
 
 
 def target_contents(file: GgufFile, architecture: str) -> GgufContents:
     if "token_embd.weight" not in file.tensors:
-        raise damaged(file.path, "tensor 'token_embd.weight' is missing")
+        raise inconsistent(file.path, "tensor 'token_embd.weight' is missing")
     vocabulary = Vocabulary(file.fields, file.tensors["token_embd.weight"].shape[0])
     config = target_config(file, architecture, vocabulary)
     shapes = TargetConfig.read(JsonFields(config, str(file.path)))
@@ -78,6 +84,32 @@ def target_contents(file: GgufFile, architecture: str) -> GgufContents:
     warnings += [UNKNOWN_CONVENTION] if shapes.preview and not names.positive_decay else []
     generation = generation_config(file.fields, architecture == "clover_moe", vocabulary)
     return GgufContents(config, parts, generation, vocabulary, warnings)
+
+
+def with_ollamas_extras(contents: GgufContents, file: GgufFile) -> GgufContents:
+    """The head and the tower of Ollama's file. A fault in either does not keep the model from serving text."""
+    config, parts, warnings = dict(contents.config), list(contents.parts), list(contents.warnings)
+    try:
+        if not any(part.name.startswith(MTP) for part in parts) and (head := ollama.head_parts(file)):
+            check_head(file, TargetConfig.read(JsonFields(config, str(file.path))), head)
+            parts += head
+    except CloverError as error:
+        warnings.append(f"The file's MTP head is left out. {error}")
+    try:
+        if ollama.section(file, ollama.TOWER).tensors:
+            settings, tower = ollama.tower_of(file)
+            check_tower(file, settings, tower)
+            config["vision_config"] = settings
+            parts += tower
+    except CloverError as error:
+        warnings.append(f"The file's vision tower is left out. {error}")
+    return replace(contents, config=config, parts=parts, warnings=warnings)
+
+
+def check_tower(file: GgufFile, settings: Json, parts: list[TensorView]) -> None:
+    arrays = {part.name.removeprefix("model.visual."): mx.zeros(part.shape) for part in parts}
+    config = VisionConfig.read(JsonFields(settings, str(file.path)))
+    build_tower(config, Tensors(file.path, arrays, mx.float32), Kernels())
 
 
 def check_trunk(file: GgufFile, config: TargetConfig, parts: list[TensorView]) -> None:

@@ -49,7 +49,7 @@ class TensorFormat:
 
 def format_for(part: TensorView, choice: ImportChoice) -> TensorFormat:
     kind, floats = part.stored.type, float_type(choice)
-    if part.undo or part.next_frame:
+    if part.undo or part.sibling_axis:
         return TensorFormat("F32")
     shrinkable = part.matrix and part.width % 32 == 0 and not part.module.endswith(ROUTERS)
     if kind in FLOAT_TYPES and not (shrinkable and isinstance(choice, int)):

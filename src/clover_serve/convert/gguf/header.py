@@ -48,6 +48,11 @@ def damaged(path: Path, cause: str) -> CloverError:
     return CloverError(f"{path} is cut short or damaged: {cause}. Download it again.")
 
 
+def inconsistent(path: Path, cause: str) -> CloverError:
+    """The file is whole, so another download would bring the same."""
+    return CloverError(f"{path} is whole, but cannot be imported: {cause}. Use another file of this model.")
+
+
 def unsupported(path: Path, cause: str) -> CloverError:
     return CloverError(f"{path} {cause}, which clover-serve cannot import. Use another file of this model.")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import CloverError
-from .header import GgufFile, GgufTensor, damaged, unsupported
+from .header import GgufFile, GgufTensor, inconsistent, unsupported
 from .views import HeadPermutation, RowRun, TensorView, all_values
 
 TRUNK, MTP = "language_model.model.", "language_model.mtp."
@@ -129,7 +129,7 @@ def unknown(stored: GgufTensor) -> CloverError:
 
 
 def misshapen(stored: GgufTensor) -> CloverError:
-    return damaged(
+    return inconsistent(
         stored.path, f"tensor {stored.name!r} has shape {list(stored.shape)}, against the metadata"
     )
 
@@ -227,7 +227,7 @@ def renamed(file: GgufFile, parts: list[TensorView], names: Mapping[str, str]) -
         if part.name not in names:
             raise unknown(part.stored)
     if missing := names.keys() - {part.name for part in parts}:
-        raise damaged(file.path, f"tensor {min(missing)!r} is missing")
+        raise inconsistent(file.path, f"tensor {min(missing)!r} is missing")
     return [replace(part, name=names[part.name]) for part in parts]
 
 
@@ -251,8 +251,9 @@ def vision_parts(file: GgufFile, layers: int) -> list[TensorView]:
     def restored(part: TensorView) -> TensorView:
         if part.name == "patch_embed.proj.weight":
             if second_frame is None or second_frame.shape != part.shape or len(part.shape) != 4:
-                raise damaged(file.path, "the patch embedding is not two frames of one shape")
-            part = replace(part, shape=(*part.shape[:2], 2, *part.shape[2:]), next_frame=second_frame)
+                raise inconsistent(file.path, "the patch embedding is not two frames of one shape")
+            shape = (*part.shape[:2], 2, *part.shape[2:])
+            part = replace(part, shape=shape, siblings=(second_frame,), sibling_axis=2)
         return replace(part, name=f"model.visual.{part.name}", matrix=False)
 
     return [restored(part) for part in parts]

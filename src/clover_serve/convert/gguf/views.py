@@ -64,7 +64,8 @@ class TensorView:
     columns: HeadPermutation | None = None
     undo: Callable[[Floats], Floats] | None = None  # of what the converter did to each value
     second_scale: GgufTensor | None = None  # one multiplier, or one for each expert
-    next_frame: GgufTensor | None = None  # the vision tower's patch kernel is stored as two tensors
+    siblings: tuple[GgufTensor, ...] = ()  # of a small tensor that is stored as several of one shape
+    sibling_axis: int = 0  # along which they are stacked
 
     @property
     def module(self) -> str:
@@ -80,12 +81,13 @@ class TensorView:
 
     def slices(self, values: int = SLICE_VALUES) -> Iterator[Indices]:
         count = self.size // self.width
-        step = count if self.next_frame else max(values // self.width, 1)
+        step = max(values // self.width, 1)
         return (np.arange(start, min(start + step, count)) for start in range(0, count, step))
 
     def values(self, rows: Indices) -> Floats:
-        if self.next_frame:
-            return np.stack([all_values(self.stored), all_values(self.next_frame)], axis=2)
+        if self.siblings:
+            whole = np.stack([all_values(each) for each in (self.stored, *self.siblings)], self.sibling_axis)
+            return whole.reshape(-1, self.width)[rows]
         with np.errstate(all="ignore"):
             values = decode(self.stored, self.rows(rows))
             if self.columns:

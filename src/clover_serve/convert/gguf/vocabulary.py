@@ -8,11 +8,15 @@ from clover_serve.util.json_fields import JsonFields
 
 TOKENS, TYPES, MERGES = (f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "merges"))
 
-WORDS = (
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-"""What the pre-tokenizer's name, `qwen35`, stands for. The file does not hold it."""
+CLOVER_WORDS = QWEN_WORDS.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
+"""How text is split before it is merged. Clover's tokenizer.json does not count a combining mark as part of a word.
+
+A file holds only the pattern's name, and llama.cpp calls both `qwen35`, so the architecture decides.
+"""
 
 
 class Vocabulary:
@@ -21,7 +25,9 @@ class Vocabulary:
     def __init__(self, fields: JsonFields, size: int) -> None:
         """`size` is the number of the embedding's rows."""
         fields.require(fields.get("tokenizer.ggml.model") == "gpt2", "tokenizer.ggml.model", '"gpt2"')
-        fields.one_of("tokenizer.ggml.pre", "qwen35")
+        clover = fields.get("general.architecture") == "clover_moe"
+        fields.one_of("tokenizer.ggml.pre", "qwen35", *["qwen2"] * clover)
+        self.words = CLOVER_WORDS if clover else QWEN_WORDS
         self.fields, self.size = fields, size
         tokens, types = self.strings(TOKENS), fields.integers(TYPES, below=len(TokenType) + 1)
         fields.require(0 < len(tokens) <= size, TOKENS, f"a list of at most the embedding's {size} rows")
@@ -66,7 +72,7 @@ class Vocabulary:
         tokenizer.normalizer = normalizers.NFC()
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [
-                pre_tokenizers.Split(Regex(WORDS), "isolated"),
+                pre_tokenizers.Split(Regex(self.words), "isolated"),
                 pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         )

@@ -19,6 +19,7 @@ import numpy as np
 from clover_serve.kernels.operands import Recurrent
 from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.state import RestorePoint, SequenceState, int32
+from clover_serve.weights.index import named_files_in
 from .files import FileCache
 from .prefix import Node, TokenIds
 
@@ -33,7 +34,8 @@ def identity(folders: Iterable[Path | None], *settings: object) -> bytes:
     facts: list[object] = list(settings)
     for folder in filter(None, folders):
         facts.append((folder / "config.json").read_bytes().hex())
-        for path in sorted(folder.glob("*.safetensors")):
+        below = (folder / name for name in named_files_in(folder) if "/" in name)
+        for path in sorted([*folder.glob("*.safetensors"), *filter(Path.exists, below)]):
             status = path.stat()
             facts.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
     return hashlib.sha256(json.dumps(facts).encode()).digest()

@@ -13,8 +13,10 @@ from clover_serve import __version__
 from clover_serve.kernels.buckets import TUNED
 from clover_serve.kernels.check import signature
 from clover_serve.model.target import Target
+from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
 from clover_serve.util.home import clover_home
+from clover_serve.util.json_fields import JsonFields
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ def record_file() -> Path:
 def load_times() -> dict[str, Times]:
     """A record that cannot be read is only measured again."""
     try:
-        record = json.loads(record_file().read_bytes())
+        record = JsonFields.read(record_file()).values
         if record["format"] not in (1, FORMAT):
             return {}
         return {
@@ -46,7 +48,7 @@ def load_times() -> dict[str, Times]:
             }
             for key, times in record["machines"].items()
         }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (CloverError, ValueError, OverflowError, KeyError, TypeError, AttributeError):
         return {}
 
 

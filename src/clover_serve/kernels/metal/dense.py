@@ -120,6 +120,7 @@ def readable(matrix: Matrix) -> bool:
     """Whether `matrix.h` can read it: in whole pieces, from device memory, with 32-bit indices."""
     return (
         matrix.in_features % PIECE == 0
+        and matrix.mode != "mxfp8"
         and (matrix.group_size % PIECE == 0 or matrix.mode == "nvfp4")
         and all(8 <= array.size < 2**32 for array in matrix.arrays)
     )

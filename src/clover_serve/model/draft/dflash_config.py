@@ -1,53 +1,13 @@
 """The shapes of a DFlash or DFlash2 drafter, from its config.json."""
 
-import math
 from dataclasses import dataclass
 
-import mlx.core as mx
-import numpy as np
-
 from clover_serve.kernels.operands import MAX_STEP_ROWS
-from clover_serve.model.config import AttentionShape, TargetConfig, read_layer_count
+from clover_serve.model.config import AttentionShape, TargetConfig, Yarn, read_attention, read_layer_count
 from clover_serve.util.json_fields import JsonFields
 
 FIRST, SECOND = ["DFlashDraftModel"], ["DFlash2DraftModel"]
 SLIDING, FULL = "sliding_attention", "full_attention"
-
-
-@dataclass(frozen=True)
-class Yarn:
-    """YaRN, which stretches the slow rotations, for a longer context. The first release of DFlash has it."""
-
-    factor: float
-    trained_context: int
-    fast_turns: float  # a pair that turns more often than this within the trained context is left alone
-    slow_turns: float  # one that turns less often than this is stretched in full
-    gain: float  # of the rotated queries and keys
-
-    @classmethod
-    def read(cls, rope: JsonFields) -> "Yarn":
-        for key, neutral in (("truncate", True), ("mscale", None), ("mscale_all_dim", None)):
-            rope.one_of(key, neutral)
-        factor = rope.number("factor", least=1)
-        return cls(
-            factor,
-            rope.integer("original_max_position_embeddings"),
-            rope.number("beta_fast", 32, least=1e-6),
-            rope.number("beta_slow", 1, least=1e-6),
-            rope.number("attention_factor", 1 + 0.1 * math.log(factor)),
-        )
-
-    def periods(self, shape: AttentionShape) -> mx.array:
-        dims = shape.rotated_dims
-
-        def pair(angles: float) -> float:
-            return (
-                dims * math.log(self.trained_context / (2 * math.pi * angles)) / (2 * math.log(shape.theta))
-            )
-
-        low, high = max(math.floor(pair(self.fast_turns)), 0), min(math.ceil(pair(self.slow_turns)), dims - 1)
-        stretched = np.clip((np.arange(dims // 2) - low) / max(high - low, 1e-3), 0, 1)
-        return shape.periods() / mx.array((1 - stretched + stretched / self.factor).astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -76,7 +36,10 @@ class DFlashConfig:
         require_fit(fields, target)
         sliding = read_sliding(fields)
         window_key = "swa_window_size" if fields.get("swa_window_size") else "sliding_window"
-        attention, yarn = read_attention(fields)
+        attention, yarn = read_attention(fields, rotated_share=1.0)
+        fields.require(
+            not yarn or attention.rotated_dims == attention.head_dim, "partial_rotary_factor", "1 with YaRN"
+        )
         config = DFlashConfig(
             mlp_width=fields.integer("intermediate_size"),
             eps=fields.number("rms_norm_eps", 1e-6),
@@ -154,14 +117,3 @@ def read_sliding(fields: JsonFields) -> tuple[bool, ...]:
     )
     fields.require(known, "layer_types", f"{layers} of {SLIDING} or {FULL}")
     return tuple(kind == SLIDING for kind in kinds)
-
-
-def read_attention(fields: JsonFields) -> tuple[AttentionShape, Yarn | None]:
-    rope = fields.section("rope_parameters").over(fields.section("rope_scaling"))
-    if rope.get("rope_type", rope.get("type")) != "yarn":
-        return AttentionShape.read(fields, rotated_share=1.0), None
-    unscaled = {**rope.values, "rope_type": "default", "type": "default"}
-    shape = AttentionShape.read(JsonFields({"rope_parameters": unscaled}, fields.source).over(fields), 1.0)
-    rope.require(shape.theta > 1, "rope_theta", "above 1")
-    rope.require(shape.rotated_dims == shape.head_dim, "partial_rotary_factor", "1 with YaRN")
-    return shape, Yarn.read(rope)
