@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 import httpx2
 import pytest
 
-from clover_serve.cli import build_parser
+from clover_serve.cli.parsing import build_parser
 from tests.support.paths import CLOVER_MINI, ROOT
 from tests.support.programs import program
 from tests.support.serving import Endpoint, free_port, serve, wait_for

@@ -10,8 +10,8 @@ import pytest
 
 from clover_serve.bench import servers
 from clover_serve.bench.mlx_lm_view import require_runnable, write_view
-from clover_serve.cli import build_parser
-from clover_serve.cli.bench import engine_flags
+from clover_serve.cli.options import engine_flags
+from clover_serve.cli.parsing import build_parser
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI

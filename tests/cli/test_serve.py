@@ -13,8 +13,8 @@ import pytest
 
 from clover_serve import __version__
 from clover_serve.api import address
-from clover_serve.cli import build_parser
 from clover_serve.cli.options import engine_options
+from clover_serve.cli.parsing import build_parser
 from clover_serve.core import EngineOptions
 from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI
@@ -43,7 +43,9 @@ def clover():
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, clover_serve.cli as cli; cli.build_parser().format_help(); print(*sys.modules)"
+    script = (
+        "import sys, clover_serve.cli.parsing as cli; cli.build_parser().format_help(); print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"mlx", "numpy", "fastapi", "transformers", "huggingface_hub"}.intersection(loaded)
 

@@ -16,12 +16,11 @@ def load_mini():
 
 
 def test_closing_gives_the_memory_back_and_the_model_opens_again():
-    manager, replies, left = ModelManager(), [], []
+    replies, left = [], []
     gc.collect()
     before = mx.get_active_memory()
     for _ in range(2):
-        manager.open(load_mini)
-        with Model(manager) as model:
+        with Model(ModelManager(load_mini())) as model:
             replies.append(model.generate("Hello", max_tokens=4, temperature=0).token_ids)
             held = mx.get_active_memory() - before
         assert mx.get_cache_memory() == 0

@@ -17,12 +17,11 @@ from clover_serve.api.routes import protocol_routes
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.core import Mode
 from clover_serve.frontend.manager import ModelManager
-from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.machine import memory_use
 
 _ABOUT = (
-    "One model behind OpenAI's and Anthropic's protocols. Any model name is accepted, "
-    "unknown fields are ignored, and `null` means absent."
+    "One model behind OpenAI's and Anthropic's protocols. Any model name is accepted, unless the server "
+    "switches models. Unknown fields are ignored, and `null` means absent."
 )
 
 
@@ -49,7 +48,7 @@ def create_app(
     @app.get("/health", responses={503: {"description": "The model is loading, or the engine has failed."}})
     async def health() -> Response:
         """Whether requests can be served; and the model, its context size and its decoding modes."""
-        report = _health_json(manager.loaded, decode)
+        report = _health_json(manager, decode)
         return json_response(report, 200 if report["status"] == "ok" else 503)
 
     @app.get("/metrics", dependencies=needs_key, response_class=PlainTextResponse)
@@ -62,13 +61,16 @@ def create_app(
     return app
 
 
-def _health_json(loaded: LoadedModel | None, decode: Mode) -> JsonObject:
+def _health_json(manager: ModelManager, decode: Mode) -> JsonObject:
+    """`status` says whether a request would be answered, and `state` whether it would have to wait for a load."""
+    loaded, state = manager.loaded, manager.state
+    server = {"state": state, "version": __version__, "switch_models": manager.switch_models}
     if loaded is None:
-        return {"status": "loading", "version": __version__}
+        return {"status": "loading", **server}
     memory = memory_use()
     return {
-        "status": "ok" if loaded.engine.healthy else "failed",
-        "version": __version__,
+        "status": "failed" if state == "failed" else "ok",
+        **server,
         "model": loaded.name,
         "decode": decode,
         **asdict(loaded.engine.info),

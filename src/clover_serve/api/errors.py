@@ -11,6 +11,7 @@ from clover_serve.api.exchange import json_response
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.generation import GenerationError
 from clover_serve.frontend.inputs.fields import first_fault
+from clover_serve.frontend.manager import UnknownModelError
 from clover_serve.util.errors import BusyError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ def add_error_handlers(app: fastapi.FastAPI) -> None:
         RequestError,
         ValidationError,
         UnavailableError,
+        UnknownModelError,
         BusyError,
         GenerationError,
         HTTPException,
@@ -82,6 +84,8 @@ async def _respond(http: fastapi.Request, error: Exception) -> fastapi.Response:
             code = "invalid_api_key" if status == 401 else None
         case UnavailableError():
             status = 503
+        case UnknownModelError():
+            status, param, code = 404, "model", "model_not_found"
         case BusyError():
             status, code, headers = 429, "rate_limit_exceeded", {"retry-after": str(error.retry_after)}
         case GenerationError():

@@ -5,6 +5,9 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import ClassVar
 
 import fastapi
 from fastapi.concurrency import run_in_threadpool
@@ -14,17 +17,13 @@ from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES, load_json
 from clover_serve.chat.parser import OutputParser
 from clover_serve.core import Request
-from clover_serve.frontend.generation import Generation, GenerationError, ReplyUpdate
-from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.generation import Generation, ReplyUpdate
+from clover_serve.frontend.manager import Lease, ModelManager
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest, prepare
-from clover_serve.util.errors import RequestError
+from clover_serve.util.errors import CloverError, RequestError
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 # ASCII output, because some clients also break lines at U+2028.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -33,16 +32,26 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 class Translation(ABC):
     """One request in one protocol. The constructor reads the body, and the methods write the reply."""
 
+    media_type: ClassVar[str] = "text/event-stream; charset=utf-8"  # of a stream
+
     request: GenerationRequest
     stream: bool
+    idle_seconds: float | None = None  # how long the model should stay in memory afterwards
 
     @abstractmethod
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
-        """Raises RequestError, or pydantic's ValidationError, for a body that cannot be served."""
+        """Raises RequestError, or pydantic's ValidationError, for a body that cannot be served.
+
+        The model may be asleep. If the request then swaps it, the body is read again for the new one.
+        """
 
     @abstractmethod
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
         """The reply to a request that is not streamed."""
+
+    def waiting(self) -> str:
+        """What keeps a stream alive while its model loads, before the opening."""
+        return ": loading\n\n"
 
     @abstractmethod
     def opening(self, generation: Generation) -> str:
@@ -61,86 +70,150 @@ class Translation(ABC):
         """The events that close a stream after the engine has failed."""
 
 
+Translator = Callable[[JsonObject, LoadedModel], Translation]
+
+
 def json_response(body: JsonObject, status: int = 200, **headers: str) -> fastapi.Response:
     return fastapi.Response(to_json(body), status, headers, media_type="application/json")
 
 
+async def read_json(http: fastapi.Request) -> JsonObject:
+    return await run_in_threadpool(_parse, await _read_body(http))
+
+
 async def answer(
-    http: fastapi.Request, manager: ModelManager, protocol: type[Translation]
+    http: fastapi.Request, manager: ModelManager, protocol: Translator, body: JsonObject | None = None
 ) -> fastapi.Response:
-    """Any refusal is raised here, before the first byte of a stream, so that it has a status of its own."""
+    """Answer a generating request. `body` is given if the caller has read it."""
     loaded = manager.ready()
-    raw = await _read_body(http)
+    fields = await read_json(http) if body is None else body
+    translate = partial(protocol, fields)
+    translation = await run_in_threadpool(translate, loaded)
+    name = await _find(manager, fields.get("model"))
+    return _Answer(
+        manager, name, translation, lambda new: None if new.name == loaded.name else translate(new)
+    )
 
-    def translate() -> tuple[Translation, list[tuple[Request, OutputParser]]]:
-        translation = protocol(_parse(raw), loaded)
-        return translation, prepare(translation.request, loaded)
 
-    translation, work = await run_in_threadpool(translate)
-    return _Answer(translation, Generation(loaded, work), manager)
+async def wake(manager: ModelManager, name: str | None, idle_seconds: float | None) -> LoadedModel:
+    """Load a model as a request for it would, and generate nothing."""
+    lease = manager.lease(await _find(manager, name), idle_seconds)
+    try:
+        return await asyncio.wrap_future(lease.model)
+    finally:
+        manager.release(lease)
 
 
 async def compute(
     http: fastapi.Request, manager: ModelManager, function: Callable[[JsonObject, LoadedModel], JsonObject]
 ) -> fastapi.Response:
-    """Answer a request that needs the tokenizer, and not the engine."""
+    """Answer a request that needs the tokenizer, and not the engine. It wakes no model."""
     loaded = manager.ready()
     raw = await _read_body(http)
     return await run_in_threadpool(lambda: json_response(function(_parse(raw), loaded)))
 
 
-class _Answer(fastapi.Response):
-    """A generation as an HTTP response. It watches the connection, since a write would notice a hang-up late."""
+async def _find(manager: ModelManager, name: object) -> str | None:
+    return (
+        await run_in_threadpool(manager.find, name)
+        if manager.switch_models and isinstance(name, str)
+        else None
+    )
 
-    def __init__(self, translation: Translation, generation: Generation, manager: ModelManager) -> None:
+
+class _Answer(fastapi.Response):
+    """A generation as an HTTP response. It watches the connection, since a write would notice a hang-up late.
+
+    A refusal is raised before the first byte, so that it has a status of its own. The exception is a stream that
+    has waited so long for its model that it has had to begin.
+    """
+
+    def __init__(
+        self,
+        manager: ModelManager,
+        name: str | None,
+        translation: Translation,
+        retranslate: Callable[[LoadedModel], Translation | None],  # None unless the model has been swapped
+    ) -> None:
         super().__init__()
-        self._translation = translation
-        self._generation = generation
         self._manager = manager
+        self._name = name
+        self._translation = translation
+        self._retranslate = retranslate
+        self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._generation
-        watcher = asyncio.create_task(self._watch(receive))
-        try:
-            if self._translation.stream:
-                await self._stream(send)
-                return
-            updates: list[ReplyUpdate] = []
-            while generation.unfinished and not generation.abandoned:
-                updates += await generation.next_updates()
-            if not generation.unfinished:
-                whole = await run_in_threadpool(
-                    lambda: json_response(self._translation.whole(updates, generation))
-                )
-                await whole(scope, receive, send)
-        finally:
-            watcher.cancel()
-            record = generation.close(scope["path"])
-            for observer in self._manager.observers:
-                observer(record)
+        with ExitStack() as stack:
+            lease = self._manager.lease(self._name, self._translation.idle_seconds)
+            stack.callback(self._manager.release, lease)
+            hang_up = asyncio.create_task(_hang_up(receive))
+            stack.callback(hang_up.cancel)
+            try:
+                if not (loaded := await self._wait_for_model(lease, hang_up, send)):
+                    return
+                generation = Generation(loaded, await run_in_threadpool(self._prepare, loaded))
+                stack.callback(self._record, generation, scope["path"])
+                hang_up.add_done_callback(lambda task: task.cancelled() or generation.abandon())
+                if self._translation.stream:
+                    await self._stream(generation, send)
+                elif whole := await self._whole(generation):
+                    await whole(scope, receive, send)
+            except CloverError as error:
+                if not self._begun:
+                    raise
+                await self._write(send, self._translation.failure(str(error)), more=False)
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._generation.abandon()
+    async def _wait_for_model(
+        self, lease: Lease, hang_up: asyncio.Task[None], send: Send
+    ) -> LoadedModel | None:
+        """None if the client has left."""
+        if lease.model.done():
+            return lease.model.result()
+        granted = asyncio.wrap_future(lease.model)
+        seconds = self._manager.keep_alive_seconds if self._translation.stream else None
+        while not (await asyncio.wait([granted, hang_up], timeout=seconds, return_when="FIRST_COMPLETED"))[0]:
+            await self._write(send, self._translation.waiting())
+        return granted.result() if granted.done() else None
 
-    async def _stream(self, send: Send) -> None:
-        async def write(text: str, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+    def _prepare(self, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
+        self._translation = self._retranslate(loaded) or self._translation
+        return prepare(self._translation.request, loaded)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        translation, generation = self._translation, self._generation
+    def _record(self, generation: Generation, route: str) -> None:
+        record = generation.close(route)
+        for observer in self._manager.observers:
+            observer(record)
+
+    async def _whole(self, generation: Generation) -> fastapi.Response | None:
+        updates: list[ReplyUpdate] = []
+        while generation.unfinished and not generation.abandoned:
+            updates += await generation.next_updates()
+        if generation.unfinished:
+            return None
+        return await run_in_threadpool(lambda: json_response(self._translation.whole(updates, generation)))
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        translation = self._translation
         text, due = translation.opening(generation), 0.0
-        try:
-            while generation.unfinished and not generation.abandoned:
-                if text or time.monotonic() >= due:
-                    await write(text or translation.keep_alive(generation))
-                    due = time.monotonic() + self._manager.keep_alive_seconds
-                updates = await generation.next_updates(due - time.monotonic())
-                text = "".join(translation.events(update, generation) for update in updates)
-        except GenerationError as error:
-            text = translation.failure(str(error))
-        await write(text, more=False)
+        while generation.unfinished and not generation.abandoned:
+            if text or time.monotonic() >= due:
+                await self._write(send, text or translation.keep_alive(generation))
+                due = time.monotonic() + self._manager.keep_alive_seconds
+            updates = await generation.next_updates(due - time.monotonic())
+            text = "".join(translation.events(update, generation) for update in updates)
+        await self._write(send, text, more=False)
+
+    async def _write(self, send: Send, text: str, *, more: bool = True) -> None:
+        if not self._begun:
+            self._begun = True
+            headers = [(b"content-type", self._translation.media_type.encode()), *_STREAM_HEADERS]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _read_body(http: fastapi.Request) -> bytearray:

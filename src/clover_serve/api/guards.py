@@ -43,16 +43,18 @@ def key_checks(api_key: str | None) -> list[params.Depends]:
 
 def add_browser_guards(app: FastAPI, hosts: Collection[str], origins: Collection[str]) -> None:
     """`hosts` are further names for this server, and `origins` the sites whose pages may call it."""
+    # An app's scheme alone stands for every origin in it: VS Code makes up a new one for each view.
+    listed = "|".join(re.escape(origin) + ".*" * origin.endswith("://") for origin in origins)
     if origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=list(origins),
-            allow_methods=["GET", "POST"],
+            allow_origin_regex=listed,
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             allow_private_network=True,
             expose_headers=["retry-after"],
         )
-    app.add_middleware(_BrowserGuard, hosts=hosts, origins=origins)
+    app.add_middleware(_BrowserGuard, hosts=hosts, origins=re.compile(listed or "(?!)"))
 
 
 class _BrowserGuard:
@@ -62,7 +64,7 @@ class _BrowserGuard:
     rebinding), the browser takes the two for one origin, and only Host shows it.
     """
 
-    def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, hosts: Collection[str], origins: re.Pattern[str]) -> None:
         self._app = app
         self._names = _LOCAL_NAMES | {host.lower().removesuffix(".") for host in hosts}
         self._origins = origins
@@ -81,7 +83,8 @@ class _BrowserGuard:
         if host and not self._names_this_server(host):
             advice = "use its address, or start it with --allow-host NAME"
             return "host_not_allowed", f"{host[:200]!a} is not a name of this server; {advice}."
-        if origin is not None and origin not in (f"http://{host}", f"https://{host}", *self._origins):
+        own = (f"http://{host}", f"https://{host}")
+        if origin is not None and origin not in own and not self._origins.fullmatch(origin):
             advice = "start it with --allow-origin ORIGIN to let them"
             return "origin_not_allowed", f"Pages from {origin[:200]!a} may not call this server; {advice}."
         return None

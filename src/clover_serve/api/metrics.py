@@ -64,9 +64,14 @@ class Metrics(Collector):
         loaded, memory = self._manager.loaded, memory_use()
         stats = loaded.engine.stats if loaded else EngineStats()
         for name, meaning, value in (
-            ("ready", "1 while requests can be served.", bool(loaded and loaded.engine.healthy)),
+            ("ready", "1 while requests can be served.", self._manager.serving),
+            ("model_loaded", "1 while the model is in memory.", self._manager.state == "ready"),
             ("requests_running", "Generations in progress.", stats.running),
-            ("requests_queued", "Generations that wait for their turn.", stats.queued),
+            (
+                "requests_queued",
+                "Generations that wait for their turn.",
+                stats.queued + self._manager.waiting,
+            ),
             ("state_live_bytes", "Memory held for running requests.", stats.live_bytes),
             ("state_cached_bytes", "Memory held by the prefix cache.", stats.cached_bytes),
             ("state_budget_bytes", "The most that live and cached state may hold.", stats.budget_bytes),

@@ -19,7 +19,9 @@ GRACE_SECONDS = 15
 
 
 def clover_server(flags: Sequence[str]) -> AbstractContextManager[Client]:
-    return _serving("clover-serve", ["clover_serve", "serve", *flags], {"CLOVER_API_KEY": ""})
+    return _serving(
+        "clover-serve", ["clover_serve", "serve", f"--config={os.devnull}", *flags], {"CLOVER_API_KEY": ""}
+    )
 
 
 @contextmanager

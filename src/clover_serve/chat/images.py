@@ -61,6 +61,9 @@ class ImageDecoder:
         self._recent: LRUCache[Image] = LRUCache(KEPT_BYTES)
         self._decoding = threading.Lock()  # one large image at a time is held at its full size
 
+    def forget(self) -> None:
+        self._recent = LRUCache(KEPT_BYTES)
+
     def decode(self, sent: SentImage, number: int, rules: ImageRules) -> Image:
         key = hashlib.sha256(f"{rules}{sent.data}".encode(errors="replace")).digest()
         if (decoded := self._recent.get(key)) is None:

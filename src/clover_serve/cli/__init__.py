@@ -5,54 +5,20 @@ arguments and returns the exit status, or None for success. A verb imports heavy
 that `--help` answers at once.
 """
 
-import argparse
-import logging
 import sys
 from collections.abc import Sequence
 
-from clover_serve import __version__
-from clover_serve.cli import (
-    bench,
-    chat,
-    convert,
-    doctor,
-    evaluate,
-    import_gguf,
-    launch,
-    list_models,
-    pull,
-    report,
-    rm,
-    serve,
-    tune_drafter,
-)
 from clover_serve.util.errors import CloverError
 
-VERBS = [
-    serve,
-    chat,
-    launch,
-    bench,
-    evaluate,
-    doctor,
-    report,
-    pull,
-    list_models,
-    rm,
-    convert,
-    import_gguf,
-    tune_drafter,
-]
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
-        words.insert(0, "serve")
-    args = build_parser().parse_args(words or ["--help"])
-    _show_log()
     try:
+        from clover_serve.cli.parsing import parse  # here, so that Ctrl-C during the imports is caught too
+
+        args = parse(sys.argv[1:] if argv is None else argv)
+        _show_log()
         return args.run(args) or 0
     except CloverError as error:
         print("clover-serve: error:", " ".join(str(error).split()), file=sys.stderr)
@@ -61,20 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="clover-serve",
-        description="Run Clover-35B-A3B behind an OpenAI-compatible API.",
-        epilog="`clover-serve --model clover` starts the server; `clover-serve serve -h` lists its flags.",
-    )
-    parser.add_argument("--version", action="version", version=f"clover-serve {__version__}")
-    subparsers = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
-    for verb in VERBS:
-        verb.add_parser(subparsers)
-    return parser
-
-
 def _show_log() -> None:
+    import logging
+
     log = logging.getLogger("clover_serve")
     log.setLevel(logging.INFO)
     if not log.handlers:

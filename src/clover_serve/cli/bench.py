@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from clover_serve import __version__
-from clover_serve.cli.options import Subparsers, add_engine_flags, positive_int
+from clover_serve.cli.options import Subparsers, add_engine_flags, engine_flags, positive_int
 from clover_serve.core import Mode
 from clover_serve.util.errors import CloverError
 
@@ -55,7 +55,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help="measure this OpenAI-compatible server instead of starting one")
     parser.add_argument("--api-key", metavar="KEY", help="the key for --url")
     add_engine_flags(parser)
-    parser.add_argument(  # replaces the engine's flag, which is required
+    parser.add_argument(  # replaces the engine's flag
         "--model",
         metavar="NAME|FOLDER|REPO",
         help=f"the model to load (default: {DEFAULT_MODEL}), or with --url the name to ask for",
@@ -82,19 +82,6 @@ def run(args: argparse.Namespace) -> None:
         plot.save(report, args.plot)
     if not any(row.runs for row in report.rows):
         raise CloverError("Nothing could be measured; the notes say why.")
-
-
-def engine_flags(args: argparse.Namespace) -> list[str]:
-    """The engine flags that the user set, written out again. Those that `bench` itself reads are left out."""
-    parser = argparse.ArgumentParser()
-    add_engine_flags(parser)
-    words = []
-    for name, default in vars(parser.parse_args(["--model", ""])).items():
-        flag, value = f"--{name.replace('_', '-')}", getattr(args, name)
-        if name not in ("model", "decode") and value != default:
-            values = value if isinstance(value, list) else [value]
-            words += [flag if item is True else f"{flag}={item}" for item in values]
-    return words
 
 
 def this_machine() -> str:

@@ -10,6 +10,7 @@ def add_parser(subparsers: Subparsers) -> None:
     summary = "chat in the terminal, starting the server if need be"
     parser = subparsers.add_parser("chat", help=summary, description=summary, parents=[server_flags()])
     parser.add_argument("message", nargs="?", help="answer this and exit; piped input is added to it")
+    parser.add_argument("--stdin", action="store_true", help="wait for piped input, however long it takes")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--no-think", action="store_true", help="answer without reasoning first")
     parser.add_argument("--temperature", type=float, help="default: the model's own")
@@ -20,7 +21,7 @@ def add_parser(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> None:
     from clover_serve.clients.terminal import Chat, opening_message
 
-    message = opening_message(args.message)
+    message = opening_message(args.message, args.stdin)
     settings = {
         "decode": None if args.decode == "auto" else args.decode,
         "reasoning_effort": "none" if args.no_think else None,

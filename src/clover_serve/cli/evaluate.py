@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, cast, get_args
 
 from clover_serve import __version__
 from clover_serve.bench.quality import CheckName
-from clover_serve.cli.bench import DEFAULT_MODEL, add_server_flags, engine_flags, this_machine
-from clover_serve.cli.options import Subparsers, engine_options
+from clover_serve.cli.bench import DEFAULT_MODEL, add_server_flags, this_machine
+from clover_serve.cli.options import Subparsers, engine_flags, engine_options
 from clover_serve.util.errors import CloverError
 
 if TYPE_CHECKING:

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias, get_args
@@ -19,13 +21,17 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     flags = parser.add_argument_group("model")
     flags.add_argument(
         "--model",
-        required=True,
         metavar="NAME|FOLDER|REPO|FILE.gguf",
-        help="a name such as `clover` or `demo`, a folder, a GGUF file, or a Hugging Face OWNER/REPO[:QUANT]",
+        help="a name such as `clover` or `demo`, a folder, a GGUF file, or a Hugging Face OWNER/REPO[:QUANT]; "
+        "also -m or -hf",
     )
+    add_spellings(flags, "model", "-m", "-hf", "--hf-repo")
     flags.add_argument(
-        "--drafter", metavar="FOLDER|REPO|none", help="the draft model (default: the one that fits the model)"
+        "--drafter",
+        metavar="FOLDER|REPO|none",
+        help="the draft model (default: the one that fits the model); also -md",
     )
+    add_spellings(flags, "drafter", "-md", "--model-draft", "--draft-model", "-hfd", "--hf-repo-draft")
     flags.add_argument(
         "--mmproj",
         metavar="FILE.gguf|REPO",
@@ -45,10 +51,11 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_argument(
         "--context",
-        type=positive_int,
+        type=_context,
         metavar="TOKENS",
-        help="the limit on prompt plus reply (default: the model's own, or as much as fits)",
+        help="the limit on prompt plus reply, such as 128k (default: the model's own, or as much as fits); also -c",
     )
+    add_spellings(flags, "context", "-c", "--ctx-size", "--ctx", "--max-context", type=_context)
     flags.add_argument(
         "--decode",
         type=_mode,
@@ -110,6 +117,28 @@ def add_kernel_flags(flags: argparse._ArgumentGroup) -> None:
     )
 
 
+def add_spellings(
+    flags: argparse._ArgumentGroup, dest: str, *names: str, type: Callable[[str], object] = str
+) -> None:
+    """Other servers' names for a flag, which model cards teach. The help leaves them out."""
+    if names:
+        flags.add_argument(*names, dest=dest, type=type, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def engine_flags(args: argparse.Namespace) -> list[str]:
+    """The engine flags that the user set, written out again for a server. The model and the mode are left out."""
+    parser = argparse.ArgumentParser()
+    add_engine_flags(parser)
+    sizes = [action.dest for action in parser._actions if action.type is gigabytes]
+    words = []
+    for name, default in vars(parser.parse_args([])).items():
+        flag, value = f"--{name.replace('_', '-')}", getattr(args, name)
+        if name not in ("model", "decode") and value != default:
+            values = value if isinstance(value, list) else [value / 10**9 if name in sizes else value]
+            words += [flag if item is True else f"{flag}={item}" for item in values]
+    return words
+
+
 def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) -> EngineOptions:
     """The options that the flags ask for, given the folders that `--model` and `--drafter` resolved to."""
     from clover_serve.store.resolve import resolve_mmproj
@@ -120,7 +149,7 @@ def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) 
         decode=args.decode,
         kernels=args.kernels,
         dtype=args.dtype,
-        context=args.context,
+        context=args.context or None,
         history_decay=args.history_decay,
         wire_memory=not args.no_wired_memory,
         kv_bits=args.kv_bits,
@@ -141,12 +170,25 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def port_number(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
 def gigabytes(text: str) -> int:
     """In bytes."""
     with suppress(ValueError, OverflowError):
-        if (size := int(float(text.upper().removesuffix("B").removesuffix("G")) * 10**9)) > 0:
+        if (size := round(float(text.upper().removesuffix("B").removesuffix("G")) * 10**9)) > 0:
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of gigabytes above 0")
+
+
+def _context(text: str) -> int:
+    """`k` is 1,024 tokens. As in llama.cpp, 0 leaves the size to the server."""
+    if not (parts := re.fullmatch(r"(\d+)(k?)", "0" if text == "max" else text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, like 32768 or 128k")
+    return int(parts[1]) * (1024 if parts[2] else 1)
 
 
 def _mode(text: str) -> str:

@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from clover_serve.cli.bench import DEFAULT_MODEL, engine_flags
-from clover_serve.cli.options import Subparsers, add_engine_flags
+from clover_serve.cli.bench import DEFAULT_MODEL
+from clover_serve.cli.options import Subparsers, add_engine_flags, engine_flags
 
 LOG_LINES = 30
 URL = re.compile(r"\b[a-z][a-z0-9+.-]*://[^\s'\"]+")
@@ -22,7 +22,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("report", help=summary, description=summary, conflict_handler="resolve")
     parser.add_argument("--quick", action="store_true", help="the short forms of eval and bench")
     add_engine_flags(parser)
-    parser.add_argument(  # replaces the engine's flag, which is required
+    parser.add_argument(  # replaces the engine's flag
         "--model", default=DEFAULT_MODEL, metavar="NAME|FOLDER|REPO", help=f"default: {DEFAULT_MODEL}"
     )
     parser.set_defaults(run=run)

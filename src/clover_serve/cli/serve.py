@@ -1,135 +1,162 @@
 """`clover-serve serve`: listen, load the model, and answer until told to stop."""
 
 import argparse
+import logging
+import math
 import os
-import re
 import signal
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from socket import socket
+from typing import TYPE_CHECKING, NoReturn
 
-from clover_serve.cli.options import Subparsers, add_engine_flags, engine_options
+from clover_serve.cli.options import Subparsers, engine_options
+from clover_serve.cli.server_flags import SAMPLING_DEFAULTS, add_serving_flags, settings_of
+from clover_serve.core import SamplingParams
+from clover_serve.util.errors import CloverError
 
 if TYPE_CHECKING:
-    from clover_serve.api.server import HttpServer
-    from clover_serve.frontend.model import LoadedModel
+    from clover_serve.frontend.loading import ModelLoader
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 600  # for a server that `start` runs
 
 
 def add_parser(subparsers: Subparsers) -> None:
     summary = "serve a model over HTTP (the default verb)"
     parser = subparsers.add_parser("serve", help=summary, description=summary)
-    add_engine_flags(parser)
-    flags = parser.add_argument_group("network")
-    flags.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
-    flags.add_argument("--port", type=port_number, default=8080, help="0 picks a free port (default: 8080)")
-    add_key_flag(flags, "require this key of every client")
-    flags.add_argument(
-        "--allow-unauthenticated",
+    parser.add_argument(
+        "--daemon",
         action="store_true",
-        help="listen beyond loopback without a key, for anyone who can reach the port",
+        help="behave as under `start`, for launchd or systemd: write the log for `logs`, and unload when idle",
     )
-    flags.add_argument(
-        "--allow-host",
-        type=_host_name,
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="also answer to this host name, such as a proxy's; may be repeated",
-    )
-    flags.add_argument(
-        "--allow-origin",
-        type=_origin,
-        action="append",
-        default=[],
-        metavar="ORIGIN",
-        help="let pages from this site call the server, such as http://localhost:3000; may be repeated",
-    )
+    parser.add_argument("--shared", action="store_true", help=argparse.SUPPRESS)  # by `chat` and `launch`
+    add_serving_flags(parser)
     parser.set_defaults(run=run)
 
 
-def add_key_flag(flags: argparse._ArgumentGroup, meaning: str) -> None:
-    flags.add_argument(
-        "--api-key",
-        type=_key,
-        default=os.environ.get("CLOVER_API_KEY"),
-        metavar="KEY",
-        help=f"{meaning} (default: $CLOVER_API_KEY)",
-    )
-
-
 def run(args: argparse.Namespace) -> None:
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), serving(args) as (server, name):
-        print(f"Serving {name} at {server.url}/v1\nChat with it at {server.url}/", flush=True)
+    # An ordinary exit would wait for the threads that download and load. Downloads resume next time.
+    _on_stop(partial(_quit, "Stopped before the model was ready."))
+    from clover_serve.api.address import listen
+
+    args.model = args.model or "clover"
+    allow_remote = bool(args.api_key) or args.allow_unauthenticated
+    # The port comes first: a taken one should not cost a download, and /health answers during the load.
+    with _logging(args.daemon) as announce, listen(args.host, args.port, allow_remote=allow_remote) as port:
+        _publish(args, port)
+        _serve(args, port, announce)
+
+
+def _serve(args: argparse.Namespace, port: socket, announce: Callable[[str, str], None]) -> None:
+    from clover_serve.api.address import own_names
+    from clover_serve.api.app import create_app
+    from clover_serve.api.server import HttpServer
+    from clover_serve.frontend.manager import ModelManager
+
+    idle_seconds = args.idle_unload or (IDLE_SECONDS if args.daemon and not args.shared else math.inf)
+    manager = ModelManager(idle_seconds=idle_seconds, switch_models=args.switch_models)
+    hosts = [*own_names(args.host, port), *args.allow_host]
+    app = create_app(
+        manager, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode
+    )
+    with HttpServer(app, port) as server, closing(manager), suppress(KeyboardInterrupt):
+        loader = model_loader(args)
+        loaded = loader.load(loader.first.name, download=True)
+        _on_stop(_stop_gently)
+        announce(loaded.name, server.url)
+        manager.open(loaded, loader)
+        del loaded  # a swap must be able to free it
         server.wait()
+    if manager.state == "loading":
+        _quit("Stopped during a load.")
+    _on_stop(signal.SIG_IGN)
+    log.info("Stopped.")
+
+
+def model_loader(args: argparse.Namespace) -> "ModelLoader":
+    """It downloads the model that the flags name, if need be."""
+    from clover_serve.frontend.defaults import RequestDefaults
+    from clover_serve.frontend.loading import ModelLoader
+    from clover_serve.store.resolve import resolve
+    from clover_serve.store.stored import StoredModel
+
+    defaults = RequestDefaults(
+        SamplingParams(**{name: getattr(args, name) for name in SAMPLING_DEFAULTS}),
+        args.reasoning_effort,
+        args.thinking_budget,
+        args.chat_template_kwargs or {},
+    )
+    found = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
+    first = StoredModel(args.alias or found.name, found.model, other_name=args.model)
+    return ModelLoader(first, engine_options(args, found.model, found.drafter), defaults)
+
+
+def _publish(args: argparse.Namespace, port: socket) -> None:
+    """Let `status`, `stop`, `chat` and `launch` find this server."""
+    from clover_serve.api.address import base_url
+    from clover_serve.cli.daemon.process import HomeError, stop_when_unused
+    from clover_serve.cli.daemon.records import ServerRecord, running_servers
+
+    url = base_url(port).removesuffix("/v1")
+    record = ServerRecord(
+        os.getpid(),
+        url,
+        "shared" if args.shared else "background" if args.daemon else "foreground",
+        settings_of(args),
+    )
+    try:
+        record.publish()
+    except OSError as error:
+        if args.daemon:
+            raise HomeError(error) from error
+    with suppress(CloverError):
+        running_servers()  # which clears the records of those that have ended
+    if args.shared:
+        stop_when_unused(record)
 
 
 @contextmanager
-def serving(args: argparse.Namespace) -> Iterator[tuple["HttpServer", str]]:
-    """A server that is ready, and its model's name. It runs on threads of its own."""
-    from clover_serve.api.address import listen, own_names
+def _logging(daemon: bool) -> Iterator[Callable[[str, str], None]]:
+    """Gives the function that says that a model is ready. A daemon then leaves the terminal that started it."""
+    if not daemon:
+        yield lambda name, url: print(f"Serving {name} at {url}/v1\nChat with it at {url}/", flush=True)
+        return
+    from clover_serve.cli.daemon.logfile import LogFile
+    from clover_serve.cli.daemon.process import HomeError
 
-    # The port comes first: a taken one should not cost a download, and /health answers during the load.
-    with listen(args.host, args.port, allow_remote=bool(args.api_key) or args.allow_unauthenticated) as port:
-        from clover_serve.api.app import create_app
-        from clover_serve.api.server import HttpServer
-        from clover_serve.frontend.manager import ModelManager
+    def announce(name: str, url: str) -> None:
+        file.detach()
+        log.info("Serving %s at %s/v1", name, url)
 
-        manager = ModelManager()
-        hosts = [*own_names(args.host, port), *args.allow_host]
-        app = create_app(
-            manager, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode
-        )
-        with HttpServer(app, port) as server, closing(manager):
-            yield server, manager.open(lambda: _load_or_quit(args)).name
-
-
-def _load_or_quit(args: argparse.Namespace) -> "LoadedModel":
     try:
-        return _load(args)
-    except KeyboardInterrupt:
-        # An ordinary exit would wait for the threads that download and load. Downloads resume next time.
-        print("Stopped before the model was ready.", file=sys.stderr, flush=True)
-        os._exit(0)
+        logging.getLogger().addHandler(file := LogFile())
+    except OSError as error:
+        raise HomeError(error) from error
+    try:
+        yield announce
+    except Exception as error:
+        # To the file alone: a terminal is told on the way out.
+        logging.getLogger().error("error: %s", error, exc_info=not isinstance(error, CloverError))
+        raise
 
 
-def _load(args: argparse.Namespace) -> "LoadedModel":
-    from clover_serve.frontend.loading import load_model
-    from clover_serve.store.resolve import resolve
-
-    resolved = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
-    return load_model(resolved.name, engine_options(args, resolved.model, resolved.drafter))
+def _on_stop(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
 
 
-def port_number(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
+def _stop_gently(*_: object) -> None:
+    """The engine now writes out its disk cache. A second Ctrl-C cuts that short, which damages nothing."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, partial(_quit, "Stopped at once."))
+    raise KeyboardInterrupt
 
 
-def _key(text: str) -> str:
-    if not re.fullmatch("[!-~]*", text):  # clients drop or mangle anything else in a header
-        raise argparse.ArgumentTypeError(
-            "the key, here or in CLOVER_API_KEY, may hold only ASCII letters, digits and punctuation"
-        )
-    return text
-
-
-def _host_name(text: str) -> str:
-    if not re.fullmatch("[A-Za-z0-9_.-]+", text):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a host name; give one like mac.example, with no port"
-        )
-    return text
-
-
-def _origin(text: str) -> str:
-    """As a browser would spell it."""
-    origin = text.lower().removesuffix("/")
-    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?", origin):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not an origin; give one like http://localhost:3000, with no path or wildcard"
-        )
-    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+def _quit(message: str, *_: object) -> NoReturn:
+    """Exit without unwinding. An interpreter that closes while MLX works on another thread aborts."""
+    with suppress(OSError):
+        os.write(2, f"{message}\n".encode())  # `print` may be what the signal interrupted
+    os._exit(0)

@@ -20,6 +20,7 @@ class ServedModel:
     modes: list[str]
     decode: str
     images: bool
+    switch_models: bool
 
 
 class Connection(Client):
@@ -34,9 +35,23 @@ class Connection(Client):
 
     @property
     def details(self) -> ServerDetails:
+        served = self.served
         return ServerDetails(
-            self.root, self._api_key or "none", self.served.model, self.served.context, self.served.images
+            self.root,
+            self._api_key or "none",
+            served.model,
+            served.context,
+            served.images,
+            served.switch_models,
         )
+
+    def switch_to(self, model: str) -> None:
+        """Have a server that switches models load this one, so that its details can be read."""
+        print(f"Switching {self.root} to {model}.", file=sys.stderr)
+        with self._explained():
+            body = {"model": model, "prompt": "a", "max_tokens": 1}
+            self._check(self._http.post(f"{self.url}/completions", json=body))
+        self.wait_until_ready()
 
     def listening(self) -> bool:
         with self._explained():
@@ -62,6 +77,7 @@ class Connection(Client):
                 report["modes"],
                 report["decode"],
                 bool(report.get("images")),
+                bool(report.get("switch_models")),
             )
         self.first_model()
 

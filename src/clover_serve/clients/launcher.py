@@ -26,8 +26,7 @@ def run_agent(agent: Agent, program: str, server: ServerDetails, arguments: Sequ
         launch = agent.prepare(server, arguments)
         wanted = {**os.environ, **_proxy_exception(server), KEY_VARIABLE: server.key, **launch.env}
         env = {name: value for name, value in wanted.items() if value is not None}
-        # Without close_fds, Python spawns instead of forking, and this process may hold the whole model.
-        process = subprocess.Popen([program, *launch.arguments], env=env, close_fds=False)
+        process = subprocess.Popen([program, *launch.arguments], env=env)
     except OSError as error:
         raise CloverError(
             f"Cannot start {agent.title} ({error}); check that file, its folder and their permissions."
@@ -57,11 +56,7 @@ def _wait(process: "subprocess.Popen[bytes]") -> int:
         number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     }
     try:
-        while True:
-            try:
-                return process.wait(0.5)  # a signal that another thread took is handled when this one wakes
-            except subprocess.TimeoutExpired:
-                continue
+        return process.wait()
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

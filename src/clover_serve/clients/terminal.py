@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import select
 import sys
 from contextlib import suppress
 from typing import TextIO
@@ -10,6 +11,7 @@ from typing import TextIO
 from clover_serve.bench.client import Json
 from clover_serve.clients.connection import Connection
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import as_text
 
 HELP = '''\
 /new           forget the conversation
@@ -18,19 +20,30 @@ HELP = '''\
 /quit          leave, as Ctrl-D does. Ctrl-C stops a reply
 """            start and end a message of several lines
 '''
+PIPE_SECONDS = 3
 _FENCE = '"""'
 # With these a reply could rewrite the screen, retitle the window or set the clipboard.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def opening_message(argument: str | None) -> str | None:
-    """The one message to answer, or None if there is a person to talk to."""
-    piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="replace")
+def opening_message(argument: str | None, wait: bool) -> str | None:
+    """The one message to answer, or None if there is a person to talk to. `wait`: for piped input, however late."""
+    person = sys.stdin is not None and sys.stdin.isatty()
+    piped = "" if person or sys.stdin is None else _piped_input(wait or not argument)
     if message := "\n\n".join(part for part in (argument, piped) if part and part.strip()):
         return message
-    if not sys.stdin.isatty():
+    if not person:
         raise CloverError("The input is empty; give a message, or run this in a terminal.")
     return None
+
+
+def _piped_input(wait: bool) -> str:
+    """Editors and task runners give a command a pipe that they never write to, and never close."""
+    with suppress(OSError):  # not something that can be waited on
+        if not wait and not select.select([sys.stdin], [], [], PIPE_SECONDS)[0]:
+            _inform(f"No input came in {PIPE_SECONDS} s, so it is left out. To wait for it, add --stdin.\n")
+            return ""
+    return as_text(sys.stdin.buffer.read(), errors="replace")
 
 
 class Chat:
@@ -40,7 +53,7 @@ class Chat:
         if not math.isfinite(settings.get("temperature") or 0):
             raise CloverError("--temperature is not a number; give one like 0.7.")
         self._connection = connection
-        self._settings = settings
+        self._settings = settings | {"model": connection.served.model}  # another client may swap it
         self._system: list[Json] = [{"role": "system", "content": _text(system)}] if system else []
         self._turns: list[Json] = []
 
@@ -87,8 +100,10 @@ class Chat:
                 self._turns += [question, reply]
                 _show("\n", sys.stdout)
         if "timings" in last:
-            cut = ", cut at the token limit" if last["choices"][0]["finish_reason"] == "length" else ""
-            _inform(f"[{_statistics(last['timings'])}{cut}]\n")
+            _inform(f"[{_statistics(last['timings'])}]\n")
+        if last and last["choices"][0]["finish_reason"] == "length":
+            what = "The answer was cut" if reply["content"] else "There is no answer: the reasoning was cut"
+            _show(f"{what} at the token limit. Raise --max-tokens, or the server's --context.\n", sys.stderr)
 
     def _run_command(self, words: list[str]) -> str:
         modes = self._connection.served.modes

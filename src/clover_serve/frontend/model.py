@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from llguidance import LLMatcher
@@ -14,6 +14,7 @@ from clover_serve.chat.recall import ToolRecall
 from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request, SamplingParams
+from clover_serve.frontend.defaults import RequestDefaults
 from clover_serve.util.errors import RequestError
 
 MAX_WARNINGS = 1024
@@ -57,10 +58,16 @@ class LoadedModel:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     controls: ControlsName | None = None  # for requests that name none
+    defaults: RequestDefaults = field(default_factory=RequestDefaults)
     created: int = field(default_factory=lambda: int(time.time()))
     recall: ToolRecall = field(default_factory=ToolRecall)
     image_decoder: ImageDecoder = field(default_factory=ImageDecoder)
     warned: set[str] = field(default_factory=set)
+
+    def unload(self) -> None:
+        """Give back the memory of the weights and the caches. Text can still be rendered and tokenized."""
+        self.engine.close()
+        self.image_decoder.forget()
 
     def warn_once(self, log: logging.Logger, message: str) -> None:
         if message not in self.warned:
@@ -72,6 +79,7 @@ class LoadedModel:
     def render(self, conversation: Conversation) -> Prompt:
         if self.template is None:
             raise RequestError(f"{self.name} has no chat template; use /v1/completions.", param="messages")
+        conversation = replace(conversation, variables={**self.defaults.variables, **conversation.variables})
         return self.template.encode(conversation, self.engine.info.context, self.engine.info.images)
 
     def decode_images(self, prompt: Prompt) -> tuple[ImageSpan, ...]:

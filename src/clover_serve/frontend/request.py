@@ -45,6 +45,7 @@ class GenerationRequest:
 def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
     """For each choice, the engine's request and the parser for its reply. Too slow for the event loop."""
     loaded.check_ids([token for token, _ in asked.sampling.logit_bias], "logit_bias")
+    asked = replace(asked, sampling=loaded.defaults.sampling_for(asked.sampling))
     asked = replace(asked, output_format=enforceable(asked.output_format, partial(loaded.warn_once, log)))
     if isinstance(asked.prompt, Conversation):
         request, parser = _chat(asked, asked.prompt, loaded)
@@ -90,7 +91,7 @@ def _chat(
     choice, tokenizer = asked.tool_choice, loaded.tokenizer
     tools = choice.callable(conversation.tools)
     prompt, shows_tools = _render(conversation, asked.conversation_key, loaded)
-    if tools and conversation.variables.get("enable_thinking") is False:
+    if tools and {**loaded.defaults.variables, **conversation.variables}.get("enable_thinking") is False:
         loaded.warn_once(log, TOOLS_WITHOUT_THINKING)
 
     grammar = None
@@ -114,8 +115,9 @@ def _chat(
     if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
         bias[call_id] = -math.inf
     budget, end_id = None, tokenizer.control_id(END_THINK)
-    if prompt.thinking and asked.thinking_budget is not None and end_id is not None:
-        budget = ThinkingBudget(asked.thinking_budget, end_id)
+    limit = loaded.defaults.budget_for(conversation, asked.thinking_budget)
+    if prompt.thinking and limit is not None and end_id is not None:
+        budget = ThinkingBudget(limit, end_id)
 
     request = Request(
         prompt.tokens,

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 RECORD, TEMPLATE, TOKENIZER = "conversion.json", "chat_template.jinja", "tokenizer.json"
 
 
-def missing_template(pack: Path) -> Path | None:
+def missing_template(pack: Path, download: bool = True) -> Path | None:
     """Clover's chat template, if the pack is of a Clover GGUF that had none, as the published ones do not."""
     if (pack / TEMPLATE).exists() or not _clover_record(pack):
         return None
@@ -29,6 +29,8 @@ def missing_template(pack: Path) -> Path | None:
         path = receipt.folder / TEMPLATE
     try:
         if not path.is_file() or not path.stat().st_size:
+            if not download:
+                raise CloverError("`clover-serve pull` fetches it.")
             data = hub.read_file(repo, commit, TEMPLATE)
             with atomic_write(path) as file:
                 file.write(data)

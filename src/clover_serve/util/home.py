@@ -21,3 +21,13 @@ def data_home() -> Path:
     if sys.platform == "darwin" and not os.environ.get("CLOVER_HOME"):
         return Path.home() / "Library" / "Application Support" / "clover-serve"
     return clover_home()
+
+
+def settings_file() -> Path:
+    """It may not exist."""
+    folder = clover_home() if os.environ.get("CLOVER_HOME") else xdg_config() / "clover-serve"
+    return folder / "config.toml"
+
+
+def xdg_config() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")

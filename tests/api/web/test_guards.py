@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clover_serve.api import address
-from clover_serve.cli import build_parser
+from clover_serve.cli.parsing import build_parser
 from tests.support.paths import CLOVER_MINI
 from tests.support.scripted_engine import HELLO, scripted_server
 from tests.support.serving import serve

@@ -10,7 +10,8 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
-from clover_serve.cli import build_parser, serve
+from clover_serve.cli import serve
+from clover_serve.cli.parsing import build_parser
 from clover_serve.core import EngineOptions
 from clover_serve.engine import device, startup
 from clover_serve.engine.engine import Engine
@@ -57,15 +58,14 @@ def test_only_the_weights_are_wired_once_they_are_read(mac, monkeypatch, flags):
     monkeypatch.setattr(mx, "set_wired_limit", lambda nbytes: calls.append(nbytes - device.WIRED_SLACK))
     monkeypatch.setattr(mx, "set_memory_limit", limited := mock.Mock())
 
-    def load(name, options):
+    def load(options):
         checkpoint = Checkpoint.open(options, startup.start_kernels(options))
         gc.collect()
         before = mx.get_active_memory()
         startup.load(checkpoint, options)
         assert calls == [pytest.approx(before + checkpoint.nbytes, abs=checkpoint.nbytes / 4)] * wired
 
-    monkeypatch.setattr("clover_serve.frontend.loading.load_model", load)
-    serve._load(build_parser().parse_args(["serve", "--model", "demo", *flags]))
+    load(serve.model_loader(build_parser().parse_args(["serve", "--model", "demo", *flags])).options)
     assert (RENEWAL in os.environ) == wired
     limited.assert_called_once_with(9.5 * GB)
 

@@ -7,8 +7,6 @@ from typing import Any
 
 from clover_serve.util.home import clover_home
 
-# The server takes any model name. A fixed one lets a saved session go on after the model is changed.
-MODEL = "clover"
 # Always set for the agent. Settings name it, which keeps the key out of files and of `ps`.
 KEY_VARIABLE = "CLOVER_API_KEY"
 
@@ -22,6 +20,12 @@ class ServerDetails:
     name: str
     context: int
     images: bool = False
+    switch_models: bool = False
+
+    @property
+    def model(self) -> str:
+        """The name to ask for. Where any will do, a fixed one lets a saved session go on after a change of model."""
+        return self.name if self.switch_models else "clover"
 
     @property
     def inputs(self) -> list[str]:

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Sequence
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails
+from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, AgentCommand, ServerDetails
 
 
 def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     settings = {
-        "model": MODEL,
+        "model": server.model,
         "model_provider": "clover",
         "model_context_window": server.context,
         "model_providers.clover.name": "clover-serve",

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from clover_serve.clients.agents.base import (
     KEY_VARIABLE,
-    MODEL,
     Agent,
     AgentCommand,
     ServerDetails,
@@ -17,7 +16,7 @@ _SETTINGS = f"""\
 # Written once by `clover-serve launch hermes`. Add what you like, and leave `model` as it is.
 model:
   provider: custom
-  default: {MODEL}
+  default: ${{CLOVER_MODEL}}
   base_url: ${{CLOVER_BASE_URL}}
   api_key: ${{{KEY_VARIABLE}}}
   context_length: ${{CLOVER_CONTEXT}}
@@ -36,6 +35,7 @@ def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     env = {
         "HERMES_HOME": str(folder),
         "CLOVER_BASE_URL": f"{server.url}/v1",
+        "CLOVER_MODEL": server.model,
         "CLOVER_CONTEXT": str(server.context),
         "CUSTOM_BASE_URL": None,  # it would win over the settings
     }

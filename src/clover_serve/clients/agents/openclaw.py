@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from clover_serve.clients.agents.base import (
     KEY_VARIABLE,
-    MODEL,
     Agent,
     AgentCommand,
     ServerDetails,
@@ -26,7 +25,7 @@ def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     except ValueError as error:
         raise CloverError(f"{path} is not plain JSON ({error}); correct it, or remove it.") from error
     settings = {
-        "agents": {"defaults": {"model": {"primary": f"clover/{MODEL}"}}},
+        "agents": {"defaults": {"model": {"primary": f"clover/{server.model}"}}},
         "models": {"providers": {"clover": provider(server, f"${{{KEY_VARIABLE}}}")}},  # it is built on Pi
     }
     defaults = {"agents": {"defaults": {"workspace": str(folder / "workspace")}}}

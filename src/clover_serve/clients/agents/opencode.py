@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails, merged
+from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, AgentCommand, ServerDetails, merged
 from clover_serve.util.errors import CloverError
 
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
@@ -26,15 +26,17 @@ def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
         "reasoning": False,
         "options": {"chat_template_kwargs": {"enable_thinking": False}},
     }
+    if server.switch_models:
+        quick["id"] = server.model
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "env": [KEY_VARIABLE],
         "options": {"baseURL": f"{server.url}/v1"},
-        "models": {MODEL: model, f"{MODEL}-quick": quick},
+        "models": {server.model: model, f"{server.model}-quick": quick},
     }
     settings = {
-        "model": f"clover/{MODEL}",
-        "small_model": f"clover/{MODEL}-quick",
+        "model": f"clover/{server.model}",
+        "small_model": f"clover/{server.model}-quick",
         "enabled_providers": ["clover"],
         "provider": {"clover": provider},
     }

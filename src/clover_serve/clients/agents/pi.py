@@ -4,12 +4,12 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from clover_serve.clients.agents.base import KEY_VARIABLE, MODEL, Agent, AgentCommand, ServerDetails
+from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, AgentCommand, ServerDetails
 
 
 def provider(server: ServerDetails, key: str) -> dict[str, object]:
     model = {
-        "id": MODEL,
+        "id": server.model,
         "name": server.name,
         "reasoning": True,
         "input": server.inputs,
@@ -24,7 +24,7 @@ def provider(server: ServerDetails, key: str) -> dict[str, object]:
 def prepare(server: ServerDetails, arguments: Sequence[str]) -> AgentCommand:
     extension = Path(__file__).with_suffix(".js")
     return AgentCommand(
-        ["-e", str(extension), "--provider", "clover", "--model", MODEL, *arguments],
+        ["-e", str(extension), "--provider", "clover", "--model", server.model, *arguments],
         {"CLOVER_PI_PROVIDER": json.dumps(provider(server, f"${KEY_VARIABLE}"))},
     )
 

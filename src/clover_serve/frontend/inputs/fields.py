@@ -24,6 +24,7 @@ from clover_serve.chat.conversation import JsonObject, Message, Role, SentImage
 from clover_serve.chat.formats import JsonFormat
 from clover_serve.chat.limits import MAX_HISTORY, MAX_SCHEMA_BYTES
 from clover_serve.core import ControlsName, SamplingParams
+from clover_serve.frontend.defaults import EFFORT_BUDGETS
 from clover_serve.util.errors import RequestError
 
 T = TypeVar("T")
@@ -34,9 +35,6 @@ MAX_STOP_LENGTH = 1024
 IMAGE_TYPES = ("image_url", "input_image", "image")
 _NESTED = ("content", "output", "summary", "tool_calls")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
-
-# The model has no levels of effort, so a level is a limit on its reasoning. Higher levels set none.
-EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
 
 
 def _within_size(schema: JsonObject) -> JsonObject:
@@ -191,7 +189,6 @@ class SamplingFields(ControlsField, _OptionFields):  # type: ignore[misc, valid-
         options: dict[str, Any] = {name: getattr(self, name) for name in _OPTIONS} | {
             "max_tokens": max_tokens
         }
-        options |= {name: None for name in ("seed", "max_tokens") if options[name] == -1}  # as in llama.cpp
         params = SamplingParams(**options, **more)
         return params.with_defaults(SamplingParams(repetition_penalty=self.repeat_penalty))
 
@@ -213,9 +210,8 @@ class ThinkingFields(BodyObject):
         return ("high" if asked else "none") if isinstance(asked, bool) else asked
 
     def variables(self, effort: str | None) -> JsonObject:
-        own: JsonObject = {"enable_thinking": False} if effort == "none" else {}
-        if effort is None and self.other_effort:
-            own = {"enable_thinking": self.other_effort != "none"}
+        effort = effort or self.other_effort
+        own = {"enable_thinking": effort != "none"} if effort else {}
         return own | {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
 
     def budget(self, effort: str | None) -> int | None:

@@ -10,6 +10,7 @@ from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.parser import Ending
+from clover_serve.core import ControlsName
 from clover_serve.frontend.generation import Generation
 from clover_serve.frontend.model import LoadedModel
 
@@ -21,8 +22,13 @@ _DELTAS = {
 }
 
 
+def _controls_for_thinking(loaded: LoadedModel) -> ControlsName | None:
+    """Under the checkpoint's controls nothing thinks unasked, nor does it on a server whose default is not to think."""
+    return "checkpoint" if loaded.defaults.variables.get("enable_thinking") is False else loaded.controls
+
+
 def count_tokens(body: JsonObject, loaded: LoadedModel) -> JsonObject:
-    conversation = CountBody.model_validate(body).as_conversation(loaded.controls)
+    conversation = CountBody.model_validate(body).as_conversation(_controls_for_thinking(loaded))
     return {"input_tokens": len(loaded.render(conversation).tokens)}
 
 
@@ -31,7 +37,7 @@ class MessagesTranslation(BlockTranslation):
 
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         fields = MessagesBody.read(body, loaded)
-        controls = loaded.controls or ("checkpoint" if fields.accept == "threshold" else None)
+        controls = _controls_for_thinking(loaded) or ("checkpoint" if fields.accept == "threshold" else None)
         self.request, self.stream = fields.as_request(controls), fields.stream
         self._sends_reasoning = not fields.thinks_unasked(controls)
         self._blocks = []
@@ -52,8 +58,11 @@ class MessagesTranslation(BlockTranslation):
         }
         return self._frame({"type": "message_start", "message": self._head | empty})
 
-    def keep_alive(self, generation: Generation) -> str:
+    def waiting(self) -> str:
         return self._frame({"type": "ping"})
+
+    def keep_alive(self, generation: Generation) -> str:
+        return self.waiting()
 
     def failure(self, message: str) -> str:
         return self._frame(anthropic_error(500, message))
