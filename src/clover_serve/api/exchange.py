@@ -42,7 +42,7 @@ class Translation(ABC):
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         """Raises RequestError, or pydantic's ValidationError, for a body that cannot be served.
 
-        The model may be asleep. If the request then swaps it, the body is read again for the new one.
+        The model may be asleep. On a server that switches models, the body is read again once it is awake.
         """
 
     @abstractmethod
@@ -87,12 +87,9 @@ async def answer(
     """Answer a generating request. `body` is given if the caller has read it."""
     loaded = manager.ready()
     fields = await read_json(http) if body is None else body
-    translate = partial(protocol, fields)
-    translation = await run_in_threadpool(translate, loaded)
+    translation = await run_in_threadpool(protocol, fields, loaded)
     name = await _find(manager, fields.get("model"))
-    return _Answer(
-        manager, name, translation, lambda new: None if new.name == loaded.name else translate(new)
-    )
+    return _Answer(manager, name, translation, partial(protocol, fields) if manager.switch_models else None)
 
 
 async def wake(manager: ModelManager, name: str | None, idle_seconds: float | None) -> LoadedModel:
@@ -133,7 +130,7 @@ class _Answer(fastapi.Response):
         manager: ModelManager,
         name: str | None,
         translation: Translation,
-        retranslate: Callable[[LoadedModel], Translation | None],  # None unless the model has been swapped
+        retranslate: Callable[[LoadedModel], Translation] | None,  # if the model may be swapped first
     ) -> None:
         super().__init__()
         self._manager = manager
@@ -176,7 +173,9 @@ class _Answer(fastapi.Response):
         return granted.result() if granted.done() else None
 
     def _prepare(self, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
-        self._translation = self._retranslate(loaded) or self._translation
+        if self._retranslate:
+            self._translation = self._retranslate(loaded)
+            self._retranslate = None  # it holds the body, which may be large
         return prepare(self._translation.request, loaded)
 
     def _record(self, generation: Generation, route: str) -> None:
