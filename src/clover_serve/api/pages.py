@@ -1,19 +1,21 @@
-"""The chat page and the API's reference page: the files in static/, sent as they are."""
+"""The chat page and the API's reference page: the files in static/ and Swagger UI's, sent as they are."""
 
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
 
 _STATIC = Path(__file__).parent / "static"
+_SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-# Nothing inline runs and nothing loads from elsewhere. Trusted Types makes innerHTML and its kin throw.
+# Nothing inline runs and nothing loads from elsewhere.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types 'none'"
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
+# This makes innerHTML and its kin throw. Swagger UI needs them for the descriptions, which are our own text.
+_NO_HTML = "; require-trusted-types-for 'script'; trusted-types 'none'"
 _HEADERS = {
-    "content-security-policy": _POLICY,
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
     "cache-control": "no-cache",
@@ -23,13 +25,16 @@ _HEADERS = {
 def page_routes() -> APIRouter:
     """They hold no secret, so they need no key: the chat page asks for it."""
     router = APIRouter(include_in_schema=False)
-    files = {path.name: path.read_bytes() for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
+    paths = {name: files("fastapi_offline") / "static" / name for name in _SWAGGER_UI}
+    paths |= {path.name: path for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
+    contents = {name: path.read_bytes() for name, path in paths.items()}
 
     @router.api_route("/static/{name}", methods=["GET", "HEAD"])
     async def static(name: str) -> Response:
-        if name not in files:
+        if name not in contents:
             raise HTTPException(404)
-        return Response(files[name], headers=_HEADERS, media_type=_MEDIA_TYPES[Path(name).suffix])
+        headers = _HEADERS | {"content-security-policy": _POLICY + ("" if name == "docs.html" else _NO_HTML)}
+        return Response(contents[name], headers=headers, media_type=_MEDIA_TYPES[Path(name).suffix])
 
     @router.api_route("/", methods=["GET", "HEAD"])
     async def chat() -> Response:

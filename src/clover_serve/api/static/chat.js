@@ -1,96 +1,85 @@
-// The chat page: the conversation, the composer and the connection.
-import { byId, element } from "./dom.js";
-import { Attachments, content, thumbnails } from "./pictures.js";
+// The chat page: the composer, and the course of one message from Send to the end of its reply.
+import { Connection } from "./connection.js";
+import { Conversation } from "./conversation.js";
+import { button, byId } from "./dom.js";
+import { Attachments } from "./images.js";
 import { Reply } from "./reply.js";
 import { load, save } from "./saved.js";
 import * as server from "./server.js";
 
-const MODES = {
-  auto: "Drafts ahead while that pays",
-  causal: "One token a pass",
-  dflash: "The drafter guesses ahead in every cycle",
-  spec: "Clover guesses ahead with its own preview pass",
-  diffusion: "Fills in a block of tokens at a time",
-};
-const FIELDS = ["message", "system", "temperature"];
-const UNREACHABLE = "The server cannot be reached. Check that it is running.";
+const TEXTS = ["message", "system", "temperature"];
+const SWITCHES = ["think", "tint"];
 
 const saved = load();
 const message = byId("message");
-let key = saved.key ?? "";
-let turns = []; // { text, images, reply, node }
+const notify = (text, ...actions) => byId("notice").replaceChildren(text, ...actions);
+const attached = new Attachments(notify);
+const connection = new Connection(saved, notify, (health) => attached.allow(health.images));
+const conversation = new Conversation((turn, text) => running || ask(text, turn.images, turn));
 let running = null; // the AbortController of the reply in progress
 
-const notify = (text) => (byId("notice").textContent = text);
-const attached = new Attachments(notify);
-
-function addTurn(text, images, reply) {
-  const asked = element("article", { className: "user", ariaLabel: "You" }, [thumbnails(images), text]);
-  const turn = { text, images, reply, node: element("div", {}, [asked, reply.node]) };
-  turns.push(turn);
-  byId("turns").append(turn.node);
-  reply.draw();
-  turn.node.scrollIntoView(false);
-  return turn;
-}
-
-function requestFor(text, images) {
+function requestFor(messages) {
   const [system, temperature] = [byId("system").value, byId("temperature").valueAsNumber];
   return {
-    messages: [
-      ...(system.trim() ? [{ role: "system", content: system }] : []),
-      ...turns.flatMap((turn) => [{ role: "user", content: content(turn.text, turn.images) }, turn.reply.message]),
-      { role: "user", content: content(text, images) },
-    ],
+    messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...messages],
     decode: byId("mode").value || null,
     temperature: Number.isNaN(temperature) ? null : temperature,
     reasoning_effort: byId("think").checked ? null : "none",
   };
 }
 
-/** Draws at most once a frame, and follows the text unless the reader has scrolled away from its end. */
-function painter(reply) {
-  let frame = null;
-  const paint = () => {
-    frame = null;
-    const scroller = byId("scroller");
-    const following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-    reply.draw();
-    if (following) scroller.scrollTop = scroller.scrollHeight;
-  };
-  return () => (frame ??= requestAnimationFrame(paint));
+/** Sends what is in the composer. */
+async function send() {
+  await attached.reading;
+  if (!(await connection.unlock()) || running || !(message.value.trim() || attached.images.length)) return;
+  ask(message.value, attached.take());
+  write("");
 }
 
-async function send(text) {
-  const images = attached.take();
-  const body = requestFor(text, images);
-  const reply = new Reply();
-  const turn = addTurn(text, images, reply);
-  const paint = painter(reply);
-  const { signal } = (running = new AbortController());
-  byId("send").textContent = "Stop";
-  byId("announce").textContent = "";
+/** Streams the reply to a message. `replaced` is the last turn, if this one regenerates or edits it. */
+async function ask(text, images, replaced) {
+  if (replaced) conversation.remove(replaced);
+  const reply = new Reply(byId("mode").value);
+  const turn = conversation.add({ text, images, reply });
+  const signal = setRunning(new AbortController()).signal;
   notify("");
-  write("");
+  let fault = null;
   try {
-    for await (const chunk of server.chat(body, key, signal)) {
-      reply.add(chunk);
-      paint();
-    }
+    for await (const chunk of server.chat(requestFor(conversation.messages), connection.key, signal)) reply.add(chunk);
   } catch (error) {
-    if (!signal.aborted) explain(error);
-    reply.ending ??= signal.aborted ? "stopped" : "failed";
-    if (reply.empty && turns.at(-1) === turn) {
-      // Nothing was answered, so the message goes back to be sent again.
-      turns.pop().node.remove();
-      write([text, message.value].filter(Boolean).join("\n"));
-      attached.show([...images, ...attached.images]);
-    }
+    if (!signal.aborted) fault = error;
+    reply.end(fault ? "failed" : "stopped");
   }
-  running = null;
-  paint();
-  byId("send").textContent = "Send";
-  byId("announce").textContent = reply.empty ? "" : "Clover has answered.";
+  setRunning(null);
+  byId("announce").textContent = reply.announcement;
+
+  let again = () => ask(text, images, turn);
+  if (reply.empty && reply.interrupted && conversation.remove(turn)) {
+    // Nothing was answered, so all goes back as it was, with the message ready to be sent again.
+    if (replaced) conversation.add(replaced);
+    if (text !== replaced?.text) write([text, message.value].filter(Boolean).join("\n"));
+    if (!replaced) attached.show([...images, ...attached.images]);
+    again = replaced ? () => ask(text, images, replaced) : send;
+  }
+  if (fault?.code === "context_length_exceeded" || reply.fills(connection.context)) offerRoom(again, turn);
+  else if (fault) connection.explain(fault);
+}
+
+function offerRoom(again, turn) {
+  if (!conversation.remembered.some((other) => other !== turn)) {
+    return notify("This message and its reply do not fit the context. Shorten it, or serve with a larger --context.");
+  }
+  const forget = button("Forget the older half, and go on", () => {
+    conversation.forgetOlderHalf(turn);
+    again();
+  });
+  notify("The conversation has filled the model's context. Start a new chat, or: ", forget);
+}
+
+function setRunning(controller) {
+  byId("send").textContent = controller ? "Stop" : "Send";
+  byId("announce").textContent = "";
+  return (running = controller);
 }
 
 function write(text) {
@@ -103,56 +92,18 @@ function fitMessage() {
   message.style.height = `${message.scrollHeight}px`;
 }
 
-function explain(error) {
-  if (error.status !== 401) return notify(error instanceof server.Refusal ? error.message : UNREACHABLE);
-  notify(key ? "That key is wrong. Enter the server's API key." : "This server needs its API key.");
-  byId("unlock").hidden = false;
-  byId("key").select();
-  byId("key").focus();
-}
+// The button changes its meaning after a click, so the second of a double-click must not count.
+byId("send").addEventListener("click", (event) => event.detail > 1 || (running ? running.abort() : send()));
 
-async function connect() {
-  const health = await server.health().catch(() => null);
-  if (health?.status !== "ok") {
-    const waiting = { loading: "The model is loading…", failed: "The engine has stopped. Restart the server." };
-    notify(waiting[health?.status] ?? UNREACHABLE);
-    return setTimeout(connect, 1000);
-  }
-  notify("");
-  byId("model").textContent = `${health.model} · ${health.context.toLocaleString("en")} tokens of context`;
-  attached.allow(health.images);
-  const options = health.modes.map((mode) => element("option", { title: MODES[mode] ?? "" }, [mode]));
-  byId("mode").replaceChildren(...options);
-  byId("mode").value = health.modes.includes(saved.mode) ? saved.mode : health.decode;
-  await server.checkKey(key).catch(explain);
-}
-
-byId("unlock").addEventListener("submit", async (event) => {
+byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  const typed = byId("key").value.trim();
-  if (/[^ -~]/.test(typed)) return notify("An API key has only ASCII letters, digits and punctuation.");
-  key = typed;
-  try {
-    await server.checkKey(key);
-  } catch (error) {
-    return explain(error);
-  }
-  notify("");
-  byId("unlock").hidden = true;
-  message.focus();
-});
-
-byId("composer").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (running) return running.abort();
-  await attached.reading;
-  if (!running && (message.value.trim() || attached.images.length)) send(message.value);
+  send();
 });
 
 byId("new").addEventListener("click", () => {
   running?.abort();
-  turns = [];
-  byId("turns").replaceChildren();
+  conversation.clear();
+  notify("");
   message.focus();
 });
 
@@ -162,7 +113,7 @@ message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
   if (matchMedia("(pointer: coarse)").matches) return; // a phone has no Shift+Enter for a new line
   event.preventDefault();
-  if (!running) byId("composer").requestSubmit();
+  send();
 });
 
 addEventListener("keydown", (event) => {
@@ -170,17 +121,14 @@ addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("visibilitychange", () => {
-  const fields = Object.fromEntries(FIELDS.map((id) => [id, byId(id).value]));
-  const state = { key, mode: byId("mode").value, fields };
-  const whole = turns.map(({ text, images, reply }) => ({ text, images, reply }));
-  if (save({ ...state, turns: whole, attached: attached.images })) return;
-  // The tab's storage holds a few megabytes, so the words are kept without the images.
-  const words = ({ text, images, reply }) => ({ text: "[image omitted]\n".repeat(images.length) + text, reply });
-  save({ ...state, turns: turns.map(words) });
+  const fields = [...TEXTS.map((id) => [id, byId(id).value]), ...SWITCHES.map((id) => [id, byId(id).checked])];
+  const settings = { key: connection.key, mode: connection.mode, fields: Object.fromEntries(fields) };
+  save(settings, { ...conversation.toJSON(), attached: attached.images });
 });
 
-for (const id of FIELDS) byId(id).value ||= saved.fields?.[id] ?? "";
-for (const { text, images = [], reply } of saved.turns ?? []) addTurn(text, images, Reply.restore(reply));
+for (const id of TEXTS) byId(id).value ||= saved.fields?.[id] ?? "";
+for (const id of SWITCHES) byId(id).checked = saved.fields?.[id] ?? true;
+conversation.restore(saved);
 attached.show(saved.attached ?? []);
+if (saved.lost) notify(`The ${saved.lost} did not fit this tab's storage, and went with the reload.`);
 fitMessage();
-connect();

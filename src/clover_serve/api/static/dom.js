@@ -1,4 +1,4 @@
-// Pages are built only from these. A string always becomes a text node, so nothing is ever parsed as HTML.
+// The chat page is built only from these. A string always becomes a text node, so nothing is ever parsed as HTML.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -7,6 +7,9 @@ export function element(tag, properties = {}, children = []) {
   for (const child of children) if (child) node.append(child);
   return node;
 }
+
+export const button = (label, onclick, className = "") =>
+  element("button", { type: "button", className, onclick }, [label]);
 
 /** `head` is a row of cells and `rows` a list of them. A wide table scrolls by itself. */
 export function table(head, rows) {
@@ -18,10 +21,9 @@ export function table(head, rows) {
 /** Browsers offer no clipboard to a page that came over plain HTTP from another machine. */
 export function copyButton(text) {
   if (!navigator.clipboard) return null;
-  const button = element("button", { type: "button", className: "copy" }, ["Copy"]);
-  button.addEventListener("click", async () => {
-    button.textContent = await navigator.clipboard.writeText(text).then(() => "Copied", () => "Not copied");
-    setTimeout(() => (button.textContent = "Copy"), 1500);
-  });
-  return button;
+  const copy = async ({ target }) => {
+    target.textContent = await navigator.clipboard.writeText(text).then(() => "Copied", () => "Not copied");
+    setTimeout(() => (target.textContent = "Copy"), 1500);
+  };
+  return button("Copy", copy, "copy");
 }

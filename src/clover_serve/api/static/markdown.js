@@ -6,6 +6,8 @@ import { Source } from "./source.js";
 
 const MAX_DEPTH = 12;
 const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
+const MATH = /^\s*(\$\$|\\\[|\\begin\{(?:align|equation|gather)\*?\})\s*$/;
+const MATH_END = /\$\$|\\\]|\\end\{(?:align|equation|gather)/;
 const HEADING = /^ {0,3}(#{1,6}) +/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,}\s*$/;
 const QUOTE = /^ {0,3}> ?/;
@@ -56,6 +58,7 @@ function blocks(lines, depth) {
 function readerFor(lines, at) {
   const { text } = lines[at];
   if (FENCE.test(text)) return fenced;
+  if (MATH.test(text)) return math;
   if (HEADING.test(text)) return heading;
   if (RULE.test(text)) return () => [element("hr"), at + 1];
   if (QUOTE.test(text)) return quote;
@@ -84,6 +87,12 @@ function fenced(lines, start) {
   const end = extent(lines, start, (line) => !closing.test(line.text));
   const code = Source.join(lines.slice(start + 1, end).map((line) => outdent(line, margin.length)));
   return [codeBlock(code, language), end + 1];
+}
+
+/** LaTeX is shown as it was written. Its lines may look like lists or tables. */
+function math(lines, start) {
+  const end = extent(lines, start, (line) => !MATH_END.test(line.text)) + 1;
+  return [element("p", {}, Source.join(lines.slice(start, end)).nodes()), end];
 }
 
 function heading(lines, start) {
@@ -123,5 +132,7 @@ function grid(lines, start) {
 
 function cells(line) {
   const parts = line.trim().split(/(?<!\\)\|/);
-  return parts.slice(parts[0].text ? 0 : 1, parts.at(-1).text ? undefined : -1).map((cell) => cell.trim());
+  return parts.slice(parts[0].text ? 0 : 1, parts.at(-1).text ? undefined : -1).map(unescaped);
 }
+
+const unescaped = (cell) => Source.join(cell.trim().split(/\\(?=\|)/), "");

@@ -12,12 +12,15 @@ export function load() {
   }
 }
 
-/** Returns whether it was kept. */
-export function save(state) {
-  try {
-    sessionStorage.setItem(NAME, JSON.stringify({ format: FORMAT, ...state }));
-    return true;
-  } catch {
-    return false; // Storage is full or switched off. The chat goes on without it.
+/** The storage holds a few megabytes. If all does not fit, the images go, or else the chat, and `lost` says which. */
+export function save(settings, chat) {
+  const words = ({ images, text, ...rest }) => ({ ...rest, text: "[image omitted]\n".repeat(images.length) + text });
+  const withoutImages = { turns: chat.turns.map(words), cleared: chat.cleared.map(words), lost: "images" };
+  for (const kept of [chat, withoutImages, { lost: "conversation" }]) {
+    try {
+      return sessionStorage.setItem(NAME, JSON.stringify({ format: FORMAT, ...settings, ...kept }));
+    } catch {
+      continue; // storage is full, or switched off
+    }
   }
 }

@@ -1,9 +1,9 @@
 // The page's requests. It is an ordinary client of the public API.
 
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
@@ -12,10 +12,11 @@ async function request(path, key, options = {}) {
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  const { message = `The server answered ${response.status}.`, code } = body?.error ?? {};
+  throw new Refusal(message, response.status, code);
 }
 
-export const health = async () => (await fetch("health")).json();
+export const health = async () => (await fetch("health", { signal: AbortSignal.timeout(10_000) })).json();
 export const checkKey = (key) => request("v1/models", key);
 
 /** Yields the chunks of a streamed reply. */
@@ -31,7 +32,7 @@ export async function* chat(body, key, signal) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Refusal(chunk.error.message);
+      if (chunk.error) throw new Refusal(chunk.error.message, 500, chunk.error.code);
       yield chunk;
     }
   }

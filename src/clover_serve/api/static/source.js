@@ -7,8 +7,9 @@ export class Source {
     this.marks = marks; // a "1" for each drafted character, else a "0"
   }
 
-  static join(lines) {
-    return new Source(lines.map((line) => line.text).join("\n"), lines.map((line) => line.marks).join("0"));
+  static join(parts, separator = "\n") {
+    const marks = parts.map((part) => part.marks).join("0".repeat(separator.length));
+    return new Source(parts.map((part) => part.text).join(separator), marks);
   }
 
   add(text, drafted) {

@@ -13,7 +13,7 @@ export function content(text, images) {
 const thumbnail = (src, index) => element("img", { src, alt: `Image ${index + 1}` });
 
 export const thumbnails = (images) =>
-  images.length ? element("div", { className: "pictures" }, images.map(thumbnail)) : null;
+  images.length ? element("div", { className: "images" }, images.map(thumbnail)) : null;
 
 function readAsUrl(file) {
   return new Promise((resolve, reject) => {
