@@ -105,16 +105,16 @@ class ScriptedEngine:
 
 
 @contextmanager
-def scripted_server(api_key=None):
+def scripted_server(api_key=None, port=0, name="mini"):
     engine = ScriptedEngine()
     manager = ModelManager(
-        LoadedModel("mini", engine, TOKENIZER, ChatTemplate.load(CLOVER_MINI / "hf", TOKENIZER))
+        LoadedModel(name, engine, TOKENIZER, ChatTemplate.load(CLOVER_MINI / "hf", TOKENIZER))
     )
     with (
-        listen("127.0.0.1", 0, allow_remote=False) as port,
-        HttpServer(create_app(manager, api_key=api_key), port),
+        listen("127.0.0.1", port, allow_remote=False) as listener,
+        HttpServer(create_app(manager, api_key=api_key), listener),
     ):
-        endpoint = Endpoint(base_url(port), api_key or "none")
+        endpoint = Endpoint(base_url(listener), api_key or "none")
         endpoint.engine, endpoint.manager = engine, manager
         try:
             yield endpoint

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import BlockProgress, Failed, Timings, Tokens
-from clover_serve.util.errors import RequestError
+from clover_serve.util.errors import RequestError, too_long
 from tests.support.browser import PHONE, chromium, say
 from tests.support.images import RULES, in_base64, noise, picture, saved, seeing_model
 from tests.support.scripted_engine import STOP, TOKENIZER, scripted_server
@@ -31,6 +31,11 @@ OFFER = """([kind, name, data]) => {
   const options = { clipboardData: transfer, dataTransfer: transfer, bubbles: true, cancelable: true };
   document.getElementById("message").dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
 }"""
+WATCH_BLOCK = """() => {
+  const block = [...document.querySelectorAll(".block")].at(-1);
+  window.seen = [];
+  new MutationObserver(() => seen.push(block.textContent)).observe(block, { childList: true });
+}"""
 MARKDOWN = {
     "# A *b*\ntext\n\n---": "<h2>A <em>b</em></h2><p>text</p><hr>",
     "**a `*b*`** ~~c~~ _d_ ***e***": "<p><strong>a <code>*b*</code></strong> <del>c</del> <em>d</em> "
@@ -46,9 +51,19 @@ MARKDOWN = {
     "t\n| a | b |\n|---|--:|\n| 1 | x\\|y |": '<p>t</p><div class="table"><table><thead><tr><th>a</th>'
     '<th class="right">b</th></tr></thead><tbody>'
     '<tr><td>1</td><td class="right">x|y</td></tr></tbody></table></div>',
+    "(https://a.example/x_(y)), ok": '<p>(<a href="https://a.example/x_(y)">https://a.example/x_(y)</a>), ok</p>',
+    "$5 or **more** than $6": "<p>$5 or <strong>more</strong> than $6</p>",
     "[a](https://a.example/x_(y)) https://b.example.": '<p><a href="https://a.example/x_(y)">a</a> '
     '<a href="https://b.example">https://b.example</a>.</p>',
 }
+
+VERBATIM = [
+    r"C:\Users\_x\_y_\*.txt and \\host\$share\[1]\(2)\.git",
+    r"\(a^*b^* \{x\}\) and \[\hat{a}_{i} + \hat{b}_{j}\], $\{a\}_i \cdot \{b\}_ j$ 50\%",
+    "$$\n- a \\\\\n+ b_{1}\n$$",
+    "\\[\n- x\n\\]",
+]
+MARKDOWN |= {text: f"<p>{text}</p>" for text in VERBATIM}
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +176,6 @@ def test_the_settings_reach_the_engine_and_a_diffusion_block_fills_in(server, vi
     expect(page.locator(".block .fresh")).to_have_text(["a"])
     write(job, "abc")
     expect(page.get_by_text("abc")).to_be_visible()
-    expect(page.locator(".block")).to_be_hidden()
 
 
 def test_the_keyboard_alone_sends_and_stops(server, visit):
@@ -225,7 +239,16 @@ def test_markdown_comes_out_the_same_however_it_is_cut(server, visit):
         assert [page.evaluate(RENDER, [text, step]) for step in (len(text), 1)] == [html, html]
     everything = "\n\n".join(MARKDOWN).replace("# c", "# c\n```")
     assert page.evaluate(RENDER, [everything, 1]) == page.evaluate(RENDER, [everything, len(everything)])
-    for unit in ("> ", "- x ", "**a ", "[a](", "`"):  # a model that repeats itself
+    for unit in (
+        "> ",
+        "- x ",
+        "**a ",
+        "[a](",
+        "`",
+        "$a ",
+        "\\(",
+        "http://(a).",
+    ):  # a model that repeats itself
         assert page.evaluate(RENDER, [unit * 5000, 20000])
 
 
@@ -241,14 +264,16 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(server, visit):
     expect(page.locator("body")).not_to_have_css("background-color", light)
 
 
-def test_the_reference_shows_every_operation_and_its_fields(server, visit):
+def test_a_first_call_can_be_made_from_the_reference(server, visit):
     paths = server.http.get("/openapi.json").json()["paths"]
     page = visit(server, "/docs")
-    expect(page.locator("main > details > summary > code")).to_have_text([p for p in paths for _ in paths[p]])
-    for summary in page.locator("main > details > summary").all():
-        summary.click()
-    chat = page.locator("main > details", has=page.locator("summary", has_text="/v1/chat/completions"))
-    expect(chat.get_by_role("row").filter(has_text="top_logprobs").first).to_contain_text("at most 20")
+    expect(page.locator(".opblock")).to_have_count(sum(map(len, paths.values())))
+    chat = page.locator(".opblock", has=page.locator("[data-path='/v1/chat/completions']"))
+    chat.locator(".opblock-summary-control").click()
+    chat.get_by_role("button", name="Try it out").click()
+    chat.get_by_role("button", name="Execute").click()
+    expect(chat.locator(".live-responses-table")).to_contain_text('"Hi."')
+    expect(chat.locator(".curl-command")).to_contain_text('"messages"')
 
 
 def offer(page, kind, raw, name="shot.png"):
@@ -284,3 +309,165 @@ def test_images_are_pasted_dropped_and_picked(server, visit, monkeypatch):
     page.reload()
     expect(page.locator("article img")).to_have_count(2)
     assert start(server, page).request.images == job.request.images
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def answered(server, page, text, reply):
+    server.engine.say(f"</think>{reply}")
+    say(page, text)
+    expect(page.locator("article.assistant[aria-busy=false]").last).to_contain_text(reply)
+
+
+def test_each_reply_names_its_mode_and_diffusion_can_be_replayed(server, visit):
+    page = visit(server)
+    page.get_by_label("Mode").select_option("causal")
+    answered(server, page, "One", "First")
+    page.get_by_label("Mode").select_option("diffusion")
+    job = start(server, page)
+    a, b = (TOKENIZER.encode(letter)[0] for letter in "ab")
+    for block in ((None, None), (None, b), (a, b)):  # all within one frame
+        job.listener(BlockProgress(block))
+    job.listener(Tokens((a, b, STOP), None, TIMINGS, "stop"))
+    expect(page.get_by_text("pass 3 of 3")).to_be_visible()
+
+    page.reload()
+    expect(page.locator(".mode")).to_have_text(["causal", "diffusion"])
+    page.evaluate(WATCH_BLOCK)
+    button(page, "Replay").click()
+    page.wait_for_function("() => seen.length === 3")
+    assert page.evaluate("seen") == ["", "b", "ab"]
+    page.get_by_label("Pass").last.fill("1")
+    expect(page.locator(".block span")).to_have_text(["", "b"])
+
+
+def test_the_page_follows_the_server_and_a_failed_reply_is_retried(visit):
+    with scripted_server() as server:
+        page, port = visit(server), server.http.base_url.port
+        write(start(server, page), "Half")
+        expect(page.get_by_text("Half")).to_be_visible()
+    state = page.locator("#state")
+    expect(state).to_contain_text("cannot be reached")
+    with scripted_server(port=port, name="other") as server:
+        server.engine.info = replace(server.engine.info, modes=("auto", "mtp"), images=RULES)
+        expect(page.locator("#mode option")).to_have_text(["auto", "mtp"])
+        expect(page.locator("#model")).to_contain_text("other")
+        expect(button(page, "Add image")).to_be_visible()
+        expect(state).to_be_empty()
+        button(page, "Retry").click()
+        expect(page.locator("article.assistant")).to_contain_text(["Hi."])
+        expect(page.get_by_role("alert")).to_be_empty()
+
+
+def test_a_double_click_sends_once_and_a_stop_is_announced(server, visit):
+    server.engine.say("So far", finish=None)
+    page = visit(server)
+    page.get_by_label("Message").fill("Hello")
+    button(page, "Send").dblclick()
+    expect(page.get_by_text("So far")).to_be_visible()
+    [job] = server.engine.jobs
+    write(job, " so good")
+    expect(page.get_by_text("So far so good")).to_be_visible()
+    button(page, "Stop").click()
+    expect(page.get_by_role("status")).to_have_text("The reply was stopped.")
+
+
+def test_the_switches_and_a_cleared_chat_survive_a_reload(server, visit):
+    page = visit(server)
+    answered(server, page, "Hello", "Bees")
+    page.get_by_label("Think").uncheck()
+    button(page, "Settings").click()
+    page.get_by_label("Tint").uncheck()
+    button(page, "New chat").dblclick()
+    expect(page.get_by_text("Bees")).to_have_count(0)
+    page.reload()
+    expect(page.locator("#think:checked, #tint:checked")).to_have_count(0)
+    page.get_by_role("button", name="Undo").click()
+    assert "Bees" in prompt_of(start(server, page))
+
+
+def test_the_right_key_sends_the_waiting_message(visit):
+    with scripted_server(api_key="sesame") as server:
+        for name in ("Send", "Unlock"):
+            page = visit(server)
+            page.get_by_label("API key").fill("wrong")
+            say(page, "Hello")
+            expect(page.get_by_role("alert")).to_contain_text("That key is wrong")
+            page.get_by_label("API key").fill("sesame")
+            button(page, name).click()
+            expect(page.get_by_text("Hi.")).to_be_visible()
+        assert len(server.engine.jobs) == 2
+
+
+def test_a_full_context_offers_a_way_on(server, visit):
+    page = visit(server)
+    answered(server, page, "Oldest", "First")
+    answered(server, page, "Newer", "Second")
+    server.engine.refusal = too_long(5000, 4096)
+    say(page, "Newest")
+    expect(page.get_by_role("alert")).to_contain_text("filled the model's context")
+    server.engine.reset()
+    page.get_by_role("button", name="Forget the older half").click()
+    expect(page.get_by_text("Hi.")).to_be_visible()
+    prompt = prompt_of(server.engine.jobs[-1])
+    assert [word in prompt for word in ("Oldest", "Newer", "Newest")] == [False, True, True]
+
+
+def test_the_last_turn_is_regenerated_edited_and_copied(server, visit):
+    page = visit(server, permissions=["clipboard-read", "clipboard-write"])
+    answered(server, page, "Hello", "First")
+    server.engine.refusal = RequestError("No.")
+    button(page, "Regenerate").click()
+    expect(page.get_by_role("alert")).to_have_text("No.")
+    expect(page.get_by_text("First")).to_be_visible()
+    server.engine.reset()
+    button(page, "Regenerate").click()
+    expect(page.locator("article")).to_contain_text(["Hello", "Hi."])
+    server.engine.say("</think>**Third**")
+    button(page, "Edit message").click()
+    page.get_by_label("Edited text").fill("Goodbye")
+    button(page, "Ask again").click()
+    button(page, "Copy").click()
+    expect(button(page, "Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == "**Third**"
+    expect(page.locator("article")).to_have_count(2)
+    prompt = prompt_of(server.engine.jobs[-1])
+    assert [word in prompt for word in ("Hello", "First", "Hi.", "Goodbye")] == [False, False, False, True]
+
+
+def test_images_that_the_tab_cannot_keep_are_said_to_be_gone(server, visit, monkeypatch):
+    monkeypatch.setattr(server.engine, "info", replace(server.engine.info, images=RULES))
+    page = visit(server)
+    expect(button(page, "Add image")).to_be_visible()
+    page.evaluate("sessionStorage.setItem('other', 'x'.repeat(5 * 2 ** 20 - 5000))")
+    page.get_by_label("Message").fill("Look")
+    offer(page, "paste", saved(noise(64, 96)))
+    expect(page.locator("#attached img")).to_have_count(1)
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("The images did not fit")
+    expect(page.get_by_label("Message")).to_have_value("Look")
+
+
+def test_the_view_follows_a_fast_reply_unless_the_reader_scrolls_up(server, visit):
+    page = visit(server, viewport={"width": 320, "height": 500})
+    job = start(server, page)
+    for end in ("</think>A", "B", "C"):
+        write(job, "\n\nx" * 40 + f"\n\n{end}")
+    expect(page.get_by_text("C", exact=True)).to_be_in_viewport()
+    page.locator("main").evaluate("main => new Promise(done => { main.onscroll = done; main.scrollTop = 0 })")
+    write(job, "\n\nx" * 40 + "\n\nD")
+    expect(page.get_by_text("D", exact=True)).to_be_attached()
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert page.locator("main").evaluate("main => main.scrollTop") == 0
+
+
+def test_nothing_overflows_a_narrow_screen(server, visit):
+    for path, last in (("/", "#mode option"), ("/docs", ".opblock")):
+        page = visit(server, path)
+        expect(page.locator(last).first).to_be_attached()
+        for width in (320, 390):
+            page.set_viewport_size({"width": width, "height": 640})
+            widths = page.locator("html, body > header").evaluate_all("all => all.map(n => n.scrollWidth)")
+            assert widths == [width, width]

@@ -53,15 +53,15 @@ async function ask(text, images, replaced) {
   setRunning(null);
   byId("announce").textContent = reply.announcement;
 
-  let again = () => ask(text, images, turn);
+  let [last, again] = [turn, () => ask(text, images, turn)];
   if (reply.empty && reply.interrupted && conversation.remove(turn)) {
     // Nothing was answered, so all goes back as it was, with the message ready to be sent again.
     if (replaced) conversation.add(replaced);
     if (text !== replaced?.text) write([text, message.value].filter(Boolean).join("\n"));
     if (!replaced) attached.show([...images, ...attached.images]);
-    again = replaced ? () => ask(text, images, replaced) : send;
+    [last, again] = [replaced, replaced ? () => ask(text, images, replaced) : send];
   }
-  if (fault?.code === "context_length_exceeded" || reply.fills(connection.context)) offerRoom(again, turn);
+  if (fault?.code === "context_length_exceeded" || reply.fills(connection.context)) offerRoom(again, last);
   else if (fault) connection.explain(fault);
 }
 
