@@ -361,6 +361,15 @@ def test_the_page_follows_the_server_and_a_failed_reply_is_retried(visit):
         expect(page.get_by_role("alert")).to_be_empty()
 
 
+def test_the_page_says_when_the_model_loads_and_sleeps(server, visit):
+    page, health = visit(server), server.http.get("/health").json()
+    page.route("**/health", lambda route: route.fulfill(json=health))
+    for state, words in (("loading", "is loading"), ("asleep", "is asleep")):
+        health["state"] = state
+        expect(page.locator("#state")).to_contain_text(words)
+    answered(server, page, "Wake up", "Awake")
+
+
 def test_a_double_click_sends_once_and_a_stop_is_announced(server, visit):
     server.engine.say("So far", finish=None)
     page = visit(server)

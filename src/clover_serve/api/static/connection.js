@@ -66,7 +66,7 @@ export class Connection {
   async #poll() {
     const health = await server.health().catch(() => ({ status: "gone" }));
     const back = this.#state === "gone" && health.status !== "gone";
-    this.#show(health.status);
+    this.#show(health.state ?? health.status);
     if (health.modes) this.#describe(health);
     if (back) await this.#checkKey();
     setTimeout(() => this.#poll(), POLL_MS);
