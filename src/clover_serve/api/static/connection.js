@@ -22,6 +22,7 @@ export class Connection {
   context = Infinity;
   #state = "gone";
   #described = "";
+  #firstPoll;
   #notify;
   #onModel;
 
@@ -30,11 +31,12 @@ export class Connection {
     Object.assign(this, { key, mode });
     [this.#notify, this.#onModel] = [notify, onModel];
     byId("mode").addEventListener("change", ({ target }) => (this.mode = target.value));
-    this.#poll();
+    this.#firstPoll = this.#poll();
   }
 
   /** Whether a message may go: no key is being asked for, or the one in the box is right. */
   async unlock() {
+    await this.#firstPoll; // which brings the modes
     if (byId("unlock").hidden) return true;
     const typed = byId("key").value.trim();
     if (/[^ -~]/.test(typed)) return void this.#notify("An API key has only ASCII letters, digits and punctuation.");
