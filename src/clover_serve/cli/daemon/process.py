@@ -79,24 +79,26 @@ class NewServer:
 
 def stop_server(record: ServerRecord) -> None:
     """Returns once its process has ended."""
-    try:
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(record.pid)  # from here on, psutil notices if the id is used again
-            # A server in a container may share this folder, and its id means another process here.
-            if os.path.realpath(record.path) not in (file.path for file in process.open_files()):
-                raise psutil.AccessDenied
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+        process = psutil.Process(record.pid)  # from here on, psutil notices if the id is used again
+        # A server in a container may share this folder, and its id means another process here.
+        if os.path.realpath(record.path) in (file.path for file in process.open_files()):
             process.terminate()
-            deadline = time.monotonic() + STOP_SECONDS
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                if time.monotonic() > deadline:
-                    process.kill()
-                time.sleep(POLL_SECONDS)
-    except psutil.AccessDenied:
-        pass
-    if record in running_servers():
+            if not _ends(record, STOP_SECONDS):
+                process.kill()
+    if not _ends(record, 5):
         raise CloverError(
-            f"The server at {record.url} is another user's or a container's; stop it from there."
+            f"The server at {record.url} cannot be stopped from here: it may be another user's, or in a container."
         )
+
+
+def _ends(record: ServerRecord, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while record in running_servers():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
 
 
 @contextmanager
