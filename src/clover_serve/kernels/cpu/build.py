@@ -25,6 +25,11 @@ AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS = {"avx512-vnni": (*AVX512, "avx512vnni"), "avx512": AVX512, "avx2": AVX2, "portable": ()}
 """The processor features that each build needs, fastest first."""
 
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+STOP_WITH_STDIN = ("/bin/sh", "-c", 'exec 3<&0; (read line <&3; kill 0) >/dev/null 2>&1 & exec "$@"', "sh")
+"""Runs a command, and stops its process group when its input closes: at the latest, when this process ends."""
+
 
 def usable_instruction_sets() -> list[str]:
     """The builds that this processor can run, fastest first."""
@@ -40,20 +45,31 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
     name = f"cpu-{instruction_set}-{fingerprint(command)}.so"
     cached = clover_home() / "kernels" / name
     with suppress(OSError):
-        return ctypes.CDLL(str(cached))
+        if is_intact(cached.read_bytes()):
+            return ctypes.CDLL(str(cached))
     try:
         with tempfile.TemporaryDirectory(prefix="clover-serve-") as folder:
             built = Path(folder) / name
             run_compiler([*command, "-o", str(built), *map(str, sorted(SOURCES.glob("*.c"))), "-lm"])
             with suppress(OSError):
                 with atomic_write(cached, mode=0o777) as file:
-                    file.write(built.read_bytes())
+                    file.write(with_checksum(built.read_bytes()))
                 return ctypes.CDLL(str(cached))
             return ctypes.CDLL(str(built))
     except OSError as error:
         raise BackendUnavailableError(
             f"the compiled kernels cannot be stored or loaded ({error}); set CLOVER_HOME to a writable folder."
         ) from error
+
+
+def with_checksum(library: bytes) -> bytes:
+    """The loader ignores what follows a library's last section."""
+    return library + hashlib.sha256(library).digest()
+
+
+def is_intact(stored: bytes) -> bool:
+    """Loading a library that was cut or altered can end the process, so it is checked first."""
+    return stored == with_checksum(stored[:-CHECKSUM_BYTES])
 
 
 def find_compiler() -> list[str]:
@@ -79,8 +95,18 @@ def fingerprint(command: list[str]) -> str:
 
 
 def run_compiler(command: list[str]) -> str:
+    """What it printed. Neither it nor its children outlive the call, even if this process is killed."""
+    watched, held = os.pipe()
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        result = subprocess.run(
+            [*STOP_WITH_STDIN, *command],
+            stdin=watched,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+            check=False,
+        )
     except OSError as error:
         reason = str(error)
     else:
@@ -88,4 +114,7 @@ def run_compiler(command: list[str]) -> str:
             return result.stdout
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
         reason = next((line for line in lines if "error" in line), lines[0])
+    finally:
+        os.close(watched)
+        os.close(held)
     raise BackendUnavailableError(f"{command[0]} failed ({reason}); set CC to a working gcc or clang.")
