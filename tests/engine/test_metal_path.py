@@ -32,7 +32,7 @@ def on_metal(model, **options):
     modes = load_modes(model, metal.backend(kernel_factory()), **options)
     kernels = modes.target.kernels
     kernels.pipelined = True
-    assert set(reference.__all__) - kernels.tuned.keys() == {"linear"}
+    assert set(reference.__all__) - kernels.tuned.keys() == {"linear", "precise_linear"}
     for name, tuned in kernels.tuned.items():
         kernels.tuned[name] = lambda *args, name=name, tuned=tuned: served(name, tuned(*args))
     return modes

@@ -44,6 +44,11 @@ def strided_product() -> tuple:
     return x[::-2], weights.take(slice(1, None, 2))
 
 
+def float32_stream() -> tuple:
+    x, update, *norm = cases_dense.add_norm(F32, 35, 37)
+    return x, update.astype(BF16), *norm
+
+
 CASES = [
     # 11 groups, because scales are read 8 at a time.
     *(
@@ -67,6 +72,11 @@ CASES = [
     case("nvfp4", "embed", cases_dense.embed, "bf16-nvfp4", 3, 96),
     case("one-weight", "linear", product, F32, 1, 1, 1, 0),
     case("strided", "linear", strided_product),
+    *(
+        case(f"{name}-{bits}bit", "precise_linear", product, DTYPES[name], 50, 53, 192, bits, 64)
+        for name, bits in (("bf16", 8), ("f16", 4), ("bf16", 0), ("f32", 8))
+    ),
+    Case("cpu-float32-stream", "add_norm", float32_stream, ("cpu",), BF16),
     case("odd", "gated_linear", product, BF16, 5, 2 * 21, 192, 4, 64),
     case("odd-dense", "gated_linear", product, F32, 99, 2 * 3, 7, 0),
     case("odd-dense", "experts", cases_moe.experts, "f32-dense", 3, 45, 19),

@@ -1,9 +1,12 @@
 """What is particular to the `cpu` back end: its builds, its cache, its threads and its exactness."""
 
+import ctypes
 import functools
 import gc
 import os
+import select
 import shlex
+import signal
 import subprocess
 import sys
 import weakref
@@ -13,10 +16,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from clover_serve.kernels import cpu
+from clover_serve.kernels import cpu, reference
 from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.kernels.check import disagreement
 from clover_serve.kernels.cpu import build
+from clover_serve.kernels.cpu.arrays import address
 from clover_serve.kernels.operands import Matrix
 from clover_serve.util.errors import CloverError
 from tests.kernels import cases_attention, cases_cpu, cases_moe, cases_recurrence
@@ -27,10 +31,10 @@ BF16, F16, F32 = mx.bfloat16, mx.float16, mx.float32
 
 
 @functools.cache
-def operations(instruction_set: str | None = None):
+def backend(instruction_set: str | None = None):
     if instruction_set not in (None, *build.usable_instruction_sets()):
         pytest.skip(f"this processor cannot run {instruction_set}")
-    return cpu.backend(instruction_set).operations
+    return cpu.backend(instruction_set)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +47,7 @@ def compiler():
 
 @pytest.fixture
 def ops():
-    return operations()
+    return backend().operations
 
 
 def identical(a: mx.array, b: mx.array) -> bool:
@@ -52,8 +56,12 @@ def identical(a: mx.array, b: mx.array) -> bool:
 
 @pytest.mark.parametrize("instruction_set", build.INSTRUCTION_SETS)
 def test_every_build_serves_every_operation_correctly(instruction_set):
-    kernels = operations(instruction_set)
+    kernels = backend(instruction_set).operations
     one_of_each = {case.operation: name for name, case in reversed(CASES.items())}
+    del (
+        one_of_each["split_batch"],
+        one_of_each["attend_batch"],
+    )  # they save launches, which a CPU does not have
     assert set(one_of_each) == set(kernels)
     for name in [*one_of_each.values(), *(f"{case.operation}-{case.id}" for case in cases_cpu.CASES)]:
         case, args = CASES[name], arguments(name)
@@ -75,14 +83,71 @@ def test_16_bit_floats_are_converted_as_mlx_converts_them(ops, dtype):
         )
 
 
-def test_rounded_activations_cost_no_more_than_8_bit_blocks_of_32(ops):
+def test_rounded_activations_cost_less_than_plain_8_bit_blocks_of_32(ops):
     x = (normal(1, 16, 512) * mx.exp(normal(2, 16, 512))).astype(F16)
     weights = matrix(3, 256, 512, dtype=F16)
     dense, blocks = np.array(weights.dense(F32)).T, np.array(x, np.float32).reshape(-1, 32)
     step = np.abs(blocks).max(axis=1, keepdims=True) / 127
     exact, rounded = (b.reshape(16, -1) @ dense for b in (blocks, np.round(blocks / step) * step))
     error = np.linalg.norm(np.array(ops["linear"](x, weights), np.float32) - exact)
-    assert error < 1.01 * np.linalg.norm(rounded - exact)
+    assert error < 0.97 * np.linalg.norm(rounded - exact)
+    precise = np.linalg.norm(np.array(ops["precise_linear"](x, weights)) - exact)
+    assert precise < error / 100
+
+
+# The type, bits and group size. At a width of 384, reads of four words pass the end of a row of scales.
+INTERLEAVED = [(BF16, 4, 64), (F16, 4, 64), (BF16, 8, 64), (BF16, 3, 32), (F32, 6, 128), (mx.uint8, 4, 16)]
+
+
+def twins(back_end, dtype, bits, group_size, *shape):
+    plain, interleaved = (matrix(5, *shape, dtype=dtype, bits=bits, group_size=group_size) for _ in range(2))
+    back_end.interleave([interleaved])
+    assert interleaved.panel_rows and not identical(plain.weight, interleaved.weight)
+    return plain, interleaved
+
+
+@pytest.mark.parametrize("instruction_set", build.INSTRUCTION_SETS)
+def test_interleaving_changes_no_bit_of_a_product(instruction_set):
+    back_end = backend(instruction_set)
+    ops = back_end.operations
+    for format_ in INTERLEAVED:
+        dense = twins(back_end, *format_, 96, 384)
+        banks = list(
+            zip(twins(back_end, *format_, 3, 256, 384), twins(back_end, *format_, 3, 384, 128), strict=True)
+        )
+        for dtype, rows in [*((BF16, rows) for rows in (*range(1, 10), 100)), (F32, 3)]:
+            x = normal(rows, rows, 384, dtype=dtype)
+            routes = mx.arange(2 * rows).reshape(rows, 2) % 3, normal(7, rows, 2)
+            assert identical(*(ops["experts"](x, *routes, *pair) for pair in banks)), (format_, rows)
+            for name in ("linear", "gated_linear", "precise_linear"):
+                assert identical(*(ops[name](x, weights) for weights in dense)), (name, format_, rows)
+
+
+@pytest.mark.parametrize("format_", INTERLEAVED)
+def test_stock_mlx_still_reads_an_interleaved_matrix(format_):
+    dense, gate_up, down = (
+        twins(backend(), *format_, *shape) for shape in ((64, 384), (5, 256, 128), (5, 128, 128))
+    )
+    for read in (
+        lambda weights: weights.dense(F32),
+        lambda weights: weights.take(mx.array([63, 0, 17])).dense(F32),
+        lambda weights: weights.take(slice(3, 40)).dense(F32),
+        lambda weights: reference.linear(normal(1, 2, 384), weights),
+    ):
+        assert identical(*map(read, dense))
+    routed = normal(1, 2, 128), mx.array([[4, 1], [1, 3]]), normal(2, 2, 2)
+    assert identical(*(reference.experts(*routed, *pair) for pair in zip(gate_up, down, strict=True)))
+
+
+def test_a_matrix_that_is_ragged_or_shares_an_array_is_not_interleaved():
+    ragged, odd_scales, shared = (
+        matrix(1, *shape, dtype=BF16) for shape in ((36, 128), (32, 192), (32, 128))
+    )
+    matrices = [ragged, odd_scales, shared, shared.with_arrays([shared.weight + 1, *shared.arrays[1:]])]
+    mx.eval(before := [weights.dense(F32) for weights in matrices])
+    backend().interleave(matrices)
+    for weights, values in zip(matrices, before, strict=True):
+        assert not weights.panel_rows and identical(weights.dense(F32), values)
 
 
 # A drafted reply equals a plain one only if these hold to the last bit.
@@ -180,6 +245,25 @@ def test_a_result_is_not_overwritten_by_the_next_call(ops):
     assert first.any() and identical(first, -second)
 
 
+def test_a_dropped_memory_is_reused_unless_something_still_reads_it(ops):
+    projected, state, kept, weights = cases_recurrence.causal((1, 12, 2, 10), F32, 3, 2)
+
+    def memory(sign):
+        return ops["delta_chunk"](sign * projected, state, kept, weights)[1].memory
+
+    first = memory(1)
+    values, place = np.array(first), ctypes.addressof(address(first))
+    del first
+    other = mx.array(np.ones_like(values))  # it would take the buffer, had MLX been given it back
+    second = memory(1)
+    assert ctypes.addressof(address(second)) == place != ctypes.addressof(address(other))
+    view, lazy = second[1], second + 0
+    mx.eval(view)
+    del second
+    assert not np.array_equal(memory(-1), values)
+    assert np.array_equal(view, values[1]) and np.array_equal(lazy, values)
+
+
 def test_weights_and_caches_are_let_go(ops):
     calls = {
         "linear": cases_cpu.product(BF16, 1, 4096, 1024, 4, 64),
@@ -232,13 +316,28 @@ def test_simultaneous_first_builds_leave_one_whole_file(source):
 
 def test_a_damaged_build_is_replaced(source, monkeypatch):
     build.load_library("portable")
-    (name,) = (file.name for file in cached(source))
-    damaged = source.parent / "other" / "kernels" / name
-    damaged.parent.mkdir(parents=True)
-    damaged.write_bytes(b"")
-    monkeypatch.setenv("CLOVER_HOME", str(source.parent / "other"))
-    assert build.load_library("portable").answer() == 1
-    assert damaged.stat().st_size > 0
+    (file,) = cached(source)
+    whole = file.read_bytes()
+    damage = {"empty": b"", "cut": whole[:4096], "zeroed": whole[:4096] + bytes(4096) + whole[8192:]}
+    for home, contents in damage.items():  # new paths, as the loader remembers those that it has opened
+        damaged = source.parent / home / "kernels" / file.name
+        damaged.parent.mkdir(parents=True)
+        damaged.write_bytes(contents)
+        monkeypatch.setenv("CLOVER_HOME", str(source.parent / home))
+        assert build.load_library("portable").answer() == 1
+        assert damaged.stat().st_size == len(whole) and damaged.read_bytes() != contents
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_no_compiler_outlives_a_stopped_build(tmp_path, stop):
+    """The compiler's child holds a pipe open, which ends only when that child does."""
+    os.mkfifo(alive := tmp_path / "alive")
+    compiler = ["sh", "-c", f"(echo; exec sleep 60) > {shlex.quote(str(alive))} & wait"]
+    program = f"from clover_serve.kernels.cpu import build; build.run_compiler({compiler})"
+    with subprocess.Popen([sys.executable, "-c", program]) as process, alive.open("rb", buffering=0) as pipe:
+        pipe.read(1)
+        process.send_signal(stop)
+        assert select.select([pipe], [], [], 30)[0] and pipe.read() == b""
 
 
 def test_an_unwritable_home_does_not_stop_the_build(source, monkeypatch):

@@ -1,9 +1,11 @@
 """A back end: tuned kernels for some or all of the operations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import mlx.core as mx
+
+from .operands import Matrix
 
 Operation = Callable[..., object]
 """Takes the positional arguments of its twin in `reference`. Returns None for a case that it does not serve."""
@@ -19,6 +21,8 @@ class Backend:
     lazy: bool = True
     # operation -> name -> another kernel for it, which serves wherever the autotuner finds it the fastest
     variants: Mapping[str, Mapping[str, Operation]] = field(default_factory=dict)
+    # Rewrites matrices in place, into the layout that the products read fastest.
+    interleave: Callable[[Iterable[Matrix]], None] | None = None
 
 
 def on_gpu() -> bool:

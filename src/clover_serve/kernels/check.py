@@ -201,11 +201,11 @@ def comparable(name: str, args: tuple[Any, ...], result: Any) -> tuple[Any, Any]
     """A tuned result, or a sample of it, and what `reference` gives for the same."""
     plain: Callable[..., Any] = getattr(reference, name)
     on_cpu = not on_gpu()
-    if on_cpu and name in ("linear", "gated_linear"):
+    if on_cpu and name in ("linear", "gated_linear", "precise_linear"):
         x, matrix = args
         width = result.shape[1]
         columns = mx.arange(width - 1, -1, -max(width // SAMPLED_COLUMNS, 1))
-        rows = columns if name == "linear" else mx.concatenate([columns, columns + width])
+        rows = mx.concatenate([columns, columns + width]) if name == "gated_linear" else columns
         return result[:, columns], plain(x, matrix.take(rows))
     if on_cpu and name == "experts":
         x, ids, weights, *banks = args

@@ -33,6 +33,7 @@ class Kernels:
         self.embed = self._bind(reference.embed)
         self.linear = self._bind(reference.linear)
         self.gated_linear = self._bind(reference.gated_linear)
+        self.precise_linear = self._bind(reference.precise_linear)
         self.add_norm = self._bind(reference.add_norm)
         self.delta_step = self._bind(reference.delta_step)
         self.delta_batch = self._bind(reference.delta_batch)
@@ -53,6 +54,11 @@ class Kernels:
         self.penalize = self._bind(reference.penalize)
         self.draw = self._bind(reference.draw)
         self.shortlist = self._bind(reference.shortlist)
+
+    @property
+    def precise(self) -> bool:
+        """Whether the target's residual stream and routers are float32. That makes up for rounding in the products."""
+        return "precise_linear" in self.backend.operations
 
     def disable(self, name: str, reason: str) -> None:
         """From now on, run the operation on `reference`."""

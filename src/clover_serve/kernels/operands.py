@@ -1,6 +1,6 @@
 """The records that operations take. Weights other than matrices and codebooks are float32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -18,7 +18,7 @@ Offsets = tuple[int, ...]
 """The row at which each stream of a batched operation starts, and then the number of rows."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Matrix:
     """A weight matrix [out, in], or a bank of them [experts, out, in], in one of three forms.
 
@@ -28,6 +28,9 @@ class Matrix:
       in groups of 16, and MXFP4 in groups of 32. NVFP4's second scale belongs to a whole matrix; kept for
       each row, it survives the joining and picking of rows. MXFP8 is held as MXFP4 is, with codes of
       8 bits; only stock MLX multiplies it.
+
+    The `cpu` back end may *interleave* a quantized matrix in place. Its arrays keep their shapes, but each *panel*
+    of neighbouring rows then holds all its rows' first 32-bit words, then all their second words, and so on.
     """
 
     weight: mx.array  # floats, or codes packed into uint32 from the low bits up
@@ -36,6 +39,7 @@ class Matrix:
     bits: int = 0
     group_size: int = 0
     row_scales: mx.array | None = None  # [..., out, 1] float32; FP4 always has them, and nothing else does
+    panel_rows: int = 0  # if it is interleaved
 
     @property
     def mode(self) -> str:
@@ -59,7 +63,7 @@ class Matrix:
         ]
 
     def with_arrays(self, arrays: list[mx.array]) -> "Matrix":
-        """A matrix of the same format, made of other arrays."""
+        """A matrix of the same format, made of other arrays, which are not interleaved."""
         if not self.bits:
             return Matrix(arrays[0])
         weight, scales, last = arrays
@@ -68,9 +72,33 @@ class Matrix:
         return Matrix(weight, scales, None, self.bits, self.group_size, last)
 
     def take(self, rows: slice | mx.array) -> "Matrix":
-        return self.with_arrays([array[rows] for array in self.arrays])
+        """Some rows, or some experts of a bank."""
+        if not self.panel_rows or self.weight.ndim == 3:
+            return replace(
+                self.with_arrays([array[rows] for array in self.arrays]), panel_rows=self.panel_rows
+            )
+        panels, lanes = mx.divmod(mx.arange(self.out_features)[rows], self.panel_rows)
+        return self.with_arrays(
+            [self._panels(array)[panels, :, lanes].view(array.dtype) for array in self.arrays]
+        )
+
+    def row_major(self) -> "Matrix":
+        """As MLX's own operations take it. Of an interleaved matrix, that is a copy."""
+        if not self.panel_rows:
+            return self
+        words = (self._panels(array).swapaxes(1, 2).reshape(*array.shape[:-1], -1) for array in self.arrays)
+        return self.with_arrays(
+            [own.view(array.dtype) for own, array in zip(words, self.arrays, strict=True)]
+        )
+
+    def _panels(self, array: mx.array) -> mx.array:
+        """One of an interleaved matrix's arrays, as uint32 [panels, words, rows]."""
+        words = array.view(mx.uint32)
+        return words.reshape(-1, words.shape[-1], self.panel_rows)
 
     def dense(self, dtype: mx.Dtype) -> mx.array:
+        if self.panel_rows:
+            return self.row_major().dense(dtype)
         if self.scales is not None and self.row_scales is not None:
             values = mx.dequantize(self.weight, self.scales, mode=self.mode, dtype=mx.float32)
             return (values * self.row_scales).astype(dtype)

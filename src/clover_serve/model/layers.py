@@ -22,8 +22,9 @@ from .segment import join_rows
 from .state import int32
 
 
-def project(kernels: Kernels, x: mx.array, projection: Projection) -> mx.array:
-    products = [kernels.linear(x, matrix) for matrix in projection]
+def project(kernels: Kernels, x: mx.array, projection: Projection, precise: bool = False) -> mx.array:
+    linear = kernels.precise_linear if precise else kernels.linear
+    products = [linear(x, matrix) for matrix in projection]
     return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
 
 
@@ -104,7 +105,7 @@ class Moe:
 
     def __call__(self, kernels: Kernels, x: mx.array, batch: ForwardBatch | None = None) -> mx.array:
         """Without a batch, the rows are causal and all live."""
-        ids, weights = self.route(kernels, project(kernels, x, self.router), batch)
+        ids, weights = self.route(kernels, project(kernels, x, self.router, kernels.precise), batch)
         if self.apart is None:
             return self.weighted_sum(kernels, x, ids, weights, batch)
         routed = self.weighted_sum(kernels, x, ids[:, :-1], weights[:, :-1], batch)

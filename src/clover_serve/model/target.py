@@ -92,11 +92,12 @@ class Target:
 
     def forward(self, batch: ForwardBatch) -> Forward:
         kernels, segments = self.kernels, batch.segments
-        x = kernels.embed(join_rows([s.tokens for s in segments]), self.embedding, self.dtype)
+        stream_type = mx.float32 if kernels.precise else self.dtype
+        x = kernels.embed(join_rows([s.tokens for s in segments]), self.embedding, stream_type)
         if any(s.embeddings for s in segments):
             x = batch.map(lambda own, s: s.embeddings.merged_into(own) if s.embeddings else own, x)
         x, h = kernels.add_norm(x, None, self.layers[0].input_norm, self.config.eps)
-        budget, outputs = segments[0].budget, {}
+        h, budget, outputs = h.astype(self.dtype), segments[0].budget, {}
         for index, layer in enumerate(self.layers):
             projected = project(kernels, h, layer.mixer.in_proj)
             if budget:
@@ -106,7 +107,7 @@ class Target:
             else:
                 x, h = self.finish_layer(index, x, layer.mixer(kernels, projected, batch), batch)
             if index in self.aux_layers:
-                outputs[index] = x
+                outputs[index] = x.astype(self.dtype)
             if budget:
                 states = [list(layers) for s in segments for layers in (s.recurrent, *s.at_cuts)]
                 budget.charge(self.layer_scratch(projected), (x, h, states))

@@ -47,9 +47,9 @@ def read_on_demand(checkpoint: Checkpoint, slots: int) -> None:
     """In place of `checkpoint.read`. Each layer gets that many slots."""
     target, tensors = checkpoint.target, checkpoint.unread["model"]
     moes, files = mixtures(target), ExpertFiles(tensors.folder)
-    banks = [array for moe in moes.values() for array in moe.gate_up.arrays + moe.down.arrays]
-    tensors.leave_unread(is_routed, banks)
-    checkpoint.read()
+    banks = [bank for moe in moes.values() for bank in (moe.gate_up, moe.down)]
+    tensors.leave_unread(is_routed, [array for bank in banks for array in bank.arrays])
+    checkpoint.read(on_disk=banks)
 
     cache = ExpertCache(len(moes))
     wholes: dict[object, Matrix] = {}  # layers may differ in format

@@ -1,11 +1,13 @@
 """A model and its drafters, validated and sized before any weight is read."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from clover_serve.core import EngineOptions
 from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import Matrix
 from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.common import KVCacheGroup
 from clover_serve.model.draft.dflash import DFlash
@@ -21,9 +23,11 @@ from .index import warn_of_adapters
 from .mtp import MODEL_TYPE, Stored, build_mtp, find_head, head_tensors, norms_hold_their_one
 from .special_tokens import generation_settings
 from .target import build_target, target_tensors
-from .tensors import Tensors, arrays_in
+from .tensors import Tensors, arrays_in, instances_in
 
 log = logging.getLogger(__name__)
+
+PRODUCTS = {"linear", "gated_linear", "precise_linear", "experts"}
 
 
 @dataclass
@@ -96,6 +100,18 @@ class Checkpoint:
         """The caches that a sequence may keep for its drafter."""
         return [*(self.dflash.groups if self.dflash else []), *([self.mtp.group] if self.mtp else [])]
 
-    def read(self) -> None:
+    def read(self, on_disk: Sequence[Matrix] = ()) -> None:
+        """`on_disk` are the matrices that were left unread, and are not to be touched."""
         for part in list(self.unread):
             self.unread.pop(part).read(f"Loading the {part}")
+        self._interleave(spared=[self.target.embedding, *on_disk])
+
+    def _interleave(self, spared: list[Matrix]) -> None:
+        """Give the matrices the back end's own layout, unless stock MLX is to multiply them.
+
+        It comes last, as a drafter's trimmed head is read from the target's.
+        """
+        kernels = self.target.kernels
+        if kernels.backend.interleave and not PRODUCTS & kernels.disabled.keys():
+            matrices = instances_in((self.target, self.dflash, self.mtp), Matrix)
+            kernels.backend.interleave(matrix for matrix in matrices if matrix not in spared)

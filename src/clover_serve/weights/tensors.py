@@ -21,6 +21,7 @@ SECOND_SCALES = {"weight_scale_2": 1, "global_scale": 6 * 448}
 """The names of NVFP4's second scale, ModelOpt's and mlx-lm's, and what each stores for a multiplier of 1."""
 
 Built = TypeVar("Built")
+Found = TypeVar("Found")
 
 
 @dataclass
@@ -149,11 +150,16 @@ class Tensors:
 
 
 def arrays_in(value: object) -> Iterator[mx.array]:
-    if isinstance(value, mx.array):
+    return instances_in(value, mx.array)
+
+
+def instances_in(value: object, kind: type[Found]) -> Iterator[Found]:
+    """All of that kind in nested dataclasses, lists and tuples."""
+    if isinstance(value, kind):
         yield value
     elif is_dataclass(value):
         for field in fields(value):
-            yield from arrays_in(getattr(value, field.name))
+            yield from instances_in(getattr(value, field.name), kind)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from arrays_in(item)
+            yield from instances_in(item, kind)

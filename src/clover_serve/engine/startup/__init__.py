@@ -65,7 +65,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tupl
         announce_expert_cache(plan, options)
     advise(plan, target.config.context, threshold, tower)
     device.limit_memory(plan.total)
-    mx.set_cache_limit(plan.scratch // (1 if on_gpu() else 8))
+    mx.set_cache_limit(plan.scratch)  # each layer is read into the buffers that the last one left
     with phase("Read the weights"):
         if plan.experts:
             read_on_demand(checkpoint, plan.experts.slots)
@@ -73,6 +73,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tupl
             checkpoint.read()
         if options.wire_memory:
             device.wire_weights()
+    mx.set_cache_limit(plan.scratch // (1 if on_gpu() else 8))
     return modes, plan
 
 

@@ -8,10 +8,11 @@ does not depend on how many rows share the call, nor on the number of threads.
 
 import ctypes
 import os
+from functools import partial
 
 from clover_serve.kernels.backend import Backend, Operation
 from clover_serve.util.errors import CloverError
-from . import attention, dense, recurrence, selection
+from . import attention, dense, layout, recurrence, selection
 from .arrays import NotServedError
 from .build import load_library, usable_instruction_sets
 
@@ -19,11 +20,13 @@ KERNELS: tuple[Operation, ...] = (
     dense.embed,
     dense.linear,
     dense.gated_linear,
+    dense.precise_linear,
     dense.experts,
     dense.add_norm,
     dense.conv_in,
     dense.conv_out_norm,
     recurrence.delta_step,
+    recurrence.delta_batch,
     recurrence.delta_chunk,
     recurrence.delta_preview,
     attention.split_heads,
@@ -46,7 +49,8 @@ def backend(instruction_set: str | None = None) -> Backend:
     threads = thread_count()
     library = load_library(instruction_set or usable_instruction_sets()[0])
     library.start_threads(threads)
-    return Backend("cpu", {kernel.__name__: bind(kernel, library) for kernel in KERNELS}, lazy=False)
+    operations = {kernel.__name__: bind(kernel, library) for kernel in KERNELS}
+    return Backend("cpu", operations, lazy=False, interleave=partial(layout.interleave, library))
 
 
 def thread_count() -> int:

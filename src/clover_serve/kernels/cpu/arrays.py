@@ -18,7 +18,7 @@ MAX_WIDTH = 1 << 15
 Address = ctypes.Array[ctypes.c_char]
 from_buffer: Callable[[Any], Address] = (ctypes.c_char * 0).from_buffer
 
-SMALL_ARRAY = 100_000
+SMALL_ARRAY = 1 << 18
 
 ZERO_PAGES = np.zeros(3 << 18, dtype=np.float32)
 """Enough for a recurrent memory. It is never written, so the system backs all of it with one cached page."""
@@ -71,7 +71,15 @@ def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
 
 @functools.lru_cache(maxsize=256)
 def template(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    array = mx.zeros(shape, dtype)
+    """Zeros to copy. All of one type are views of the same memory."""
+    array = small_zeros(dtype)[: math.prod(shape)].reshape(shape)
+    mx.eval(array)
+    return array
+
+
+@functools.cache
+def small_zeros(dtype: mx.Dtype) -> mx.array:
+    array = mx.zeros(SMALL_ARRAY, dtype)
     mx.eval(array)
     return array
 

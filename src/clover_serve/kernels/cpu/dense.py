@@ -12,6 +12,7 @@ from .structs import matrix_struct
 def embed(library: CDLL, ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx.array:
     struct, rows = matrix_struct(table), ids.size
     require(rows and table.weight.ndim == 2 and struct.inputs <= MAX_WIDTH and dtype in FLOAT_TYPES)
+    require(not table.panel_rows)
     out = zeros((rows, struct.inputs), dtype)
     finish(library.embed(address(out), FLOAT_TYPES[dtype], checked(ids, mx.int32, rows), rows, byref(struct)))
     return out
@@ -28,6 +29,15 @@ def linear(library: CDLL, x: mx.array, matrix: Matrix, gated: bool = False) -> m
 
 def gated_linear(library: CDLL, x: mx.array, gate_up: Matrix) -> mx.array:
     return linear(library, x, gate_up, gated=True)
+
+
+def precise_linear(library: CDLL, x: mx.array, matrix: Matrix) -> mx.array:
+    struct, kind = matrix_struct(matrix), float_type(x, 2)
+    rows, width = x.shape
+    require(width == struct.inputs and matrix.weight.ndim == 2)
+    out = zeros((rows, struct.outputs), mx.float32)
+    finish(library.precise_linear(address(out), address(x), kind, rows, byref(struct)))
+    return out
 
 
 def experts(
@@ -55,11 +65,13 @@ def add_norm(
     library: CDLL, x: mx.array, update: mx.array | None, weight: mx.array, eps: float
 ) -> tuple[mx.array, mx.array]:
     kind, rows, width = row_shape(x)
-    dtype = x.dtype
-    added = None if update is None else checked(update, dtype, rows, width)
-    total, normed = x if update is None else zeros((rows, width), dtype), zeros((rows, width), dtype)
+    like = x if update is None else update
+    added = None if update is None else checked(update, update.dtype, rows, width)
+    require(x.dtype in (like.dtype, mx.float32))
+    total, normed = x if update is None else zeros((rows, width), x.dtype), zeros((rows, width), like.dtype)
     norm = (checked(weight, mx.float32, width), c_float(eps))
-    library.add_norm(address(total), address(normed), address(x), added, kind, rows, width, *norm)
+    inputs = (address(x), kind, added, float_type(like, 2), rows, width)
+    library.add_norm(address(total), address(normed), *inputs, *norm)
     return total, normed
 
 

@@ -12,6 +12,7 @@ from clover_serve.kernels.operands import DeltaWeights, HeadWeights, Matrix, Pre
 from .arrays import MAX_WIDTH, Address, checked, float_type, require
 
 Operand = TypeVar("Operand")
+Struct = TypeVar("Struct")
 
 MAX_HEAD_DIM = 512
 MAX_MEMORY_DIM = 256
@@ -33,7 +34,7 @@ def layout(pointers: str, integers: str, floats: str = "") -> list[tuple[str, ty
 class MatrixStruct(CStruct):
     """`Matrix` in panel.h."""
 
-    _fields_ = layout("weight scales biases row_scales", "experts outputs inputs bits group type")
+    _fields_ = layout("weight scales biases row_scales", "experts outputs inputs bits group panel_rows type")
 
 
 class DeltaStruct(CStruct):
@@ -54,11 +55,11 @@ class HeadStruct(CStruct):
     _fields_ = layout("query_norm key_norm periods", "dim pairs query_heads kv_heads gated", "eps")
 
 
-def once_per_operand(describe: Callable[[Operand], CStruct]) -> Callable[[Operand], CStruct]:
+def once_per_operand(describe: Callable[[Operand], Struct]) -> Callable[[Operand], Struct]:
     """Remember each operand's struct for as long as the operand lives."""
-    structs: dict[int, CStruct] = {}
+    structs: dict[int, Struct] = {}
 
-    def remembered(operand: Operand) -> CStruct:
+    def remembered(operand: Operand) -> Struct:
         struct = structs.get(id(operand))
         if struct is None:
             struct = structs[id(operand)] = describe(operand)
@@ -79,8 +80,8 @@ def matrix_struct(matrix: Matrix) -> CStruct:
     require(weight.ndim in (2, 3) and weight.size)
     *rows, _ = weight.shape
     experts, width = weight.shape[0] if weight.ndim == 3 else 1, matrix.in_features
-    require(experts <= MAX_WIDTH)
-    sizes = (experts, matrix.out_features, width, bits, group)
+    require(experts <= MAX_WIDTH and (width <= MAX_WIDTH or not bits))
+    sizes = (experts, matrix.out_features, width, bits, group, matrix.panel_rows)
     if matrix.scales is not None and matrix.row_scales is not None:
         require(bits == 4 and group in (16, 32) and width % 32 == 0)
         codes = pinned(weight, mx.uint32, *rows, width // 8)
@@ -101,7 +102,7 @@ def matrix_struct(matrix: Matrix) -> CStruct:
 @once_per_operand
 def delta_struct(weights: DeltaWeights) -> CStruct:
     heads, key_dim, value_dim = weights.value_heads, weights.key_dim, weights.value_dim
-    require(0 < key_dim <= MAX_MEMORY_DIM and key_dim % 4 == 0 and 0 < value_dim <= MAX_MEMORY_DIM)
+    require(0 < key_dim <= MAX_MEMORY_DIM and 0 < value_dim <= MAX_MEMORY_DIM)
     require(0 < weights.key_heads <= heads and heads % weights.key_heads == 0 and weights.history > 0)
     taps = weights.history + 1
     conv = pinned(weights.conv, mx.float32, taps, weights.channels)

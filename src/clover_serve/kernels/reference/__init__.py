@@ -6,7 +6,7 @@ float32. Counts and positions are int32 arrays of shape [1], as they may not hav
 
 from .attention import attend, attend_chunk, pack_heads, split_context, split_heads
 from .batched import attend_batch, delta_batch, split_batch
-from .dense import add_norm, embed, gated_linear, linear
+from .dense import add_norm, embed, gated_linear, linear, precise_linear
 from .drafting import conv_in, conv_out_norm, select_chain
 from .moe import experts, route
 from .recurrence import delta_chunk, delta_preview, delta_step
@@ -30,6 +30,7 @@ __all__ = [
     "linear",
     "pack_heads",
     "penalize",
+    "precise_linear",
     "route",
     "select_chain",
     "shortlist",

@@ -29,7 +29,7 @@ def linear(x: mx.array, matrix: Matrix) -> mx.array:
     """x times the matrix's transpose, in x's type."""
     if matrix.scales is None:
         return (x @ matrix.weight.T).astype(x.dtype)
-    wide = x.astype(accumulator_type(x, matrix))
+    wide, matrix = x.astype(accumulator_type(x, matrix)), matrix.row_major()
     product = mx.quantized_matmul(
         wide, matrix.weight, matrix.scales, matrix.biases, True, matrix.group_size, matrix.bits, matrix.mode
     )
@@ -52,8 +52,15 @@ def gated_linear(x: mx.array, gate_up: Matrix) -> mx.array:
     return swiglu(linear(x, gate_up))
 
 
+def precise_linear(x: mx.array, matrix: Matrix) -> mx.array:
+    """`linear` in float32, for a result that rounding would change too much: a router's logits."""
+    return linear(x.astype(mx.float32), matrix)
+
+
 def add_norm(x: mx.array, update: mx.array | None, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
-    """Add a sublayer's output to the residual stream. Returns the sum, and the sum normed."""
-    if update is not None:
-        x = x + update
-    return x, rms_norm(x, weight, eps).astype(x.dtype)
+    """Add a sublayer's output to the residual stream. Returns the sum, and the sum normed.
+
+    The stream may be float32 where the update is not. The normed rows then have the update's type.
+    """
+    total, dtype = (x, x.dtype) if update is None else (x + update, update.dtype)
+    return total, rms_norm(total, weight, eps).astype(dtype)

@@ -1,6 +1,7 @@
 """The mixture of experts: choosing them, and running them."""
 
 import mlx.core as mx
+import numpy as np
 
 from clover_serve.kernels.operands import Matrix
 from .dense import accumulator_type, swiglu
@@ -52,6 +53,10 @@ def coreset(scores: mx.array, top_k: int, top_p: float) -> mx.array:
 def experts(x: mx.array, ids: mx.array, weights: mx.array, gate_up: Matrix, down: Matrix) -> mx.array:
     """Each row's weighted sum of down(silu(gate x) * (up x)). A slot of weight 0 need not be computed."""
     rows, slots = ids.shape
+    if gate_up.panel_rows or down.panel_rows:  # only the experts in use are copied
+        used, places = np.unique(np.array(ids), return_inverse=True)
+        gate_up, down = (bank.take(mx.array(used)).row_major() for bank in (gate_up, down))
+        ids = mx.array(places.reshape(rows, slots))
     if ids.size < SORTED_ROUTES:
         out = expert_linear(swiglu(expert_linear(x[:, None, None], gate_up, ids)), down, ids)
     else:

@@ -1,70 +1,98 @@
-// The matrix-vector product of decoding: a few rounded inputs, and 4-bit weights in groups of 64.
+// The product that nearly all the time goes to: rounded inputs, and interleaved 4-bit weights in groups of 64.
 //
-// With so few inputs, storing the unpacked codes costs more than using them. Here they go straight from memory
-// into the products. The sums are those of tile.c, to the bit.
+// The codes go straight from memory into the dot products. The sums are those of tile.c, to the bit.
 #include "panel.h"
 
-#define GROUP_BYTES 32  // of one row's codes
-#define SPAN 8          // groups whose scales are one read
+#define GROUP (2 * BLOCK)
+#define GROUP_BYTES (GROUP / 2 * LANES)  // of a panel's codes
+#define CODE_BYTES_PER_SCALE_BYTE (GROUP / 4)
 
+// Where a panel starts in each array.
 typedef struct {
     const uint8_t *codes, *scales, *biases;
-} Rows;
+} Stream;
 
-INLINE Rows rows_from(const Matrix *m, long row) {
-    long groups = row * (m->in / (2 * BLOCK));
-    return (Rows){m->weight + groups * GROUP_BYTES, m->scales + groups * 2, m->biases + groups * 2};
+INLINE Stream stream_from(const Matrix *m, long row) {
+    long groups = row * (m->in / GROUP);
+    return (Stream){m->weight + groups * (GROUP / 2), m->scales + groups * 2, m->biases + groups * 2};
 }
 
-INLINE void read_span(vfloat values[SPAN], const uint8_t *rows, long stride) {
-    vword words[4];
-    load_columns(words, rows, stride);
-    UNROLL for (int i = 0; i < SPAN; i++) values[i] = widen(words[i / 2] >> 16 * (i % 2), BFLOAT16);
+// A word holds the scales, or the biases, of two groups.
+INLINE vfloat group_values(const uint8_t *panel, long group, int type) {
+    return widen(load_words(panel + group / 2 * sizeof(vword)) >> 16 * (group % 2), type);
 }
 
-// Meanwhile it fetches `next`, a panel of the same size.
-INLINE void multiply_panel(
-    int held, Rows rows, Rows next, long groups, const void *const *inputs, Pair *sums, int side
+// Prefetching runs through the next tile. Each pass over this one takes a share, so that memory is never idle.
+typedef struct {
+    const Stream *panels;
+    unsigned long done, step;  // bytes of codes: so far, and for each line that a pass reads
+} Lookahead;
+
+#define EACH_SIDE UNROLL for (int side = 0; side < sides; side++)
+
+// `sides` panels times `held` inputs. The first panel's sums go to side `first`.
+INLINE void multiply_panels(
+    int held, int sides, const Stream *panels, Lookahead ahead, long groups, const void *const *inputs, Pair *sums,
+    int first
 ) {
-    vfloat total[MOST_HELD], scales[SPAN], biases[SPAN];
+    Pair total[MOST_HELD];
     const Block *x[MOST_HELD];
-    EACH_INPUT total[i] = splat(0), x[i] = inputs[i];
+    EACH_INPUT EACH_SIDE total[i][side] = splat(0), x[i] = inputs[i];
     for (long group = 0; group < groups; group++) {
-        if (group % SPAN == 0) {
-            read_span(scales, rows.scales + 2 * group, 2 * groups);
-            read_span(biases, rows.biases + 2 * group, 2 * groups);
-            UNROLL for (int byte = 0; byte < 2 * SPAN * LANES; byte += CACHE_LINE)
-                prefetch(next.scales, 2 * group * LANES + byte), prefetch(next.biases, 2 * group * LANES + byte);
+        EACH_SIDE {
+            prefetch(ahead.panels[side].scales, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
+            prefetch(ahead.panels[side].biases, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
         }
-        UNROLL for (int byte = 0; byte < GROUP_BYTES * LANES; byte += CACHE_LINE)
-            prefetch(next.codes, group * GROUP_BYTES * LANES + byte);
-        UNROLL for (int block = 0; block < 2; block++) {
-            vword words[4];
-            vint dots[MOST_HELD];
-            load_columns(words, rows.codes + group * GROUP_BYTES + block * sizeof(quad), groups * GROUP_BYTES);
-            EACH_INPUT dots[i] = dots_start();
+        for (long block = 2 * group; block < 2 * group + 2; block++) {
+            vint dots[MOST_HELD][2];
+            EACH_INPUT EACH_SIDE dots[i][side] = dots_start();
             UNROLL for (int part = 0; part < BLOCK / 4; part++) {
-                vword codes = words[part / 2] >> 4 * (part % 2) & 0x0F0F0F0F;
-                EACH_INPUT dots[i] = dots_add(dots[i], codes, (vint){0} + x[i][block].codes[part], true);
+                if (part * sizeof(vword) % (2 * CACHE_LINE) == 0) {
+                    EACH_SIDE prefetch(ahead.panels[side].codes, ahead.done);
+                    ahead.done += ahead.step;
+                }
+                vword codes[2];
+                EACH_SIDE {
+                    vword words = load_words(panels[side].codes + (block * 4 + part / 2) * sizeof(vword));
+                    codes[side] = words >> 4 * (part % 2) & 0x0F0F0F0F;
+                }
+                EACH_INPUT {
+                    vint four = (vint){0} + x[i][block].codes[part];
+                    EACH_SIDE dots[i][side] = dots_add(dots[i][side], codes[side], four, true);
+                }
             }
-            EACH_INPUT {
-                vfloat product = dots_scaled(dots[i], x[i][block].scale, x[i][block].offset, true);
-                total[i] = mul_add(product, scales[group % SPAN], total[i]);
+            EACH_SIDE {
+                vfloat scales = group_values(panels[side].scales, group, BFLOAT16);
+                EACH_INPUT {
+                    vfloat product = dots_scaled(dots[i][side], x[i][block].scale, x[i][block].offset, true);
+                    total[i][side] = mul_add(product, scales, total[i][side]);
+                }
             }
         }
-        EACH_INPUT total[i] = mul_add(splat(x[i][1].group_sum), biases[group % SPAN], total[i]), x[i] += 2;
+        EACH_SIDE {
+            vfloat biases = group_values(panels[side].biases, group, BFLOAT16);
+            EACH_INPUT total[i][side] = mul_add(splat(x[i][2 * group + 1].group_sum), biases, total[i][side]);
+        }
     }
-    EACH_INPUT sums[i][side] = total[i];
+    EACH_INPUT EACH_SIDE sums[i][first + side] = total[i][side];
 }
 
 bool multiply_gemv(const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums) {
-    bool usual = m->bits == 4 && m->group == 2 * BLOCK && m->type == BFLOAT16 && !m->row_scales;
-    bool whole = m->in % (SPAN * 2 * BLOCK) == 0 && tile.rows[0] == LANES && tile.rows[1] == LANES;
-    // It pays with AVX2. With AVX-512, tile.c is as fast.
-    if (LANES != 8 || count > HELD || !usual || !whole) return false;
-    for (int side = 0; side < 2; side++) {
-        Rows rows = rows_from(m, tile.first[side]), ahead = rows_from(m, next.first[side]);
-        WITH_CONSTANT(count, multiply_panel, rows, ahead, m->in / (2 * BLOCK), inputs, sums, side)
+    if (!m->panel_rows || m->bits != 4 || m->group != GROUP || m->type != BFLOAT16 || m->row_scales) return false;
+    Stream panels[2], upcoming[2];
+    for (int side = 0; side < 2; side++)
+        panels[side] = stream_from(m, tile.first[side]), upcoming[side] = stream_from(m, next.first[side]);
+    long groups = m->in / GROUP;
+    if (count == 1) {  // only memory limits one input, and it is read fastest from one place at a time
+        for (int side = 0; side < 2; side++)
+            multiply_panels(1, 1, panels + side, (Lookahead){upcoming + side, 0, CACHE_LINE}, groups, inputs, sums, side);
+        return true;
+    }
+    Lookahead ahead = {upcoming, 0, CEIL_DIV(CACHE_LINE, CEIL_DIV(count, HELD))};
+    for (int i = 0, held; i < count; i += held) {
+        held = next_held(count - i);
+        WITH_CONSTANT(held, multiply_panels, 2, panels, ahead, groups, inputs + i, sums + i, 0)
+        ahead.done += ahead.step * (groups * GROUP_BYTES / CACHE_LINE);
     }
     return true;
 }

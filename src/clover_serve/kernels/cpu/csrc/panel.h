@@ -14,6 +14,7 @@ typedef struct {
     const float *row_scales;  // only FP4 weights have them
     int experts, out, in;
     int bits, group;  // 0 for dense weights
+    int panel_rows;   // LANES if the weight, scales and biases are interleaved, else 0
     int type;         // of the scales and biases, or of dense weights
 } Matrix;
 
@@ -45,12 +46,13 @@ typedef struct {
     long stride;
     int rows;
     bool at_edge;  // a whole read could pass the end of the array
+    bool interleaved;
 } Panel;
 
 INLINE Panel panel_of(const Matrix *matrix, const uint8_t *array, long stride, Tile tile, int side) {
     long rows_after = (long)matrix->experts * matrix->out - tile.first[side] - LANES;
     bool at_edge = rows_after * stride < (long)(2 * sizeof(quad));
-    return (Panel){array + tile.first[side] * stride, stride, tile.rows[side], at_edge};
+    return (Panel){array + tile.first[side] * stride, stride, tile.rows[side], at_edge, matrix->panel_rows};
 }
 
 NOINLINE void copy_edge(quad rows[LANES], Panel panel, long offset) {
@@ -61,7 +63,10 @@ NOINLINE void copy_edge(quad rows[LANES], Panel panel, long offset) {
 
 // The 4 words at byte `offset` of each row. What lies past the end of a row, or of the panel, means nothing.
 INLINE void read_words(vword words[4], const Panel *panel, long offset) {
-    if (LIKELY(!panel->at_edge)) {
+    if (panel->interleaved) {
+        UNROLL for (int word = 0; word < 4; word++)
+            words[word] = load_words(panel->data + MIN(offset + 4 * word, panel->stride - 4) * LANES);
+    } else if (LIKELY(!panel->at_edge)) {
         load_columns(words, panel->data + offset, panel->stride);
     } else {
         quad rows[LANES];

@@ -13,7 +13,7 @@
 #include "simd.h"
 
 // Long enough to bridge the Python between two kernels, where waking a thread would cost more.
-#define SPIN_NANOSECONDS 200000
+#define SPIN_NANOSECONDS 2000000
 #define STACK_BYTES (4 << 20)
 
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -33,21 +33,29 @@ static long long nanoseconds(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-// Takes an item if more than `spare` are left.
-static int claim(int spare) {
-    int left = atomic_load(&unclaimed);
-    while (left > spare)
-        if (atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) return current_count - left;
-    return NO_ITEM;
+typedef struct {
+    int first, end;
+} Run;
+
+// Takes some neighbouring items, if more than `spare` are left. Long runs stream best from memory, and short ones
+// finish together, so they shrink as the job does.
+static Run claim(int spare) {
+    for (int left = atomic_load(&unclaimed); left > spare;) {
+        int taken = CEIL_DIV(left, 2 * threads);
+        if (atomic_compare_exchange_weak(&unclaimed, &left, left - taken))
+            return (Run){current_count - left, current_count - left + taken};
+    }
+    return (Run){NO_ITEM, NO_ITEM};
 }
 
 // Returns whether this thread finished the job.
 static bool run_items(void) {
     int done = 0;
-    for (int item = claim(0); item != NO_ITEM; done++) {
-        int next = claim(threads - 1);  // the last few are left for whoever is free first
-        current_task(current_job, item, next);
-        item = next == NO_ITEM ? claim(0) : next;
+    for (Run run = claim(0); run.first != NO_ITEM; done++) {
+        int item = run.first++;
+        if (run.first == run.end) run = claim(threads - 1);  // the last few are left for whoever is free first
+        current_task(current_job, item, run.first);
+        if (run.first == NO_ITEM) run = claim(0);
     }
     return done && atomic_fetch_sub(&unfinished, done) == done;
 }

@@ -1,4 +1,4 @@
-// `linear`, `gated_linear` and `experts`: which tiles meet which inputs, and where the sums go.
+// The linear operations and `experts`: which tiles meet which inputs, and where the sums go.
 #include "pool.h"
 #include "tile.h"
 
@@ -63,8 +63,9 @@ static void project_item(const void *job, int item, int next) {
     }
 }
 
-static int project(Product p, const void *x, int rows) {
-    p.inputs = prepare_inputs(x, p.type, rows, p.matrix);
+// It frees the inputs.
+static int project(Product p, Inputs inputs) {
+    p.inputs = inputs;
     if (!p.inputs.data) return DECLINED;
     p.tiles = CEIL_DIV(p.matrix->out, TILE);
     p.item_tiles = CEIL_DIV(ITEM_WEIGHTS, TILE * p.matrix->in);
@@ -88,7 +89,21 @@ EXPORT int linear(void *out, const void *x, int type, int rows, const Matrix *ma
     Batch batches[CEIL_DIV(rows, MAX_INPUTS)];
     int count = cut_batches(batches, 0, 0, rows);
     Product p = {matrix, .batches = batches, .batch_count = count, .gated = gated, .out = out, .type = type};
-    return project(p, x, rows);
+    return project(p, prepare_inputs(x, type, rows, 1, matrix));
+}
+
+// Two rounded terms hold an input to about 16 bits, for far less than floats cost. `out` arrives as zeros.
+EXPORT int precise_linear(float *out, const void *x, int type, int rows, const Matrix *matrix) {
+    long terms = is_rounded(type, matrix) ? 2 : 1, width = matrix->out;
+    Batch batches[CEIL_DIV(rows * terms, MAX_INPUTS)];
+    int count = cut_batches(batches, 0, 0, rows * terms);
+    float *sums = malloc(rows * terms * width * sizeof(float));
+    Product p = {matrix, .batches = batches, .batch_count = count, .out = sums, .type = FLOAT32};
+    int status = sums ? project(p, prepare_inputs(x, type, rows, terms, matrix)) : DECLINED;
+    for (long term = 0; status == DONE && term < rows * terms; term++)
+        for (long i = 0; i < width; i++) out[term / terms * width + i] += sums[term * width + i];
+    free(sums);
+    return status;
 }
 
 // The experts' second product. Its inputs are routes, sorted by expert.
@@ -137,10 +152,10 @@ static void mix_item(const void *job, int item, int next) {
 static int mix(Mixture mixture, const void *hidden, int routes) {
     Product *p = &mixture.product;
     p->tiles = CEIL_DIV(p->matrix->out, TILE);
-    // Wide items read the inputs less often; narrow ones share the work more evenly.
-    p->item_tiles = mixture.rows < MAX_INPUTS ? 1 : MAX(1, MIN(4, p->tiles / (4 * thread_count())));
+    // Wide items read longer runs of memory, and the inputs less often; narrow ones share the work more evenly.
+    p->item_tiles = MAX(1, MIN(mixture.rows < MAX_INPUTS ? 8 : 4, p->tiles / (4 * thread_count())));
     p->batch_items = CEIL_DIV(p->tiles, p->item_tiles);
-    p->inputs = prepare_inputs(hidden, p->type, routes, p->matrix);
+    p->inputs = prepare_inputs(hidden, p->type, routes, 1, p->matrix);
     mixture.totals = aligned_alloc(sizeof(Pair), sizeof(Pair) * p->tiles * mixture.rows);
     int status = p->inputs.data && mixture.totals ? DONE : DECLINED;
     if (status == DONE) share_work(mix_item, &mixture, p->batch_items);
@@ -181,7 +196,7 @@ EXPORT int experts(
         }
         Product first = {gate_up, .sources = route_rows, batches, batch_count, .gated = true, hidden, type};
         Product second = {down, .batches = batches, batch_count, .out = out, type};
-        status = project(first, x, rows);
+        status = project(first, prepare_inputs(x, type, rows, 1, gate_up));
         if (status == DONE) status = mix((Mixture){second, route_rows, route_weights, rows}, hidden, routes);
     }
     free(route_rows), free(route_weights), free(batches), free(hidden);

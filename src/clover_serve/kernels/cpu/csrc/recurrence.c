@@ -98,63 +98,59 @@ INLINE void fetch_some(Upcoming *restrict next) {
     next->done += sizeof(vfloat);
 }
 
-// A head's memory is held as tiles: TILE of its rows, transposed so that each lane is one output.
-static void load_tile(Pair *tile, const float *rows, int count, long key_dim, Upcoming *restrict next) {
-    float padded[count < TILE ? TILE * key_dim : 1];
-    if (count < TILE) rows = memcpy(memset(padded, 0, sizeof padded), rows, count * key_dim * sizeof(float));
-    for (int side = 0; side < 2; side++)
-        for (long j = 0; j < key_dim; j += 4) {
-            fetch_some(next);
-            vword columns[4];
-            const float *from = rows + side * LANES * key_dim + j;
-            load_columns(columns, (const uint8_t *)from, key_dim * sizeof(float));
-            UNROLL for (int i = 0; i < 4; i++) tile[j + i][side] = (vfloat)columns[i];
+// A head's memory is held as tiles: TILE of its rows, each padded with zeros to `width` whole vectors.
+// They are swept four rows at a time, which share the loads of a key and one horizontal sum.
+#define EACH_OF_FOUR UNROLL for (int i = 0; i < 4; i++)
+
+static void load_tile(vfloat *tile, const float *rows, int count, long key_dim, Upcoming *restrict next) {
+    for (long row = 0, done = 0; row < TILE; row++)
+        for (long j = 0; j < key_dim; j += LANES, done++) {
+            if (done % 4 == 0) fetch_some(next);
+            tile[done] = row < count ? load(rows, FLOAT32, row * key_dim + j, key_dim - j) : splat(0);
         }
 }
 
-static void store_tile(float *rows, int count, long key_dim, const Pair *tile, Upcoming *restrict next) {
-    float padded[count < TILE ? TILE * key_dim : 1], *to = count < TILE ? padded : rows;
-    for (int side = 0; side < 2; side++)
-        for (long j = 0; j < key_dim; j += 4) {
-            fetch_some(next);
-            vword columns[4];
-            UNROLL for (int i = 0; i < 4; i++) columns[i] = (vword)tile[j + i][side];
-            store_columns((uint8_t *)(to + side * LANES * key_dim + j), key_dim * sizeof(float), columns);
+static void store_tile(float *rows, int count, long key_dim, const vfloat *tile, Upcoming *restrict next) {
+    for (long row = 0, done = 0; row < count; row++)
+        for (long j = 0; j < key_dim; j += LANES, done++) {
+            if (done % 4 == 0) fetch_some(next);
+            store(rows, FLOAT32, row * key_dim + j, key_dim - j, tile[done]);
         }
-    if (count < TILE) memcpy(rows, padded, count * key_dim * sizeof(float));
 }
 
-// A dot product keeps even and odd columns apart, so that one addition need not wait for the last.
-#define EACH_COLUMN                                  \
-    for (long even = 0; even < key_dim; even += 2)   \
-        UNROLL for (long odd = 0, j = even; odd < 2; odd++, j++) UNROLL for (int side = 0; side < 2; side++)
-
-static void recall(Pair recalled, const Pair *tile, const vfloat *key, long key_dim) {
-    Pair sums[2] = {0};
-    EACH_COLUMN sums[odd][side] = mul_add(tile[j][side], splat(((const float *)key)[j]), sums[odd][side]);
-    for (int side = 0; side < 2; side++) recalled[side] = sums[0][side] + sums[1][side];
+static void recall(float4 recalled[TILE / 4], const vfloat *tile, const vfloat *key, long width) {
+    for (int four = 0; four < TILE / 4; four++, tile += 4 * width) {
+        vfloat sums[4] = {0};
+        for (long j = 0; j < width; j++) EACH_OF_FOUR sums[i] = mul_add(tile[i * width + j], key[j], sums[i]);
+        recalled[four] = four_sums(sums);
+    }
 }
 
 // One sweep of the tile writes a row, reads that row's output and recalls the next row's key.
-static void advance(Pair *tile, int index, Row *rows, int count, long key_dim, Upcoming *restrict next) {
-    Pair recalled;
-    recall(recalled, tile, rows[0].k, key_dim);
+static void advance(vfloat *tile, int index, Row *rows, int count, long key_dim, Upcoming *restrict next) {
+    long width = CEIL_DIV(key_dim, LANES);
+    float4 recalled[TILE / 4];
+    float out_scale = 1 / sqrtf(key_dim);
+    recall(recalled, tile, rows[0].k, width);
     for (Row *r = rows; r < rows + count; r++) {
-        const float *q = (const float *)r->q, *k = (const float *)r->k;
-        const float *next_k = r + 1 < rows + count ? (const float *)r[1].k : k;
-        vfloat decay = splat(r->decay);
-        Pair change, outs[2] = {0}, recalls[2] = {0};
-        UNROLL for (int side = 0; side < 2; side++)
-            change[side] = r->beta * (r->v[2 * index + side] - decay * recalled[side]);
-        EACH_COLUMN {
-            if (r == rows && !odd && !side) fetch_some(next);
-            vfloat column = tile[j][side] = mul_add(change[side], splat(k[j]), tile[j][side] * decay);
-            outs[odd][side] = mul_add(column, splat(q[j]), outs[odd][side]);
-            recalls[odd][side] = mul_add(column, splat(next_k[j]), recalls[odd][side]);
-        }
-        UNROLL for (int side = 0; side < 2; side++) {
-            r->out[2 * index + side] = (outs[0][side] + outs[1][side]) * (1 / sqrtf(key_dim));
-            recalled[side] = recalls[0][side] + recalls[1][side];
+        const vfloat *next_k = r + 1 < rows + count ? r[1].k : r->k;
+        float4 *values = (float4 *)r->v + index * TILE / 4, *out = (float4 *)r->out + index * TILE / 4;
+        float decay = r->decay, beta = r->beta;
+        for (long four = 0; four < TILE / 4; four++) {
+            float4 change = beta * (values[four] - decay * recalled[four]);
+            vfloat *memory = tile + 4 * four * width, outs[4] = {0}, recalls[4] = {0};
+            for (long j = 0; j < width; j++) {
+                if (r == rows) fetch_some(next);
+                vfloat q = r->q[j], k = r->k[j], following = next_k[j];
+                EACH_OF_FOUR {
+                    vfloat written = mul_add(splat(change[i]), k, memory[i * width + j] * decay);
+                    memory[i * width + j] = written;
+                    outs[i] = mul_add(written, q, outs[i]);
+                    recalls[i] = mul_add(written, following, recalls[i]);
+                }
+            }
+            out[four] = four_sums(outs) * out_scale;
+            recalled[four] = four_sums(recalls);
         }
     }
 }
@@ -169,9 +165,9 @@ static void write_output(const Delta *d, long head, long row, vfloat *out) {
 }
 
 // Clover's softmax memory, for at most ROW_BLOCK rows.
-static void preview_rows(const Delta *d, int head, const Pair *memory, Row *rows) {
+static void preview_rows(const Delta *d, int head, const vfloat *memory, Row *rows) {
     const PreviewWeights *p = d->preview;
-    int count = d->rows, key_dim = d->w.key_dim;
+    int count = d->rows, key_dim = d->w.key_dim, width = CEIL_DIV(key_dim, LANES);
     for (int t = 0; t < count; t++) prepare(&rows[t], d, head, d->kept + t, MIN(p->taps, count - 1 - t));
     float slot = p->history_bias[head] + p->history_c[head] * logf(count / 32.0f), probs[ROW_BLOCK];
     for (int t = 0; t < count; t++) {
@@ -184,7 +180,7 @@ static void preview_rows(const Delta *d, int head, const Pair *memory, Row *rows
         for (int s = 0; s < count; s++) total += probs[s] = expf(probs[s] - highest);
         history *= (p->history_decay ? rows[t].decay : 1) / sqrtf(key_dim);
         for (int index = 0; index < CEIL_DIV(d->w.value_dim, TILE); index++)
-            recall(&rows[t].out[2 * index], memory + index * key_dim, rows[t].q, key_dim);
+            recall((float4 *)&rows[t].out[2 * index], memory + index * TILE * width, rows[t].q, width);
         for (int index = 0; index < CEIL_DIV(d->w.value_dim, LANES); index++) {
             vfloat sum = history * rows[t].out[index];
             for (int s = 0; s < count; s++) sum = mul_add(splat(probs[s]), rows[s].v[index], sum);
@@ -198,7 +194,8 @@ static void run_head(const void *job, int head, int next) {
     const Delta *d = job;
     int key_dim = d->w.key_dim, value_dim = d->w.value_dim, tiles = CEIL_DIV(value_dim, TILE);
     int end = d->preview ? d->kept : d->kept + d->rows;
-    Pair memory[tiles * key_dim];
+    long tile_size = TILE * CEIL_DIV(key_dim, LANES);
+    vfloat memory[tiles * tile_size];
     Row rows[ROW_BLOCK];
     // Each tile is loaded, advanced and saved while it is in the nearest cache.
     for (int first = 0; first == 0 || first < end; first += ROW_BLOCK) {
@@ -208,7 +205,7 @@ static void run_head(const void *job, int head, int next) {
         if (!saves) before = 0;
         for (int t = 0; t < count; t++) prepare(&rows[t], d, head, first + t, 0);
         for (long index = 0; index < tiles; index++) {
-            Pair *tile = memory + index * key_dim;
+            vfloat *tile = memory + index * tile_size;
             long place = (head * value_dim + index * TILE) * key_dim;
             long after = index + 1 < tiles ? place + TILE * key_dim : MAX(next, head) * value_dim * key_dim;
             int lanes = MIN(TILE, value_dim - index * TILE);

@@ -31,7 +31,7 @@ typedef struct {
     void *sum, *normed;
     const void *x, *update;
     const float *weight;
-    int type, rows, width;
+    int sum_type, type, rows, width;
     float eps;
 } Norm;
 
@@ -42,24 +42,24 @@ static void norm_rows(const void *job, int item, int next) {
     vfloat row[CEIL_DIV(n.width, LANES)];
     for (long index = item * NORMED_ROWS; index < MIN((item + 1) * NORMED_ROWS, n.rows); index++) {
         long start = index * n.width;
-        load_row(row, n.x, n.type, start, n.width);
+        load_row(row, n.x, n.sum_type, start, n.width);
         if (n.update) {
             for (int i = 0; i < n.width; i += LANES)
                 row[i / LANES] =
-                    round_to(row[i / LANES] + load(n.update, n.type, start + i, n.width - i), n.type);
-            store_row(n.sum, n.type, start, n.width, row);
+                    round_to(row[i / LANES] + load(n.update, n.type, start + i, n.width - i), n.sum_type);
+            store_row(n.sum, n.sum_type, start, n.width, row);
         }
         rms_norm(row, n.width, n.weight, n.eps);
         store_row(n.normed, n.type, start, n.width, row);
     }
 }
 
-// Without an `update`, `sum` is not written. `sum` may be `update` itself.
+// `x` and `sum` have `sum_type`. Without an `update`, `sum` is not written. `sum` may be `update` itself.
 EXPORT int add_norm(
-    void *sum, void *normed, const void *x, const void *update, int type, int rows, int width,
+    void *sum, void *normed, const void *x, int sum_type, const void *update, int type, int rows, int width,
     const float *weight, float eps
 ) {
-    Norm job = {sum, normed, x, update, weight, type, rows, width, eps};
+    Norm job = {sum, normed, x, update, weight, sum_type, type, rows, width, eps};
     share_work(norm_rows, &job, CEIL_DIV(rows, NORMED_ROWS));
     return DONE;
 }
@@ -105,5 +105,5 @@ EXPORT int conv_out_norm(
     const float *adjust, int groups, const float *base, const float *weight, float eps
 ) {
     two_taps(sum, update, type, rows, width, base + 2 * width, adjust, groups);
-    return add_norm(sum, normed, x, sum, type, rows, width, weight, eps);
+    return add_norm(sum, normed, x, type, sum, type, rows, width, weight, eps);
 }

@@ -35,12 +35,23 @@ static void sift(Rank *heap, long size, long place, Rank rank) {
     heap[place] = rank;
 }
 
-// The `wanted` best of `count` scores, best first. Nearly all scores are passed over with one comparison.
+// The first index from `i` on whose score is at least `floor`, or `count`. It passes over whole vectors at a time.
+INLINE int next_reaching(float floor, const float *scores, int i, int count) {
+    if (i < count && scores[i] >= floor) return i;
+    while (i + LANES <= count && !any_lane(load_whole(scores + i, FLOAT32) >= floor)) i += LANES;
+    while (i < count && !(scores[i] >= floor)) i++;
+    return i;
+}
+
+#define EACH_REACHING(i, first, floor, scores, count) \
+    for (int i = first; (i = next_reaching(floor, scores, i, count)) < count; i++)
+
+// The `wanted` best of `count` scores, best first.
 static void top_k_of(Rank *best, int wanted, const float *scores, int count) {
     for (int i = wanted - 1; i >= 0; i--) sift(best, wanted, i, rank_of(scores[i], i));
     float lowest = score_of(best[0]);
-    for (int i = wanted; i < count; i++) {
-        if (LIKELY(!(scores[i] > lowest))) continue;
+    EACH_REACHING(i, wanted, lowest, scores, count) {
+        if (!(scores[i] > lowest)) continue;
         sift(best, wanted, 0, rank_of(scores[i], i));
         lowest = score_of(best[0]);
     }
@@ -192,7 +203,7 @@ static float lowest_allowed(const float *logits, int width, Filters f, vfloat *s
 
     if (f.top_p < 1) {
         vfloat *kept = scratch, *mass = scratch + CEIL_DIV(width, LANES);
-        for (int i = 0; i < width; i++) ((float *)kept)[count] = logits[i], count += logits[i] >= lowest;
+        EACH_REACHING(i, 0, lowest, logits, width) ((float *)kept)[count++] = logits[i];
         for (int i = count; i < PADDED(count); i++) ((float *)kept)[i] = -INFINITY;
         for (int i = 0; i < CEIL_DIV(count, LANES); i++)
             mass[i] = vector_exp((kept[i] - highest) / f.temperature);
@@ -237,10 +248,9 @@ static void draw_row(const void *job, int row, int next) {
     float temperature = d->filters->temperature;
     uint32_t seed[2] = {d->seed[0], d->seed[1]}, position = d->positions[row];
     free(scratch);
-    for (int token = 0; token < d->width; token++) {
+    EACH_REACHING(token, 0, lowest, logits, d->width) {
         uint32_t bits = noise_bits(seed, position, token);
-        // `|` makes one branch that is nearly always taken, in place of two that are hard to predict.
-        if (!(logits[token] + temperature * gumbel_bound(bits) > best) | (logits[token] < lowest)) continue;
+        if (!(logits[token] + temperature * gumbel_bound(bits) > best)) continue;
         float score = logits[token] + temperature * gumbel(bits);
         if (score > best) best = score, d->tokens[row] = token;
     }

@@ -41,6 +41,7 @@ typedef uint32_t vword __attribute__((vector_size(4 * LANES), may_alias));
 typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 typedef uint32_t quad __attribute__((vector_size(16)));
+typedef float float4 __attribute__((vector_size(16), may_alias));
 
 #define CACHE_LINE 64
 
@@ -91,6 +92,16 @@ INLINE float lane_max(vfloat v) {
     float most = v[0];
     UNROLL for (int lane = 1; lane < LANES; lane++) most = MAX(most, v[lane]);
     return most;
+#endif
+}
+
+INLINE bool any_lane(vint mask) {
+#if LANES == 16
+    return _mm512_test_epi32_mask((native)mask, (native)mask);
+#elif LANES == 8
+    return _mm256_movemask_epi8((native)mask);
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3];
 #endif
 }
 
@@ -151,12 +162,14 @@ INLINE void copy_ragged(void *to, const void *from, long bytes) {
 #endif
 }
 
+INLINE vword load_words(const void *from) {
+    vword words;
+    memcpy(&words, from, sizeof words);
+    return words;
+}
+
 INLINE vfloat load_whole(const void *from, int type) {
-    if (type == FLOAT32) {
-        vfloat x;
-        memcpy(&x, from, sizeof x);
-        return x;
-    }
+    if (type == FLOAT32) return (vfloat)load_words(from);
 #if LANES == 16
     return widen((vword)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), type);
 #elif LANES == 8
@@ -240,12 +253,15 @@ INLINE void load_columns(vword words[4], const uint8_t *rows, long stride) {
     transpose_squares(words);
 }
 
-// The inverse of `load_columns`.
-INLINE void store_columns(uint8_t *rows, long stride, const vword columns[4]) {
-    vword words[4] = {columns[0], columns[1], columns[2], columns[3]};
+// The sum of each of four vectors' lanes.
+INLINE float4 four_sums(const vfloat v[4]) {
+    vword words[4] = {(vword)v[0], (vword)v[1], (vword)v[2], (vword)v[3]};
     transpose_squares(words);
-    UNROLL for (int row = 0; row < LANES; row++)
-        memcpy(rows + row * stride, (const char *)&words[row % 4] + row / 4 * sizeof(quad), sizeof(quad));
+    vfloat squares = ((vfloat)words[0] + (vfloat)words[1]) + ((vfloat)words[2] + (vfloat)words[3]);
+    const float4 *parts = (const float4 *)&squares;
+    float4 sums = parts[0];
+    UNROLL for (int part = 1; part < LANES / 4; part++) sums += parts[part];
+    return sums;
 }
 
 // Each lane's low byte, in the first LANES bytes.

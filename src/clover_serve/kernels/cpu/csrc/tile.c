@@ -1,90 +1,11 @@
-// Rounding the inputs, and the tile product for dense and affine weights.
+// The tile product for dense and affine weights.
 #include "tile.h"
 
 #include "fp4.h"
-#include "pool.h"
 
 #define SPAN_GROUPS 8    // groups whose scales are unpacked together
 #define MAX_GROUP 128    // weights that share one scale
 #define FLOAT_DEPTH 128  // columns unpacked to floats at a time
-
-// ---- Inputs
-
-// Reorders two runs of 8 bytes, each to 0 2 4 6 1 3 5 7.
-INLINE void put_evens_first(int32_t words[4]) {
-    uint64_t __attribute__((vector_size(16))) bytes, swap;
-    memcpy(&bytes, words, sizeof bytes);
-    swap = (bytes ^ bytes >> 8) & 0x0000FF000000FF00;
-    bytes ^= swap ^ swap << 8;
-    swap = (bytes ^ bytes >> 16) & 0x00000000FFFF0000;
-    bytes ^= swap ^ swap << 16;
-    memcpy(words, &bytes, sizeof bytes);
-}
-
-// Separate passes, so that no block waits for its own scale or for the block before it.
-static void round_row(Block *blocks, const void *x, int type, long start, const Matrix *matrix) {
-    int count = matrix->in / BLOCK, group_blocks = matrix->group / BLOCK;
-    for (long block = 0; block < count; block++) {
-        vfloat largest = splat(1e-30f);
-        UNROLL for (int i = 0; i < BLOCK; i += LANES) {
-            vfloat values = load(x, type, start + block * BLOCK + i, LANES);
-            largest = larger(largest, (vfloat)((vword)values & 0x7FFFFFFF));
-        }
-        // Two clear low bits make the offset exact.
-        blocks[block].scale = ((vfloat)((vword)splat(lane_max(largest) * (1 / 127.0f)) & ~3u))[0];
-    }
-    float group_sum = 0;
-    for (long block = 0; block < count; block++) {
-        float scale = blocks[block].scale, inverse = 1 / scale;
-        vfloat sum = {0};
-        UNROLL for (int i = 0; i < BLOCK; i += LANES) {
-            vfloat values = load(x, type, start + block * BLOCK + i, LANES);
-            vfloat rounded = mul_add(values, splat(inverse), splat(MAGIC));
-            quad codes = low_bytes((vword)rounded);
-            memcpy(&blocks[block].codes[i / 4], &codes, LANES);
-            sum += rounded - MAGIC;
-        }
-        group_sum = (block & (group_blocks - 1) ? group_sum : 0) + lane_sum(sum) * scale;
-        blocks[block].offset = -MAGIC * scale, blocks[block].group_sum = group_sum;
-    }
-    if (matrix->bits == 4)
-        for (long block = 0; block < count; block++)
-            UNROLL for (int i = 0; i < BLOCK / 4; i += 4) put_evens_first(&blocks[block].codes[i]);
-    if (matrix->row_scales) start_fp4_sums(blocks, count);
-}
-
-typedef struct {
-    Inputs inputs;
-    const void *x;
-    const Matrix *matrix;
-    int type, rows;
-} Preparation;
-
-#define PREPARED_ROWS 16
-
-static void prepare_rows(const void *job, int item, int next) {
-    const Preparation *p = job;
-    long width = p->matrix->in;
-    for (long row = item * PREPARED_ROWS; row < MIN((item + 1) * PREPARED_ROWS, p->rows); row++) {
-        void *to = p->inputs.data + row * p->inputs.stride;
-        if (p->inputs.rounded)
-            round_row(to, p->x, p->type, row * width, p->matrix);
-        else
-            load_row(to, p->x, p->type, row * width, width);
-    }
-}
-
-Inputs prepare_inputs(const void *x, int type, int rows, const Matrix *matrix) {
-    Inputs inputs = {.rounded = matrix->bits && type != FLOAT32};
-    // The spare line keeps rows of floats from all falling into the same few cache sets.
-    long bytes =
-        inputs.rounded ? matrix->in / BLOCK * sizeof(Block) : matrix->in * sizeof(float) + CACHE_LINE;
-    inputs.stride = CEIL_DIV(bytes, CACHE_LINE) * CACHE_LINE;
-    inputs.data = aligned_alloc(CACHE_LINE, rows * inputs.stride);
-    Preparation job = {inputs, x, matrix, type, rows};
-    if (inputs.data) share_work(prepare_rows, &job, CEIL_DIV(rows, PREPARED_ROWS));
-    return inputs;
-}
 
 // ---- Reading weights
 

@@ -1,9 +1,9 @@
 // The matrix product that every large kernel is built on.
 //
-// Weights are read where MLX keeps them. A *panel* is LANES rows of a matrix, transposed on the fly so that
-// each lane is one output; a *tile* is two panels. An input is then broadcast to all lanes, so nothing is
-// summed across a vector, and unpacking a tile is paid once for all the inputs that share it. Each output
-// adds up its terms from left to right, which makes it independent of how many inputs there are.
+// Weights are read where MLX keeps them. A *panel* is LANES rows of a matrix, transposed so that each lane is
+// one output: once, by interleave.c, or else on the fly. A *tile* is two panels. An input is broadcast to all
+// lanes, so nothing is summed across a vector. Each output adds up its terms from left to right, which makes it
+// independent of the layout and of how many inputs there are.
 #pragma once
 
 #include "panel.h"
@@ -16,7 +16,10 @@ typedef struct {
 } Inputs;
 
 // Only 16-bit activations that meet quantized weights are rounded.
-Inputs prepare_inputs(const void *x, int type, int rows, const Matrix *matrix);
+INLINE bool is_rounded(int type, const Matrix *matrix) { return matrix->bits && type != FLOAT32; }
+
+// Each row becomes `terms` inputs: a second one is the rounding error of the first, rounded in its turn.
+Inputs prepare_inputs(const void *x, int type, int rows, int terms, const Matrix *matrix);
 
 // The two panels that follow row `first`, cut off at row `end`.
 INLINE Tile adjacent_panels(long first, long end) {

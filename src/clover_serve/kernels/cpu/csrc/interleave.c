@@ -1,0 +1,58 @@
+// Interleaving a matrix in place: each panel is transposed once, at load, and never again.
+#include <sys/mman.h>
+
+#include "panel.h"
+#include "pool.h"
+
+#define HUGE_PAGE (2L << 20)
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25  // since Linux 6.1
+#endif
+
+typedef struct {
+    uint8_t *data;
+    long stride, panels;
+} Array;
+
+// Streaming from small pages spends much of its time on finding them. If the system refuses, that is all it costs.
+static void use_huge_page(uintptr_t page) {
+#ifdef __linux__
+    madvise((void *)page, HUGE_PAGE, MADV_COLLAPSE);
+#endif
+}
+
+// An item is the panels that start in one huge page.
+static void interleave_panels(const void *job, int item, int next) {
+    Array a = *(const Array *)job;
+    long words = a.stride / 4, bytes = LANES * a.stride;
+    long start = item * HUGE_PAGE - (long)((uintptr_t)a.data % HUGE_PAGE), end = start + HUGE_PAGE;
+    if (start >= 0 && end <= a.panels * bytes) use_huge_page((uintptr_t)a.data + start);
+    vword rows[words + 4];  // the spare vectors keep the last read inside
+    for (long panel = CEIL_DIV(MAX(start, 0), bytes); panel < MIN(CEIL_DIV(end, bytes), a.panels); panel++) {
+        uint8_t *data = a.data + panel * bytes;
+        memcpy(rows, data, bytes);
+        for (long word = 0; word < words; word += 4) {
+            vword columns[4];
+            load_columns(columns, (const uint8_t *)rows + 4 * word, a.stride);
+            UNROLL for (int i = 0; i < 4; i++)
+                if (word + i < words) memcpy(data + (word + i) * sizeof(vword), &columns[i], sizeof(vword));
+        }
+    }
+}
+
+// Declines a matrix that is not whole tiles, or whose rows of scales are not whole words.
+EXPORT int interleave(Matrix *m) {
+    long panels = (long)m->experts * m->out / LANES;
+    long scale_stride = m->in / m->group * (m->row_scales ? 1 : size_of(m->type));
+    if (m->out % TILE || scale_stride % 4) return DECLINED;
+    Array arrays[] = {
+        {(uint8_t *)m->weight, m->in / 8 * m->bits, panels},
+        {(uint8_t *)m->scales, scale_stride, panels},
+        {(uint8_t *)m->biases, scale_stride, panels},
+    };
+    for (int i = 0; i < (m->biases ? 3 : 2); i++)
+        share_work(interleave_panels, &arrays[i], panels * LANES * arrays[i].stride / HUGE_PAGE + 2);
+    m->panel_rows = LANES;
+    return DONE;
+}
