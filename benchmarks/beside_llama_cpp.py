@@ -1,225 +1,227 @@
-"""Time plain decoding and prefill on the CPU, beside llama.cpp and optionally mlx-lm, on the same weights.
+"""Time the cpu kernels beside llama.cpp's own benchmarks, on the same weights.
 
-    python benchmarks/make_pack.py OUT --gguf OUT/model.gguf
-    python benchmarks/beside_llama_cpp.py --model OUT/model --gguf OUT/model.gguf --llama-python PYTHON
-    python benchmarks/beside_llama_cpp.py --gguf OUT/model.gguf --llama-python PYTHON --logits 1,2,3 FILE.npy
+    python benchmarks/make_pack.py OUT --layers 8 --gguf OUT/model.gguf
+    python -m benchmarks.beside_llama_cpp OUT --llama-bin FOLDER [TEST ...]
 
-PYTHON is an interpreter with llama-cpp-python compiled for this machine. Each engine runs alone in a process
-of its own, which is this file again; so each side imports what it needs only when it runs.
+FOLDER holds llama-bench and llama-batched-bench. A test is one of these, with any number:
+
+    decode:0     plain decoding, after so many tokens
+    verify:5     a cycle of so many rows, against a prompt of that length (llama-bench makes one row's logits)
+    streams:4    plain decoding of so many sequences, in total
+    prefill:256  a prompt of so many tokens
+
+The engines take turns, after a round to warm up. Our times are the client's, and include sampling.
 """
 
 import argparse
-import itertools
 import json
 import os
 import queue
 import random
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-Figures = dict[str, float]
+from clover_serve.core import EngineOptions, Event, Failed, Request, SamplingParams
+from clover_serve.decoding.speculative.base import Drafter
+from clover_serve.engine import Engine
+from clover_serve.engine.startup.warmup import DummyDrafter, Warmup
+from clover_serve.kernels.cpu import build, thread_count
+from clover_serve.util.errors import CloverError
+from clover_serve.util.machine import chip
 
-VERIFY_ROWS = 5
-PASSES = 4  # of each width, in every repeat
-MLX_LM_TOKENS = 2  # its CPU products are scalar, and a token can take many seconds
+USUAL_TESTS = ("decode:0", "verify:5", "streams:4", "streams:8", "prefill:256")
+TOKENS = 32  # decoded in a round
+PASSES = 8  # of several rows or streams, in a round
+SHORT_PROMPT = 4
 
-
-def prompts(args: argparse.Namespace, vocabulary: int) -> Iterator[list[int]]:
-    """The same for every engine, and new for every repeat. The first is a warm-up that pages the weights in."""
-    for repeat in range(args.repeats + 1):
-        yield random.Random(repeat).choices(range(vocabulary), k=args.prefill)
-
-
-def seconds(action: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - start
+Rates = Iterator[float]
+"""Tokens a second. Each is measured when it is asked for."""
 
 
-def run_ours(args: argparse.Namespace) -> list[Figures]:
-    from clover_serve.core import EngineOptions, Event, Failed, Request, SamplingParams
-    from clover_serve.engine import Engine
-    from clover_serve.util.errors import CloverError
+class Test(NamedTuple):
+    kind: str
+    size: int
 
-    def generate(prompt: list[int]) -> Figures:
-        greedy = {"temperature": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
-        events: queue.SimpleQueue[tuple[float, Event]] = queue.SimpleQueue()
-        start, times = time.perf_counter(), []
-        request = Request(tuple(prompt), SamplingParams(max_tokens=args.decode + 1, **greedy))
-        engine.submit(request, lambda event: events.put((time.perf_counter(), event)))
-        while len(times) <= args.decode:
-            now, event = events.get()
-            if isinstance(event, Failed):
-                raise CloverError(event.message)
-            times += [now] * len(event.ids)
-        decoded = sum(moment > times[0] for moment in times)
-        return {"prefill": len(prompt) / (times[0] - start), "decode": decoded / (times[-1] - times[0])}
-
-    os.environ["CLOVER_THREADS"] = str(args.threads)
-    context = args.prefill + args.decode + 1
-    try:
-        with closing(
-            Engine(EngineOptions(args.model, decode="causal", kernels="cpu", context=context))
-        ) as engine:
-            engine.start()
-            return [generate(prompt) for prompt in prompts(args, engine.info.vocab_size)][1:]
-    except CloverError as error:
-        sys.exit(str(error))
+    @classmethod
+    def parse(cls, text: str) -> "Test":
+        kind, _, size = text.partition(":")
+        least = {"decode": 0, "verify": 1, "streams": 1, "prefill": 1}.get(kind)
+        if least is None or not size.isdecimal() or int(size) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a test, such as {', '.join(USUAL_TESTS)}")
+        return cls(kind, int(size))
 
 
-class LlamaCpp:
-    """llama.cpp running one sequence, through the C interface, where a pass chooses the rows that get logits."""
-
-    def __init__(self, args: argparse.Namespace, context: int) -> None:
-        import llama_cpp
-
-        self.c, self.position = llama_cpp, 0
-        threads = {"n_threads": args.threads, "n_threads_batch": args.threads}
-        self.llama = llama_cpp.Llama(str(args.gguf), n_ctx=context, n_batch=context, verbose=False, **threads)
-        self.batch = llama_cpp.llama_batch_init(context, 0, 1)
-
-    def reset(self) -> None:
-        self.c.llama_memory_clear(self.c.llama_get_memory(self.llama.ctx), True)
-        self.position = 0
-
-    def run(self, tokens: list[int], rows: int = 1) -> Any:
-        """The logits of the last `rows` tokens, [rows, vocabulary], valid until the next pass."""
-        import numpy as np
-
-        batch = self.batch
-        batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens):
-            batch.token[i], batch.pos[i], batch.logits[i] = token, self.position + i, i >= len(tokens) - rows
-            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
-        if status := self.c.llama_decode(self.llama.ctx, batch):
-            sys.exit(f"llama_decode returned {status}; check that the token ids are in the vocabulary")
-        self.position += len(tokens)
-        return np.ctypeslib.as_array(self.c.llama_get_logits(self.llama.ctx), (rows, self.llama.n_vocab()))
+def random_prompt(length: int) -> list[int]:
+    return random.choices(range(50_000), k=length)
 
 
-def run_llama_cpp(args: argparse.Namespace) -> list[Figures]:
-    model = LlamaCpp(args, context=args.prefill + args.decode + PASSES * (VERIFY_ROWS + 1))
-
-    def generate(prompt: list[int]) -> Figures:
-        model.reset()
-        start = time.perf_counter()
-        token = int(model.run(prompt).argmax())
-        first = time.perf_counter()
-        for _ in range(args.decode):
-            token = int(model.run([token]).argmax())
-        last = time.perf_counter()
-        ratios = []
-        for _ in range(PASSES):  # every row of a verify needs its logits
-            wide = random.Random(model.position + token).choices(range(model.llama.n_vocab()), k=VERIFY_ROWS)
-            ratios.append(seconds(model.run, wide, VERIFY_ROWS) / seconds(model.run, wide[:1]))
-        rates = {"prefill": len(prompt) / (first - start), "decode": args.decode / (last - first)}
-        return rates | {"wide_pass": statistics.median(ratios)}
-
-    return [generate(prompt) for prompt in prompts(args, model.llama.n_vocab())][1:]
-
-
-def dump_logits(args: argparse.Namespace) -> list[Figures]:
-    import numpy as np
-
-    ids, path = args.logits
-    tokens = [int(token) for token in ids.split(",")]
-    model = LlamaCpp(args, context=max(len(tokens), 32))  # it owns the logits' memory
-    np.save(path, model.run(tokens, rows=len(tokens)))
-    return []
+def token_times(engine: Engine, prompts: list[list[int]], count: int) -> list[float]:
+    """When each of the last prompt's first `count` tokens arrives. It shares every pass with all the others."""
+    events: queue.SimpleQueue[tuple[int, float, Event]] = queue.SimpleQueue()
+    plain = {"temperature": 0, "presence_penalty": 0, "repetition_penalty": 1, "ignore_eos": True}
+    params = SamplingParams(max_tokens=count if len(prompts) == 1 else None, **plain)
+    jobs = [
+        engine.submit(
+            Request(tuple(prompt), params), lambda event, i=i: events.put((i, time.perf_counter(), event))
+        )
+        for i, prompt in enumerate(prompts)
+    ]
+    times: list[float] = []
+    while len(times) < count:
+        index, now, event = events.get()
+        if isinstance(event, Failed):
+            raise CloverError(event.message)
+        times += [now] * len(event.ids) * (index == len(jobs) - 1)
+    if len(jobs) > 1 and engine.stats.running < len(jobs):
+        raise CloverError(f"Only {engine.stats.running} of {len(jobs)} streams fit in memory.")
+    for job in jobs:
+        job.cancel()
+    while engine.stats.running:
+        time.sleep(0.01)
+    return times
 
 
-def run_mlx_lm(args: argparse.Namespace) -> list[Figures]:
-    import mlx.core as mx
-    from mlx_lm.utils import load_model
-
-    from clover_serve.bench.mlx_lm_view import write_view
-
-    mx.set_default_device(mx.cpu)
-    with tempfile.TemporaryDirectory() as view:
-        write_view(args.model, Path(view))
-        model, _ = load_model(Path(view), trust_remote_code=True)
-    cache, token, restore_positions = model.make_cache(), 0, []
-    for _ in range(MLX_LM_TOKENS + 1):
-        token = model(mx.array([[token]]), cache=cache).argmax().item()
-        restore_positions.append(time.perf_counter())
-    return [{"decode": 1 / (end - start)} for start, end in itertools.pairwise(restore_positions)]
-
-
-SIDES = {"clover-serve": run_ours, "llama.cpp": run_llama_cpp, "mlx-lm": run_mlx_lm, "logits": dump_logits}
-
-
-def in_own_process(side: str, python: str) -> list[Figures]:
-    print(f"Running {side}", file=sys.stderr)
-    try:
-        output = subprocess.check_output([python, __file__, *sys.argv[1:], "--side", side], text=True)
-    except OSError as error:
-        sys.exit(f"Cannot run {python} ({error.strerror}). Check --llama-python.")
-    except subprocess.CalledProcessError as error:
-        sys.exit(f"The {side} side ended with status {error.returncode}; see above.")
-    return json.loads(output.splitlines()[-1])
+def our_rates(engine: Engine, test: Test) -> Rates:
+    context = random_prompt(max(test.size, SHORT_PROMPT))  # after the first round, the prefix cache has it
+    while True:
+        if test.kind == "decode":
+            times = token_times(engine, [context], TOKENS + 1)
+            yield TOKENS / (times[-1] - times[0])
+        elif test.kind == "streams":
+            times = token_times(engine, [random_prompt(SHORT_PROMPT) for _ in range(test.size)], PASSES + 1)
+            yield test.size * PASSES / (times[-1] - times[0])
+        elif test.kind == "prefill":
+            start = time.perf_counter()
+            yield test.size / (token_times(engine, [random_prompt(test.size)], 1)[0] - start)
+        else:  # no request can ask for drafts that cost nothing
+            warmup = Warmup(engine._modes)
+            seq = warmup.started(SHORT_PROMPT, False, Drafter(), warmup.modes.sampler.exact)
+            start = time.perf_counter()
+            warmup.cycles(seq, DummyDrafter(test.size, test.size), PASSES)
+            yield test.size * PASSES / (time.perf_counter() - start)
 
 
-def summary(results: dict[str, list[Figures]]) -> Iterator[str]:
-    """Medians with their ranges, and our median as a multiple of each other engine's."""
-    for test in ("decode", "prefill"):
-        rates = {side: [run[test] for run in runs] for side, runs in results.items() if test in runs[0]}
-        for side, values in rates.items():
-            median = statistics.median(values)
-            line = f"{test:8}{side:13}{median:8.2f} tok/s ({min(values):.2f}-{max(values):.2f})"
-            ratio = statistics.median(rates["clover-serve"]) / median
-            yield line if side == "clover-serve" else f"{line}  clover-serve is {ratio:.2f} times this"
-    wide = statistics.median(run["wide_pass"] for run in results["llama.cpp"])
-    yield f"llama.cpp's {VERIFY_ROWS}-row pass takes {wide:.2f} times its 1-row pass"
+def llama_command(args: argparse.Namespace, test: Test) -> list[str]:
+    """It prints a line for each round."""
+
+    def rounds(value: int) -> str:
+        return ",".join([str(value)] * (args.rounds + 1))
+
+    flags = {
+        "decode": f"-p 0 -n {rounds(TOKENS)} -d {test.size} -r 1 -o jsonl",
+        "verify": f"-p {rounds(test.size)} -n 0 -r {PASSES} -o jsonl",
+        "prefill": f"-p {rounds(test.size)} -n 0 -r 1 --no-warmup -o jsonl",
+        "streams": f"-npp {SHORT_PROMPT} -ntg {PASSES} -npl {rounds(test.size)} -c {256 * test.size}"
+        " --output-format jsonl",
+    }
+    program = args.llama_bin / ("llama-batched-bench" if test.kind == "streams" else "llama-bench")
+    return [
+        str(program),
+        "-m",
+        str(args.pack / "model.gguf"),
+        "-t",
+        str(thread_count()),
+        *flags[test.kind].split(),
+    ]
+
+
+def llama_rates(command: list[str]) -> Rates:
+    """Between rounds the process is suspended, in the untimed work that opens the next."""
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            for line in process.stdout:
+                if line.startswith("{"):
+                    process.send_signal(signal.SIGSTOP)
+                    result = json.loads(line)
+                    yield result.get("avg_ts") or result["speed_tg"]
+                    process.send_signal(signal.SIGCONT)
+        finally:
+            process.kill()
+        log.seek(0)
+        raise CloverError(f"{command[0]} ended early:\n{log.read()[-2000:]}")
+
+
+def started_engine(pack: Path, tests: list[Test]) -> Engine:
+    context = max(test.size for test in tests) + 256
+    engine = Engine(EngineOptions(pack / "model", decode="causal", kernels="cpu", context=context))
+    engine.start()
+    return engine
+
+
+def in_turns(args: argparse.Namespace) -> Iterator[list[tuple[float, float]]]:
+    """For each test, our rate and theirs in each round."""
+    with closing(started_engine(args.pack, args.tests)) as engine:
+        for test in args.tests:
+            with closing(llama_rates(llama_command(args, test))) as theirs:
+                yield list(islice(zip(our_rates(engine, test), theirs, strict=True), 1, args.rounds + 1))
+
+
+def one_after_the_other(args: argparse.Namespace) -> Iterator[list[tuple[float, float]]]:
+    def measured(rates: Rates) -> list[float]:
+        with closing(rates):
+            return list(islice(rates, 1, args.rounds + 1))
+
+    theirs = [measured(llama_rates(llama_command(args, test))) for test in args.tests]
+    with closing(started_engine(args.pack, args.tests)) as engine:
+        for test, rates in zip(args.tests, theirs, strict=True):
+            yield list(zip(measured(our_rates(engine, test)), rates, strict=True))
+
+
+def table_row(test: Test, pairs: list[tuple[float, float]]) -> str:
+    """Medians, with their ranges."""
+    columns = [*zip(*pairs, strict=True), [ours / theirs for ours, theirs in pairs]]
+    cells = [f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})" for values in columns]
+    return f"| {test.kind}:{test.size} | {' | '.join(cells)} |"
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", type=Path, help="the pack's folder")
-    parser.add_argument("--gguf", type=Path, required=True)
-    parser.add_argument("--llama-python", default=sys.executable, metavar="PYTHON")
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="default: %(default)s")
-    parser.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--prefill", type=int, default=256, metavar="TOKENS", help="default: %(default)s")
-    parser.add_argument("--decode", type=int, default=32, metavar="TOKENS", help="default: %(default)s")
-    parser.add_argument("--mlx-lm", action="store_true", help=f"also time {MLX_LM_TOKENS} tokens of mlx-lm")
-    parser.add_argument("--logits", nargs=2, metavar=("IDS", "FILE"), help="only save llama.cpp's logits")
-    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if min(args.threads, args.repeats, args.prefill, args.decode) < 1:
-        parser.error("--threads, --repeats, --prefill and --decode must be above 0")
-    if not args.gguf.is_file():
-        parser.error(f"{args.gguf} is not a file; make_pack.py --gguf writes one")
-    if args.logits and not all(token.isdecimal() for token in args.logits[0].split(",")):
-        parser.error("--logits takes token ids joined by commas, then a file")
-    if not args.logits and not args.model:
-        parser.error("give --model, or --logits")
+    parser.add_argument("pack", type=Path, help="the folder that make_pack.py wrote, with model.gguf")
+    parser.add_argument("tests", nargs="*", type=Test.parse, default=[*map(Test.parse, USUAL_TESTS)])
+    parser.add_argument("--llama-bin", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    usable = build.usable_instruction_sets()
+    parser.add_argument(
+        "--instruction-set", choices=usable, default=usable[0], help="ours; default: %(default)s"
+    )
+    parser.add_argument("--apart", action="store_true", help="take no turns, if memory holds only one engine")
+    args = parser.parse_intermixed_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be above 0")
+    if not (args.pack / "model.gguf").is_file():
+        parser.error(f"{args.pack} has no model.gguf; make_pack.py --gguf writes one")
+    for test in args.tests:
+        if not os.access(program := llama_command(args, test)[0], os.X_OK):
+            parser.error(f"{program} is not a program; check --llama-bin")
     return args
 
 
 def main() -> None:
     args = parse()
-    if args.side:
-        print(json.dumps(SIDES[args.side](args)))
-    elif args.logits:
-        in_own_process("logits", args.llama_python)
-    else:
-        from clover_serve.util.machine import chip
-
-        pythons = {"llama.cpp": args.llama_python, "clover-serve": sys.executable}
-        pythons |= {"mlx-lm": sys.executable} if args.mlx_lm else {}
-        results = {side: in_own_process(side, python) for side, python in pythons.items()}
-        print(f"{chip()}, {args.threads} threads; {args.prefill} prompt tokens, then {args.decode} decoded")
-        print(*summary(results), sep="\n")
+    build.INSTRUCTION_SETS = {args.instruction_set: build.INSTRUCTION_SETS[args.instruction_set]}
+    print(f"{chip()}, {args.instruction_set}, {thread_count()} threads, {args.rounds} rounds\n")
+    print("| tok/s | clover-serve | llama.cpp | Ratio |\n|---|---|---|---|")
+    with closing(one_after_the_other(args) if args.apart else in_turns(args)) as results:
+        for test, pairs in zip(args.tests, results, strict=True):
+            print(table_row(test, pairs), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except CloverError as error:
+        sys.exit(str(error))

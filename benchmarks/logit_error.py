@@ -9,7 +9,6 @@ float32 run, which rounds nothing.
 import argparse
 import random
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -22,21 +21,28 @@ from clover_serve.model.segment import Segment
 from clover_serve.model.state import int32
 from clover_serve.weights.checkpoint import Checkpoint
 
-TOKENS = random.Random(0).choices(range(100_000), k=128)
+TOKENS = random.Random(0).choices(range(100_000), k=512)
+
+LLAMA_PROGRAM = """
+import sys, llama_cpp, numpy
+gguf, out, *ids = sys.argv[1:]
+model = llama_cpp.Llama(gguf, n_ctx=len(ids), n_batch=len(ids), logits_all=True, verbose=False)
+model.eval(list(map(int, ids)))
+numpy.save(out, model.scores)
+"""
 
 
 def our_logits(model: Path, dtype: Precision) -> np.ndarray:
     options = EngineOptions(model, kernels="cpu", dtype=dtype)
     target = startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)[0].target
-    [output] = target.run([Segment(target, target.new_state(256), "chunk", int32(*TOKENS), 0)])
+    [output] = target.run([Segment(target, target.new_state(len(TOKENS)), "chunk", int32(*TOKENS), 0)])
     return np.array(output.logits.astype(mx.float32))
 
 
 def llama_logits(gguf: Path, python: str) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
-        script, out = Path(__file__).with_name("beside_llama_cpp.py"), Path(folder) / "logits.npy"
-        flags = ["--gguf", gguf, "--llama-python", python, "--logits", ",".join(map(str, TOKENS)), out]
-        subprocess.run([sys.executable, script, *flags], check=True)
+        out = Path(folder) / "logits.npy"
+        subprocess.run([python, "-c", LLAMA_PROGRAM, gguf, out, *map(str, TOKENS)], check=True)
         return np.load(out)
 
 
@@ -52,8 +58,11 @@ def main() -> None:
     truth = our_logits(args.pack / "model", "float32")
     print(f"{len(TOKENS)} positions; the logits' own RMS is {np.sqrt(np.mean(truth**2)):.3f}.")
     for name, logits in found.items():
-        error, same = np.sqrt(np.mean((logits - truth) ** 2)), np.mean(logits.argmax(-1) == truth.argmax(-1))
-        print(f"{name:13} RMS error {error:.4f}, same top token at {same:.0%}")
+        squares, same = np.mean((logits - truth) ** 2, axis=-1), logits.argmax(-1) == truth.argmax(-1)
+        errors = (
+            f"RMS error {np.mean(squares) ** 0.5:.4f}, at the median position {np.median(squares) ** 0.5:.4f}"
+        )
+        print(f"{name:13} {errors}, same top token at {np.mean(same):.0%}")
 
 
 if __name__ == "__main__":

@@ -26,12 +26,17 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--template", type=Path, help="a chat template; default: minimal ChatML")
     parser.add_argument("--gguf", type=Path, help="also write the same weights here, as Q4_0 for llama.cpp")
+    parser.add_argument(
+        "--gguf-only", action="store_true", help="for a pack made earlier, with the same flags"
+    )
     args = parser.parse_args()
+    if args.gguf_only and not args.gguf:
+        parser.error("--gguf-only needs --gguf")
     if args.layers < 4:
         parser.error("--layers must be at least 4, to include an attention layer")
     if args.seed < 0:
         parser.error("--seed must not be negative")
-    for path in (args.out / "model", args.out / "drafter", args.gguf):
+    for path in [args.gguf] if args.gguf_only else [args.out / "model", args.out / "drafter", args.gguf]:
         if path and path.exists():
             parser.error(f"{path} exists; remove it, or choose another place")
     return args
@@ -44,16 +49,19 @@ def make_pack(args: argparse.Namespace) -> None:
     drafter = plan.drafter_config(config)
 
     args.out.mkdir(parents=True, exist_ok=True)
-    needed = folders.stored_bytes(plan.model_parameters(config)) * (2 if args.gguf else 1)
-    needed += folders.stored_bytes(plan.drafter_parameters(drafter))
+    model_bytes = folders.stored_bytes(plan.model_parameters(config))
+    needed = model_bytes if args.gguf else 0
+    if not args.gguf_only:
+        needed += model_bytes + folders.stored_bytes(plan.drafter_parameters(drafter))
     if needed > shutil.disk_usage(args.out).free:
         raise ValueError(
             f"this needs {needed / 1e9:.1f} GB free in {args.out}; make room, or use fewer --layers"
         )
 
-    text.write_text_files(args.out / "model", tokenizer, template)
-    folders.write_model(args.out / "model", config, args.seed)
-    folders.write_drafter(args.out / "drafter", drafter, args.seed)
+    if not args.gguf_only:
+        text.write_text_files(args.out / "model", tokenizer, template)
+        folders.write_model(args.out / "model", config, args.seed)
+        folders.write_drafter(args.out / "drafter", drafter, args.seed)
     if args.gguf:
         from random_pack.q4_0 import write_gguf  # only this needs the gguf package
 
