@@ -27,9 +27,10 @@ def embed(ids: mx.array, table: Matrix, dtype: mx.Dtype) -> mx.array:
 
 def linear(x: mx.array, matrix: Matrix) -> mx.array:
     """x times the matrix's transpose, in x's type."""
+    matrix = matrix.row_major()
     if matrix.scales is None:
         return (x @ matrix.weight.T).astype(x.dtype)
-    wide, matrix = x.astype(accumulator_type(x, matrix)), matrix.row_major()
+    wide = x.astype(accumulator_type(x, matrix))
     product = mx.quantized_matmul(
         wide, matrix.weight, matrix.scales, matrix.biases, True, matrix.group_size, matrix.bits, matrix.mode
     )
