@@ -22,7 +22,7 @@ from clover_serve.weights.vision import TowerFiles
 from tests.convert.gguf.test_vectors import pack, vector, waves
 from tests.support.images import data_url, encoded, picture, seeing_model, tower_weights, write_model
 from tests.support.serving import wait_for
-from tests.support.stack import BACKENDS, QWEN, assert_close, expected, make_request, open_checkpoint
+from tests.support.stack import BACKENDS, CLOVER, QWEN, assert_close, expected, make_request, open_checkpoint
 
 
 def assert_probe(array, wanted):
@@ -124,6 +124,31 @@ def test_a_model_whose_tower_is_absent_or_broken_still_serves_text(tmp_path, cap
     assert not caplog.text
     assert found_in(write_model(tmp_path / "broken", tower_weights(out=64))) is None
     assert "merger.linear_fc2.weight has shape" in caplog.text
+
+
+def test_clover_takes_qwens_tower_with_a_warning_and_drafts_exactly(caplog):
+    options = EngineOptions(CLOVER, dtype="float32", mmproj=resolve_mmproj(seeing_model()), context=256)
+    (engine := Engine(options)).start()
+    assert "accuracy on images is unknown" in caplog.text
+
+    def reply(decode, seed=0):
+        events, images = [], (ImageSpan(2, picture(2, 3, seed)),)
+        settings = {
+            "decode": decode,
+            "max_tokens": 12,
+            "ignore_eos": True,
+            "logprobs": 0 if decode == "causal" else None,
+        }
+        engine.submit(make_request(range(5, 16), images=images, **settings), events.append)
+        wait_for(lambda: events and events[-1].finish)
+        return [token for event in events for token in event.ids], events[0].logprobs
+
+    try:
+        tokens, logprobs = reply("causal")
+        assert reply("spec")[0] == tokens
+        assert reply("causal", seed=1)[1] != logprobs
+    finally:
+        engine.close()
 
 
 def test_a_flag_that_could_have_no_effect_is_refused():

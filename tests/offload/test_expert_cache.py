@@ -34,7 +34,7 @@ from clover_serve.weights.tensors import arrays_in
 from tests.support.emulator import kernel_factory
 from tests.support.stack import CLOVER, DFLASH2, PACK, QWEN, generate, make_request, open_checkpoint, run
 from tests.weights.test_layouts import CONFIG, mixed, mlx_lm_pack
-from tests.weights.test_modelopt import mixed_export, save
+from tests.weights.test_modelopt import compressed_int4, mixed_export, save
 
 PROMPT = tuple(range(3, 290, 7))
 
@@ -95,8 +95,9 @@ def one_odd_layer(path, module):
         (packed(class_predicate=one_odd_layer), "auto", False),
         (packed(mode="mxfp4"), "auto", False),
         (lambda folder: save(folder, mixed_export()[0]), "auto", False),
+        (lambda folder: save(folder, mixed_export(compressed_int4)[0]), "auto", True),
     ],
-    ids=["joined", "hub", "joined-cast", "pack-cast", "mixed", "layers-differ", "mxfp4", "modelopt"],
+    ids=["joined", "hub", "joined-cast", "pack-cast", "mixed", "layers-differ", "mxfp4", "modelopt", "int4"],
 )
 def test_every_layout_is_read_as_the_loader_reads_it(tmp_path, monkeypatch, write, dtype, converts):
     folder, converted, convert = write(tmp_path / "model"), [], ExpertReader._convert

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clover_serve.store.names import NAMED_MODELS, Reference
+from clover_serve.store.names import NAMED_MODELS, Reference, mmproj_source, short_form
 from clover_serve.util.errors import CloverError
 
 SPLIT = ["BF16/M-BF16-00001-of-00002.gguf", "BF16/M-BF16-00002-of-00002.gguf"]
@@ -60,6 +60,21 @@ def test_a_repository_with_one_model_needs_no_type():
 def test_an_unclear_choice_is_left_to_the_user(text, words):
     with pytest.raises(CloverError, match=words):
         choose(text)
+
+
+@pytest.mark.parametrize("text", ["hf.co/a/b", "HF.co/a/b:latest", "https://huggingface.co/a/b/tree/main"])
+def test_a_repository_may_be_written_as_model_cards_do(text):
+    assert short_form(text) == "a/b"
+
+
+@pytest.mark.parametrize(
+    ("text", "file"),
+    [("a/b", "mmproj-M-BF16"), ("a/b:f16@v1", "mmproj-F16"), ("a/b:mmproj-F16.gguf", "mmproj-F16")],
+)
+def test_a_tower_is_chosen_by_type_or_by_name(text, file):
+    assert choose(mmproj_source(Reference.parse(text)), files=[*FILES, "mmproj-M-BF16.gguf"]) == [
+        f"{file}.gguf"
+    ]
 
 
 def test_every_name_but_the_demo_is_a_repository():

@@ -267,3 +267,34 @@ def test_gguf_files_are_imported_once_and_rm_takes_only_the_import(cli, tmp_path
     cli("rm", model)
     assert [path.exists() for path in (model, resolved.model, resolved.drafter)] == [True, False, True]
     assert "is your own" in cli("rm", model, status=1)
+
+
+def test_a_repository_brings_the_subfolders_that_it_names_and_the_drafter_that_fits(
+    hub, cli, cache, tmp_path
+):
+    files = hub.publish("some/optiq", DRAFTERS_MINI / "target").files
+    real_shape = {"hidden_size": 2048, "vocab_size": 248320, "num_hidden_layers": 40}
+    config = {"model_type": "qwen3_5_moe", "text_config": real_shape, "mtp_file": "optiq/mtp.safetensors"}
+    files["config.json"] = json.dumps(config).encode()
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": {"a": "optiq/v.safetensors"}}).encode()
+    files |= {f"{name}.safetensors": name.encode() for name in ("optiq/mtp", "optiq/v", "8bit/model")}
+    cli("pull", "hf.co/some/optiq")
+    assert sorted(path.name for path in snapshot(cache, "some/optiq").glob("*/*")) == [
+        "mtp.safetensors",
+        "v.safetensors",
+    ]
+    assert "ready" in row(cli, DFLASH2)
+
+    [receipt] = tmp_path.glob("home/downloads/some*")  # as the first release left it
+    values = json.loads(receipt.read_text())
+    del values["sizes"]["optiq/mtp.safetensors"], values["hashes"]["optiq/mtp.safetensors"]
+    receipt.write_text(json.dumps(values))
+    (head := snapshot(cache, "some/optiq") / "optiq/mtp.safetensors").unlink()
+    cli("pull", "some/optiq")
+    assert head.exists()
+    assert "Removed some/optiq" in cli("rm", "hf.co/some/optiq")
+
+    files["config.json"] = json.dumps(config | {"quantization_config": {"quant_method": "awq"}}).encode()
+    hub.downloads.clear()
+    assert "AWQ" in cli("pull", "some/optiq", status=1)
+    assert not [name for name, _ in hub.downloads if name.endswith(".safetensors")]

@@ -31,6 +31,11 @@ def mixed(path, module):
     return hasattr(module, "to_quantized") and {"bits": bits, "group_size": 32 if name == "up_proj" else 64}
 
 
+def mxfp8_routers(path, module):
+    bits = 8 if path.endswith(("mlp.gate", "shared_expert_gate")) else 4
+    return hasattr(module, "to_quantized") and {"mode": f"mxfp{bits}", "bits": bits, "group_size": 32}
+
+
 def mlx_lm_pack(folder, family, config, **quantization):
     """Writes the pack, and returns mlx-lm's logits for it."""
     mx.random.seed(0)
@@ -55,7 +60,7 @@ def assert_same_logits(folder, wanted):
     "quantization",
     [{}, {"class_predicate": mixed}]
     + [{"bits": b, "group_size": g} for b, g in [(2, 32), (3, 64), (4, 32), (5, 64), (6, 64), (8, 64)]]
-    + [{"mode": "nvfp4"}, {"mode": "mxfp4"}],
+    + [{"mode": "nvfp4"}, {"mode": "mxfp4"}, {"mode": "mxfp8"}, {"class_predicate": mxfp8_routers}],
     ids=lambda each: "-".join(
         f"{key}" if callable(value) else f"{key}{value}" for key, value in each.items()
     ),

@@ -1,4 +1,4 @@
-"""NVFP4 and FP8 as NVIDIA's ModelOpt stores them, against the same values in floats."""
+"""Exports for other servers (ModelOpt, compressed-tensors and block FP8), against the same values in floats."""
 
 import json
 import shutil
@@ -35,6 +35,30 @@ def fp8(rng, rows, width):
     return {"weight": data, "weight_scale": np.float32(1e-3)}, e4m3(data) * np.float32(1e-3)
 
 
+def block_fp8(rng, rows, width):
+    stored, values = fp8(rng, rows, width)
+    scales = rng.uniform(1e-4, 5e-4, (-(-rows // 128), -(-width // 128))).astype(np.float32)
+    spread = np.kron(scales, np.ones((128, 128), np.float32))[:rows, :width]
+    return {"weight": stored["weight"], "weight_scale_inv": scales}, values / stored["weight_scale"] * spread
+
+
+def compressed_nvfp4(rng, rows, width):
+    stored, values = nvfp4(rng, rows, width)
+    scales = {
+        "weight_scale": stored["weight_scale"],
+        "weight_global_scale": 1 / stored["weight_scale_2"][None],
+    }
+    return {"weight_packed": stored["weight"], **scales, "input_global_scale": np.ones(1, np.float32)}, values
+
+
+def compressed_int4(rng, rows, width):
+    codes = rng.integers(-8, 8, (rows, width))
+    scales = rng.uniform(0.005, 0.02, (rows, width // 32)).astype(np.float32)
+    words = ((codes + 8).reshape(rows, -1, 8) << np.arange(0, 32, 4)).sum(-1).astype(np.uint32).view(np.int32)
+    stored = {"weight_packed": words, "weight_scale": scales, "weight_shape": np.array([rows, width])}
+    return stored, (codes * scales.repeat(32, axis=1)).astype(np.float32)
+
+
 def save(folder, tensors):
     """MLX cannot write the type F8_E4M3, so the header is amended."""
     folder.mkdir()
@@ -45,7 +69,7 @@ def save(folder, tensors):
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
     for name in tensors:
-        packed = name.endswith(".weight") and f"{name}_scale_2" in tensors
+        packed = name.endswith("_packed") or (name.endswith(".weight") and f"{name}_scale_2" in tensors)
         if header[name]["dtype"] == "U8" and not packed:
             header[name]["dtype"] = "F8_E4M3"
     text = json.dumps(header).encode()
@@ -53,7 +77,7 @@ def save(folder, tensors):
     return folder
 
 
-def mixed_export():
+def mixed_export(nvfp4=nvfp4, fp8=fp8):
     """Like NVIDIA's release: the experts and the head in NVFP4, and the mixers' projections in FP8."""
     rng, export, plain = np.random.default_rng(0), {}, {}
 
@@ -109,3 +133,15 @@ def test_an_export_that_lacks_a_tensor_is_refused(tmp_path, name, cause):
     export = {key: values for key, values in mixed_export()[0].items() if not key.endswith(name)}
     with pytest.raises(CloverError, match=cause):
         open_checkpoint(save(tmp_path / "a", export))
+
+
+@pytest.mark.parametrize("forms", [(compressed_int4, block_fp8), (compressed_nvfp4, compressed_int4)])
+def test_compressed_tensors_and_block_fp8_give_the_logits_of_their_values(tmp_path, forms):
+    folders = [
+        save(tmp_path / name, tensors) for name, tensors in zip("ab", mixed_export(*forms), strict=True)
+    ]
+    targets = [open_checkpoint(folder).target for folder in folders]
+    assert targets[0].layers[0].mlp.down.bits == 4
+    assert_close(
+        *(run(target, target.new_state(256), "chunk", range(3, 400, 37), 0).logits for target in targets)
+    )
