@@ -49,15 +49,11 @@ def assert_same_tensors(folder, wanted):
 
 
 def test_a_reply_ends_with_its_turn_without_a_generation_config(folder):
-    wanted = generate(
-        load_modes(PACK),
-        clover_prompt("think_bees"),
-        decode="causal",
-        presence_penalty=0,
-        repetition_penalty=1,
-    )
     (folder / "generation_config.json").unlink()
-    reply = generate(load_modes(folder), clover_prompt("think_bees"), decode="causal", max_tokens=100)
+    settings = {"decode": "causal", "max_tokens": 100, "presence_penalty": 0.9, "repetition_penalty": 1.05}
+    reply, wanted = (
+        generate(load_modes(each), clover_prompt("think_bees"), **settings) for each in (folder, PACK)
+    )
     assert (reply.tokens, reply.finish) == (wanted.tokens, "stop")
 
 

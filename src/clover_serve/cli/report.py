@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     flags = engine_flags(args)
     for_kernels = [flag for flag in flags if flag.startswith(("--kernels", "--disable-kernel"))]
     flags += [f"--model={args.model}", f"--decode={args.decode}", *["--quick"] * args.quick]
-    given = [Path(name) for name in (args.model, args.drafter, args.mmproj) if name]
+    given = [Path(name) for name in (args.model, args.drafter, args.mmproj, args.chat_template_file) if name]
     sections, failed = [], False
     try:
         for verb, words in (("doctor", for_kernels), ("eval", flags), ("bench", flags)):

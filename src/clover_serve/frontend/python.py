@@ -20,6 +20,7 @@ from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.message import whole_message
 from clover_serve.frontend.request import prepare
 from clover_serve.store.resolve import resolve
+from clover_serve.util.disk import as_path
 from clover_serve.util.errors import CloverError, RequestError
 
 Prompt = str | list[dict[str, Any]]
@@ -110,6 +111,7 @@ def load(
     kernels: BackendName = "auto",
     kv_bits: Literal[8, 4] | None = None,
     controls: ControlsName | None = None,
+    chat_template_file: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Download if need be, load and warm up. The arguments are the flags of `clover-serve serve`."""
     for name, value, allowed in [
@@ -123,6 +125,14 @@ def load(
             raise CloverError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     found = resolve(os.fspath(model), None if drafter is None else os.fspath(drafter))
     options = EngineOptions(
-        found.model, found.drafter, decode, kernels, dtype, context, kv_bits=kv_bits, controls=controls
+        found.model,
+        found.drafter,
+        decode,
+        kernels,
+        dtype,
+        context,
+        kv_bits=kv_bits,
+        controls=controls,
+        chat_template=as_path(os.fspath(chat_template_file)) if chat_template_file else None,
     )
     return Model(ModelManager(load_model(found.name, options)))
