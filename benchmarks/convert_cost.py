@@ -1,9 +1,9 @@
 """The converter's time and peak memory on true-size layers of random values, and what all 40 would take.
 
-    python benchmarks/convert_cost.py [--layers 1] [--recipe 24gb]
+    python benchmarks/convert_cost.py [--layers 1] [--recipe 24gb] [--calibrate TOKENIZER]
 
-A layer needs 2.2 GB of temporary disk, and the embedding and head 2.6 GB. The projection goes by the count of
-weights, and assumes a disk that keeps up.
+A layer needs 2.2 GB of temporary disk, and the embedding and head 2.6 GB. The projection multiplies the layers'
+share of the CPU time, and assumes a disk that keeps up.
 """
 
 import argparse
@@ -18,13 +18,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from clover_serve.convert.writing import Piece, TensorSpec, as_json, write_pack
-from random_pack import plan
+from clover_serve.convert.writing import JOURNAL, Piece, TensorSpec, as_json, work_folder, write_pack
+from random_pack import plan, text
 
 CONVERT = """
 import json, sys
-from clover_serve import cli, machine
+from clover_serve import cli
+from clover_serve.util import machine
 sys.exit(cli.main(["convert", *sys.argv[1:]]) or print(json.dumps(machine.memory_use().peak)))
 """
 NOISE = np.random.default_rng(0).standard_normal(2**22, np.float32) / 50
@@ -48,8 +50,13 @@ def random_piece(name: str, shape: tuple[int, ...]) -> Piece:
     return Piece({name: TensorSpec("BF16", shape)}, lambda: ({name: NOISE[:left]} for left in starts))
 
 
-def count_weights(config: plan.Config) -> int:
-    return sum(math.prod(shape) for _, shape in checkpoint_shapes(config))
+def cpu_seconds_when_done(child: subprocess.Popen[str], out: Path, piece: str) -> float:
+    journal = work_folder(out) / JOURNAL
+    while not (journal.exists() and piece in journal.read_text()):
+        if child.poll() is not None:
+            sys.exit("The conversion ended early.")
+        time.sleep(0.1)
+    return sum(psutil.Process(child.pid).cpu_times()[:2])
 
 
 def main() -> None:
@@ -58,25 +65,29 @@ def main() -> None:
     )
     parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--recipe", default="published")
+    parser.add_argument(
+        "--calibrate", type=Path, metavar="TOKENIZER", help="Clover's or Qwen3.6's tokenizer.json"
+    )
     args = parser.parse_args()
     config = plan.model_config(args.layers)
     with tempfile.TemporaryDirectory() as scratch:
         source, out = Path(scratch, "checkpoint"), Path(scratch, "pack")
         pieces = [random_piece(*tensor) for tensor in checkpoint_shapes(config)]
-        write_pack(source, pieces, {"config.json": as_json(config)}, {"source": "random"})
-        start = time.perf_counter()
-        command = [sys.executable, "-c", CONVERT, source, out, "--recipe", args.recipe]
-        *table, peak = subprocess.check_output(command, text=True).splitlines()
-        wall, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    cpu, weights = usage.ru_utime + usage.ru_stime, count_weights(config)
-    factor = count_weights(plan.model_config(plan.TRUE_LAYERS)) / weights
+        files, flags = {"config.json": as_json(config)}, ["--recipe", args.recipe]
+        if args.calibrate:
+            files["tokenizer.json"] = as_json(text.read_tokenizer(args.calibrate))
+            flags.append("--calibrate")
+        write_pack(source, pieces, files, {"source": "random"})
+        command = [sys.executable, "-c", CONVERT, source, out, *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+            # The layers lie between these two.
+            start, end = (cpu_seconds_when_done(child, out, name) for name in ("embed_tokens", "model.norm"))
+            *table, peak = child.communicate()[0].splitlines()
+    cpu, layer = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), (end - start) / args.layers
     print(*table[:-1], sep="\n")
-    print(
-        f"{weights / 1e9:.2f} billion weights: {wall:.0f} s, {cpu:.0f} CPU-s, peak {json.loads(peak) / 1e9:.2f} GB"
-    )
-    print(
-        f"All {plan.TRUE_LAYERS} layers: {wall * factor / 60:.0f} minutes, {cpu * factor / 60:.0f} CPU-minutes"
-    )
+    print(f"{cpu:.0f} CPU-s, of which {layer:.0f} a layer; peak {json.loads(peak) / 1e9:.2f} GB")
+    projected = cpu + layer * (plan.TRUE_LAYERS - args.layers)
+    print(f"All {plan.TRUE_LAYERS} layers, projected: {projected / 60:.0f} CPU-minutes")
 
 
 if __name__ == "__main__":

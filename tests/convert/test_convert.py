@@ -98,19 +98,24 @@ def test_every_matrix_is_nearer_than_the_published_packs_and_the_report_is_true(
 @pytest.mark.parametrize(
     ("flags", "widths"),
     [
-        ([], (4, 4, 4)),
-        (["--recipe", "24gb", "--head-bits", "6"], (4, 3, 6)),
-        (["--bits", "5", "--expert-bits", "8"], (5, 8, 5)),
+        ([], (4, 4, 4, 4)),
+        (["--recipe", "24gb", "--head-bits", "6", "--embedding-bits", "8"], (4, 3, 6, 8)),
+        (["--recipe", "quality"], (4, 4, 5, 6)),
+        (["--bits", "5", "--expert-bits", "8"], (5, 8, 5, 5)),
     ],
 )
 def test_mlx_lm_loads_a_converted_qwen_and_agrees_with_us(tmp_path, capsys, flags, widths):
     assert main(["convert", str(QWEN), str(tmp_path / "out"), *flags]) == 0
     table = {line.split()[0]: line.split()[1] for line in capsys.readouterr().out.splitlines()}
-    assert [table[kind] for kind in ("attention", "experts", "head", "router")] == [*map(str, widths), "8"]
+    assert [table[kind] for kind in ("attention", "experts", "head", "embedding", "router")] == [
+        *map(str, widths),
+        "8",
+    ]
     model, _ = load_model(tmp_path / "out", lazy=True)
     text = model.language_model
     layer = text.model.layers[0].mlp
-    assert (layer.shared_expert.up_proj.bits, layer.switch_mlp.up_proj.bits, text.lm_head.bits) == widths
+    modules = layer.shared_expert.up_proj, layer.switch_mlp.up_proj, text.lm_head, text.model.embed_tokens
+    assert tuple(module.bits for module in modules) == widths
     # mlx-lm adds the norms' 1 in their stored type, so it is given them unrounded.
     stored = open_tensors(tmp_path / "out")
     wide = {

@@ -96,7 +96,7 @@ def test_the_head_but_for_its_router_is_quantized_unless_float32_is_asked_for(dt
 
 
 def test_a_converted_pack_drafts_with_its_head(tmp_path):
-    convert(QWEN, tmp_path / "pack", QuantizationRecipe(8, 8, 8))
+    convert(QWEN, tmp_path / "pack", QuantizationRecipe(8, 8, 8, embedding_bits=8))
     modes, prompt = load_modes(tmp_path / "pack"), qwen_sequence("long")["prompt_ids"]
     reply = generate(modes, prompt, decode="mtp", draft_width=4, temperature=0, max_tokens=7)
     assert reply.tokens == generate(modes, prompt, decode="causal", temperature=0, max_tokens=7).tokens

@@ -1,5 +1,6 @@
 """One conversion: check the checkpoint, and write the pack."""
 
+import hashlib
 import logging
 import math
 import re
@@ -17,6 +18,7 @@ from clover_serve.util.disk import LICENCE_FILE, amount, fingerprint
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.checkpoint import Checkpoint
+from .activations import Calibrator
 from .plan import QuantizedModule, make_plan
 from .recipe import GROUP_SIZE, ROUTER_BITS, QuantizationRecipe
 from .source import stored_tensors
@@ -41,14 +43,21 @@ class KindSummary:
 
 
 def convert(
-    folder: Path, destination: Path, recipe: QuantizationRecipe, origin: dict[str, str] | None = None
+    folder: Path,
+    destination: Path,
+    recipe: QuantizationRecipe,
+    origin: dict[str, str] | None = None,
+    passages: Sequence[Sequence[int]] = (),
 ) -> list[KindSummary]:
-    """`destination` must not exist yet. `origin` is how conversion.json names a downloaded checkpoint."""
+    """`destination` must not exist yet. `origin` is how conversion.json names a downloaded checkpoint.
+
+    `passages` are the tokens to calibrate on, if any.
+    """
     check_destination(destination, 0)
     config = unquantized_config(folder)
     stored = stored_tensors(folder)
     Checkpoint.open(EngineOptions(folder), Kernels(REFERENCE))  # refuses now what a server would refuse later
-    plan = make_plan(stored, recipe)
+    plan = make_plan(stored, recipe, Calibrator(folder, stored, passages).hessians if passages else None)
 
     files = {path.name: read_small(path) for path in sorted(folder.iterdir()) if CARRIED.fullmatch(path.name)}
     if "tokenizer.json" not in files:
@@ -63,8 +72,9 @@ def convert(
             **vars(recipe),
             "router": ROUTER_BITS,
             "shared_expert_gate": ROUTER_BITS,
-            "quantizer": f"clover-serve {__version__} least-squares search",
+            "quantizer": f"clover-serve {__version__} {'GPTQ' if passages else 'least-squares search'}",
         },
+        **({"calibration": _calibration_record(passages)} if passages else {}),
         "norms": "1 + w" if folded else "zero-centred",
     }
     log.info("Writing %s to %s.", amount(sum(piece.nbytes for piece in plan.pieces)), destination)
@@ -92,6 +102,11 @@ def unquantized_config(folder: Path) -> JsonFields:
     return config
 
 
+def _calibration_record(passages: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """Enough to tell one text from another, and nothing of the user's words or file names."""
+    return {"tokens": sum(map(len, passages)), "sha256": hashlib.sha256(as_json(passages)).hexdigest()}
+
+
 def _pack_config(
     config: JsonFields, recipe: QuantizationRecipe, modules: Sequence[QuantizedModule]
 ) -> dict[str, Any]:
@@ -99,7 +114,9 @@ def _pack_config(
     quantization: dict[str, Any] = {"group_size": GROUP_SIZE, "bits": recipe.bits, "mode": "affine"}
     for module in modules:
         if (module.bits, module.group_size) != (recipe.bits, GROUP_SIZE):
-            quantization[module.name] = {"bits": module.bits, "group_size": module.group_size}
+            quantization |= {
+                name: {"bits": module.bits, "group_size": module.group_size} for name in module.names
+            }
     kept = {key: value for key, value in config.values.items() if key not in ("auto_map", "model_file")}
     return kept | {"quantization": quantization, "quantization_config": quantization}
 

@@ -1,8 +1,9 @@
 """The plan of a pack: the name, shape and format that each of the checkpoint's tensors gets."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, repeat
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.files import AGAIN
 from clover_serve.weights.target import PREFIX
+from .gptq import Gptq, Hessian
 from .quantize import GROUP_SIZES, FloatType, quantize
 from .recipe import Kind, QuantizationRecipe
 from .source import SourceTensor
@@ -27,11 +29,16 @@ KINDS: dict[str, Kind] = {
     r"\.embed_tokens": "embedding",
     r"\.lm_head": "head",
 }
+MODEL, HEAD = "language_model.model", "language_model.lm_head"
+EMBEDDING = f"{MODEL}.embed_tokens"
+
+HessiansOf = Callable[[str], Iterable[Hessian]]
+"""From a module's name to its Hessian, or to each expert's."""
 
 
 @dataclass(frozen=True)
 class PackTensor:
-    """A tensor of the pack, before quantizing: its runs in the checkpoint, end to end."""
+    """A tensor of the pack, before quantizing: its runs in the checkpoint, end to end. An expert is one run."""
 
     name: str
     shape: tuple[int, ...]
@@ -40,9 +47,9 @@ class PackTensor:
 
 @dataclass(frozen=True)
 class QuantizedModule:
-    """A matrix that is quantized. Its piece's `stats` hold the squared error and the squared norm."""
+    """A quantized matrix, or a gate and its up projection. The piece's `stats` hold the squared error and norm."""
 
-    name: str
+    names: list[str]
     kind: Kind
     bits: int
     group_size: int
@@ -57,18 +64,25 @@ class PackPlan:
     modules: list[QuantizedModule]
 
 
-def make_plan(stored: Mapping[str, SourceTensor], recipe: QuantizationRecipe) -> PackPlan:
-    tensors = sorted(_renamed(stored), key=lambda tensor: _natural(tensor.name))
-    tied = not any(tensor.name.endswith("lm_head.weight") for tensor in tensors)
+def make_plan(
+    stored: Mapping[str, SourceTensor], recipe: QuantizationRecipe, hessians: HessiansOf | None = None
+) -> PackPlan:
+    """With `hessians`, the pieces come in the order that the model runs them, and are rounded by GPTQ."""
+    tensors = sorted(pack_tensors(stored), key=lambda tensor: _natural(tensor.name))
+    tied = not any(tensor.name.startswith(HEAD) for tensor in tensors)
+    if hessians:
+        tensors.sort(key=lambda tensor: tensor.name.startswith(EMBEDDING if tied else HEAD))
     plan = PackPlan([], [])
-    for tensor in tensors:
-        if module := _quantized(tensor, recipe, tied):
+    # A gate and its up projection are made together, since each expert's Hessian is costly to build and factor.
+    for _, neighbours in groupby(tensors, lambda tensor: tensor.name.replace(".up_proj.", ".gate_proj.")):
+        group = list(neighbours)
+        if module := _quantized(group, recipe, tied, hessians):
             plan.modules.append(module)
-        plan.pieces.append(module.piece if module else _copied(tensor))
+        plan.pieces.extend([module.piece] if module else map(_copied, group))
     return plan
 
 
-def _renamed(stored: Mapping[str, SourceTensor]) -> Iterator[PackTensor]:
+def pack_tensors(stored: Mapping[str, SourceTensor]) -> Iterator[PackTensor]:
     """With the pack's prefix, and the experts as three stacks. The vision tower stays wholly as it is."""
     apart: dict[str, list[SourceTensor]] = {}
     for old in sorted(stored, key=_natural):
@@ -88,9 +102,9 @@ def _renamed(stored: Mapping[str, SourceTensor]) -> Iterator[PackTensor]:
             yield PackTensor(f"{mlp}.switch_mlp.gate_proj.weight", (experts, rows // 2, width), halves[0::2])
             yield PackTensor(f"{mlp}.switch_mlp.up_proj.weight", (experts, rows // 2, width), halves[1::2])
         else:
-            yield PackTensor(
-                f"{mlp}.switch_mlp.{part}.weight" if part == "down_proj" else name, tensor.shape, [tensor]
-            )
+            name = f"{mlp}.switch_mlp.{part}.weight" if part == "down_proj" else name
+            stacked = ".switch_mlp." in name and len(tensor.shape) == 3
+            yield PackTensor(name, tensor.shape, tensor.split(tensor.shape[0]) if stacked else [tensor])
     for name, runs in apart.items():
         if len({(run.dtype, run.shape) for run in runs}) > 1:
             raise CloverError(f"The experts that make {name!r} differ in shape or type. {AGAIN}")
@@ -109,7 +123,10 @@ def _copied(tensor: PackTensor) -> Piece:
     )
 
 
-def _quantized(tensor: PackTensor, recipe: QuantizationRecipe, tied: bool) -> QuantizedModule | None:
+def _quantized(
+    group: Sequence[PackTensor], recipe: QuantizationRecipe, tied: bool, hessians: HessiansOf | None
+) -> QuantizedModule | None:
+    tensor = group[0]
     kind = next(
         (kind for ending, kind in KINDS.items() if re.search(rf"{ending}\.weight$", tensor.name)), None
     )
@@ -122,23 +139,33 @@ def _quantized(tensor: PackTensor, recipe: QuantizationRecipe, tied: bool) -> Qu
     )
     if not group_size:
         return None
-    name = tensor.name.removesuffix(".weight")
+    names = [each.name.removesuffix(".weight") for each in group]
     stored: FloatType = "F16" if tensor.runs[0].dtype == "F16" else "BF16"
-    specs = affine_specs(name, tensor.shape, bits, group_size, stored)
+    specs = [
+        affine_specs(name, each.shape, bits, group_size, stored)
+        for name, each in zip(names, group, strict=True)
+    ]
+    calibrated = kind == "head" or names[0].startswith(f"{MODEL}.layers.")  # not the embedding, nor MTP
 
     def rows() -> Iterator[dict[str, NDArray[Any]]]:
         error = norm = 0.0
-        for run in tensor.runs:
-            for values in run.floats():
-                try:
-                    part = quantize(values, bits, group_size, stored)
-                except ValueError as cause:
-                    raise CloverError(
-                        f"{run.path}: in {name}, {cause}. Download the checkpoint again."
-                    ) from None
-                error, norm = error + part.squared_error, norm + part.squared_norm
-                yield dict(zip(specs, (part.weight, part.scales, part.biases), strict=True))
+        quantizers = (
+            (Gptq(hessian).quantize for hessian in hessians(HEAD if kind == "head" else names[0]))
+            if hessians and calibrated
+            else repeat(quantize, len(tensor.runs))
+        )
+        for quantizer, *runs in zip(quantizers, *(each.runs for each in group), strict=True):
+            for name, keys, run in zip(names, specs, runs, strict=True):
+                for values in run.floats():
+                    try:
+                        part = quantizer(values, bits, group_size, stored)
+                    except ValueError as cause:
+                        raise CloverError(
+                            f"{run.path}: in {name}, {cause}. Download the checkpoint again."
+                        ) from None
+                    error, norm = error + part.squared_error, norm + part.squared_norm
+                    yield dict(zip(keys, (part.weight, part.scales, part.biases), strict=True))
         piece.stats.update(error=error, norm=norm)
 
-    piece = Piece(specs, rows)
-    return QuantizedModule(name, kind, bits, group_size, piece)
+    piece = Piece({key: spec for each in specs for key, spec in each.items()}, rows)
+    return QuantizedModule(names, kind, bits, group_size, piece)

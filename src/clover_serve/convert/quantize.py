@@ -74,6 +74,22 @@ def quantize(values: NDArray[Any], bits: int, group_size: int = 64, stored: Floa
     )
 
 
+def search_grids(
+    values: Floats, importance: Floats, bits: int, group_size: int, stored: FloatType
+) -> tuple[Floats, Floats]:
+    """The scales and biases for [rows, width], where each column's squared error counts by its importance."""
+    by_group = importance.reshape(-1, group_size)
+    weights, step = (by_group / by_group.mean(axis=1, keepdims=True)).T, max(BLOCK // len(importance), 1)
+
+    def search(start: int) -> Grid:
+        rows = values[start : start + step]
+        return _Block(rows.reshape(-1, group_size), bits, np.tile(weights, len(rows))).best_grid(stored)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        scales, biases, _ = zip(*pool.map(search, range(0, len(values), step)), strict=True)
+    return np.concatenate(scales).reshape(len(values), -1), np.concatenate(biases).reshape(len(values), -1)
+
+
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
     """Each row as one little-endian stream, with the first code in the lowest bits."""
     # Neighbours are merged pairwise, until each 64-bit word holds its eight codes in its lowest bytes.
@@ -94,29 +110,41 @@ def rounded(values: Floats, stored: FloatType) -> Floats:
 
 
 def _quantize_block(groups: NDArray[Any], bits: int, stored: FloatType) -> Quantized:
-    values, top = np.ascontiguousarray(groups.T, dtype=np.float32), 2**bits - 1
-    with np.errstate(all="ignore"):  # NaN and overflow end up in the error, which is checked
-        block = _Block(values, top)
-        grid = block.storable(block.search(), stored)
-        if not np.isfinite(grid.error).all():
-            raise ValueError("a value is NaN, infinite or too large")
-        codes = block.codes(grid.scale, grid.bias).astype(np.uint8)
-    error, norm = (float(sums.sum(dtype=np.float64)) for sums in (grid.error, _dot(values, values)))
+    block = _Block(groups, bits)
+    grid = block.best_grid(stored)
+    codes = block.codes(grid.scale, grid.bias).astype(np.uint8)
+    error, norm = (
+        float(sums.sum(dtype=np.float64)) for sums in (grid.error, _dot(block.values, block.values))
+    )
     return Quantized(pack(codes.T, bits), grid.scale, grid.bias, error, norm)
 
 
 class _Block:
     """Some thousands of groups, as `[group size, groups]`, and the search for their grids."""
 
-    def __init__(self, values: Floats, top: int) -> None:
-        self.values, self.top = values, top
-        self.mean = values.mean(axis=0)
+    @np.errstate(all="ignore")
+    def __init__(self, groups: NDArray[Any], bits: int, weights: Floats | None = None) -> None:
+        """`weights` are those of the values' squared errors, with a mean of 1 in each group."""
+        values = np.ascontiguousarray(groups.T, dtype=np.float32)
+        self.values, self.top, self.weights = values, 2**bits - 1, weights
+        self.mean = self.weighted(values).mean(axis=0)
         self.centred = values - self.mean
-        self.spread = _dot(self.centred, self.centred)
+        self.spread = _dot(self.weighted(self.centred), self.centred)
         self.least = values.min(axis=0)
         self.range = values.max(axis=0) - self.least
         self._scratch = np.empty_like(values)
 
+    @np.errstate(all="ignore")  # NaN and overflow end up in the error, which is checked
+    def best_grid(self, stored: FloatType) -> Grid:
+        grid = self.storable(self.search(), stored)
+        if not np.isfinite(grid.error).all():
+            raise ValueError("a value is NaN, infinite or too large")
+        return grid
+
+    def weighted(self, values: Floats) -> Floats:
+        return values if self.weights is None else values * self.weights
+
+    @np.errstate(over="ignore")
     def codes(self, scale: Floats, bias: Floats) -> Floats:
         """The nearest code for each value. Valid until the next call."""
         codes = np.subtract(self.values, bias, out=self._scratch)
@@ -127,10 +155,11 @@ class _Block:
     def fit(self, scale: Floats, bias: Floats) -> Grid:
         """The least-squares line through the codes that this grid gives."""
         codes = self.codes(scale, bias)
-        mean_code = codes.mean(axis=0)
+        mean_code = self.weighted(codes).mean(axis=0)
         codes -= mean_code
-        covariance = _dot(codes, self.centred)
-        slope: Floats = np.divide(covariance, np.maximum(_dot(codes, codes), 0.5), dtype=np.float32)
+        weighted = self.weighted(codes)
+        covariance = _dot(weighted, self.centred)
+        slope: Floats = np.divide(covariance, np.maximum(_dot(weighted, codes), 1e-3), dtype=np.float32)
         return Grid(slope, self.mean - slope * mean_code, self.spread - slope * covariance)
 
     def search(self) -> Grid:
@@ -159,7 +188,7 @@ class _Block:
         residual *= scale
         residual += bias
         residual -= self.values
-        return Grid(scale, bias, _dot(residual, residual))
+        return Grid(scale, bias, _dot(self.weighted(residual), residual))
 
 
 def _dot(left: Floats, right: Floats) -> Floats:

@@ -16,7 +16,7 @@ from clover_serve.weights.index import weight_files
 from .quantize import Floats
 from .writing import DTYPES
 
-SLICE = 2**23  # values at a time; a multiple of every group size
+SLICE = 2**23  # values at a time, in whole rows
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,13 @@ class SourceTensor:
     def slices(self) -> Iterator[NDArray[Any]]:
         """Flat and as stored, with bf16 as its bits."""
         total, dtype = math.prod(self.shape), np.dtype(DTYPES[self.dtype])
+        width = math.prod(self.shape[-1:])
+        step = max(SLICE // width, 1) * width
         try:
             with self.path.open("rb") as file:
                 file.seek(self.start)
-                for done in range(0, total, SLICE):
-                    count = min(SLICE, total - done)
+                for done in range(0, total, step):
+                    count = min(step, total - done)
                     yield np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
         except (OSError, ValueError) as error:
             raise CloverError(
@@ -51,11 +53,25 @@ class SourceTensor:
             ) from None
 
     def floats(self) -> Iterator[Floats]:
+        """Some rows at a time."""
         for values in self.slices():
+            rows = values.reshape(-1, self.shape[-1])
             if self.dtype == "BF16":
-                yield np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+                yield np.left_shift(rows, 16, dtype=np.uint32).view(np.float32)
             else:
-                yield values.astype(np.float32)
+                yield rows.astype(np.float32)
+
+    def matrix(self) -> Floats:
+        return np.concatenate(list(self.floats()))
+
+    def take(self, rows: NDArray[np.intp]) -> Floats:
+        """Those rows of a matrix, which is never held whole."""
+        taken, start = np.empty((len(rows), self.shape[-1]), np.float32), 0
+        for values in self.floats():
+            here = (start <= rows) & (rows < start + len(values))
+            taken[here] = values[rows[here] - start]
+            start += len(values)
+        return taken
 
 
 def stored_tensors(folder: Path) -> dict[str, SourceTensor]:

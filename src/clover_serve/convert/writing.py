@@ -176,7 +176,7 @@ def _journal(work: Path, plan: str) -> Iterator[tuple[IO[bytes], dict[str, Any]]
         if first != heading:
             if done:
                 raise CloverError(
-                    f"{work} holds unfinished work on another source or recipe. "
+                    f"{work} holds unfinished work on another source or recipe, or other calibration text. "
                     "Repeat that command to finish it, or delete the folder."
                 )
             for stale in work.glob("model-*.safetensors"):

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,24 +43,36 @@ def read_entries(path: Path) -> list[PromptEntry]:
     entries = []
     for line, record in json_records(path, text) if is_json else text_records(path, text):
         place = f"{path}, line {line}"
-        try:
-            entries.append(PromptEntry(as_conversation(record), place))
-        except ValidationError as error:
-            fault = error.errors()[0]
-            field = ".".join(map(str, fault["loc"])) or "a message or tool"
-            raise CloverError(f"{place}: {field}: {fault['msg']}. {EXPECTED}") from None
-        except (ValueError, CloverError) as error:
-            raise CloverError(f"{place}: {str(error).rstrip('.')}. {EXPECTED}") from None
+        entries.append(PromptEntry(unanswered(read_conversation(record, place)), place))
     if not entries:
         raise CloverError(f"{path} holds no prompts. Write one on each line, as plain text or as JSON.")
     return entries
+
+
+def read_conversation(record: Any, place: str) -> Conversation:
+    try:
+        return as_conversation(record)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"])) or "a message or tool"
+        raise CloverError(f"{place}: {field}: {fault['msg']}. {EXPECTED}") from None
+    except (ValueError, CloverError) as error:
+        raise CloverError(f"{place}: {str(error).rstrip('.')}. {EXPECTED}") from None
+
+
+def unanswered(conversation: Conversation) -> Conversation:
+    """Without its closing replies: the drafter must learn the target's own."""
+    messages = list(conversation.messages)
+    while messages[-1].role == "assistant":
+        messages.pop()
+    return replace(conversation, messages=tuple(messages))
 
 
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise CloverError(f"Cannot read {path}: {error.strerror}. Give --data a file of prompts.") from None
+        raise CloverError(f"Cannot read {path}: {error.strerror}. Give a file of text.") from None
     other_kind = data.startswith((b"{\\rtf", b"%PDF")) or path.suffix.lower() in TABLE_SUFFIXES
     if other_kind or "\0" in as_text(data, errors="replace"):
         raise CloverError(f"{path} is not plain text or JSON Lines. Save it as one of those, in UTF-8.")
@@ -136,8 +149,6 @@ def as_conversation(record: Any) -> Conversation:
     if "system" in fields:
         turns = [{"role": "system", "content": fields["system"]}, *turns]
     messages = [SentMessage.model_validate(from_sharegpt(turn)).as_message() for turn in turns]
-    while messages and messages[-1].role == "assistant":  # the drafter must learn the target's own answer
-        messages.pop()
     if not any(message.role == "user" and message.content.strip() for message in messages):
         raise ValueError("there is nothing from the user to answer")
     tools, variables = fields.get("tools", []), fields.get("chat_template_kwargs", {})
