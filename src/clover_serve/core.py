@@ -177,6 +177,7 @@ class Request:
     images: tuple[ImageSpan, ...] = ()  # in order, by the rules in EngineInfo
     restore_positions: tuple[int, ...] = ()  # lengths of the prefixes that later prompts are likely to share
     progress: bool = False  # whether to send BlockProgress events
+    prompt_logprobs: bool = False  # whether to score the prompt too, which no cached prefix can then shorten
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`
     thinking_budget: ThinkingBudget | None = None
     grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end
@@ -217,6 +218,7 @@ class Tokens:
     timings: Timings
     finish: FinishReason | None = None
     drafted: tuple[bool, ...] = ()  # one per id: whether it was a draft that the target accepted
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # in the first event, if asked: one per token but the first
 
 
 @dataclass(frozen=True)

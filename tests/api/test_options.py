@@ -13,7 +13,7 @@ from clover_serve.core import BlockProgress, Request, Timings, Tokens
 from clover_serve.frontend.generation import MAX_BACKLOG, Generation, GenerationError
 from clover_serve.util.errors import BusyError
 from tests.support.matching import accepts
-from tests.support.scripted_engine import BASH, CALL, HELLO, STOP, TOKENIZER, chat
+from tests.support.scripted_engine import BASH, CALL, HELLO, STOP, TOKENIZER, chat, prompt_text
 from tests.support.serving import wait_for
 
 OTHER = {"type": "function", "function": {"name": "other"}}
@@ -184,3 +184,21 @@ def test_tokenize_renders_messages_as_chat_would(server):
     chat(server, tools=[BASH])
     tokens = server.http.post("/tokenize", json={"messages": HELLO, "tools": [BASH]}).json()["tokens"]
     assert tuple(tokens) == server.engine.jobs[0].request.prompt
+
+
+@pytest.mark.parametrize(
+    ("last", "prompt_end", "said", "reasoning", "content"),
+    [
+        ({"content": "Bees "}, "<think>\n\n</think>\n\nBees ", " fly.", None, " fly."),
+        ({"content": "Bees", "reasoning": "Hm."}, "<think>\nHm.\n</think>\n\nBees", " fly.", None, " fly."),
+        ({"content": "<think>Hm.</think>Bees"}, "<think>\nHm.\n</think>\n\nBees", " fly.", None, " fly."),
+        ({"reasoning": "Let me"}, "<think>\nLet me", " see.\n</think>\n\nSo.", " see.", "So."),
+        ({"content": "<think>\nLet me"}, "<think>\nLet me", " see.\n</think>\n\nSo.", " see.", "So."),
+    ],
+)
+def test_a_final_message_is_continued_from_where_it_ends(server, last, prompt_end, said, reasoning, content):
+    server.engine.say(said)
+    extras = {"continue_final_message": True, "add_generation_prompt": False}
+    message = chat(server, [*HELLO, {"role": "assistant", **last}], extra_body=extras).choices[0].message
+    assert prompt_text(server).endswith(f"Hello<|im_end|>\n<|im_start|>assistant\n{prompt_end}")
+    assert (message.reasoning_content, message.content) == (reasoning, content)

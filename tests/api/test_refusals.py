@@ -17,11 +17,12 @@ from tests.support.scripted_engine import BASH, HELLO, TOKENIZER, scripted_serve
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 POSTS = [CHAT, COMPLETIONS, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"]
+POSTS += ["/infill", "/api/chat", "/api/generate", "/api/show"]
 
 
 def good(path):
-    if path == COMPLETIONS:
-        return {"prompt": "Hello"}
+    if path in (COMPLETIONS, "/api/generate", "/infill"):
+        return {"prompt": "Hello", "input_prefix": "", "stream": False}
     return {"messages": HELLO, "input": "Hello", "max_tokens": 9, "tokens": [1]}
 
 
@@ -56,9 +57,14 @@ def good(path):
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
         (CHAT, {"decode": "fast"}, "decode"),
-        (COMPLETIONS, {"echo": True}, "echo"),
+        (CHAT, {"echo": True}, "echo"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
+        (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "add_generation_prompt"),
         (COMPLETIONS, {"suffix": "x"}, "suffix"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 9, "n": 16}, "prompt"),
+        (COMPLETIONS, {"prompt": [[1] * 4000] * 13, "echo": True, "logprobs": 20}, "logprobs"),
         (COMPLETIONS, {"prompt": [1, True]}, "prompt"),
         (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
@@ -186,7 +192,7 @@ def test_without_a_template_only_completions_answer(server, monkeypatch):
     assert server.http.post(COMPLETIONS, json=good(COMPLETIONS)).status_code == 200
 
 
-@pytest.mark.parametrize("path", ["/api/v1/models", "/api/tags", "/v1/props", "/props", "/version"])
+@pytest.mark.parametrize("path", ["/api/v1/models", "/v1/props", "/props", "/version"])
 def test_probes_for_other_servers_get_a_404(server, path):
     response = server.http.get(path)
     assert (response.status_code, list(response.json())) == (404, ["error"])
@@ -200,6 +206,11 @@ def test_the_key_guards_every_route_but_health():
             *(("POST", path) for path in POSTS),
             ("GET", "/v1/models"),
             ("GET", "/v1/models/a"),
+            ("POST", "/chat/completions"),
+            *(
+                ("GET", path)
+                for path in ("/models", "/tokenizer_info", "/api/tags", "/api/ps", "/api/version")
+            ),
         ]:
             statuses = [
                 server.http.request(method, path, json=good(path), headers=h).status_code

@@ -2,15 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from clover_serve.api.protocols.openai.store import ResponseStore
 from clover_serve.core import Failed
+from clover_serve.util.errors import RequestError
 from tests.support.matching import accepts
-from tests.support.scripted_engine import BASH, CALL, TOKENIZER, chat, prompt_text, sent_events
+from tests.support.scripted_engine import BASH, CALL, HELLO, TOKENIZER, chat, prompt_text, sent_events
 from tests.support.serving import wait_for
 
 FUNCTION = {"type": "function", **BASH["function"], "strict": False}
@@ -167,3 +170,60 @@ def test_a_failure_before_any_byte_is_a_500(server):
         wait_for(lambda: server.engine.jobs)[0].listener(Failed("out of memory"))
         with pytest.raises(openai.InternalServerError, match="out of memory"):
             reply.result()
+
+
+@both_ways
+def test_a_stored_response_is_continued_as_if_its_history_had_been_sent(server, stream):
+    server.engine.say(f"Hm.\n</think>\n\nSo.\n\n{CALL}")
+    first = respond(server, stream, tools=[FUNCTION], instructions="Not carried over.")
+    result = [{"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "a b"}]
+    second = respond(server, stream, tools=[FUNCTION], input=result, previous_response_id=first.id)
+    third = respond(server, stream, input="More", previous_response_id=second.id)
+    continued = prompt_text(server)
+    assert (third.previous_response_id, third.store) == (second.id, True)
+
+    def history(sent):
+        return [*HELLO, *map(sent, first.output), *result, *map(sent, second.output), {"content": "More"}]
+
+    for sent in (lambda item: item.model_dump(), lambda item: {"type": "item_reference", "id": item.id}):
+        respond(server, input=history(sent))
+        assert prompt_text(server) == continued
+    assert continued.count("<function=bash>") == 2
+
+
+def test_a_stored_response_is_read_back_listed_and_deleted(server):
+    responses = server.client.responses
+    first = respond(server)
+    second = respond(server, input="More", previous_response_id=first.id)
+    assert responses.retrieve(second.id) == second
+    items = list(responses.input_items.list(second.id, limit=3))
+    assert [item.content[0].text for item in items] == ["More", "Hi.", "Hm.", "Hello"]
+    assert list(responses.input_items.list(second.id, order="asc")) == items[::-1]
+    responses.delete(first.id)
+    for gone in (first, respond(server, store=False)):
+        with pytest.raises(openai.NotFoundError):
+            responses.retrieve(gone.id)
+        with pytest.raises(openai.BadRequestError) as refusal:
+            respond(server, previous_response_id=gone.id)
+        assert refusal.value.code == "previous_response_not_found"
+        with pytest.raises(openai.BadRequestError, match="not stored"):
+            respond(server, input=[{"type": "item_reference", "id": gone.output[0].id}])
+    assert respond(server, previous_response_id=second.id).status == "completed"
+
+
+def test_the_store_keeps_the_recently_used_within_its_bound():
+    store = ResponseStore(limit=4500)
+
+    def put(id_, size=1000):
+        store.put({"id": id_, "output": []}, json.dumps([{"content": "a" * size}]))
+
+    def holds(id_):
+        with suppress(RequestError):
+            return store.history(id_, [])
+
+    for id_ in "abc":
+        put(id_)
+    assert holds("a")
+    put("d")
+    put("e", size=3000)  # it would push out all the rest
+    assert [id_ for id_ in "abcde" if holds(id_)] == ["a", "c", "d"]

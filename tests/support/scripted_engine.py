@@ -77,6 +77,9 @@ class ScriptedEngine:
         self.tokens = TOKENIZER.encode(text) + ([STOP] if finish == "stop" else [])
         self.finish, self.width = finish, width
 
+    def close(self):
+        pass
+
     def compile(self, grammar):
         return None
 
@@ -110,12 +113,19 @@ def scripted_server(api_key=None, port=0, name="mini"):
     manager = ModelManager(
         LoadedModel(name, engine, TOKENIZER, ChatTemplate.load(CLOVER_MINI / "hf", TOKENIZER))
     )
+    with server_of(manager, api_key, port) as endpoint:
+        yield endpoint
+
+
+@contextmanager
+def server_of(manager, api_key=None, port=0):
+    """The HTTP server, on a thread of this process."""
     with (
         listen("127.0.0.1", port, allow_remote=False) as listener,
         HttpServer(create_app(manager, api_key=api_key), listener),
     ):
         endpoint = Endpoint(base_url(listener), api_key or "none")
-        endpoint.engine, endpoint.manager = engine, manager
+        endpoint.engine, endpoint.manager = manager.loaded.engine, manager
         try:
             yield endpoint
         finally:

@@ -20,8 +20,8 @@ from clover_serve.frontend.manager import ModelManager
 from clover_serve.util.machine import memory_use
 
 _ABOUT = (
-    "One model behind OpenAI's and Anthropic's protocols. Any model name is accepted, unless the server "
-    "switches models. Unknown fields are ignored, and `null` means absent."
+    "One model behind OpenAI's, Anthropic's and Ollama's protocols. Any model name is accepted, unless "
+    "the server switches models. Unknown fields are ignored, and `null` means absent."
 )
 
 
@@ -45,13 +45,17 @@ def create_app(
     app.include_router(protocol_routes(manager), dependencies=needs_key)
     app.include_router(page_routes())
 
-    @app.get("/health", responses={503: {"description": "The model is loading, or the engine has failed."}})
+    @app.get(
+        "/health",
+        tags=["Server"],
+        responses={503: {"description": "The model is loading, or the engine has failed."}},
+    )
     async def health() -> Response:
         """Whether requests can be served; and the model, its context size and its decoding modes."""
         report = _health_json(manager, decode)
         return json_response(report, 200 if report["status"] == "ok" else 503)
 
-    @app.get("/metrics", dependencies=needs_key, response_class=PlainTextResponse)
+    @app.get("/metrics", tags=["Server"], dependencies=needs_key, response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Counters, gauges and histograms in Prometheus's text format."""
         return Response(totals.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

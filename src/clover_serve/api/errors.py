@@ -32,6 +32,14 @@ def is_anthropic(path: str) -> bool:
     return f"{path}/".startswith("/v1/messages/")
 
 
+def is_ollama(path: str) -> bool:
+    return path.startswith("/api/")
+
+
+def ollama_error(message: str) -> JsonObject:
+    return {"error": message}
+
+
 def openai_error(status: int, message: str, param: str | None = None, code: str | None = None) -> JsonObject:
     kind = _OPENAI_TYPES.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -46,6 +54,8 @@ def error_response(
     path: str, status: int, message: str, code: str | None = None, *, param: str | None = None
 ) -> fastapi.Response:
     """A refusal in the shape of the protocol that `path` belongs to."""
+    if is_ollama(path):
+        return json_response(ollama_error(message), status)
     error = (
         anthropic_error(status, message) if is_anthropic(path) else openai_error(status, message, param, code)
     )

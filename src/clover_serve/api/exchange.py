@@ -46,7 +46,7 @@ class Translation(ABC):
         """
 
     @abstractmethod
-    def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
+    def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject | list[JsonObject]:
         """The reply to a request that is not streamed."""
 
     def waiting(self) -> str:
@@ -73,7 +73,7 @@ class Translation(ABC):
 Translator = Callable[[JsonObject, LoadedModel], Translation]
 
 
-def json_response(body: JsonObject, status: int = 200, **headers: str) -> fastapi.Response:
+def json_response(body: JsonObject | list[JsonObject], status: int = 200, **headers: str) -> fastapi.Response:
     return fastapi.Response(to_json(body), status, headers, media_type="application/json")
 
 

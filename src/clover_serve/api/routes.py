@@ -1,140 +1,303 @@
-"""The routes of the protocols, and what the OpenAPI document says of each."""
+"""The protocols' routes: what handles each, and what the OpenAPI document says of it."""
 
-from collections.abc import Awaitable, Callable
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
-from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
-from clover_serve.api.errors import is_anthropic
-from clover_serve.api.exchange import Translation, answer, compute, json_response
+from clover_serve.api.exchange import Translator, answer, compute, json_response
+from clover_serve.api.openapi import Handler, Route, add_routes, add_unlisted
+from clover_serve.api.protocols import infill, tokens
 from clover_serve.api.protocols.anthropic import replies as anthropic
 from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
 from clover_serve.api.protocols.anthropic.messages import MessagesTranslation, count_tokens
+from clover_serve.api.protocols.ollama import body as ollama_body
+from clover_serve.api.protocols.ollama import chat as ollama_chat
+from clover_serve.api.protocols.ollama import models as ollama_models
+from clover_serve.api.protocols.ollama import replies as ollama
+from clover_serve.api.protocols.openai import models as openai_models
 from clover_serve.api.protocols.openai import replies as openai
 from clover_serve.api.protocols.openai.chat import ChatBody, ChatTranslation
 from clover_serve.api.protocols.openai.completions import CompletionBody, CompletionTranslation
 from clover_serve.api.protocols.openai.items import ResponsesBody
 from clover_serve.api.protocols.openai.responses import ResponsesTranslation
-from clover_serve.api.protocols.tokens import (
-    DetokenizeBody,
-    Detokenized,
-    TokenizeBody,
-    Tokenized,
-    detokenize,
-    tokenize,
-)
+from clover_serve.api.protocols.openai.store import ItemsQuery, ResponseStore
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.limits import MAX_BODY_BYTES
 from clover_serve.frontend.manager import ModelManager
-from clover_serve.frontend.model import LoadedModel
 
-Shape = type[BaseModel]
+_QUESTION = "Sort: pear, fig, apple"
+_MESSAGES = [{"role": "user", "content": _QUESTION}]
+_RESPONSE_ID = {"id": ("The `id` that POST /v1/responses gave.", "resp_0123456789abcdef01234567")}
 
-_GENERATING: list[tuple[str, str, Shape, Shape, type[Translation]]] = [
-    ("/v1/chat/completions", "OpenAI Chat Completions", ChatBody, openai.ChatCompletion, ChatTranslation),
-    ("/v1/completions", "OpenAI Completions", CompletionBody, openai.Completion, CompletionTranslation),
-    ("/v1/responses", "OpenAI Responses", ResponsesBody, openai.Response, ResponsesTranslation),
-    ("/v1/messages", "Anthropic Messages", MessagesBody, anthropic.Message, MessagesTranslation),
-]
-_COMPUTING: list[tuple[str, str, Shape, Shape, Callable[[JsonObject, LoadedModel], JsonObject]]] = [
-    ("/v1/messages/count_tokens", "Count a Messages prompt", CountBody, anthropic.TokenCount, count_tokens),
-    ("/tokenize", "Text or messages to tokens", TokenizeBody, Tokenized, tokenize),
-    ("/detokenize", "Tokens to text", DetokenizeBody, Detokenized, detokenize),
-]
-_REFUSALS = {
-    400: "The request cannot be served as it stands.",
-    401: "The API key is missing or wrong.",
-    403: "The Host or Origin is not allowed.",
-    413: f"The body is over {MAX_BODY_BYTES // 2**20} MiB.",
-    429: "The queue is full. Retry-After says when to try again.",
-    500: "The engine failed the request.",
-    503: "The model is loading, or the engine has stopped.",
+_NO_EMBEDDINGS = "This server makes no embeddings; point the client at another server for those."
+_NOT_SERVED = {
+    "/api/embed": _NO_EMBEDDINGS,
+    "/api/embeddings": _NO_EMBEDDINGS,
+    "/api/pull": "No request starts a download; run `clover-serve pull NAME`.",
+    "/api/delete": "No request removes a model; run `clover-serve rm NAME`.",
+    **dict.fromkeys(
+        ("/api/create", "/api/copy", "/api/push", "/api/blobs/{digest}"),
+        "No request makes or uploads a model; see `clover-serve import` and `clover-serve convert`.",
+    ),
 }
-_STREAM = {"text/event-stream": {"schema": {"description": "The protocol's events, if `stream` is true."}}}
 
 
 def protocol_routes(manager: ModelManager) -> APIRouter:
     router = APIRouter()
-
-    def post(
-        path: str,
-        summary: str,
-        body: Shape,
-        reply: JsonObject,
-        handle: Callable[[Request], Awaitable[Response]],
-    ) -> None:
-        # FastAPI is not given the body to parse, since that has to happen within our limits.
-        async def endpoint(http: Request) -> Response:
-            return await handle(http)
-
-        described = {"required": True, "content": {"application/json": {"schema": _request_schema(body)}}}
-        router.post(
-            path,
-            summary=summary,
-            operation_id=path.removeprefix("/v1").strip("/").replace("/", "_"),
-            responses={200: reply, **_refusals(path, *_REFUSALS)},
-            openapi_extra={"requestBody": described},
-        )(endpoint)
-
-    for path, summary, body, reply, protocol in _GENERATING:
-        handle = partial(answer, manager=manager, protocol=protocol)
-        post(path, summary, body, {"model": reply, "content": _STREAM}, handle)
-    for path, summary, body, reply, function in _COMPUTING:
-        post(path, summary, body, {"model": reply}, partial(compute, manager=manager, function=function))
-
-    refusals = _refusals("/v1/models", 401, 403, 503)
-
-    @router.get(
-        "/v1/models", summary="List the one model", responses={200: {"model": openai.Models}, **refusals}
-    )
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [_model_json(manager.ready())]})
-
-    @router.get(
-        "/v1/models/{name:path}",
-        summary="Describe the model, under any name",
-        responses={200: {"model": openai.Model}, **refusals},
-        openapi_extra={
-            "parameters": [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
-        },
-    )
-    async def model() -> Response:
-        return json_response(_model_json(manager.ready()))
-
+    openai_routes = _openai(manager, ResponseStore())
+    add_routes(router, "OpenAI", openai_routes)
+    add_routes(router, "Anthropic", _anthropic(manager))
+    add_routes(router, "Ollama", _ollama(manager))
+    add_routes(router, "llama.cpp and vLLM", _others(manager))
+    for route in openai_routes:  # for a base URL that lacks its /v1
+        add_unlisted(router, route.path.removeprefix("/v1"), route.handle, route.method)
+    for path, why in _NOT_SERVED.items():
+        add_unlisted(router, path, _refusing(501, why), "POST", "DELETE", "HEAD")
+    for path in ("/v1/embeddings", "/embeddings"):  # OpenAI's clients would retry a 501
+        add_unlisted(router, path, _refusing(404, _NO_EMBEDDINGS), "POST")
     return router
 
 
-def _refusals(path: str, *statuses: int) -> dict[int | str, JsonObject]:
-    shape = anthropic.AnthropicError if is_anthropic(path) else openai.OpenAIError
-    return {status: {"description": _REFUSALS[status], "model": shape} for status in statuses}
+def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
+    return [
+        Route(
+            "POST",
+            "/v1/chat/completions",
+            _generating(manager, ChatTranslation),
+            "Chat Completions",
+            "The assistant's next turn: its reasoning, its answer and its tool calls.",
+            openai.ChatCompletion,
+            ChatBody,
+            {"messages": _MESSAGES},
+            streams=True,
+        ),
+        Route(
+            "POST",
+            "/v1/completions",
+            _generating(manager, CompletionTranslation),
+            "Completions",
+            "Continue raw text or token ids, with no chat template. With `suffix`, fill a gap in a text. "
+            "With `echo` and `logprobs`, score the prompt.",
+            openai.Completion,
+            CompletionBody,
+            {
+                "prompt": f"<|im_start|>user\n{_QUESTION}<|im_end|>\n<|im_start|>assistant\n<think>\n",
+                "max_tokens": 64,
+            },
+            streams=True,
+        ),
+        Route(
+            "POST",
+            "/v1/responses",
+            _generating(manager, partial(ResponsesTranslation, store=store)),
+            "Responses",
+            "The assistant's next turn, as a list of items. Unless `store` is false, the response is kept in "
+            "memory, and `previous_response_id` continues it.",
+            openai.Response,
+            ResponsesBody,
+            {"input": _QUESTION},
+            streams=True,
+        ),
+        Route(
+            "GET",
+            "/v1/responses/{id}",
+            _reading(lambda http: store.response(http.path_params["id"])),
+            "Read a stored response",
+            "The response as it was sent. Only the most recently used are kept, and none outlives the server.",
+            openai.Response,
+            in_path=_RESPONSE_ID,
+        ),
+        Route(
+            "GET",
+            "/v1/responses/{id}/input_items",
+            _reading(
+                lambda http: store.input_items(
+                    http.path_params["id"], ItemsQuery.model_validate(dict(http.query_params))
+                )
+            ),
+            "List a stored response's input",
+            "All the items that came before its output, those of earlier responses included.",
+            openai.InputItems,
+            in_path=_RESPONSE_ID,
+            query=ItemsQuery,
+        ),
+        Route(
+            "DELETE",
+            "/v1/responses/{id}",
+            _reading(lambda http: store.delete(http.path_params["id"])),
+            "Delete a stored response",
+            "Forget it. Responses that continued it keep their own copies of its items.",
+            openai.DeletedResponse,
+            in_path=_RESPONSE_ID,
+        ),
+        Route(
+            "GET",
+            "/v1/models",
+            _reading(lambda _: openai_models.listing(manager)),
+            "List the models",
+            "The model that is served and, if the server switches models, the others that are stored.",
+            openai.Models,
+        ),
+        Route(
+            "GET",
+            "/v1/models/{name:path}",
+            _reading(lambda http: openai_models.described(manager, http.path_params["name"])),
+            "Describe a model",
+            "The model's name and the size of its context.",
+            openai.Model,
+            in_path={"name": ("Any name, unless the server switches models.", "demo")},
+        ),
+    ]
 
 
-@cache
-def _request_schema(body: Shape) -> JsonObject:
-    """The body's schema with its definitions written out, because a route cannot add to the document's own."""
-    schema = body.model_json_schema()
-    definitions = schema.pop("$defs", {})
+def _anthropic(manager: ModelManager) -> list[Route]:
+    return [
+        Route(
+            "POST",
+            "/v1/messages",
+            _generating(manager, MessagesTranslation),
+            "Messages",
+            "The assistant's next turn, as blocks of thinking, text and tool use.",
+            anthropic.Message,
+            MessagesBody,
+            {"messages": _MESSAGES, "max_tokens": 1024, "thinking": {"type": "enabled"}},
+            streams=True,
+        ),
+        Route(
+            "POST",
+            "/v1/messages/count_tokens",
+            partial(compute, manager=manager, function=count_tokens),
+            "Count a prompt's tokens",
+            "The length of the prompt that /v1/messages would render.",
+            anthropic.TokenCount,
+            CountBody,
+            {"messages": _MESSAGES},
+        ),
+    ]
 
-    def inlined(value: Any) -> Any:
-        if isinstance(value, list):
-            return [inlined(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        target = definitions[value["$ref"].rpartition("/")[2]] if "$ref" in value else {}
-        return {key: inlined(item) for key, item in (target | value).items() if key != "$ref"}
 
-    return {**inlined(schema), "description": "Unknown fields are ignored, and null means absent."}
+def _ollama(manager: ModelManager) -> list[Route]:
+    return [
+        Route(
+            "POST",
+            "/api/chat",
+            partial(ollama_chat.ChatTranslation.handle, manager=manager),
+            "Chat",
+            "The assistant's next turn. With no messages, load the model, or unload it if `keep_alive` is 0.",
+            ollama.ChatResponse,
+            ollama_body.ChatBody,
+            {"model": "demo", "messages": _MESSAGES, "stream": False},
+            streams=True,
+        ),
+        Route(
+            "POST",
+            "/api/generate",
+            partial(ollama_chat.GenerateTranslation.handle, manager=manager),
+            "Generate",
+            "Answer one prompt, continue raw text, or fill a gap. With no prompt, load or unload the model.",
+            ollama.GenerateResponse,
+            ollama_body.GenerateBody,
+            {"model": "demo", "prompt": _QUESTION, "stream": False},
+            streams=True,
+        ),
+        Route(
+            "GET",
+            "/api/tags",
+            _reading(lambda _: ollama_models.tags(manager)),
+            "List the models",
+            "The models that a request may name.",
+            ollama.ListResponse,
+        ),
+        Route(
+            "GET",
+            "/api/ps",
+            _reading(lambda _: ollama_models.running(manager)),
+            "List the model in memory",
+            "The model and when it will be unloaded; or nothing, if it has been.",
+            ollama.ProcessResponse,
+        ),
+        Route(
+            "POST",
+            "/api/show",
+            partial(compute, manager=manager, function=lambda body, _: ollama_models.show(manager, body)),
+            "Describe a model",
+            "What the model can do, and the size of its context. This does not load it.",
+            ollama.ShowResponse,
+            ollama_models.ShowBody,
+            {"model": "demo"},
+        ),
+        Route(
+            "GET",
+            "/api/version",
+            _reading(lambda _: {"version": ollama_models.API_VERSION}),
+            "The version of Ollama's API",
+            "Clients check it before they use a feature. /health has this server's own version.",
+            ollama.Version,
+        ),
+    ]
 
 
-def _model_json(loaded: LoadedModel) -> JsonObject:
-    context = loaded.engine.info.context
-    return {
-        "id": loaded.name,
-        "object": "model",
-        "created": loaded.created,
-        "owned_by": "clover-serve",
-        "context_length": context,
-        "max_model_len": context,
-    }
+def _others(manager: ModelManager) -> list[Route]:
+    return [
+        Route(
+            "POST",
+            "/infill",
+            _generating(manager, infill.InfillTranslation),
+            "Fill in the middle",
+            "The text for the gap at an editor's cursor. A model without the tokens for that, such as the demo, "
+            "takes no `input_suffix`.",
+            infill.Insertion | list[infill.Insertion],
+            infill.InfillBody,
+            {"input_prefix": "def add(a, b):\n", "prompt": "    return", "input_suffix": "", "n_predict": 16},
+            streams=True,
+        ),
+        Route(
+            "POST",
+            "/tokenize",
+            partial(compute, manager=manager, function=tokens.tokenize),
+            "Text or messages to tokens",
+            "The tokens of raw text, or of a chat as it would be rendered.",
+            tokens.Tokenized,
+            tokens.TokenizeBody,
+            {"prompt": _QUESTION},
+        ),
+        Route(
+            "POST",
+            "/detokenize",
+            partial(compute, manager=manager, function=tokens.detokenize),
+            "Tokens to text",
+            "The text of token ids, control tokens included.",
+            tokens.Detokenized,
+            tokens.DetokenizeBody,
+            {"tokens": [300, 301, 302]},
+        ),
+        Route(
+            "GET",
+            "/tokenizer_info",
+            _reading(lambda _: tokens.tokenizer_info(manager.ready())),
+            "The tokenizer's end token",
+            "With this, lm-evaluation-harness uses the server's tokenizer, and downloads none.",
+            tokens.TokenizerInfo,
+        ),
+    ]
+
+
+def _generating(manager: ModelManager, protocol: Translator) -> Handler:
+    return partial(answer, manager=manager, protocol=protocol)
+
+
+def _reading(read: Callable[[Request], JsonObject]) -> Handler:
+    """For a request with no body. `read` may use the disk."""
+
+    async def handle(http: Request) -> Response:
+        return await run_in_threadpool(lambda: json_response(read(http)))
+
+    return handle
+
+
+def _refusing(status: int, why: str) -> Handler:
+    async def handle(_: Request) -> Response:
+        raise HTTPException(status, why)
+
+    return handle

@@ -64,6 +64,20 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
     prefill: str = ""  # the start of the answer, which the model continues without reasoning
+    prefill_reasoning: str = ""  # the reasoning before that. With no `prefill`, the model continues it
+
+    @property
+    def can_continue(self) -> bool:
+        return any(last.role == "assistant" and not last.tool_calls for last in self.messages[-1:])
+
+    def continuing(self) -> "Conversation":
+        """The same, with the last message taken as the start of the reply."""
+        last = _as_turn(self.messages[-1])
+        if not last.reasoning and last.content.lstrip().startswith(THINK):
+            last = Message("assistant", reasoning=last.content.lstrip().removeprefix(THINK))
+        return replace(
+            self, messages=self.messages[:-1], prefill=last.content, prefill_reasoning=last.reasoning.lstrip()
+        )
 
 
 def qualified(namespace: str | None, name: str) -> str:

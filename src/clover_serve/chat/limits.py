@@ -16,6 +16,8 @@ MAX_CHARACTERS = 4 * 2**20  # of a prompt: 16 for each token of the longest cont
 MAX_COUNTED_TOKENS = 2**19  # a prompt is read no further than this, or twice the context if that is more
 LONG_PROMPT = 2**20  # characters. One that is longer is read no further than twice the context
 MAX_HISTORY = 2**16  # messages, their parts and their calls. Parsed, each takes a kilobyte
+MAX_REPLIES = 128  # of one request: its prompts, times `n`
+MAX_SCORES = 2**20  # prompt logprobs in one request, alternatives included. Each takes a few hundred bytes
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 2**10
 

@@ -50,6 +50,10 @@ class PlainParser:
         return [Content(text)] if text else []
 
 
+class NoReply(PlainParser):
+    """The parser of a request that only has its prompt read. The token that the engine must sample is dropped."""
+
+
 class ChatParser:
     """The parser of an assistant's turn.
 
@@ -64,7 +68,7 @@ class ChatParser:
         stop: Sequence[str] = (),
         max_calls: int | None = None,
         constrained: bool = False,  # a grammar shapes the reply, so there is nothing to repair
-        prefilled: bool = False,  # the answer began in the prompt, so its first space counts
+        prefilled: bool = False,  # the answer, or else the reasoning, began in the prompt, so its first space counts
         verbatim: bool = False,  # a grammar of text shapes the answer, so all its spaces and tags count
     ) -> None:
         self.ending: Ending | None = None
@@ -77,7 +81,8 @@ class ChatParser:
         self._call_count = 0
         self.stops = StopStrings(stop)
         self._verbatim = verbatim
-        self._has_content = prefilled or verbatim
+        self._has_reasoning = prefilled and thinking
+        self._has_content = (prefilled and not thinking) or verbatim
         self._indent: str | None = ""  # the answer's first line so far. None on a line that began with a tag
         self._reasoning_space, self._content_space = TrailingSpace(), TrailingSpace()
         self._on_cut: Callable[[str], None] | None = None  # where undecided text goes if nothing follows it
@@ -119,7 +124,8 @@ class ChatParser:
     def _read_reasoning(self) -> Waiting[None]:
         scanner = self._scanner
         self._on_cut = None
-        yield from scanner.take_space()
+        if not self._has_reasoning:
+            yield from scanner.take_space()
         self._on_cut = self._add_reasoning
         while (yield from scanner.take_until_tag(self._add_reasoning)):
             if end := (yield from scanner.after_control(END_THINK, 0)):

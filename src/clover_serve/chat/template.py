@@ -11,7 +11,7 @@ from clover_serve.chat.conversation import Conversation, JsonObject, Message, Se
 from clover_serve.chat.images import count_tokens
 from clover_serve.chat.limits import check_characters
 from clover_serve.chat.template_files import TemplateSource, unusable
-from clover_serve.chat.tokenizer import IMAGE, THINK, TURN, Tokenizer
+from clover_serve.chat.tokenizer import END_THINK, IMAGE, THINK, TURN, Tokenizer
 from clover_serve.core import ImageRules
 from clover_serve.util.errors import RequestError, too_long
 from clover_serve.weights.special_tokens import special_tokens
@@ -96,10 +96,11 @@ class ChatTemplate:
             [_tool_json(tool) for tool in conversation.tools],
             {**_DEFAULT_VARIABLES, **conversation.variables},
             conversation.prefill,
+            conversation.prefill_reasoning,
         ]
         check_characters(_characters(inputs))  # before rendering, which copies them several times
-        messages, tools, variables, prefill = self._quote(inputs)
-        if conversation.prefill:
+        messages, tools, variables, prefill, reasoning = self._quote(inputs)
+        if prefill and not reasoning:
             variables["enable_thinking"] = False
         source, variables = self._tool_use if tools else self._source, self._special_tokens | variables
         if IMAGE not in source:  # as Clover's, which refuses an image as a part of a message
@@ -113,6 +114,9 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused the request: {error}", param="messages") from error
         thinking = text.rstrip().endswith(THINK)
+        if thinking and reasoning:
+            text += f"{reasoning.rstrip()}\n{END_THINK}\n\n" if prefill else reasoning
+            thinking = not prefill
         text += prefill
         tokens = tuple(self._tokenizer.encode_quoted(text, context))
         images = [piece for turn in turns for piece in turn.pieces if isinstance(piece, SentImage)]

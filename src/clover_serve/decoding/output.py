@@ -67,6 +67,7 @@ class SequenceOutput:
         self.settings = settings
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # from the prompt's second token on
         self.were_drafts: list[bool] = []  # for each token
         self.block_progress: tuple[int | None, ...] | None = None  # diffusion's open block, until it is sent
         self.finish: FinishReason | None = None
@@ -82,6 +83,12 @@ class SequenceOutput:
     def history(self) -> npt.NDArray[np.int32]:
         """The prompt, and the reply as far as it has been read."""
         return self._history[: len(self.settings.prompt) + len(self.tokens)]
+
+    @property
+    def unscored(self) -> range:
+        """The prompt's rows that must still be computed, to score the token after each."""
+        settings = self.settings
+        return range(len(self.prompt_logprobs), len(settings.prompt) - 1 if settings.prompt_logprobs else 0)
 
     @property
     def max_unread(self) -> int:

@@ -4,8 +4,10 @@ from itertools import pairwise
 
 import mlx.core as mx
 
+from clover_serve.core import MAX_WIDTH
 from clover_serve.model.segment import ForwardOutput, Passes, Segment
 from clover_serve.model.state import RestorePoint
+from .output import LogprobArrays
 from .sequence import Sequence
 from .speculative.base import Drafter, TargetRows
 
@@ -32,10 +34,12 @@ def prefill(
             logit_rows,
             cuts=cuts,
             embeddings=seq.embeddings(start, stop),
-            last_row_only=logit_rows in (None, LAST_ROW) and not drafter.reads_final_rows,
+            last_row_only=logit_rows in (None, LAST_ROW)
+            and not (drafter.reads_final_rows or seq.reply.unscored),
         )
         seq.state.commit_chunk(output, stop)
         seq.reach(stop)
+        score_prompt(seq, output, start, stop)
 
         # A restore point costs no pass: the chunk is cut there only for the recurrence and the drafter.
         pieces = zip(pairwise((0, *cuts, tokens.size)), (*output.at_cuts, output.recurrent), strict=True)
@@ -51,3 +55,15 @@ def prefill(
             mx.eval(seq.state.arrays, [point.arrays for point in seq.points])
             output = None
     return output
+
+
+def score_prompt(seq: Sequence, output: ForwardOutput, start: int, stop: int) -> None:
+    """Read a chunk's prompt logprobs, if they were asked for. A whole chunk's logits would take gigabytes."""
+    reply = seq.reply
+    while rows := range(reply.unscored.start, min(reply.unscored.stop, stop))[:MAX_WIDTH]:
+        assert output.final is not None
+        logits = seq.target.read_out(output.final[rows.start - start : rows.stop - start])
+        scores = LogprobArrays.of(
+            seq.kernels, logits, mx.array(reply.history[rows.start + 1 : rows.stop + 1])
+        )
+        reply.prompt_logprobs += scores.read(seq.settings.logprobs or 0)

@@ -106,7 +106,8 @@ class Job:
             self._sent = len(reply.tokens)
             logprobs = None if reply.settings.logprobs is None else tuple(reply.logprobs[sent:])
             drafted = tuple(reply.were_drafts[sent:])
-            event = Tokens(tuple(reply.tokens[sent:]), logprobs, reply.timings, reply.finish, drafted)
+            scores = () if sent else tuple(reply.prompt_logprobs)
+            event = Tokens(tuple(reply.tokens[sent:]), logprobs, reply.timings, reply.finish, drafted, scores)
             self._emit(event, last=reply.finish is not None)
 
     def fail(self, message: str) -> None:

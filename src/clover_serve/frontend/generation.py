@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 
 from clover_serve.chat.deltas import Delta
-from clover_serve.chat.parser import Ending, OutputParser
+from clover_serve.chat.parser import Ending, NoReply, OutputParser
 from clover_serve.chat.tokenizer import END_THINK, Detokenizer, Tokenizer
 from clover_serve.core import BlockProgress, Event, Failed, Logprobs, Request, Timings, Tokens
 from clover_serve.frontend.model import AcceptedRequest, LoadedModel
@@ -38,6 +39,25 @@ class ReplyUpdate:
     index: int = 0  # which reply
     drafted: bool = False  # all its tokens were accepted drafts. Told only if the request asked for progress
     block_progress: BlockProgress | None = None
+    prompt: Sequence[int] = ()  # on the reply's first update
+    prompt_logprobs: Sequence[Logprobs] = ()  # with it, if the request asked: one per token but the first
+
+    @classmethod
+    def joined(cls, updates: Sequence["ReplyUpdate"]) -> "ReplyUpdate":
+        """All the updates of one finished reply, as one."""
+        return replace(
+            updates[0],
+            deltas=[delta for update in updates for delta in update.deltas],
+            tokens=[token for update in updates for token in update.tokens],
+            logprobs=[logprobs for update in updates for logprobs in update.logprobs],
+            ending=updates[-1].ending,
+        )
+
+
+def whole_replies(updates: Sequence[ReplyUpdate]) -> list[ReplyUpdate]:
+    """One update for each reply, in order."""
+    by_index = attrgetter("index")
+    return [ReplyUpdate.joined(list(own)) for _, own in groupby(sorted(updates, key=by_index), by_index)]
 
 
 class ChoiceState:
@@ -45,15 +65,20 @@ class ChoiceState:
 
     def __init__(self, index: int, request: Request, parser: OutputParser, tokenizer: Tokenizer) -> None:
         self.index = index
+        self.prompt = request.prompt
         self.parser = parser
         self.timings = Timings(len(request.prompt), 0.0, 0, 0.0, 0, 0, 0)
         self.reply_tokens = self.reasoning_tokens = 0
+        self._unsent_prompt: Sequence[int] = request.prompt
         self._thinking = not request.thinking_off
         self._tells_drafts = request.progress
         self._tokenizer = tokenizer
         self._text = Detokenizer(tokenizer)
 
     def updates(self, event: Tokens) -> Iterator[ReplyUpdate]:
+        if isinstance(self.parser, NoReply):
+            timings = replace(event.timings, predicted_n=0)
+            event = replace(event, ids=(), logprobs=(), drafted=(), timings=timings, finish="length")
         self.timings = event.timings
         flags = event.drafted if self._tells_drafts else ()
         runs = [(drafted, len(list(run))) for drafted, run in groupby(flags)] or [(False, len(event.ids))]
@@ -90,7 +115,11 @@ class ChoiceState:
         else:
             self.timings = event.timings
         logprobs = (event.logprobs or ())[start:end]
-        return ReplyUpdate(deltas, event.ids[start:end], logprobs, parser.ending, self.index, drafted)
+        update = ReplyUpdate(deltas, event.ids[start:end], logprobs, parser.ending, self.index, drafted)
+        if prompt := self._unsent_prompt:
+            update = replace(update, prompt=prompt, prompt_logprobs=event.prompt_logprobs)
+            self._unsent_prompt = ()
+        return update
 
 
 class Generation:
@@ -101,10 +130,12 @@ class Generation:
 
     def __init__(self, loaded: LoadedModel, work: Sequence[tuple[Request, OutputParser]]) -> None:
         self.choices = [ChoiceState(index, *pair, loaded.tokenizer) for index, pair in enumerate(work)]
-        self.prompt_tokens = len(work[0][0].prompt)
+        # The `n` replies to one prompt share its very tuple.
+        self._by_prompt = [list(run) for _, run in groupby(self.choices, lambda c: id(c.prompt))]
+        self.prompt_tokens = sum(len(first.prompt) for first, *_ in self._by_prompt)
         self.abandoned = False
         self._failure: str | None = None
-        self._submitted = time.monotonic()
+        self.submitted = time.monotonic()
         self._first_token_seconds: float | None = None
         self._loop = asyncio.get_running_loop()
         # None only wakes the reader.
@@ -132,10 +163,19 @@ class Generation:
 
     @property
     def timings(self) -> Timings:
-        """The prompt counts once, as the reply that computed most of it saw it. The replies add up."""
+        """A prompt counts once, as the reply that computed most of it saw it. The replies add up."""
         each = [choice.timings for choice in self.choices]
-        return replace(
-            min(each, key=lambda timings: (not timings.predicted_n, timings.cache_n)),
+        prompts = [
+            min(
+                (choice.timings for choice in run),
+                key=lambda timings: (not timings.prompt_ms, timings.cache_n),
+            )
+            for run in self._by_prompt
+        ]
+        return Timings(
+            prompt_n=sum(timings.prompt_n for timings in prompts),
+            prompt_ms=max(timings.prompt_ms for timings in prompts),
+            cache_n=sum(timings.cache_n for timings in prompts),
             predicted_n=sum(timings.predicted_n for timings in each),
             predicted_ms=max(timings.predicted_ms for timings in each),
             cycles=sum(timings.cycles for timings in each),
@@ -178,7 +218,7 @@ class Generation:
             self.reply_tokens,
             self.timings,
             self._first_token_seconds,
-            time.monotonic() - self._submitted,
+            time.monotonic() - self.submitted,
         )
         log.info("%s", _log_line(record))
         return record
@@ -202,7 +242,7 @@ class Generation:
 
     def _receive(self, choice: ChoiceState, event: Event) -> None:
         if self._first_token_seconds is None and isinstance(event, Tokens):
-            self._first_token_seconds = time.monotonic() - self._submitted
+            self._first_token_seconds = time.monotonic() - self.submitted
         if self._failure:
             return
         if self._events.qsize() < MAX_BACKLOG:

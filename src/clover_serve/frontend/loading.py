@@ -31,7 +31,7 @@ def load_model(name: str, options: EngineOptions, download: bool = True) -> Load
             "%s has no chat template, so only /v1/completions will answer. See --chat-template-file.",
             name,
         )
-    return LoadedModel(name, _started(options), tokenizer, template, options.controls)
+    return LoadedModel(name, _started(options), tokenizer, template, options.controls, options.model)
 
 
 def load_template(

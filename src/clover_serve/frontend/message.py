@@ -34,21 +34,42 @@ class MessageWriter:
         return {name: value for name, value in fields.items() if value}
 
 
-def whole_message(deltas: Sequence[Delta]) -> JsonObject:
-    """A call that was cut is left out. A stream has already sent its start, as unfinished JSON."""
-    fields, ended = MessageWriter().fields(deltas), sum(isinstance(delta, CallEnd) for delta in deltas)
-    if calls := fields.pop("tool_calls", [])[:ended]:
-        fields["tool_calls"] = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
+class CallCollector:
+    """Gathers one reply's deltas into whole tool calls. A call that was cut never becomes one."""
+
+    def __init__(self) -> None:
+        self.whole: list[JsonObject] = []
+        self._name = ""
+        self._arguments: list[str] = []
+
+    def add(self, deltas: Sequence[Delta]) -> list[JsonObject]:
+        """The calls that these deltas complete."""
+        before = len(self.whole)
+        for delta in deltas:
+            match delta:
+                case CallStart():
+                    self._name, self._arguments = delta.name, []
+                case Arguments():
+                    self._arguments.append(delta.text)
+                case CallEnd():
+                    self.whole.append(_new_call(self._name, "".join(self._arguments)))
+        return self.whole[before:]
+
+
+def whole_message(deltas: Sequence[Delta], calls: list[JsonObject] | None = None) -> JsonObject:
+    """`calls` are those of the deltas, if they have been given their ids already."""
+    fields = MessageWriter().fields([delta for delta in deltas if isinstance(delta, Content | Reasoning)])
+    if calls := calls or CallCollector().add(deltas):
+        fields["tool_calls"] = calls
     return {"role": "assistant", "content": None, "reasoning_content": None, **fields}
 
 
 def _call_json(index: int, name: str | None, arguments: str) -> JsonObject:
     if name is None:
         return {"index": index, "function": {"arguments": arguments}}
+    return {"index": index, **_new_call(name, arguments)}
+
+
+def _new_call(name: str, arguments: str) -> JsonObject:
     call_id = f"call{secrets.token_hex(12)}"  # letters and digits only: some clients strip the rest
-    return {
-        "index": index,
-        "id": call_id,
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

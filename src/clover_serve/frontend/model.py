@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
 from llguidance import LLMatcher
@@ -58,6 +59,7 @@ class LoadedModel:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     controls: ControlsName | None = None  # for requests that name none
+    folder: Path | None = None
     defaults: RequestDefaults = field(default_factory=RequestDefaults)
     created: int = field(default_factory=lambda: int(time.time()))
     recall: ToolRecall = field(default_factory=ToolRecall)

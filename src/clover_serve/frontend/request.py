@@ -10,11 +10,14 @@ from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.formats import JsonFormat, OutputFormat, TextFormat
 from clover_serve.chat.grammar import enforceable, reply_grammar
-from clover_serve.chat.parser import ChatParser, OutputParser, PlainParser
+from clover_serve.chat.infill import Infill, InfillParser, infill_prompt
+from clover_serve.chat.limits import MAX_REPLIES, MAX_SCORES, check_characters
+from clover_serve.chat.parser import ChatParser, NoReply, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
 from clover_serve.core import ControlsName, ReplyTags, Request, SamplingParams, ThinkingBudget
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.frontend.truncation import truncated
 from clover_serve.util.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -23,20 +26,28 @@ TOOLS_WITHOUT_THINKING = (
     "A request has tools, and thinking is off. Clover then tends to explain instead of calling: one published "
     "test found 25% of its calls right without thinking, and 90% with it."
 )
-SUMMARY_ROOM = 4096  # tokens that recalled tools must leave for the reply
+TRUNCATED = "A prompt did not fit the context, so its oldest part was left out. --context sets the size."
+MAX_CHOICES = 16  # replies to one prompt
+REPLY_ROOM = 4096  # tokens that a prompt leaves for the reply, where we choose what it holds
+
+RawPrompt = str | Sequence[int] | Infill
+"""A prompt that no template renders. Text and tokens are continued as they are."""
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
     """A request in no protocol's terms."""
 
-    prompt: Conversation | str | Sequence[int]  # text and tokens are continued as they are
-    sampling: SamplingParams
+    prompt: Conversation | RawPrompt
+    sampling: SamplingParams  # with a raw prompt, a limit of 0 has only the prompt read
     stop: Sequence[str] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     output_format: OutputFormat | None = None
     thinking_budget: int | None = None
-    n: int = 1  # how many replies
+    n: int = 1  # how many replies to each prompt
+    more_prompts: Sequence[RawPrompt] = ()  # their replies follow the first prompt's
+    prompt_logprobs: bool = False  # score a raw prompt's own tokens too
+    truncate: bool = False  # a chat or an infill that is too long loses its oldest part, and is not refused
     conversation_key: str | None = None
     controls: ControlsName | None = None
     progress: bool = False  # tell of accepted drafts, and of diffusion's unfinished blocks
@@ -47,6 +58,21 @@ def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request
     loaded.check_ids([token for token, _ in asked.sampling.logit_bias], "logit_bias")
     asked = replace(asked, sampling=loaded.defaults.sampling_for(asked.sampling))
     asked = replace(asked, output_format=enforceable(asked.output_format, partial(loaded.warn_once, log)))
+    prompts = [asked.prompt, *asked.more_prompts]
+    if len(prompts) * asked.n > MAX_REPLIES:
+        raise RequestError(f"That makes over {MAX_REPLIES} replies; send fewer prompts.", param="prompt")
+    check_characters(sum(len(prompt) for prompt in prompts if isinstance(prompt, str)))
+    work = [choice for prompt in prompts for choice in _choices(replace(asked, prompt=prompt), loaded)]
+    scored = sum(len(request.prompt) for request, _ in work if request.prompt_logprobs)
+    if scored * (1 + (asked.sampling.logprobs or 0)) > MAX_SCORES:
+        message = (
+            f"That makes over {MAX_SCORES:,} logprobs; send fewer prompts, or ask for fewer alternatives."
+        )
+        raise RequestError(message, param="logprobs")
+    return work
+
+
+def _choices(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
     if isinstance(asked.prompt, Conversation):
         request, parser = _chat(asked, asked.prompt, loaded)
     else:
@@ -71,18 +97,35 @@ def controls_of(asked: GenerationRequest, loaded: LoadedModel) -> ControlsName:
 
 
 def _completion(
-    asked: GenerationRequest, prompt: str | Sequence[int], loaded: LoadedModel
+    asked: GenerationRequest, raw: RawPrompt, loaded: LoadedModel
 ) -> tuple[Request, Callable[[], OutputParser]]:
-    tokens = tuple(loaded.encode(prompt) if isinstance(prompt, str) else prompt)
+    sampling, tokenizer = asked.sampling, loaded.tokenizer
+    parser: Callable[[], OutputParser]
+    if isinstance(raw, Infill):
+        room = _prompt_room(loaded) if asked.truncate else None
+        prompt, cut = infill_prompt(raw, tokenizer, loaded.engine.info.context, room)
+        if cut:
+            loaded.warn_once(log, TRUNCATED)
+        parser, thinking_off = partial(InfillParser, raw, asked.stop), True
+    else:
+        prompt = Prompt(tuple(loaded.encode(raw) if isinstance(raw, str) else raw), thinking=False)
+        parser = partial(PlainParser, asked.stop)
+        thinking_off = tokenizer.last_thinking_tag(prompt.tokens) == END_THINK
+    if sampling.max_tokens == 0:
+        sampling, parser = replace(sampling, max_tokens=1), NoReply
     grammar = None
     if asked.output_format is not None:
         warn = partial(loaded.warn_once, log)
-        grammar = reply_grammar(
-            loaded.tokenizer, warn, thinking=False, output_format=asked.output_format
-        ).text
-    thinking_off = loaded.tokenizer.last_thinking_tag(tokens) == END_THINK
-    request = Request(tokens, asked.sampling, thinking_off=thinking_off, grammar=grammar)
-    return request, partial(PlainParser, asked.stop)
+        grammar = reply_grammar(tokenizer, warn, thinking=False, output_format=asked.output_format).text
+    request = Request(
+        prompt.tokens,
+        sampling,
+        restore_positions=prompt.restore_positions,
+        prompt_logprobs=asked.prompt_logprobs,
+        thinking_off=thinking_off,
+        grammar=grammar,
+    )
+    return request, parser
 
 
 def _chat(
@@ -90,7 +133,7 @@ def _chat(
 ) -> tuple[Request, Callable[[], OutputParser]]:
     choice, tokenizer = asked.tool_choice, loaded.tokenizer
     tools = choice.callable(conversation.tools)
-    prompt, shows_tools = _render(conversation, asked.conversation_key, loaded)
+    prompt, shows_tools = _render(asked, conversation, loaded)
     if tools and {**loaded.defaults.variables, **conversation.variables}.get("enable_thinking") is False:
         loaded.warn_once(log, TOOLS_WITHOUT_THINKING)
 
@@ -136,17 +179,27 @@ def _chat(
         stop=asked.stop,
         max_calls=None if choice.parallel else 1,
         constrained=grammar is not None,
-        prefilled=bool(conversation.prefill),
+        prefilled=bool(conversation.prefill_reasoning if prompt.thinking else conversation.prefill),
         verbatim=isinstance(asked.output_format, TextFormat) and not must_call,
     )
 
 
-def _render(conversation: Conversation, key: str | None, loaded: LoadedModel) -> tuple[Prompt, bool]:
-    """The prompt, and whether it shows any tools."""
+def _prompt_room(loaded: LoadedModel) -> int:
     context = loaded.engine.info.context
+    return context - max(min(REPLY_ROOM, context // 8), 1)
+
+
+def _render(asked: GenerationRequest, conversation: Conversation, loaded: LoadedModel) -> tuple[Prompt, bool]:
+    """The prompt, and whether it shows any tools."""
+    key, context = asked.conversation_key, loaded.engine.info.context
+    if asked.truncate:
+        prompt, cut = truncated(conversation, loaded.render, _prompt_room(loaded))
+        if cut:
+            loaded.warn_once(log, TRUNCATED)
+        return prompt, bool(conversation.tools)
     if key and not conversation.tools and (recalled := loaded.recall.tools(key, conversation)):
         prompt = loaded.render(replace(conversation, tools=recalled))
-        if context - len(prompt.tokens) >= min(SUMMARY_ROOM, context // 8):
+        if len(prompt.tokens) <= _prompt_room(loaded):
             return prompt, True
     prompt = loaded.render(conversation)
     if key and conversation.tools and len(prompt.tokens) < context:  # which also bounds the memory kept

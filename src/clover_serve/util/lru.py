@@ -34,6 +34,11 @@ class LRUCache(Generic[Value]):
             self.size += self._size_of(value)
         self.shrink(self.limit)
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._values:
+                self.size -= self._size_of(self._values.pop(key))
+
     def shrink(self, limit: int) -> None:
         with self._lock:
             while self.size > limit:

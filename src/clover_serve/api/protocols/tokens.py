@@ -7,6 +7,7 @@ from clover_serve.frontend.inputs.fields import BodyObject, Many, Turns
 from clover_serve.frontend.inputs.messages import History, SentMessage
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.util.errors import RequestError
+from clover_serve.weights.special_tokens import END_OF_TURN, special_tokens
 
 
 class TokenizeBody(History):
@@ -22,7 +23,7 @@ class TokenizeBody(History):
 class DetokenizeBody(BodyObject):
     """The tokens to spell."""
 
-    tokens: Many[int]
+    tokens: Many[int] = Field(description="Token ids.")
 
 
 class Tokenized(BaseModel):
@@ -38,6 +39,18 @@ class Detokenized(BaseModel):
 
     prompt: str
     content: str
+
+
+class TokenizerInfo(BaseModel):
+    """The special tokens that an evaluation harness asks for."""
+
+    eos_token: str
+    bos_token: str | None
+
+
+def tokenizer_info(loaded: LoadedModel) -> JsonObject:
+    named = special_tokens(loaded.folder) if loaded.folder else {}
+    return {"eos_token": named.get("eos_token", END_OF_TURN), "bos_token": named.get("bos_token")}
 
 
 def tokenize(body: JsonObject, loaded: LoadedModel) -> JsonObject:

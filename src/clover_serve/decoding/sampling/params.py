@@ -105,6 +105,7 @@ class ResolvedParams(SamplingParams):
     min_p: float
 
     prompt: tuple[int, ...]
+    prompt_logprobs: bool
     images: tuple[ImageSpan, ...]
     grammar: str | None
     matcher: LLMatcher | None
@@ -146,6 +147,7 @@ class ResolvedParams(SamplingParams):
         return cls(
             **vars(params),
             prompt=request.prompt,
+            prompt_logprobs=request.prompt_logprobs,
             images=request.images,
             grammar=request.grammar,
             matcher=request.matcher,

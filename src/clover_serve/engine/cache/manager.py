@@ -126,8 +126,9 @@ class CacheManager:
 
 
 def reusable(job: Job) -> TokenIds:
-    """All but the newest token, which must be run for its logits."""
-    return job.keys[:-1]
+    """All before the first token that must be run for its logits: the newest, unless the prompt is being scored."""
+    unscored = job.reply.unscored
+    return job.keys[: unscored.start if unscored else -1]
 
 
 def still_useful(match: Match, restore_positions: Several[int]) -> list[Node]:

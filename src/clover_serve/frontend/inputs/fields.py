@@ -102,9 +102,11 @@ class ContentPart(BodyObject):
 
     known_types: ClassVar[tuple[str, ...]] = ("text", "refusal", *IMAGE_TYPES)
 
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
+    type: str = Field(
+        default="text", description="`text`, or an image: `image_url`, `input_image` or `image`."
+    )
+    text: str | None = Field(default=None, description="The text.")
+    refusal: str | None = Field(default=None, description="An earlier refusal, which is read as text.")
     # These take any value, since only a model that reads images may refuse one.
     image_url: Any = Field(default=None, description="An image as a base64 `data:` URL, bare or under `url`.")
     source: Any = Field(default=None, description="In Messages, an image in base64, under `data`.")
@@ -150,9 +152,13 @@ def message_of(role: Role, parts: Sequence[ContentPart], separator: str = "\n", 
 class SentFormat(BodyObject):
     """The form of the answer: free text, any JSON object, or JSON that fits a schema."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: Schema | None = Field(default=None, alias="schema")
-    strict: bool = False
+    type: Literal["text", "json_object", "json_schema"] = Field(
+        default="text", description="Free text, any JSON object, or JSON that fits `schema`."
+    )
+    schema_: Schema | None = Field(
+        default=None, alias="schema", description="A JSON Schema. The model is not shown it."
+    )
+    strict: bool = Field(default=False, description="Refuse a schema that can be enforced only in part.")
 
     def as_format(self, param: str) -> JsonFormat | None:
         if self.type == "text":

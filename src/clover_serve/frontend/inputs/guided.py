@@ -20,11 +20,13 @@ Choices = Annotated[Many[str], Field(min_length=1)]
 class StructuredOutputs(BodyObject):
     """vLLM's newer spelling of the `guided_` fields."""
 
-    json_: SchemaOrText | None = Field(default=None, alias="json")
-    json_object: bool = False
-    choice: Choices | None = None
-    regex: str | None = None
-    grammar: str | None = None
+    json_: SchemaOrText | None = Field(
+        default=None, alias="json", description="A schema that the answer fits."
+    )
+    json_object: bool = Field(default=False, description="The answer is any JSON object.")
+    choice: Choices | None = Field(default=None, description="The answer is one of these.")
+    regex: str | None = Field(default=None, description="A pattern that the whole answer matches.")
+    grammar: str | None = Field(default=None, description="A grammar for the answer, in GBNF or Lark.")
 
 
 class GuidedFields(BodyObject):
@@ -36,7 +38,9 @@ class GuidedFields(BodyObject):
     guided_regex: Lenient[str] = Field(default=None, description="A pattern that the whole answer matches.")
     grammar: Lenient[str] = Field(default=None, description="A grammar for the answer, in GBNF or Lark.")
     guided_grammar: Lenient[str] = Field(default=None, description="Another name for grammar.")
-    structured_outputs: Lenient[StructuredOutputs] = None
+    structured_outputs: Lenient[StructuredOutputs] = Field(
+        default=None, description="The same formats, as vLLM now spells them."
+    )
 
     def guided_format(self) -> OutputFormat | None:
         nested = self.structured_outputs or StructuredOutputs()

@@ -43,13 +43,13 @@ UNASKED_BUDGET = 4096
 class SentBlock(ContentPart):
     known_types = ("text", "thinking", "tool_use", "tool_result", *IMAGE_TYPES)
 
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Any = None
-    tool_use_id: str = ""
-    content: ContentParts = Field(default=[])
-    is_error: bool = False
+    thinking: str = Field(default="", description="A `thinking` block's reasoning.")
+    id: str = Field(default="", description="A `tool_use` block's id.")
+    name: str = Field(default="", description="The tool that it calls.")
+    input: Any = Field(default=None, description="Its arguments.")
+    tool_use_id: str = Field(default="", description="The call that a `tool_result` block answers.")
+    content: ContentParts = Field(default=[], description="That result.")
+    is_error: bool = Field(default=False, description="Show the result after `Error: `.")
 
     def as_result(self) -> Message:
         result = message_of("tool", self.content, call_id=self.tool_use_id)
@@ -60,8 +60,10 @@ class SentBlock(ContentPart):
 
 
 class SentTurn(BodyObject):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[SentBlock], or_text(list[SentBlock], "text")] = Field(default=[])
+    role: Literal["user", "assistant", "system"] = Field(description="Who speaks.")
+    content: Annotated[Many[SentBlock], or_text(list[SentBlock], "text")] = Field(
+        default=[], description="Text, or a list of blocks."
+    )
 
     def as_messages(self) -> Iterator[Message]:
         spoken: list[ContentPart] = [block for block in self.content if block.type not in _NOT_SPOKEN]
@@ -81,11 +83,11 @@ class DeclaredTool(BodyObject):
 
     known_types = ("custom",)
 
-    type: str = "custom"
-    name: str = ""
-    description: str | None = None
-    input_schema: Schema | None = None
-    strict: bool = False
+    type: str = Field(default="custom", description="A tool of any type but `custom` is skipped.")
+    name: str = Field(default="", description="What the model calls it by.")
+    description: str | None = Field(default=None, description="What it does, for the model to read.")
+    input_schema: Schema | None = Field(default=None, description="A JSON Schema of its arguments.")
+    strict: bool = Field(default=False, description="Make its calls fit that schema.")
 
     def as_tool(self) -> Tool:
         if not self.name:
@@ -94,9 +96,11 @@ class DeclaredTool(BodyObject):
 
 
 class ToolUse(BodyObject):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
+    type: Literal["auto", "any", "tool", "none"] = Field(
+        default="auto", description="The reply may call tools, must call any, must call one, or may not."
+    )
+    name: str = Field(default="", description="That one.")
+    disable_parallel_tool_use: bool = Field(default=False, description="End the reply after one call.")
 
     def as_choice(self) -> ToolChoice:
         parallel = not self.disable_parallel_tool_use
@@ -107,23 +111,33 @@ class ToolUse(BodyObject):
 
 class ThinkingConfig(BodyObject):
     type: str = Field(default="enabled", description="Any type but `disabled` switches thinking on.")
-    budget_tokens: int | None = Field(default=None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0, description="The most tokens of reasoning.")
 
 
 class OutputConfig(BodyObject):
-    effort: str | None = None
-    format: SentFormat | None = None
+    effort: str | None = Field(default=None, description="Low levels limit the reasoning.")
+    format: SentFormat | None = Field(default=None, description="Make the answer JSON.")
 
 
 class CountBody(ThinkingFields, ControlsField):
     """The fields that make the prompt."""
 
-    messages: Turns[SentTurn] = Field(min_length=1)
-    system: ContentParts = Field(default=[])
-    tools: Many[DeclaredTool] = Field(default=[], max_length=MAX_TOOLS)
-    thinking: ThinkingConfig | None = None
-    max_tokens: int = 0
-    output_config: OutputConfig = OutputConfig()
+    messages: Turns[SentTurn] = Field(
+        min_length=1, description="The conversation. A last message of the assistant's is continued."
+    )
+    system: ContentParts = Field(default=[], description="The system message.")
+    tools: Many[DeclaredTool] = Field(
+        default=[], max_length=MAX_TOOLS, description="What the model may call."
+    )
+    thinking: ThinkingConfig | None = Field(
+        default=None, description="Whether the model thinks, and for how long."
+    )
+    max_tokens: int = Field(
+        default=0, description="The reply's limit, which bears on whether the model thinks unasked."
+    )
+    output_config: OutputConfig = Field(
+        default=OutputConfig(), description="The effort, and the form of the answer."
+    )
 
     def thinks_unasked(self, controls: ControlsName | None) -> bool:
         """Whether to think though the request does not ask: without that, Clover seldom calls its tools."""
@@ -158,9 +172,11 @@ class CountBody(ThinkingFields, ControlsField):
 class MessagesBody(CountBody, RequestBody):
     """A Messages request."""
 
-    max_tokens: int
-    stop_sequences: Stops = Field(default=[])
-    tool_choice: ToolUse = ToolUse()
+    max_tokens: int = Field(description="The most tokens of the reply, reasoning included.")
+    stop_sequences: Stops = Field(
+        default=[], description="Strings that end the answer. No part of one is sent."
+    )
+    tool_choice: ToolUse = Field(default=ToolUse(), description="Whether the reply may or must call tools.")
     output_format: SentFormat = Field(
         default=SentFormat(), description="An older name for output_config.format."
     )

@@ -4,8 +4,8 @@ from dataclasses import asdict, replace
 
 from pydantic import Field
 
-from clover_serve.api.protocols.body import refuse_unsupported
-from clover_serve.api.protocols.openai.choices import ChoicesTranslation, finite
+from clover_serve.api.protocols.body import finite, refuse_unsupported
+from clover_serve.api.protocols.openai.choices import ChoicesTranslation
 from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.core import MAX_LOGPROBS
@@ -20,16 +20,18 @@ _UNSUPPORTED = UNSUPPORTED | {
     "functions": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
-    "continue_final_message": (False,),
-    "add_generation_prompt": (True,),
+    "echo": (False,),
+    "suffix": ("",),
 }
 
 
 class ChatBody(CommonBody, ChatFields):
     """A Chat Completions request."""
 
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    logprobs: bool = Field(default=False, description="Give each token's log-probability.")
+    top_logprobs: int = Field(
+        default=0, ge=0, le=MAX_LOGPROBS, description="And those of this many alternatives."
+    )
     return_progress: bool = Field(
         default=False, description="Add timings, drafts and diffusion's blocks to a stream."
     )
@@ -81,7 +83,10 @@ class ChatTranslation(ChoicesTranslation):
             return {"delta": self._writers[update.index].fields(update.deltas)}
         return {"message": whole_message(update.deltas) | {"refusal": None}}
 
-    def _logprobs(self, update: ReplyUpdate) -> JsonObject:
+    def _logprobs(self, update: ReplyUpdate) -> JsonObject | None:
+        if not update.logprobs:
+            return None
+
         def described(token: int, logprob: float) -> JsonObject:
             spelling = self._tokenizer.spelling(token)
             return {"token": self._label(token), "logprob": finite(logprob), "bytes": list(spelling)}

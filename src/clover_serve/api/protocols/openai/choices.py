@@ -11,11 +11,10 @@ from clover_serve.api.errors import openai_error
 from clover_serve.api.exchange import Translation, to_json
 from clover_serve.api.protocols.openai.fields import CommonBody
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.frontend.generation import Generation, ReplyUpdate
+from clover_serve.frontend.generation import Generation, ReplyUpdate, whole_replies
 from clover_serve.frontend.model import LoadedModel
 
 _DONE = "data: [DONE]\n\n"
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
 
 
 class ChoicesTranslation(Translation):
@@ -41,20 +40,11 @@ class ChoicesTranslation(Translation):
         """The route's own part of a choice: for one update of a stream, or else for the whole reply."""
 
     @abstractmethod
-    def _logprobs(self, update: ReplyUpdate) -> JsonObject: ...
+    def _logprobs(self, update: ReplyUpdate) -> JsonObject | None:
+        """None if the update has none."""
 
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
-        choices = []
-        for choice in generation.choices:
-            own = [update for update in updates if update.index == choice.index]
-            joined = ReplyUpdate(
-                [delta for update in own for delta in update.deltas],
-                [token for update in own for token in update.tokens],
-                [logprobs for update in own for logprobs in update.logprobs],
-                choice.parser.ending,
-                choice.index,
-            )
-            choices.append(self._choice(joined))
+        choices = [self._choice(reply) for reply in whole_replies(updates)]
         return {**self._head, "choices": choices, **self._totals(generation)}
 
     def opening(self, generation: Generation) -> str:
@@ -94,7 +84,7 @@ class ChoicesTranslation(Translation):
         choice = {
             "index": update.index,
             **self._payload(update),
-            "logprobs": self._logprobs(update) if update.logprobs else None,
+            "logprobs": self._logprobs(update),
             "finish_reason": update.ending,
         }
         if self._body.return_token_ids:
@@ -110,7 +100,3 @@ class ChoicesTranslation(Translation):
             return spelling.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

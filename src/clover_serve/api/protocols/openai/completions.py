@@ -1,30 +1,76 @@
-"""POST /v1/completions."""
+"""POST /v1/completions: continuing a text, filling a gap in one, and scoring one."""
 
+import codecs
+from collections import defaultdict
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema
 
-from clover_serve.api.protocols.body import refuse_unsupported
-from clover_serve.api.protocols.openai.choices import ChoicesTranslation, finite
+from clover_serve.api.protocols.body import finite, refuse_unsupported
+from clover_serve.api.protocols.openai.choices import ChoicesTranslation
 from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.deltas import Content
-from clover_serve.chat.tokenizer import Detokenizer
-from clover_serve.core import MAX_LOGPROBS
+from clover_serve.chat.infill import Infill
+from clover_serve.core import MAX_LOGPROBS, Logprobs
 from clover_serve.frontend.generation import ReplyUpdate
-from clover_serve.frontend.inputs.fields import unsupported
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.frontend.request import GenerationRequest, RawPrompt
 from clover_serve.util.errors import RequestError
+
+_ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": {"type": "integer"}}]
+_PROMPTS = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}]}
 
 
 class CompletionBody(CommonBody):
     """A Completions request."""
 
-    prompt: Annotated[
-        Any, WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "integer"}}]})
-    ]
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    prompt: Annotated[Any, WithJsonSchema(_PROMPTS)] = Field(
+        description="Text or token ids to continue, or a list of those. In text, control strings are control tokens."
+    )
+    suffix: str = Field(default="", description="The text after the reply, which then fills the gap.")
+    echo: bool = Field(
+        default=False, description="Put the prompt before the reply, in the text and the logprobs."
+    )
+    logprobs: int | None = Field(
+        default=None, ge=0, le=MAX_LOGPROBS, description="Score each token, and this many alternatives to it."
+    )
+
+    def as_request(self) -> GenerationRequest:
+        first, *more = map(self._raw_prompt, self._prompts())
+        scores = self.echo and self.logprobs is not None
+        return replace(
+            self.request_for(first, self.logprobs), n=self.n, more_prompts=more, prompt_logprobs=scores
+        )
+
+    def _prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and any(isinstance(item, str | list) for item in self.prompt)
+        return self.prompt if several else [self.prompt]
+
+    def _raw_prompt(self, sent: Any) -> RawPrompt:
+        if not (isinstance(sent, str) or (isinstance(sent, list) and all(type(id_) is int for id_ in sent))):
+            raise RequestError(
+                "prompt must be a string, a list of token ids, or a list of those.", param="prompt"
+            )
+        if not self.suffix:
+            return sent
+        if self.echo or not isinstance(sent, str):
+            raise RequestError("With a suffix, send the prompt as text, and leave echo out.", param="suffix")
+        return Infill(sent, self.suffix)
+
+
+class _Offsets:
+    """Where each of a choice's tokens starts in its text, in characters."""
+
+    def __init__(self) -> None:
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._end = 0
+
+    def add(self, spelling: bytes) -> int:
+        start = self._end
+        self._end += len(self._utf8.decode(spelling))
+        return start
 
 
 class CompletionTranslation(ChoicesTranslation):
@@ -36,36 +82,32 @@ class CompletionTranslation(ChoicesTranslation):
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         refuse_unsupported(body, UNSUPPORTED)
         fields = CompletionBody.read(body, loaded, UNSUPPORTED)
-        self.request = replace(fields.request_for(_prompt(fields.prompt), fields.logprobs), n=fields.n)
+        self.request = fields.as_request()
         self._prepare_reply(fields, loaded)
-        self._texts = [Detokenizer(loaded.tokenizer) for _ in range(fields.n)]
-        self._offsets = [0] * fields.n  # of each reply's next token, in characters
+        self._echo = fields.echo
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
     def _payload(self, update: ReplyUpdate) -> JsonObject:
-        return {"text": "".join(delta.text for delta in update.deltas if isinstance(delta, Content))}
+        echoed = self._tokenizer.decode(update.prompt) if self._echo else ""
+        return {"text": echoed + "".join(delta.text for delta in update.deltas if isinstance(delta, Content))}
 
-    def _logprobs(self, update: ReplyUpdate) -> JsonObject:
-        offsets = []
-        for token in update.tokens:
-            offsets.append(self._offsets[update.index])
-            self._offsets[update.index] += len(self._texts[update.index].add(token))
+    def _logprobs(self, update: ReplyUpdate) -> JsonObject | None:
+        prompt = update.prompt if self.request.prompt_logprobs else ()
+        if not (prompt or update.logprobs):
+            return None
+        tokens = [*prompt, *update.tokens]
+        # Nothing comes before the prompt's first token, so it has no score.
+        entries = [*[None][: len(prompt)], *update.prompt_logprobs, *update.logprobs]
+        spellings = [*map(self._tokenizer.spelling, prompt), *map(self._tokenizer.reply_bytes, update.tokens)]
         return {
-            "tokens": [self._label(token) for token in update.tokens],
-            "token_logprobs": [finite(entry.chosen) for entry in update.logprobs],
-            # This protocol always lists the chosen token, even when it is not among the best.
+            "tokens": [self._label(token) for token in tokens],
+            "token_logprobs": [entry and finite(entry.chosen) for entry in entries],
             "top_logprobs": [
-                {self._label(id_): finite(logprob) for id_, logprob in (*entry.top, (token, entry.chosen))}
-                for token, entry in zip(update.tokens, update.logprobs, strict=True)
+                entry and self._top(token, entry) for token, entry in zip(tokens, entries, strict=True)
             ],
-            "text_offset": offsets,
+            "text_offset": [self._offsets[update.index].add(spelling) for spelling in spellings],
         }
 
-
-def _prompt(prompt: Any) -> str | list[int]:
-    if isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt):
-        if len(prompt) > 1:
-            raise unsupported("Several prompts in one request are not supported; send one each.", "prompt")
-        prompt = prompt[0]
-    if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(item) is int for item in prompt)):
-        return prompt
-    raise RequestError("prompt must be a string or a list of token ids.", param="prompt")
+    def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
+        """This protocol always lists the chosen token, even when it is not among the best."""
+        return {self._label(id_): finite(logprob) for id_, logprob in (*entry.top, (token, entry.chosen))}

@@ -16,6 +16,7 @@ ECHOED: JsonObject = {
     "prompt_cache_key": None,
     "reasoning": None,
     "safety_identifier": None,
+    "store": True,
     "text": {},
     "tool_choice": "auto",
     "tools": [],
@@ -40,7 +41,7 @@ def echoed(body: JsonObject, sampling: SamplingParams) -> JsonObject:
         fields["reasoning"] = {"effort": None, "summary": None} | fields["reasoning"]
     if isinstance(choice := fields["tool_choice"], dict) and choice.get("type") == "allowed_tools":
         fields["tool_choice"] = _completed(choice, "allowed_tools")
-    return fields | {"service_tier": "default", "store": False}
+    return fields | {"service_tier": "default"}
 
 
 def _completed(sent: dict[str, Any], default_type: str) -> JsonObject:

@@ -28,7 +28,6 @@ from clover_serve.frontend.inputs.fields import (
     message_of,
     or_text,
     text_of,
-    unsupported,
 )
 from clover_serve.frontend.inputs.messages import ROLES
 from clover_serve.frontend.inputs.options import ToolChoiceFields
@@ -55,16 +54,23 @@ class Item(BodyObject):
         "custom_tool_call_output",
     )
 
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: ContentParts = Field(default=[])
-    summary: ContentParts = Field(default=[])
-    call_id: str = ""
-    name: str = ""
-    namespace: str | None = None
-    arguments: Any = None
-    input: str = ""
-    output: ContentParts = Field(default=[])
+    type: str = Field(
+        default="message",
+        description="`message`, `reasoning`, `item_reference`, a call such as `function_call`, or its output.",
+    )
+    role: Literal["system", "developer", "user", "assistant"] = Field(
+        default="user", description="Who speaks a message."
+    )
+    content: ContentParts = Field(default=[], description="The text or parts of a message, or of reasoning.")
+    summary: ContentParts = Field(default=[], description="Stands for reasoning that has no content.")
+    call_id: str = Field(default="", description="What pairs a call with its output.")
+    name: str = Field(default="", description="The tool that was called.")
+    namespace: str | None = Field(default=None, description="That tool's namespace.")
+    arguments: Any = Field(
+        default=None, description="A function call's arguments: an object, or its JSON text."
+    )
+    input: str = Field(default="", description="A custom tool call's text.")
+    output: ContentParts = Field(default=[], description="A call's result.")
 
     def as_message(self) -> Message | None:
         match self.type:
@@ -78,10 +84,6 @@ class Item(BodyObject):
                 return Message("assistant", tool_calls=(call,))
             case "function_call_output" | "custom_tool_call_output":
                 return message_of("tool", self.output, call_id=self.call_id)
-            case "item_reference":
-                raise unsupported(
-                    "Nothing is stored here; set store to false, and send items whole.", "input"
-                )
         return None
 
 
@@ -90,11 +92,13 @@ class Function(BodyObject):
 
     known_types = ("function", "custom", "namespace")
 
-    type: str = "function"
-    name: str = ""
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool = False
+    type: str = Field(
+        default="function", description="`function`, `custom` or `namespace`. Any other tool is skipped."
+    )
+    name: str = Field(default="", description="What the model calls it by.")
+    description: str | None = Field(default=None, description="What it does, for the model to read.")
+    parameters: Schema | None = Field(default=None, description="A JSON Schema of its arguments.")
+    strict: bool = Field(default=False, description="Make its calls fit that schema.")
 
     def as_tools(self, namespace: str | None = None) -> list[Tool]:
         if self.type not in ("function", "custom"):
@@ -106,7 +110,7 @@ class Function(BodyObject):
 
 
 class ToolOrNamespace(Function):
-    tools: Many[Function] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Many[Function] = Field(default=[], max_length=MAX_TOOLS, description="A namespace's tools.")
 
     def as_tools(self, namespace: str | None = None) -> list[Tool]:
         if self.type != "namespace":
@@ -123,20 +127,35 @@ class Effort(BodyObject):
 
 
 class Text(BodyObject):
-    format: SentFormat = SentFormat()
+    format: SentFormat = Field(default=SentFormat(), description="Make the answer JSON.")
 
 
 class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
     """A Responses request."""
 
-    input: Annotated[Turns[Item], or_text(list[Item], "content")]
-    instructions: str | None = None
-    tools: Many[ToolOrNamespace] = Field(default=[], max_length=MAX_TOOLS)
-    max_output_tokens: int | None = None
-    reasoning: Effort = Effort()
-    text: Text = Text()
+    input: Annotated[Turns[Item], or_text(list[Item], "content")] = Field(
+        description="A user's text, or the items of the conversation."
+    )
+    instructions: str | None = Field(
+        default=None, description="The system message. It is not carried over to the next response."
+    )
+    tools: Many[ToolOrNamespace] = Field(
+        default=[], max_length=MAX_TOOLS, description="What the model may call."
+    )
+    max_output_tokens: int | None = Field(
+        default=None, description="The most tokens of the reply, reasoning included."
+    )
+    reasoning: Effort = Field(default=Effort(), description="How much the model thinks.")
+    text: Text = Field(default=Text(), description="The form of the answer.")
     prompt_cache_key: str | None = Field(
         default=None, description="Lets a compaction request reuse the cache."
+    )
+
+    store: bool = Field(
+        default=True, description="Keep the response in memory, for a later request to continue."
+    )
+    previous_response_id: str | None = Field(
+        default=None, description="A stored response, whose input and output come before `input`."
     )
 
     def as_request(self) -> GenerationRequest:

@@ -1,4 +1,4 @@
-"""POST /v1/responses. Nothing is stored, so each request carries its whole history."""
+"""POST /v1/responses."""
 
 import itertools
 import json
@@ -6,18 +6,20 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 
+from clover_serve.api.exchange import to_json
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.api.protocols.body import refuse_unsupported
 from clover_serve.api.protocols.openai.echo import ECHOED, echoed
 from clover_serve.api.protocols.openai.items import CUSTOM_PARAMETERS, ResponsesBody
+from clover_serve.api.protocols.openai.store import ResponseStore
 from clover_serve.chat.conversation import Conversation, JsonObject, Tool
 from clover_serve.chat.parser import Ending
 from clover_serve.frontend.generation import Generation, ReplyUpdate
 from clover_serve.frontend.model import LoadedModel
 
 _UNSUPPORTED = {
-    "previous_response_id": (),
     "conversation": (),
     "prompt": (),
     "background": (False,),
@@ -30,9 +32,13 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 class ResponsesTranslation(BlockTranslation):
     """One request in Responses."""
 
-    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
+    def __init__(self, body: JsonObject, loaded: LoadedModel, store: ResponseStore) -> None:
         refuse_unsupported(body, _UNSUPPORTED)
-        fields = ResponsesBody.read(body, loaded, {*_UNSUPPORTED, *ECHOED, "store"})
+        fields = ResponsesBody.read(body, loaded, {*_UNSUPPORTED, *ECHOED})
+        sent = [{"content": body["input"]}] if isinstance(body["input"], str) else body["input"]
+        if (history := store.history(fields.previous_response_id, sent)) != sent:
+            fields = ResponsesBody.model_validate(body | {"input": history})
+        self._keep = partial(store.put, history=to_json(history)) if fields.store else None
         self.request, self.stream = fields.as_request(), fields.stream
         assert isinstance(self.request.prompt, Conversation)
         self._tools = {tool.name: tool for tool in self.request.prompt.tools}
@@ -52,7 +58,8 @@ class ResponsesTranslation(BlockTranslation):
         }
 
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
-        return super().whole(updates, generation) | echoed(self._body, generation.sampling)
+        self._started |= echoed(self._body, generation.sampling)
+        return super().whole(updates, generation)
 
     def opening(self, generation: Generation) -> str:
         # One specification requires `usage` from the start, and the other forbids null.
@@ -103,7 +110,7 @@ class ResponsesTranslation(BlockTranslation):
         return [{"type": f"response.{response['status']}", "response": response}]
 
     def _reply(self, blocks: Sequence[ContentBlock], ending: Ending, generation: Generation) -> JsonObject:
-        return self._started | {
+        response = self._started | {
             "status": "incomplete" if ending == "length" else "completed",
             "completed_at": None if ending == "length" else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if ending == "length" else None,
@@ -111,6 +118,9 @@ class ResponsesTranslation(BlockTranslation):
             "usage": _usage(generation),
             "timings": asdict(generation.timings),
         }
+        if self._keep:  # before the client hears of it
+            self._keep(response)
+        return response
 
     def _item(self, block: ContentBlock) -> JsonObject:
         item = {"id": _item_id(block), "status": "incomplete" if block.cut else "completed"}
