@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from .util.errors import CloverError
 
 if TYPE_CHECKING:
-    from .frontend.python import Model, Reply, load
+    from .frontend.python import Model, Reply, StreamEvent, load
 
 __version__ = "0.1.0"
-__all__ = ["CloverError", "Model", "Reply", "__version__", "load"]
+__all__ = ["CloverError", "Model", "Reply", "StreamEvent", "__version__", "load"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,6 @@
 """The public Python names, on the demo model."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import clover_serve
 from tests.support.paths import ROOT
+from tests.support.serving import wait_for
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
@@ -22,7 +24,7 @@ def model():
 
 
 def test_the_public_names_are_few():
-    assert clover_serve.__all__ == ["CloverError", "Model", "Reply", "__version__", "load"]
+    assert clover_serve.__all__ == ["CloverError", "Model", "Reply", "StreamEvent", "__version__", "load"]
     assert not hasattr(clover_serve, "nothing")
 
 
@@ -60,6 +62,50 @@ def test_dropping_a_stream_cancels_it(model):
             return
         time.sleep(0.01)
     pytest.fail("it is still running")
+
+
+def test_many_prompts_come_back_in_order_and_a_bad_one_is_named_before_any_runs(model, monkeypatch):
+    monkeypatch.setattr("clover_serve.frontend.python.MAX_IN_FLIGHT", 2)
+    prompts = ["Add 128 and 367", "Sort: pear, fig, apple", "Add 5 and 367"]
+    replies = model.generate_many(iter(prompts), stop=["."])
+    assert [reply.text for reply in replies] == [
+        "The sum is 495",
+        "Sorted: apple, fig, pear",
+        "The sum is 372",
+    ]
+    assert model.generate_many([]) == []
+    monkeypatch.setattr(model._loaded.engine, "submit", None)
+    with pytest.raises(clover_serve.CloverError, match="Prompt 1: messages"):
+        model.generate_many(["Hello", []])
+    with pytest.raises(clover_serve.CloverError, match="a list of prompts"):
+        model.generate_many("Hello")
+
+
+def test_events_add_up_to_the_reply_and_a_stream_of_text_warns_of_a_call(model):
+    *events, done = model.events("What is the weather in Paris?", tools=TOOLS)
+    message = done.reply.message
+    assert (
+        "".join(event.text for event in events if event.type == "reasoning") == message["reasoning_content"]
+    )
+    assert [event.tool_call for event in events if event.type == "tool_call"] == message["tool_calls"]
+    with pytest.warns(UserWarning, match="calls a tool") as caught:
+        list(model.stream("What is the weather in Paris?", tools=TOOLS))
+    assert caught[0].filename == __file__
+
+
+def test_tasks_share_the_model_and_cancelling_one_cancels_its_request(model):
+    async def streamed():
+        return "".join([piece async for piece in model.astream("Add 5 and 367")])
+
+    async def main():
+        endless = asyncio.create_task(model.agenerate("Who are you?", ignore_eos=True, max_tokens=100_000))
+        reply, text = await asyncio.gather(model.agenerate("Add 128 and 367"), streamed())
+        assert model._loaded.engine.stats.running
+        endless.cancel()
+        return reply.text, text
+
+    assert asyncio.run(main()) == ("The sum is 495.", "The sum is 372.")
+    wait_for(lambda: not model._loaded.engine.stats.running)
 
 
 def test_mistakes_are_named(model):

@@ -1,31 +1,48 @@
 """The Python API: Chat Completions' fields in, and a reply out, with no HTTP between."""
 
+import asyncio
 import os
+import warnings
 import weakref
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
+from contextlib import aclosing, closing
 from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Literal, Self, get_args
 
 from pydantic import ValidationError
 
-from clover_serve.chat.deltas import Content
-from clover_serve.core import BackendName, ControlsName, EngineOptions, Event, Failed, Mode, Precision, Tokens
-from clover_serve.frontend.generation import ChoiceState, GenerationError, ReplyUpdate
+from clover_serve.chat.deltas import Content, Reasoning
+from clover_serve.chat.parser import OutputParser
+from clover_serve.core import (
+    BackendName,
+    ControlsName,
+    EngineOptions,
+    Event,
+    Failed,
+    Mode,
+    Precision,
+    Request,
+    Tokens,
+)
+from clover_serve.frontend.generation import ChoiceState, Generation, GenerationError, ReplyUpdate
 from clover_serve.frontend.inputs.fields import first_fault
 from clover_serve.frontend.inputs.options import ChatFields
 from clover_serve.frontend.loading import load_model
 from clover_serve.frontend.manager import ModelManager
-from clover_serve.frontend.message import whole_message
+from clover_serve.frontend.message import CallCollector, whole_message
+from clover_serve.frontend.model import AcceptedRequest
 from clover_serve.frontend.request import prepare
 from clover_serve.store.resolve import resolve
 from clover_serve.util.disk import as_path
-from clover_serve.util.errors import CloverError, RequestError
+from clover_serve.util.errors import CloverError, RequestError, too_long
 
 Prompt = str | list[dict[str, Any]]
 
 FIELDS = ChatFields.model_fields.keys() - {"messages"}
+MAX_IN_FLIGHT = 64  # of one `generate_many`: enough to fill a pass, and well within the engine's queue
 
 
 @dataclass(frozen=True)
@@ -43,8 +60,42 @@ class Reply:
         return self.message["content"] or ""
 
 
+@dataclass(frozen=True)
+class StreamEvent:
+    """A piece of a reply as it grows. The last is `done`."""
+
+    type: Literal["reasoning", "text", "tool_call", "done"]
+    text: str = ""  # more of the reasoning, or of the answer
+    tool_call: dict[str, Any] | None = None  # a whole one, as in `Reply.message`
+    reply: Reply | None = None  # when it is done
+
+
+class _EventWriter:
+    """Turns one reply's updates into its events."""
+
+    def __init__(self, choice: ChoiceState) -> None:
+        self.choice = choice
+        self._updates: list[ReplyUpdate] = []
+        self._calls = CallCollector()
+
+    def events(self, updates: Iterable[ReplyUpdate]) -> Iterator[StreamEvent]:
+        for update in updates:
+            self._updates.append(update)
+            for delta in update.deltas:
+                if isinstance(delta, Content | Reasoning):
+                    yield StreamEvent("text" if isinstance(delta, Content) else "reasoning", delta.text)
+                yield from (StreamEvent("tool_call", tool_call=call) for call in self._calls.add([delta]))
+            if update.ending:
+                yield StreamEvent("done", reply=self._reply())
+
+    def _reply(self) -> Reply:
+        whole = ReplyUpdate.joined(self._updates)
+        message = whole_message(whole.deltas, self._calls.whole)
+        return Reply(message, str(whole.ending), list(whole.tokens), asdict(self.choice.timings))
+
+
 class Model:
-    """A loaded model, made by `load`. Any number of threads may use it at once, and their requests share passes."""
+    """A loaded model, made by `load`. Any number of threads and tasks may use it at once, and they share passes."""
 
     def __init__(self, manager: ModelManager) -> None:
         self._loaded = manager.ready()
@@ -52,17 +103,56 @@ class Model:
 
     def generate(self, prompt: Prompt, **fields: Any) -> Reply:
         """`prompt` is a user's message, or a list of messages. `fields` are those of Chat Completions."""
-        choice, stream = self._ask(prompt, fields)
-        updates = list(stream)
-        message = whole_message([delta for update in updates for delta in update.deltas])
-        tokens = [token for update in updates for token in update.tokens]
-        return Reply(message, str(choice.parser.ending), tokens, asdict(choice.timings))
+        [reply] = [event.reply for event in self.events(prompt, **fields) if event.reply]
+        return reply
+
+    def generate_many(self, prompts: Iterable[Prompt], **fields: Any) -> list[Reply]:
+        """A reply to each prompt, in order. They run together, once all have been rendered and found to fit."""
+        if isinstance(prompts, str):
+            raise RequestError("generate_many takes a list of prompts; for one, use generate.")
+        work = []
+        for index, prompt in enumerate(prompts):
+            try:
+                work.append(self._prepare(prompt, fields))
+            except RequestError as error:
+                raise RequestError(f"Prompt {index}: {error}", param=error.param, code=error.code) from None
+        with closing(self._run(work)) as events:
+            replies = {index: event.reply for index, event in events if event.reply}
+        return [replies[index] for index in range(len(work))]
 
     def stream(self, prompt: Prompt, **fields: Any) -> Iterator[str]:
         """The answer's text, piece by piece. Dropping the iterator cancels the request."""
-        with closing(self._ask(prompt, fields)[1]) as updates:
-            for update in updates:
-                yield from (delta.text for delta in update.deltas if isinstance(delta, Content))
+        with closing(self.events(prompt, **fields)) as events:
+            for event in events:
+                yield from _text_of(event)
+
+    def events(self, prompt: Prompt, **fields: Any) -> Generator[StreamEvent]:
+        """The reasoning, the text and the tool calls as they come, and then the whole reply."""
+        with closing(self._run([self._prepare(prompt, fields)])) as events:
+            yield from (event for _, event in events)
+
+    async def agenerate(self, prompt: Prompt, **fields: Any) -> Reply:
+        """`generate` for asyncio. Cancelling the task cancels the request."""
+        [reply] = [event.reply async for event in self.aevents(prompt, **fields) if event.reply]
+        return reply
+
+    async def astream(self, prompt: Prompt, **fields: Any) -> AsyncGenerator[str]:
+        """`stream` for asyncio."""
+        async with aclosing(self.aevents(prompt, **fields)) as events:
+            async for event in events:
+                for text in _text_of(event):
+                    yield text
+
+    async def aevents(self, prompt: Prompt, **fields: Any) -> AsyncGenerator[StreamEvent]:
+        """`events` for asyncio."""
+        generation = Generation(self._loaded, [await asyncio.to_thread(self._prepare, prompt, fields)])
+        writer = _EventWriter(generation.choices[0])
+        try:
+            while generation.unfinished:
+                for event in writer.events(await generation.next_updates()):
+                    yield event
+        finally:
+            generation.abandon()
 
     def close(self) -> None:
         """End all requests, and free the memory."""
@@ -74,7 +164,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, prompt: Prompt, fields: dict[str, Any]) -> tuple[ChoiceState, Generator[ReplyUpdate]]:
+    def _prepare(self, prompt: Prompt, fields: dict[str, Any]) -> tuple[Request, OutputParser]:
         if unknown := fields.keys() - FIELDS:
             raise RequestError(f"{min(unknown)} is not a field. The fields are {', '.join(sorted(FIELDS))}.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -84,21 +174,47 @@ class Model:
             param, message = first_fault(error)
             raise RequestError(message, param=param) from None
         [(request, parser)] = prepare(asked, self._loaded)
-        choice = ChoiceState(0, request, parser, self._loaded.tokenizer)
+        if len(request.prompt) >= (context := self._loaded.engine.info.context):
+            raise too_long(len(request.prompt), context - 1)  # now, and not after hours of other prompts
+        return request, parser
 
-        def updates() -> Generator[ReplyUpdate]:
-            events: SimpleQueue[Event] = SimpleQueue()
-            job = self._loaded.engine.submit(request, events.put)
-            try:
-                while not parser.ending:
-                    if isinstance(event := events.get(), Failed):
-                        raise GenerationError(event.message)
-                    if isinstance(event, Tokens):
-                        yield from choice.updates(event)
-            finally:
+    def _run(self, work: Sequence[tuple[Request, OutputParser]]) -> Generator[tuple[int, StreamEvent]]:
+        """Each request's events, with its index. Another is submitted whenever one ends."""
+        inbox: SimpleQueue[tuple[int, Event]] = SimpleQueue()
+        waiting = enumerate(work)
+        running: dict[int, tuple[AcceptedRequest, _EventWriter]] = {}
+
+        def tell(index: int, event: Event) -> None:
+            inbox.put((index, event))
+
+        def submit(count: int) -> None:
+            for index, (request, parser) in islice(waiting, count):
+                writer = _EventWriter(ChoiceState(index, request, parser, self._loaded.tokenizer))
+                running[index] = self._loaded.engine.submit(request, partial(tell, index)), writer
+
+        try:
+            submit(MAX_IN_FLIGHT)
+            while running:
+                index, event = inbox.get()
+                if index in running and isinstance(event, Failed):
+                    raise GenerationError(event.message)
+                if index in running and isinstance(event, Tokens):
+                    job, writer = running[index]
+                    yield from ((index, each) for each in writer.events(writer.choice.updates(event)))
+                    if writer.choice.parser.ending:
+                        job.cancel()  # a stop string ends a reply without the engine's knowing
+                        del running[index]
+                        submit(1)
+        finally:
+            for job, _ in running.values():
                 job.cancel()
 
-        return choice, updates()
+
+def _text_of(event: StreamEvent) -> Iterator[str]:
+    if event.type == "text":
+        yield event.text
+    elif event.type == "tool_call":
+        warnings.warn("The reply calls a tool, which a stream of text leaves out; use events.", stacklevel=3)
 
 
 def load(
