@@ -5,6 +5,8 @@ import signal
 import pytest
 from hypothesis import settings
 
+from tests.support.paths import with_built_kernels
+
 pytest_plugins = ["tests.support.standin"]
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 would round the float32 tests' products
@@ -20,7 +22,7 @@ settings.load_profile("quick")
 def private_home(tmp_path_factory):
     """No test reads or writes the user's own files and settings."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CLOVER_HOME", os.fspath(tmp_path_factory.mktemp("home")))
+        patch.setenv("CLOVER_HOME", with_built_kernels(tmp_path_factory.mktemp("home")))
         patch.setenv("OLLAMA_MODELS", os.fspath(tmp_path_factory.mktemp("ollama")))
         patch.delenv("NI_CLOVER_DECODE", raising=False)
         yield

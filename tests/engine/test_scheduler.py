@@ -92,6 +92,18 @@ def test_under_pressure_a_request_is_preempted_and_its_reply_is_unchanged(model,
         assert rig.scheduler.stats.preemptions > 0
 
 
+def test_the_youngest_is_preempted_and_waits_ahead_of_later_requests():
+    rig = Rig()
+    plan = rig.plan
+    room = 2 * (plan.footprint.fixed + 256 * plan.footprint.token) + 200 * plan.footprint.token
+    object.__setattr__(plan, "sequences", room)
+    oldest, younger, waiting = (rig.send(ask(text(185, seed), 90, decode="causal")).job for seed in (1, 2, 3))
+    while not rig.scheduler.stats.preemptions:
+        assert not oldest.finished
+        rig.step()
+    assert (rig.scheduler.running, list(rig.scheduler.queued)) == ([oldest], [younger, waiting])
+
+
 def test_the_prefix_cache_gives_way_before_a_running_requests_keys_and_values_grow():
     rig = Rig()
     rig.run(ask(text(100, 1), 1))

@@ -18,7 +18,7 @@ from clover_serve.store.names import NAMED_MODELS
 from clover_serve.store.resolve import ResolvedModel, check_memory, resolve
 from clover_serve.util.errors import CloverError
 from tests.support.fake_hub import FakeHub, Repo
-from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI
+from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI, with_built_kernels
 from tests.support.serving import serve
 
 PACK, DRAFTER = (source.partition("@")[0] for source in NAMED_MODELS["clover"])
@@ -94,6 +94,7 @@ def test_the_server_answers_from_a_download_and_again_once_the_hub_is_gone(hub, 
                 extra_body={"decode": "dflash", "draft_width": 4, "ignore_eos": True},
             )
 
+    with_built_kernels(tmp_path / "home")
     online = reply()
     hub.stop()
     offline = reply()

@@ -10,9 +10,9 @@ import pytest
 
 from clover_serve.engine.cache import disk
 from clover_serve.util.errors import CloverError
-from clover_serve.util.home import clover_home
 from tests.engine.test_engine import outcome, running, submit
 from tests.support.engine_rig import Rig, ask, text
+from tests.support.paths import with_built_kernels
 from tests.support.stack import CLOVER
 
 FIRST = ask(text(300), restore_positions=(298,))
@@ -106,9 +106,7 @@ def test_what_a_kill_left_is_removed_and_others_files_are_not(tmp_path):
 
 
 def test_the_engine_keys_it_by_weights_and_numerics_and_writes_only_if_asked(tmp_path, monkeypatch):
-    (clover_home() / "kernels").mkdir(exist_ok=True)
-    (tmp_path / "kernels").symlink_to(clover_home() / "kernels")  # which spares a build
-    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
+    monkeypatch.setenv("CLOVER_HOME", with_built_kernels(tmp_path))
     model = shutil.copytree(CLOVER, tmp_path / "model")
 
     def cached(**options):

@@ -22,6 +22,7 @@ from clover_serve.store import resolve as store
 from clover_serve.util import machine
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.engine_rig import CONTEXT, Rig, ask, text
+from tests.support.paths import with_built_kernels
 from tests.support.stack import DFLASH2, QWEN, load_modes
 
 WATCHDOG, RENEWAL = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"
@@ -118,7 +119,7 @@ def test_each_phase_is_logged_with_its_seconds_and_a_second_start_times_nothing(
     monkeypatch, tmp_path, caplog
 ):
     caplog.set_level("INFO", "clover_serve")
-    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
+    monkeypatch.setenv("CLOVER_HOME", with_built_kernels(tmp_path))
     monkeypatch.setattr(mx, "compile", lambda function: function)  # the cpu kernels cannot be traced
     monkeypatch.setattr(startup, "on_gpu", lambda: True)
     monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
