@@ -22,12 +22,12 @@ static void use_huge_page(uintptr_t page) {
 #endif
 }
 
-// An item is the panels that start in one huge page.
+// An item is the panels that start in one huge page. The first and last are shared with other arrays, mostly weights.
 static void interleave_panels(const void *job, int item, int next) {
     Array a = *(const Array *)job;
     long words = a.stride / 4, bytes = LANES * a.stride;
     long start = item * HUGE_PAGE - (long)((uintptr_t)a.data % HUGE_PAGE), end = start + HUGE_PAGE;
-    if (start >= 0 && end <= a.panels * bytes) use_huge_page((uintptr_t)a.data + start);
+    if (a.panels * bytes >= HUGE_PAGE / 8 && start < a.panels * bytes) use_huge_page((uintptr_t)a.data + start);
     vword rows[words + 4];  // the spare vectors keep the last read inside
     for (long panel = CEIL_DIV(MAX(start, 0), bytes); panel < MIN(CEIL_DIV(end, bytes), a.panels); panel++) {
         uint8_t *data = a.data + panel * bytes;
