@@ -83,7 +83,7 @@ def test_a_template_for_tools_serves_only_requests_with_tools(tmp_path, files):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (None, "Cannot read"),
+        (None, "no file"),
         (b"<html></html>", "does not write the messages"),
         (b"\xff{{", "utf-8"),
         (b" ", "empty"),

@@ -1,5 +1,6 @@
 """Finds a model's chat template, in any of the forms that transformers takes."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,10 @@ class TemplateSource:
     @classmethod
     def read(cls, path: Path) -> "TemplateSource":
         """A file of Jinja, or JSON settings with a `chat_template`."""
+        if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
+            raise CloverError(
+                f"There is no file {path}. Give --chat-template-file the path of a Jinja template."
+            )
         return cls._chosen_from(_named_templates(path), path)
 
     @classmethod

@@ -98,7 +98,8 @@ def _remove(name: str, say: Callable[[str], None]) -> None:
     if not receipt and not (own_drafter and not _users(own_drafter.source)):
         theirs = external or (name and os.path.lexists(as_path(name)))
         cause = f"{whose}, and is never deleted" if theirs else "is not in the store"
-        raise CloverError(f"'{name}' {cause}. Give a name from `clover-serve list`.")
+        advice = "Remove it there." if external else "Give a name from `clover-serve list`."
+        raise CloverError(f"'{name}' {cause}. {advice}")
     if receipt:
         _remove_download(receipt, say)
     if external:

@@ -80,6 +80,8 @@ def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: b
         for role, located in found.items():
             say(f"{role.capitalize()}: {_describe(located)}")
         if isinstance(target := found["model"], Download):
+            if drafter is None and not stored_drafter():
+                say("Drafter: the published one (1.1 GB), if this proves to be a model that it fits")
             say(check_memory(target.snapshot.repo, target.snapshot.size))
         if room := _check_disk(*found.values()):
             say(room)
