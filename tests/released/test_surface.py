@@ -1,6 +1,7 @@
 """A program written against the release keeps working: its names may gain company, and none may go."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -29,7 +30,11 @@ def test_routes_and_request_fields(released, server):
 
 
 def test_reply_fields_and_events(released, server):
-    assert gone(released["replies"], surface.reply_fields(server.http)) == []
+    """A Response's null `temperature`, `top_p` and early `usage` broke its specifications, and now have values."""
+    corrected = {"temperature": "temperature", "top_p": "top_p", "usage": "usage.input_tokens"}
+    pattern = re.compile(rf"^(response.*\.)({'|'.join(corrected)}) null$")
+    wanted = [pattern.sub(lambda m: f"{m[1]}{corrected[m[2]]} number", each) for each in released["replies"]]
+    assert gone(wanted, surface.reply_fields(server.http)) == []
 
 
 def test_metric_names(released, server):
