@@ -113,6 +113,7 @@ def test_a_server_that_cannot_start_ends_the_bench_with_its_reason(tmp_path):
 def test_engine_flags_reach_the_server():
     words = (
         "--context 99 --history-decay --disable-kernel a --disable-kernel b --dtype float32 --no-wired-memory"
+        " --memory-limit 24.1 --disk-cache"
     )
     passed = engine_flags(build_parser().parse_args(["bench", *words.split()]))
     serve = ["serve", "--model", "m"]

@@ -13,6 +13,7 @@ import pytest
 
 from clover_serve import __version__
 from clover_serve.api import address
+from clover_serve.cli import main
 from clover_serve.cli.options import engine_options
 from clover_serve.cli.parsing import build_parser
 from clover_serve.core import EngineOptions
@@ -121,10 +122,16 @@ def test_a_broken_file_ends_in_one_line_that_names_it(tmp_path, name):
 
 @SIGNALS
 def test_health_is_503_while_loading_and_a_signal_ends_the_load(tmp_path, stop):
-    folder = shutil.copytree(MINI, tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
-    os.mkfifo(folder / "chat_template.jinja")  # reading it blocks until it is written
-    port = free_port()
-    with launch("--model", folder, "--port", port) as command, (folder / "chat_template.jinja").open("w"):
+    port, hub = free_port(), socket.create_server(("127.0.0.1", 0))  # which never answers
+    hub.settimeout(120)
+    env = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_OFFLINE": "0",
+        "NO_PROXY": "*",
+        "no_proxy": "*",
+    }
+    with hub, launch("--model", "some/pack", "--port", port, env=env) as command, hub.accept()[0]:
         response = httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False, timeout=60)
         assert (response.status_code, response.json()["status"]) == (503, "loading")
         command.process.send_signal(stop)
@@ -144,6 +151,35 @@ def test_a_signal_ends_the_server_cleanly_in_the_middle_of_a_reply(stop):
         assert caught.value.body["type"] == "server_error"
         assert server.command.process.wait(60) == 0
         assert "Traceback" not in server.command.stderr
+
+
+def test_a_second_ctrl_c_cuts_the_saving_of_conversations_short(tmp_path):
+    """The disk cache is made to stall as it closes, inside MLX, where an ordinary exit would abort."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, mlx.core as mx\n"
+        "from clover_serve.engine.cache.disk import DiskCache\n"
+        "def stall(self):\n"
+        "    print('saving', file=sys.stderr, flush=True)\n"
+        "    while True: mx.eval(mx.ones((64, 64)) @ mx.ones((64, 64)))\n"
+        "DiskCache.close = stall\n"
+    )
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with serve(MINI, "--disk-cache", "--kernels=reference", "--decode=causal", "-c", 256, env=env) as server:
+        server.command.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "saving" in server.command.stderr)
+        server.command.process.send_signal(signal.SIGINT)
+        assert server.command.process.wait(60) == 0
+        assert server.command.stderr.endswith("saving\nStopped at once.\n")
+
+
+def test_ctrl_c_during_the_first_imports_prints_nothing(monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.__import__", interrupt)
+        status = main(["demo"])
+    assert (status, capsys.readouterr().err) == (130, "")
 
 
 def test_the_model_thinks_answers_and_stops(clover):

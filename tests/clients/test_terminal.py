@@ -1,4 +1,5 @@
 import io
+import os
 import signal
 from types import SimpleNamespace
 
@@ -51,6 +52,18 @@ def test_a_pipe_gets_only_the_answer_and_no_escape_code(server, monkeypatch, cap
         0.5,
         99,
     )
+
+
+def test_an_idle_pipe_is_not_waited_for_and_a_cut_answer_says_so(server, monkeypatch, capsys):
+    server.engine.say("</think>So far", finish="length")
+    monkeypatch.setattr("clover_serve.clients.terminal.PIPE_SECONDS", 0)
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as pipe, os.fdopen(writing, "w"):
+        monkeypatch.setattr("sys.stdin", pipe)
+        assert main(["chat", "--url", server.base_url, "Hello"]) == 0
+    out, err = capsys.readouterr()
+    assert (out, "--stdin" in err) == ("So far\n", True)
+    assert err.splitlines()[-1].startswith("The answer was cut at the token limit.")
 
 
 def test_a_conversation_keeps_its_history_and_obeys_commands(server, monkeypatch, capsys):

@@ -1,14 +1,23 @@
 """The model's lifetime."""
 
 import gc
+import shutil
+from contextlib import closing
 
 import mlx.core as mx
+import psutil
+import pytest
 
 from clover_serve.core import EngineOptions
-from clover_serve.frontend.loading import load_model
+from clover_serve.frontend.defaults import RequestDefaults
+from clover_serve.frontend.loading import ModelLoader, load_model
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.python import Model
+from clover_serve.store.names import DEMO
+from clover_serve.store.stored import StoredModel
+from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI
+from tests.support.serving import wait_for
 
 
 def load_mini():
@@ -27,3 +36,39 @@ def test_closing_gives_the_memory_back_and_the_model_opens_again():
         left.append(mx.get_active_memory() - before)
     assert left[1] <= left[0] < held / 4  # the CPU kernels keep a few arrays of zeros
     assert replies[0] == replies[1]
+
+
+def test_sleeping_leaks_no_thread_and_a_conversation_resumes_from_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
+    options = EngineOptions(CLOVER_MINI / "hf", decode="causal", context=2048, disk_cache=10**8)
+    loader = ModelLoader(StoredModel("mini", options.model), options, RequestDefaults())
+    manager, rounds = ModelManager(idle_seconds=0), []
+    manager.open(loader.load("mini"), loader)
+    with closing(manager):
+        for _ in range(3):
+            lease = manager.lease()
+            model = Model(ModelManager(lease.model.result(120)))
+            reply = model.generate("Tell me of bees. " * 150, max_tokens=2, temperature=0)
+            manager.release(lease)
+            wait_for(lambda: manager.state == "asleep")
+            rounds.append((reply.token_ids, reply.timings["cache_n"], psutil.Process().num_threads()))
+    tokens, cached, threads = zip(*rounds, strict=True)
+    assert tokens[0] == tokens[1] == tokens[2]
+    assert cached[0] == 0 and min(cached[1:]) > 500
+    wait_for(lambda: psutil.Process().num_threads() <= threads[0] - 1)  # the manager's own has ended
+
+
+def test_a_swap_uses_only_what_is_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
+    monkeypatch.setattr("clover_serve.store.stored.external_models", lambda: ())
+    monkeypatch.setattr("clover_serve.store.stored.find_external", lambda *_: None)
+    monkeypatch.setattr("clover_serve.frontend.loading._started", lambda options: options)
+    shutil.copytree(CLOVER_MINI / "hf", tmp_path / "imports" / "copy")
+    shutil.copytree(DEMO / "drafter", tmp_path / "imports" / "drafter")
+    options = EngineOptions(CLOVER_MINI / "hf", drafter=tmp_path, mmproj=tmp_path, kv_bits=8)
+    loader = ModelLoader(StoredModel("mine", options.model), options, RequestDefaults())
+    assert [model.name for model in loader.stored()] == ["mine", "demo", "imports/copy"]
+    assert loader.load("imports/copy").engine == EngineOptions(tmp_path / "imports" / "copy", kv_bits=8)
+    assert loader.load("demo").engine.drafter == DEMO / "drafter"
+    with pytest.raises(CloverError, match="removed"):
+        loader.load("clover")

@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import mlx.core as mx
 
@@ -18,6 +19,8 @@ CACHE_THRESHOLD = 0.95
 
 WIRED_SLACK = 16 * 2**20
 """Metal counts MLX's heap too, and whole pages for small buffers. Without this, some weight would be left out."""
+
+_spare_streams: list[mx.Stream] = []
 
 
 def configure(dtype: Precision, wired: bool) -> None:
@@ -71,10 +74,27 @@ def wire_weights() -> None:
             )
 
 
+@contextmanager
+def reused_cpu_stream() -> Iterator[None]:
+    """Lend this thread a CPU stream. MLX would make it a new one, whose worker thread never ends."""
+    try:
+        stream = _spare_streams.pop()
+    except IndexError:
+        stream = mx.new_thread_unsafe_stream(mx.cpu)
+    mx.set_default_stream(stream)
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):  # one that has failed is not lent again
+            mx.synchronize(stream)
+            _spare_streams.append(stream)
+
+
 def release_memory() -> None:
     """Give the system the buffers that MLX keeps for reuse, and wire none of those that come later."""
     drain()
     mx.clear_cache()
+    machine.trim_heap()
     if on_metal():
         mx.set_wired_limit(0)
 

@@ -18,7 +18,7 @@ from clover_serve.util.machine import SleepGuard
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.vision import TowerFiles
 from . import startup
-from .device import device_name, gpu_fault, release_memory
+from .device import device_name, gpu_fault, release_memory, reused_cpu_stream
 from .encoder import EncoderRunner
 from .job import Job, Listener
 from .memory import smallest_scratch
@@ -93,13 +93,14 @@ class Engine:
             self._thread.join()
 
     def _main(self) -> None:
-        try:
-            self._load_and_serve()
-        finally:
-            self._awake.release()
-            gc.collect()
-            release_memory()
-            mx.clear_streams()  # left to the thread's exit, this can abort an interpreter that is closing
+        with reused_cpu_stream():
+            try:
+                self._load_and_serve()
+            finally:
+                self._awake.release()
+                gc.collect()
+                release_memory()
+        mx.clear_streams()  # left to the thread's exit, this can abort an interpreter that is closing
 
     def _load_and_serve(self) -> None:
         try:

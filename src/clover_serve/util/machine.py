@@ -118,6 +118,12 @@ def memory_use() -> MemoryUse:
     return MemoryUse(resident, resident)
 
 
+def trim_heap() -> None:
+    """Give the system the heap's free pages, which glibc would keep. Other allocators do so by themselves."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _fields(path: Path) -> dict[str, str]:
     pairs = (line.partition(":") for line in path.read_text(errors="replace").splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs}

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 60  # time to write out the disk cache
+EXIT_SECONDS = 10  # for the system to take back the memory of a process that has been killed
 
 
 class HomeError(CloverError):
@@ -86,7 +87,7 @@ def stop_server(record: ServerRecord) -> None:
             process.terminate()
             if not _ends(record, STOP_SECONDS):
                 process.kill()
-    if not _ends(record, 5):
+    if not _ends(record, EXIT_SECONDS):
         raise CloverError(
             f"The server at {record.url} cannot be stopped from here: it may be another user's, or in a container."
         )

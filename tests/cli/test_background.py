@@ -1,0 +1,124 @@
+"""`start`, `stop`, `status` and `logs`, and the server that `chat` and `launch` share."""
+
+import fcntl
+import json
+import logging
+import os
+import plistlib
+import re
+import subprocess
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+
+from clover_serve.cli import main
+from clover_serve.cli.daemon import logfile, login, process
+from clover_serve.cli.daemon.records import ServerRecord, lock, records_folder, running_servers
+from clover_serve.cli.parsing import parse
+from tests.support.paths import CLOVER_MINI
+from tests.support.serving import COMMAND, free_port, wait_for
+
+MINI = ["--model", str(CLOVER_MINI / "hf"), "--kernels=reference", "--decode=causal", "-c", "256"]
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    for name in ("CLOVER_HOME", "HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("CLOVER_API_KEY", raising=False)
+    yield tmp_path
+    for server in running_servers():
+        process.stop_server(server)
+
+
+def test_a_server_starts_once_and_stops(home, capfd):
+    flags = [*MINI, "--port", str(free_port()), "--alias", "mine"]
+    # With pipes, this returns only if the server has let go of them.
+    started = subprocess.run(
+        [*COMMAND, "start", "--at-login", *flags], capture_output=True, text=True, timeout=600
+    )
+    assert (started.returncode, started.stdout[:15]) == (0, "Serving mine at")
+    assert "Read the weights" in started.stderr
+    assert (main(["start", *flags]), main(["start", *flags, "--kv-bits=8"])) == (0, 1)
+    capfd.readouterr()
+
+    assert main(["status", "--json"]) == 0
+    status = json.loads(capfd.readouterr().out)
+    [server] = status["servers"]
+    assert (status["at_login"], server["model"], server["state"]) == (True, "mine", "ready")
+    assert main(["stop", "--not-at-login"]) == 0
+    assert (main(["status"]), main(["stop"]), any(map(os.path.lexists, login.job_files()))) == (1, 0, False)
+    capfd.readouterr()
+
+    assert main(["logs"]) == 0
+    lines = capfd.readouterr().out.splitlines()
+    assert all(re.match(rf"\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d \[{server['pid']}\] ", line) for line in lines)
+    assert lines[-1].endswith("Stopped.")
+
+
+def test_a_start_that_fails_says_why_and_leaves_nothing(home, capfd):
+    with pytest.raises(SystemExit, match="1"):
+        main(["start", str(home / "absent"), "--port", "0"])
+    assert "There is no model" in capfd.readouterr().err.splitlines()[-1]
+    assert "There is no model" in (home / "server.log").read_text()
+    assert running_servers() == []
+
+
+def test_chats_that_start_together_share_a_server_that_ends_with_its_last_user(home):
+    command = [*COMMAND, "chat", *MINI, "--port", str(free_port()), "--max-tokens=4", "Hello"]
+    pipes = {
+        "stdin": subprocess.DEVNULL,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+    }
+    chats = [subprocess.Popen(command, **pipes) for _ in "ab"]
+    [server] = wait_for(running_servers)
+    with lock(server.users_path, fcntl.LOCK_SH):  # a third user, which then goes as if killed
+        outputs = [chat.communicate(timeout=600)[0] for chat in chats]
+        assert [chat.returncode for chat in chats] == [0, 0], outputs
+        assert sum("Starting a server" in output for output in outputs) == 1
+        assert server.health()["status"] == "ok"
+    wait_for(lambda: not running_servers())
+
+
+@pytest.mark.parametrize("locked", [False, True], ids=["killed", "in a container"])
+def test_a_record_that_names_another_process_gets_it_no_signal(monkeypatch, locked):
+    monkeypatch.setattr(psutil.Process, "_send_signal", lambda *_: pytest.fail("a signal was sent"))
+    monkeypatch.setattr(process, "POLL_SECONDS", 0)
+    monkeypatch.setattr(process, "EXIT_SECONDS", 0)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        record = ServerRecord(other.pid, "http://127.0.0.1:1", "background", {})
+        with lock(record.path, fcntl.LOCK_EX if locked else fcntl.LOCK_UN) as file:
+            file.write(json.dumps({"format": 1, **vars(record)}).encode())
+            file.flush()
+            (records_folder() / "9.json").write_text("{torn")
+            assert main(["stop"]) == locked
+        assert (other.poll(), main(["status"]), list(records_folder().glob("*.json"))) == (None, 1, [])
+
+
+def test_a_log_that_two_servers_share_is_bounded_and_loses_no_recent_line(monkeypatch, capsys):
+    monkeypatch.setattr(logfile, "MAX_BYTES", 1000)
+    with closing(logfile.LogFile()) as first, closing(logfile.LogFile()) as second:
+        for number in range(300):
+            (first, second)[number % 2].handle(logging.makeLogRecord({"msg": str(number)}))
+    assert all(path.stat().st_size < 1100 for path in logfile.log_files())
+    assert main(["logs", "-n", "30"]) == 0
+    assert [int(line.split()[-1]) for line in capsys.readouterr().out.splitlines()] == list(range(270, 300))
+
+
+def test_the_login_jobs_keep_their_words_whole(home, monkeypatch):
+    command = process.daemon_command(["demo", "--alias", 'a "b" $c 5% <d>'])
+    monkeypatch.setenv("CLOVER_API_KEY", "se$ame%")
+    monkeypatch.setattr(sys, "platform", "linux")
+    unit = login.install_job(command)
+    assert '"--alias" "a \\"b\\" $$c 5%% <d>"\n' in unit.read_text()
+    assert 'Environment="CLOVER_API_KEY=se$ame%%"\n' in unit.read_text()
+    assert (login.job_files()[1].resolve(), unit.stat().st_mode & 0o777) == (unit.resolve(), 0o600)
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    job = plistlib.loads(login.install_job(command).read_bytes())
+    assert (job["ProgramArguments"], job["EnvironmentVariables"]["CLOVER_HOME"]) == (command, str(home))
+    assert parse(command[command.index("serve") :]).daemon
