@@ -65,9 +65,9 @@ def _serve(args: argparse.Namespace, port: socket, announce: Callable[[str, str]
     with HttpServer(app, port) as server, closing(manager), suppress(KeyboardInterrupt):
         loader = model_loader(args)
         loaded = loader.load(loader.first.name, download=True)
+        manager.open(loaded, loader)
         _on_stop(_stop_gently)
         announce(loaded.name, server.url)
-        manager.open(loaded, loader)
         del loaded  # a swap must be able to free it
         server.wait()
     if manager.state == "loading":
