@@ -13,6 +13,7 @@ from clover_serve.frontend.defaults import RequestDefaults
 from clover_serve.frontend.loading import ModelLoader, load_model
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.python import Model
+from clover_serve.kernels.cpu import arrays
 from clover_serve.store.names import DEMO
 from clover_serve.store.stored import StoredModel
 from clover_serve.util.errors import CloverError
@@ -24,17 +25,25 @@ def load_mini():
     return load_model("mini", EngineOptions(CLOVER_MINI / "hf", decode="causal", context=256))
 
 
+def in_use():
+    """Less the CPU kernels' arrays of zeros, which are of one size for any model."""
+    arrays.template.cache_clear()
+    arrays.small_zeros.cache_clear()
+    gc.collect()
+    mx.clear_cache()
+    return mx.get_active_memory()
+
+
 def test_closing_gives_the_memory_back_and_the_model_opens_again():
     replies, left = [], []
-    gc.collect()
-    before = mx.get_active_memory()
+    before = in_use()
     for _ in range(2):
         with Model(ModelManager(load_mini())) as model:
             replies.append(model.generate("Hello", max_tokens=4, temperature=0).token_ids)
             held = mx.get_active_memory() - before
         assert mx.get_cache_memory() == 0
-        left.append(mx.get_active_memory() - before)
-    assert left[1] <= left[0] < held / 4  # the CPU kernels keep a few arrays of zeros
+        left.append(in_use() - before)
+    assert left[1] <= left[0] < held / 4
     assert replies[0] == replies[1]
 
 
