@@ -180,6 +180,8 @@ def run_checked(
         )
     except Exception as error:  # whatever went wrong, the remedy is the same
         fault = brief(error)
+    if not on_gpu():
+        mx.clear_cache()  # no later call has the reference's sizes, so its buffers would only raise the peak
     return None if fault else result, fault
 
 

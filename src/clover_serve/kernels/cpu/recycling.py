@@ -8,8 +8,8 @@ import mlx.core as mx
 
 from .arrays import template, zeros
 
-MOST_DROPPED = 128
-"""The recurrent memories that four streams drop in a cycle: 270 MB at Clover's size."""
+MOST_DROPPED = 64
+"""The recurrent memories that two streams drop in a cycle: 134 MB at Clover's size."""
 
 
 class Recycler:
