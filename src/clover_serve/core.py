@@ -42,6 +42,7 @@ class EngineOptions:
     mmproj: Path | None = None  # an imported vision tower, in place of any that the model holds
     image_tokens: int | None = None  # the most that one image may take
     controls: ControlsName | None = None  # for requests that name none. None: as suits each request
+    keep_mtp: bool = False  # load the model's own MTP head even beside a DFlash drafter
     chat_template: Path | None = None  # a file, in place of the model's own template
 
 

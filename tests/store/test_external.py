@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import clover_serve
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.cli import main
 from clover_serve.convert.gguf import import_once, vocabulary
@@ -140,6 +141,8 @@ def test_a_local_model_gets_the_drafter_only_if_it_is_stored_and_fits(gguf, monk
 
     drafter = in_hub_cache(DFLASH2, DRAFTER)
     assert resolve(str(QWEN), None).drafter == resolve(str(gguf), None).drafter == drafter
+    with clover_serve.load(QWEN, kernels="reference", context=64) as model:  # its own head still drafts
+        assert {"dflash", "mtp"} <= set(model._loaded.engine.info.modes)
     assert resolve(str(QWEN), "none").drafter is resolve(NAMED_MODELS["demo"][0], None).drafter is None
     tuned.install(
         shutil.copytree(DRAFTER, tmp_path / "built"), folder := tuned.tuned_folder(QWEN, drafter), {}

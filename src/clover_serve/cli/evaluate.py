@@ -67,7 +67,7 @@ def _score_model(args: argparse.Namespace, checks: tuple[CheckName, ...], card: 
     flags += [f"--decode={args.decode}"] * (args.decode != "auto")
     card.about["flags"] = " ".join(flags) or "none"
     if "perplexity" in checks:
-        options = engine_options(args, resolved.model, resolved.drafter)
+        options = engine_options(args, resolved.model, resolved.drafter, resolved.drafter_by_shape)
         add_perplexity(card, *score_in_subprocess(options, TEXTS))
     if set(checks) != {"perplexity"}:
         files = [f"--model={resolved.model}", f"--drafter={resolved.drafter or 'none'}"]

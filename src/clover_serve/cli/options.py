@@ -139,13 +139,16 @@ def engine_flags(args: argparse.Namespace) -> list[str]:
     return words
 
 
-def engine_options(args: argparse.Namespace, model: Path, drafter: Path | None) -> EngineOptions:
+def engine_options(
+    args: argparse.Namespace, model: Path, drafter: Path | None, keep_mtp: bool = False
+) -> EngineOptions:
     """The options that the flags ask for, given the folders that `--model` and `--drafter` resolved to."""
     from clover_serve.store.resolve import resolve_mmproj
 
     return EngineOptions(
         model=model,
         drafter=drafter,
+        keep_mtp=keep_mtp,
         decode=args.decode,
         kernels=args.kernels,
         dtype=args.dtype,

@@ -91,7 +91,9 @@ def model_loader(args: argparse.Namespace) -> "ModelLoader":
     )
     found = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
     first = StoredModel(args.alias or found.name, found.model, other_name=args.model)
-    return ModelLoader(first, engine_options(args, found.model, found.drafter), defaults)
+    return ModelLoader(
+        first, engine_options(args, found.model, found.drafter, found.drafter_by_shape), defaults
+    )
 
 
 def _publish(args: argparse.Namespace, port: socket) -> None:

@@ -64,7 +64,12 @@ class ModelLoader:
             # By its path, which cannot lead to the Hub. Only the demo's name finds the demo's drafter.
             found = resolve(name if name == "demo" else str(path), None, options.wire_memory)
             options = replace(
-                options, model=found.model, drafter=found.drafter, mmproj=None, chat_template=None
+                options,
+                model=found.model,
+                drafter=found.drafter,
+                keep_mtp=found.drafter_by_shape,
+                mmproj=None,
+                chat_template=None,
             )
         return replace(load_model(name, options, download), defaults=self.defaults)
 

@@ -249,6 +249,7 @@ def load(
         context,
         kv_bits=kv_bits,
         controls=controls,
+        keep_mtp=found.drafter_by_shape,
         chat_template=as_path(os.fspath(chat_template_file)) if chat_template_file else None,
     )
     return Model(ModelManager(load_model(found.name, options)))

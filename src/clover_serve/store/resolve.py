@@ -36,6 +36,7 @@ class ResolvedModel:
     name: str
     model: Path
     drafter: Path | None
+    drafter_by_shape: bool = False  # nobody named it, so it must not take the place of an MTP head
 
 
 def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedModel:
@@ -66,7 +67,8 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
         drafter_folder = _fitting_drafter(model_folder, may_download=isinstance(target, Download))
     if model not in NAMED_MODELS and isinstance(target, Path):
         model = target.stem if target.is_file() else target.name
-    return ResolvedModel(model, model_folder, drafter_folder)
+    by_shape = bool(drafter_folder) and drafter is None and not own_drafter
+    return ResolvedModel(model, model_folder, drafter_folder, by_shape)
 
 
 def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: bool = False) -> None:

@@ -60,7 +60,7 @@ class Checkpoint:
         if options.drafter:
             checkpoint._open_drafter(options.drafter)
         # DFlash drafts as well as the model's own head, in one pass. Beside it, the head would only take memory.
-        if not checkpoint.mtp and (options.decode == "mtp" or not checkpoint.dflash):
+        if not checkpoint.mtp and (options.decode == "mtp" or options.keep_mtp or not checkpoint.dflash):
             checkpoint._open_own_head(options.model, stored, needed=options.decode == "mtp")
         return checkpoint
 

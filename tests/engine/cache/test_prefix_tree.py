@@ -1,13 +1,15 @@
 """The radix tree alone, beside a plain set of prefixes. A row of its keys and values is a digest of its prefix."""
 
 import zlib
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from clover_serve.engine.cache.manager import donor_for
 from clover_serve.engine.cache.prefix import PrefixCache
 from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.state import RestorePoint, SequenceState, int32
@@ -126,3 +128,11 @@ def test_no_point_is_evicted_for_one_that_is_worth_less():
     store(cache, (0,) * 9)
     assert not cache.shrink(0, worth=9)
     assert cache.shrink(0, worth=10)
+
+
+@given(prompts, prompts)
+def test_a_running_request_lends_only_a_point_whose_every_token_matches(running, asked):
+    lengths = range(1, len(running) + 1)
+    seq = SimpleNamespace(points=[SimpleNamespace(length=length) for length in lengths])
+    length, _ = donor_for(ids(asked), [SimpleNamespace(seq=seq, keys=ids(running))])
+    assert length == max((n for n in lengths if asked[:n] == running[:n]), default=0)
