@@ -1,13 +1,16 @@
-"""The interleaved layout of weights, which `Matrix` describes."""
+"""The interleaved layout of weights, which `Matrix` describes, and the pages that they lie on."""
 
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from ctypes import CDLL, addressof, byref
+from ctypes import CDLL, addressof, byref, c_size_t
+from threading import Thread
 
 from clover_serve.kernels.operands import Matrix
 from .arrays import NotServedError, from_buffer
 from .structs import matrix_struct
+
+LEAST_ON_HUGE_PAGES = 1 << 18  # bytes
 
 
 def interleave(library: CDLL, matrices: Iterable[Matrix]) -> None:
@@ -24,3 +27,17 @@ def interleave(library: CDLL, matrices: Iterable[Matrix]) -> None:
                 struct = matrix_struct(matrix)
                 library.interleave(byref(struct))
                 matrix.panel_rows = struct.panel_rows
+    spans = [
+        (array.nbytes, place)
+        for matrix, own in places.items()
+        for array, place in zip(matrix.arrays, own, strict=True)
+        if array.nbytes >= LEAST_ON_HUGE_PAGES
+    ]
+    if spans:  # the system copies every byte, which the start need not wait for
+        Thread(target=use_huge_pages, args=(library, sorted(spans)), name="huge-pages", daemon=True).start()
+
+
+def use_huge_pages(library: CDLL, spans: list[tuple[int, int]]) -> None:
+    """Each span is a size and an address. It holds no array, so that a model can be unloaded meanwhile."""
+    for size, start in spans:
+        library.use_huge_pages(c_size_t(start), c_size_t(start + size))

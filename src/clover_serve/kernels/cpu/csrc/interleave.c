@@ -4,6 +4,7 @@
 #include "panel.h"
 #include "pool.h"
 
+#define ITEM_PANELS 64
 #define HUGE_PAGE (2L << 20)
 
 #ifndef MADV_COLLAPSE
@@ -15,21 +16,11 @@ typedef struct {
     long stride, panels;
 } Array;
 
-// Streaming from small pages spends much of its time on finding them. If the system refuses, that is all it costs.
-static void use_huge_page(uintptr_t page) {
-#ifdef __linux__
-    madvise((void *)page, HUGE_PAGE, MADV_COLLAPSE);
-#endif
-}
-
-// An item is the panels that start in one huge page. The first and last are shared with other arrays, mostly weights.
 static void interleave_panels(const void *job, int item, int next) {
     Array a = *(const Array *)job;
     long words = a.stride / 4, bytes = LANES * a.stride;
-    long start = item * HUGE_PAGE - (long)((uintptr_t)a.data % HUGE_PAGE), end = start + HUGE_PAGE;
-    if (a.panels * bytes >= HUGE_PAGE / 8 && start < a.panels * bytes) use_huge_page((uintptr_t)a.data + start);
     vword rows[words + 4];  // the spare vectors keep the last read inside
-    for (long panel = CEIL_DIV(MAX(start, 0), bytes); panel < MIN(CEIL_DIV(end, bytes), a.panels); panel++) {
+    for (long panel = item * ITEM_PANELS; panel < MIN((item + 1L) * ITEM_PANELS, a.panels); panel++) {
         uint8_t *data = a.data + panel * bytes;
         memcpy(rows, data, bytes);
         for (long word = 0; word < words; word += 4) {
@@ -52,7 +43,16 @@ EXPORT int interleave(Matrix *m) {
         {(uint8_t *)m->biases, scale_stride, panels},
     };
     for (int i = 0; i < (m->biases ? 3 : 2); i++)
-        share_work(interleave_panels, &arrays[i], panels * LANES * arrays[i].stride / HUGE_PAGE + 2);
+        share_work(interleave_panels, &arrays[i], CEIL_DIV(panels, ITEM_PANELS));
     m->panel_rows = LANES;
     return DONE;
+}
+
+// Moves memory to huge pages, whole ones, with whatever lies beside it. The contents stay, and it need not be valid.
+// Streaming from small pages spends much of its time on finding them. If the system refuses, that is all it costs.
+EXPORT void use_huge_pages(uintptr_t start, uintptr_t end) {
+#ifdef __linux__
+    for (uintptr_t page = start & -HUGE_PAGE; page < end; page += HUGE_PAGE)
+        madvise((void *)page, HUGE_PAGE, MADV_COLLAPSE);
+#endif
 }
