@@ -35,6 +35,7 @@ from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine import Engine
 from clover_serve.engine.startup.warmup import DummyDrafter, Warmup
 from clover_serve.kernels.cpu import build, thread_count
+from clover_serve.kernels.cpu.layout import wait_for_huge_pages
 from clover_serve.util.errors import CloverError
 from clover_serve.util.machine import chip
 
@@ -157,6 +158,7 @@ def started_engine(pack: Path, tests: list[Test]) -> Engine:
     context = max(test.size for test in tests) + 256
     engine = Engine(EngineOptions(pack / "model", decode="causal", kernels="cpu", context=context))
     engine.start()
+    wait_for_huge_pages()
     return engine
 
 

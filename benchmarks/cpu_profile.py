@@ -18,6 +18,7 @@ from clover_serve.decoding.causal import first_token
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine import startup
 from clover_serve.engine.startup.warmup import DummyDrafter, Warmup
+from clover_serve.kernels.cpu.layout import wait_for_huge_pages
 from clover_serve.model.layers import DeltaNet
 from clover_serve.model.segment import run_alone
 from clover_serve.model.target import Target
@@ -63,6 +64,7 @@ def main() -> None:
     options, bandwidth = EngineOptions(parser.parse_args().model, kernels="cpu"), read_bandwidth()
     kernels = startup.start_kernels(options)
     modes, _ = startup.load(Checkpoint.open(options, kernels), options)
+    wait_for_huge_pages()
     warmup, spent = Warmup(modes), Counter[str]()
 
     def timed(name: str, operation: object, *args: object) -> object:

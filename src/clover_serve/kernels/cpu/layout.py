@@ -1,16 +1,17 @@
 """The interleaved layout of weights, which `Matrix` describes, and the pages that they lie on."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from ctypes import CDLL, addressof, byref, c_size_t
-from threading import Thread
 
 from clover_serve.kernels.operands import Matrix
 from .arrays import NotServedError, from_buffer
 from .structs import matrix_struct
 
 LEAST_ON_HUGE_PAGES = 1 << 18  # bytes
+MOVER = "huge-pages"  # the thread's name
 
 
 def interleave(library: CDLL, matrices: Iterable[Matrix]) -> None:
@@ -34,10 +35,19 @@ def interleave(library: CDLL, matrices: Iterable[Matrix]) -> None:
         if array.nbytes >= LEAST_ON_HUGE_PAGES
     ]
     if spans:  # the system copies every byte, which the start need not wait for
-        Thread(target=use_huge_pages, args=(library, sorted(spans)), name="huge-pages", daemon=True).start()
+        threading.Thread(
+            target=use_huge_pages, args=(library, sorted(spans)), name=MOVER, daemon=True
+        ).start()
 
 
 def use_huge_pages(library: CDLL, spans: list[tuple[int, int]]) -> None:
     """Each span is a size and an address. It holds no array, so that a model can be unloaded meanwhile."""
     for size, start in spans:
         library.use_huge_pages(c_size_t(start), c_size_t(start + size))
+
+
+def wait_for_huge_pages() -> None:
+    """For benchmarks: passes are slower until the weights have moved."""
+    for thread in threading.enumerate():
+        if thread.name == MOVER:
+            thread.join()
