@@ -1,6 +1,6 @@
 """Chromium, kept off the network. As a script, it takes the README's picture of a real reply:
 
-python -m tests.support.browser docs/images/chat.png "Tell me about the bees." --model demo
+python -m tests.support.browser docs/images/chat.png "Who are you?" --model demo
 """
 
 import sys

@@ -40,6 +40,12 @@ def test_a_restart_resumes_and_later_turns_add_only_their_own_blocks(tmp_path):
     assert all(path.stat().st_ino == inode for path, inode in blocks.items())
 
 
+def test_a_block_is_newer_than_all_that_needs_it_and_so_outlasts_it(tmp_path):
+    session(tmp_path)
+    oldest_first = sorted(tmp_path.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+    assert [path.name.split("-")[0] for path in oldest_first[-2:]] == ["256", "128"]
+
+
 def test_only_the_owner_can_read_it(tmp_path):
     tmp_path.chmod(0o755)
     session(tmp_path)
