@@ -40,6 +40,13 @@ def test_the_protocols_show_the_model_the_same_image(server, role):
     assert f"{role}\n{SHOWN}What?<|im_end|>" in prompt(server, chat_parts(data_url(PNG)), role)
     length = first["usage"]["prompt_tokens"]
 
+    message = {"role": role, "content": "What?", "images": [in_base64(PNG)]}
+    body = {"messages": [message], "stream": False, "options": SAY | {"num_predict": 8}}
+    reply = server.http.post("/api/chat", json=body).json()
+    assert reply["prompt_eval_count"] == length
+    assert reply["message"]["thinking"] == first["choices"][0]["message"]["reasoning_content"]
+    assert "vision" in server.http.post("/api/show", json={}).json()["capabilities"]
+
     parts = [{"type": "input_image", "image_url": data_url(PNG)}, {"type": "input_text", "text": "What?"}]
     item = (
         {"role": role, "content": parts}

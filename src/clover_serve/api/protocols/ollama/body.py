@@ -29,6 +29,7 @@ from clover_serve.util.errors import RequestError
 
 NO_LIMIT = 2**31  # the engine clamps a limit to the room in the context
 MAX_IMAGES = 1024  # in one message
+MAX_NAME = 4096  # of a model, which every line of a stream repeats
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _TERM = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
@@ -83,7 +84,9 @@ def _image_part(image: str) -> ContentPart:
 class Lifetime(BodyObject):
     """Which model is wanted, and for how long. A request with no prompt asks for nothing else."""
 
-    model: str = Field(default="", description="Any name, unless the server switches models.")
+    model: str = Field(
+        default="", max_length=MAX_NAME, description="Any name, unless the server switches models."
+    )
     keep_alive: Annotated[
         float | None, BeforeValidator(_seconds, json_schema_input_type=float | str | None)
     ] = Field(

@@ -1,6 +1,7 @@
 """GET /api/tags, /api/ps and /api/version, and POST /api/show: what editors read before they chat."""
 
 import hashlib
+import sys
 import time
 from datetime import UTC, datetime
 
@@ -38,10 +39,11 @@ def running(manager: ModelManager) -> JsonObject:
     card = model_cards(manager)[0]
     if manager.state != "ready":
         return {"models": []}
+    on_gpu = card.size if sys.platform == "darwin" else 0
     expires = _date(time.time() + min(manager.idle_left, _FOR_EVER))
     return {
         "models": [
-            _listed(card) | {"expires_at": expires, "size_vram": card.size, "context_length": card.context}
+            _listed(card) | {"expires_at": expires, "size_vram": on_gpu, "context_length": card.context}
         ]
     }
 
