@@ -130,6 +130,7 @@ def test_the_cards_spellings_are_understood(command, expected):
             ["-ngl: not needed", "-ctk: use --kv-bits", "--jinja: not needed"],
         ),
         ("serve", ["name a model"]),
+        ("start --model=", ["name a model"]),
         ("serve a -m b", ["given twice"]),
         ("stauts", ["invalid choice"]),
         ("demo --idle-unload soon", ["not a time"]),

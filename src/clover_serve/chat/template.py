@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,10 +86,7 @@ class ChatTemplate:
 
         Without `rules`, the model reads text only, and is shown `[TYPE omitted]` in each image's place.
         """
-        if reserved := _RESERVED.intersection(conversation.variables):
-            raise RequestError(
-                f"{min(reserved)!r} is not a template variable; remove it.", param="chat_template_kwargs"
-            )
+        check_variables(conversation.variables)
         turns = renderable(conversation.messages)
         inputs = [
             [_message_json(turn, with_images=bool(rules)) for turn in turns],
@@ -213,3 +210,9 @@ def _with_images_inline(content: str | list[JsonObject]) -> str:
 def _tool_json(tool: Tool) -> JsonObject:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+
+
+def check_variables(names: Iterable[str]) -> None:
+    if reserved := _RESERVED.intersection(names):
+        message = f"{min(reserved)!r} is not a template variable; remove it."
+        raise RequestError(message, param="chat_template_kwargs")

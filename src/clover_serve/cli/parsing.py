@@ -82,7 +82,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         args = parser.parse_args([*words[:at], *_flags_from_file(args, verb), *words[at:]])
     if verb in _SERVING:
         args.model, args.words = args.model_word or args.model, words
-        if args.model is None and not getattr(args, "shared", False):
+        if not args.model and not getattr(args, "shared", False):
             parser.error(
                 f"name a model, as in `clover-serve {verb} clover`, with --model, or in the settings file"
             )

@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
     _on_stop(partial(_quit, "Stopped before the model was ready."))
     from clover_serve.api.address import listen
 
-    args.model = args.model or "clover"
+    if args.model is None:  # only a shared server may name none
+        args.model = "clover"
     allow_remote = bool(args.api_key) or args.allow_unauthenticated
     # The port comes first: a taken one should not cost a download, and /health answers during the load.
     with _logging(args.daemon) as announce, listen(args.host, args.port, allow_remote=allow_remote) as port:
@@ -78,6 +79,7 @@ def _serve(args: argparse.Namespace, port: socket, announce: Callable[[str, str]
 
 def model_loader(args: argparse.Namespace) -> "ModelLoader":
     """It downloads the model that the flags name, if need be."""
+    from clover_serve.chat.template import check_variables
     from clover_serve.frontend.defaults import RequestDefaults
     from clover_serve.frontend.loading import ModelLoader
     from clover_serve.store.resolve import resolve
@@ -89,6 +91,7 @@ def model_loader(args: argparse.Namespace) -> "ModelLoader":
         args.thinking_budget,
         args.chat_template_kwargs or {},
     )
+    check_variables(defaults.chat_template_kwargs)
     found = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
     first = StoredModel(args.alias or found.name, found.model, other_name=args.model)
     return ModelLoader(

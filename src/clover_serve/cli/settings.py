@@ -39,7 +39,7 @@ def read_settings(name: str | None) -> dict[str, list[str]]:
     except UnicodeError as error:
         raise CloverError(f"{path} is not in UTF-8; save it so.") from error
     except (ValueError, RecursionError) as error:
-        example = 'Write one setting a line, with straight quotes around text, like model = "clover".'
+        example = 'Write one setting a line, with plain spaces and straight quotes, like model = "clover".'
         raise CloverError(f"{path} is not valid TOML: {error}. {example}") from error
     return _SettingsFile(path, text, setting_parser()).flags(values)
 
