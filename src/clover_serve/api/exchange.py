@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import fastapi
 from fastapi.concurrency import run_in_threadpool
@@ -150,7 +150,7 @@ class _Answer(fastapi.Response):
                     return
                 generation = Generation(loaded, await run_in_threadpool(self._prepare, loaded))
                 stack.callback(self._record, generation, scope["path"])
-                hang_up.add_done_callback(lambda task: task.cancelled() or generation.abandon())
+                hang_up.add_done_callback(lambda task: None if task.cancelled() else generation.abandon())
                 if self._translation.stream:
                     await self._stream(generation, send)
                 elif whole := await self._whole(generation):
@@ -167,8 +167,9 @@ class _Answer(fastapi.Response):
         if lease.model.done():
             return lease.model.result()
         granted = asyncio.wrap_future(lease.model)
+        either: list[asyncio.Future[Any]] = [granted, hang_up]
         seconds = self._manager.keep_alive_seconds if self._translation.stream else None
-        while not (await asyncio.wait([granted, hang_up], timeout=seconds, return_when="FIRST_COMPLETED"))[0]:
+        while not (await asyncio.wait(either, timeout=seconds, return_when="FIRST_COMPLETED"))[0]:
             await self._write(send, self._translation.waiting())
         return granted.result() if granted.done() else None
 
