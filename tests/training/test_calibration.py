@@ -51,7 +51,7 @@ def test_too_much_text_is_sampled_down_and_cut_into_passages(tmp_path, monkeypat
         ("empty.txt", b" \n", "hold no text"),
         ("paper.pdf", b"%PDF-1.7", "not plain text"),
         ("cut.jsonl", b'{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
-        ("other.jsonl", b'{"body": "a"}', "line 1"),
+        ("other.jsonl", b'{"body": "a"}', "line 1.*Plain text goes in"),
         ("large.txt", b"x" * 2000, "hold over"),
     ],
 )

@@ -90,7 +90,12 @@ def _documents_in(path: Path) -> Iterator[Document]:
         place = f"{path}, line {line}"
         content = record.get("text") if isinstance(record, dict) else record
         if not isinstance(content, str):
-            yield Document(read_conversation(record, place), place)
+            try:
+                yield Document(read_conversation(record, place), place)
+            except CloverError as error:
+                raise CloverError(
+                    f'{error} Plain text goes in {{"text": "..."}}, or in a .txt file.'
+                ) from None
         elif content := content.strip():
             for at in range(0, len(content), DOCUMENT_CHARACTERS):
                 yield Document(content[at : at + DOCUMENT_CHARACTERS], place)
