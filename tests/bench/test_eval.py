@@ -4,7 +4,6 @@ import json
 import math
 import re
 import signal
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -19,9 +18,8 @@ from clover_serve.bench.quality import grading
 from clover_serve.bench.quality.checks import Evaluator
 from clover_serve.bench.quality.material import MATERIAL
 from clover_serve.bench.quality.scorecard import Scorecard
-from clover_serve.cli import main
+from clover_serve.cli import main, report
 from clover_serve.cli.report import anonymized
-from tests.support.serving import COMMAND
 
 
 def right_answer(body):
@@ -193,17 +191,23 @@ def test_the_report_names_no_folder_or_host(tmp_path, monkeypatch):
     assert anonymized(text, [Path(model)]) == ".../config.json, '.../y.py' .../z URL 3 tok/s a/b"
 
 
-def test_one_command_reports_doctor_eval_and_bench():
-    command = [*COMMAND, "report", "--model", "demo", "--quick", "--context", "1024", "--decode", "dflash"]
-    command += ["--kernels", "reference"]  # or doctor would spend most of a minute on its kernels
-    result = subprocess.run(command, text=True, capture_output=True, timeout=900)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert re.findall("^### (.*)", result.stdout, re.MULTILINE) == ["doctor", "eval", "bench"]
+def test_one_command_reports_doctor_eval_and_bench(monkeypatch, capfd):
+    run = report._run_verb  # on the tuned kernels, doctor would take minutes over Clover's shape
+    monkeypatch.setattr(
+        report,
+        "_run_verb",
+        lambda verb, words: run(verb, [*words, *["--kernels=reference"] * (verb == "doctor")]),
+    )
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    status = main(["report", "--model", "demo", "--quick", "--context", "1024", "--decode", "dflash"])
+    printed, log = capfd.readouterr()
+    assert status == 0, printed + log
+    assert re.findall("^### (.*)", printed, re.MULTILINE) == ["doctor", "eval", "bench"]
     for pattern in (
         r"perplexity +prose .* bits a byte",
         r"modes +dflash +ok",
         r"tools +thinking .* of 4",
         "tok/s",
     ):
-        assert re.search(pattern, result.stdout)
-    assert not re.search(r"\s/\w+/", result.stdout)
+        assert re.search(pattern, printed)
+    assert not re.search(r"\s/\w+/", printed)

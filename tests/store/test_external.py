@@ -18,7 +18,7 @@ from clover_serve.store.inventory import entries, remove
 from clover_serve.store.locate import locate, locate_mmproj
 from clover_serve.store.names import DFLASH2, NAMED_MODELS
 from clover_serve.store.receipts import Receipt
-from clover_serve.store.resolve import resolve
+from clover_serve.store.resolve import ResolvedModel, resolve
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
 from tests.support.gguf_files import target_file, write_gguf
@@ -120,7 +120,7 @@ def test_a_named_model_uses_another_programs_copy():
         in_lm_studio(NAMED_MODELS["clover"][0].partition("@")[0], PACK),
         in_hub_cache(DFLASH2, DRAFTER),
     )
-    assert vars(resolve("clover", None)) == {"name": "clover", "model": model, "drafter": drafter}
+    assert resolve("clover", None) == ResolvedModel("clover", model, drafter)
     assert listed()["clover"] == "in LM Studio"
 
 

@@ -216,12 +216,14 @@ def comparable(name: str, args: tuple[Any, ...], result: Any) -> tuple[Any, Any]
     return result, plain(*args)
 
 
-def signature(value: Any) -> object:
-    """All that can select another variant of a kernel: shapes, types and plain values."""
+def signature(value: Any, without: str = "") -> object:
+    """All that can select another variant of a kernel: shapes, types and plain values, but for the field `without`."""
     if isinstance(value, mx.array):
         return value.shape, str(value.dtype)
     if is_dataclass(value):
-        return tuple(signature(getattr(value, field.name)) for field in fields(value))
+        return tuple(
+            signature(getattr(value, each.name), without) for each in fields(value) if each.name != without
+        )
     if isinstance(value, tuple):
-        return tuple(signature(item) for item in value)
+        return tuple(signature(item, without) for item in value)
     return value

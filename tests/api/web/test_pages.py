@@ -134,7 +134,7 @@ def test_a_reply_streams_with_its_thinking_its_drafts_and_its_figures(server, vi
     expect(page.locator("article .drafted")).to_have_text(["honey"])
     expect(page.locator("article .drafted")).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
     figures = ["120.0 tok/s", "3.00 tokens per cycle", "8 of 9 drafts kept", "30 of 40 prompt tokens cached"]
-    expect(page.locator(".stats > span")).to_have_text(["auto", *figures])
+    expect(page.locator(".stats > span:has(b)")).to_have_text(figures)
     expect(page.get_by_text("Let me see.")).to_be_hidden()
     page.get_by_text("Thoughts").press("Enter")
     job.listener(Tokens((STOP,), None, TIMINGS, "stop", (False,)))

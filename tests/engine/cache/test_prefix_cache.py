@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 
 from clover_serve.engine.cache import manager
+from clover_serve.kernels.cpu.recycling import RECYCLERS
 from tests.support.engine_rig import CONTEXT, Rig, ask, text
 from tests.support.stack import exact_sizes, qwen_sequence, resampled
 
@@ -142,7 +143,14 @@ def test_the_accounts_match_what_mlx_holds(request):
     mx.clear_cache()
     rig = Rig("qwen")
     rig.run(ask(SYSTEM), ask(SYSTEM[:150] + text(9, 1)), ask(text(400, 3), restore_positions=(100, 200)))
-    mx.synchronize()
-    before, counted = mx.get_active_memory(), rig.cache.nbytes
+
+    def held():
+        """Without the buffers that the cpu kernels keep for reuse, as MLX does its own."""
+        mx.synchronize()
+        for recycler in RECYCLERS.values():
+            recycler._dropped.clear()
+        return mx.get_active_memory()
+
+    before, counted = held(), rig.cache.nbytes
     rig.cache.clear()
-    assert before - mx.get_active_memory() == pytest.approx(counted, rel=0.05)
+    assert before - held() == pytest.approx(counted, rel=0.05)

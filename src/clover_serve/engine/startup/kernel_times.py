@@ -26,7 +26,8 @@ Times = dict[str, dict[str, float]]  # bucket -> variant -> seconds
 
 
 def machine_key(device: str, target: Target) -> str:
-    shapes = signature((target.layers[0].mlp, target.config.attention, target.config.delta))
+    """It is stored, so a new field of these types must be left out, as the CPU's layout is."""
+    shapes = signature((target.layers[0].mlp, target.config.attention, target.config.delta), "panel_rows")
     digest = hashlib.sha256(repr((shapes, str(target.dtype), target.kv_bits)).encode()).hexdigest()[:12]
     return f"{device}, MLX {version('mlx')}, clover-serve {__version__}, shapes {digest}"
 
