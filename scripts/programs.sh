@@ -62,13 +62,14 @@ use_agent() {
 }
 
 # No package's install script is run. opencode's would only link the binary for this platform.
+# The date holds an agent's dependencies still: their newest versions may need ones that a registry's mirror lacks.
 install_agent() {
     rm -rf "$folder" && mkdir -p "$folder/commands" || return
     if [ "$1" = hermes ]; then
         "$(find_python ensurepip)" -m venv "$folder/venv" && "$folder/venv/bin/pip" install --quiet "$package" || return
         entry="$folder/venv/bin/hermes"
     else
-        npm install --prefix "$folder" --ignore-scripts --no-audit --no-fund "$package" || return
+        npm install --prefix "$folder" --ignore-scripts --no-audit --no-fund --before 2026-12-26 "$package" || return
         entry="$folder/node_modules/.bin/$1"
         [ "$1" != opencode ] ||
             entry="$folder/node_modules/opencode-$(node -p 'process.platform + "-" + process.arch')/bin/opencode"
