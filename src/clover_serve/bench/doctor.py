@@ -15,6 +15,7 @@ from clover_serve.engine.startup.kernel_times import load_times
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
+from clover_serve.kernels.cpu.layout import wait_for_huge_pages
 from clover_serve.kernels.metal.probe import MATRIX_KERNELS, lacks_matrices
 from clover_serve.util import machine
 from clover_serve.util.errors import CloverError
@@ -76,6 +77,8 @@ class Doctor:
         if on_gpu():
             kernels.compiling = kernels.pipelined = True
             Autotuner(Warmup(modes))
+        elif kernels.backend.name == "cpu":
+            wait_for_huge_pages()
         yield f"\nA draft and a verify of {VERIFY_ROWS} rows, and a prompt, on random weights of Clover's shape."
         yield from table(profiles(modes))
 
