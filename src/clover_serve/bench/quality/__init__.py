@@ -1,4 +1,4 @@
-"""Scores a model's answers: `material` is what is asked, `checks` and `perplexity` ask it. See docs/eval.md."""
+"""Scores a model's answers: `material` is what is asked, `checks` and `perplexity` ask it. See docs/bench.md."""
 
 from typing import Literal
 
