@@ -15,7 +15,7 @@ from clover_serve.core import BlockProgress
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.target import Target
 from tests.support.engine_rig import Rig, ask, solo, text
-from tests.support.stack import cheap_rows
+from tests.support.stack import CLOVER, cheap_rows, load_modes
 
 MODES = {
     "clover": [
@@ -128,6 +128,20 @@ def test_keys_and_values_are_not_copied_from_step_to_step(pipelined):
         mx.synchronize()
         addresses.add(tuple(np.asarray(call.job.seq.state.caches[0].array).ctypes.data for call in calls))
     assert len(addresses) == 1
+
+
+@pytest.mark.parametrize("decode", ["causal", "auto"])
+def test_keys_and_values_are_not_copied_from_chunk_to_chunk(decode, monkeypatch):
+    lazy = load_modes(CLOVER, "reference", context=1024)  # as on a GPU, unread results stay in the graph
+    monkeypatch.setattr("tests.support.engine_rig.small", lambda name: lazy)
+    rig, addresses = Rig(), set()
+    call = rig.send(ask(text(400), decode=decode))
+    for most_pending in (10**9, 1, 10**9):  # the second chunk is evaluated while it is built
+        lazy.target.most_pending = most_pending
+        rig.step()
+        mx.synchronize()
+        addresses.add(tuple(np.asarray(cache.array).ctypes.data for cache in call.job.seq.state.caches))
+    assert (call.job.seq.prefilled, len(addresses)) == (384, 1)
 
 
 def test_diffusion_reports_its_blocks_progress_only_if_asked():

@@ -54,6 +54,7 @@ def prefill(
         if stop < end or last_logits is None:
             mx.eval(seq.state.arrays, [point.arrays for point in seq.points])
             output = None
+            del rows  # lazy, they would hold the last layer's cache, and the next chunk might copy it
     return output
 
 

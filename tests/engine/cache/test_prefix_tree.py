@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
@@ -136,3 +137,12 @@ def test_a_running_request_lends_only_a_point_whose_every_token_matches(running,
     seq = SimpleNamespace(points=[SimpleNamespace(length=length) for length in lengths])
     length, _ = donor_for(ids(asked), [SimpleNamespace(seq=seq, keys=ids(running))])
     assert length == max((n for n in lengths if asked[:n] == running[:n]), default=0)
+
+
+def test_a_move_that_fails_half_way_leaves_no_point_without_its_rows(monkeypatch):
+    cache, state = PrefixCache(), state_after(())
+    store(cache, (0, 1, 1))
+    monkeypatch.setattr(state, "caches", [state.caches[0], None])  # the second layer cannot be written
+    with pytest.raises(AttributeError):
+        cache.load(cache.match(ids((0, 1, 1))).node, state, move=True)
+    assert (points_in(cache), cache.nbytes) == (set(), 0)

@@ -101,16 +101,18 @@ class PrefixCache:
     def load(self, node: Node, state: SequenceState, move: bool) -> None:
         """Copy the path's keys and values into the state. If `move`, free each layer as it goes, and all else."""
         path = node.path()
-        for slot in range(len(state.caches)):
-            for each in path:
-                state.write_rows(slot, each.rows[slot], each.start)
+        try:
+            for slot in range(len(state.caches)):
+                for each in path:
+                    state.write_rows(slot, each.rows[slot], each.start)
+                    if move:
+                        each.rows[slot] = KVCache(mx.array([]))
+                mx.eval(state.caches[slot])
                 if move:
-                    each.rows[slot] = KVCache(mx.array([]))
-            mx.eval(state.caches[slot])
+                    trim_heap()
+        finally:
             if move:
-                trim_heap()
-        if move:
-            self.clear()
+                self.clear()
 
     def store(
         self, tokens: TokenIds, points: list[RestorePoint], wanted: Iterable[int], state: SequenceState
