@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from clover_serve.core import ReplyTags
+from clover_serve.frontend.defaults import RequestDefaults
 from tests.support.scripted_engine import BASH, BASH_SCHEMA, CALL, HELLO, sent_events
 
 THINKING, ANSWERING = ReplyTags(True, 511, 506, 507), ReplyTags(False, 511, 506, 507)
@@ -92,3 +93,9 @@ def test_the_log_says_once_what_tools_without_thinking_cost(server, serve_with, 
         for _ in range(2):
             assert request_of(server, "/v1/chat/completions", off | {"tools": [BASH]}).thinking_off
     assert caplog.text.count("25%") == 1
+
+
+@pytest.mark.parametrize("defaults", [{"thinking_budget": 256}, {"reasoning_effort": "minimal"}])
+def test_unasked_thinking_keeps_to_the_servers_own_budget(server, serve_with, defaults):
+    serve_with(defaults=RequestDefaults(**defaults))
+    assert request_of(server, "/v1/messages", MESSAGE).thinking_budget == (256, 511)

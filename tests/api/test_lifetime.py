@@ -1,6 +1,8 @@
 """Sleeping, waking, swapping and server-wide defaults, over HTTP, with scripted engines."""
 
+import json
 import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -8,12 +10,13 @@ from dataclasses import replace
 
 import pytest
 
+from clover_serve.api import deadlines
 from clover_serve.api.address import base_url, listen
 from clover_serve.api.app import create_app
 from clover_serve.api.server import HttpServer
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.core import SamplingParams
-from clover_serve.frontend.defaults import RequestDefaults
+from clover_serve.frontend.defaults import NO_LIMIT, RequestDefaults
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.store.stored import StoredModel
@@ -127,6 +130,41 @@ def test_a_stream_is_kept_alive_while_its_model_loads(server, path, filler, brok
     assert ("Memory ran out" in rest, "usage" in rest or "timings" in rest) == (broken, not broken)
 
 
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [
+        (CHAT, '"code":"context_length_exceeded"'),
+        ("/v1/responses", '"code":"context_length_exceeded"'),
+        ("/v1/messages", '"type":"invalid_request_error"'),
+    ],
+)
+def test_a_refusal_after_a_slow_load_keeps_its_kind(server, path, kind):
+    put_to_sleep(server)
+    server.manager.keep_alive_seconds = 0.01
+    server.source.may_load.clear()
+    long = [{"role": "user", "content": " the" * 2**19}]
+    body = {"messages": long, "input": long, "max_tokens": 99, "stream": True}
+    with server.http.stream("POST", path, json=body) as response:
+        server.source.may_load.set()
+        assert response.status_code == 200
+        assert kind in response.read().decode()
+
+
+def test_a_client_that_stops_reading_does_not_hold_up_a_swap(server, monkeypatch):
+    monkeypatch.setattr(deadlines, "UNREAD_SECONDS", 0.2)
+    first = server.source.engines[0]
+    first.say("</think>" + " the" * 4000, finish=None, width=1)
+    body = json.dumps({"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, "n": 2})
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)  # keeps the server's buffer small
+        connection.connect(("127.0.0.1", server.http.base_url.port))
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        wait_for(lambda: first.jobs)
+        assert said(ask(server, "b")) == ("b", "I am b.")
+
+
 def test_a_swap_waits_for_running_replies_and_later_requests_wait_for_it(server):
     first = server.source.engines[0]
     first.say("</think>So far", finish=None)
@@ -210,7 +248,7 @@ LOW = RequestDefaults(SamplingParams(temperature=0.5, max_tokens=77, seed=3), "l
         (
             LOW,
             {"temperature": 0, "max_tokens": -1, "seed": -1, "reasoning_effort": "high"},
-            (0, None, None, None),
+            (0, NO_LIMIT, None, None),
         ),
         (LOW, {"max_completion_tokens": 5, "thinking_budget": 9}, (0.5, 5, 3, 9)),
         (RequestDefaults(reasoning_effort="none"), {}, (None, None, None, "off")),

@@ -150,6 +150,18 @@ def test_an_overlong_chat_loses_its_oldest_turns_in_steps_that_keep_the_cache(se
     assert "Turn 0." in prompt_text(server)
 
 
+def test_a_chat_whose_bulk_is_in_its_calls_keeps_its_newest_turns(server):
+    call = {"function": {"name": "bash", "arguments": {"command": " the" * 300}}}
+    messages = []
+    for turn in range(20):
+        messages += [
+            {"role": "user", "content": f"Turn {turn}."},
+            {"role": "assistant", "tool_calls": [call]},
+        ]
+    server.http.post("/api/chat", json={"messages": messages + HELLO}).raise_for_status()
+    assert "Turn 0." not in prompt_text(server) and "Turn 17." in prompt_text(server)
+
+
 @pytest.mark.parametrize(
     ("sent", "seconds"),
     [(1800, 1800), (0.5, 0.5), ("1h30m", 5400), ("250ms", 0.25), ("0", 0), (-1, math.inf), ("-1m", math.inf)],

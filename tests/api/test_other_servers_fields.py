@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from clover_serve.chat.formats import ChoiceFormat, GrammarFormat, JsonFormat, RegexFormat
+from clover_serve.frontend.defaults import NO_LIMIT
 from clover_serve.frontend.inputs.options import ChatFields
 from tests.support.scripted_engine import HELLO
 
@@ -84,7 +85,7 @@ def test_an_output_format_is_read_under_each_name(fields, wanted):
 
 def test_minus_one_is_a_random_seed_and_no_limit(server):
     sampling = sent(server, seed=-1, max_tokens=-1, n=2).sampling
-    assert (sampling.seed, sampling.max_tokens) == (None, None)
+    assert (sampling.seed, sampling.max_tokens) == (None, NO_LIMIT)  # None would take the model's own limit
     assert sent(server, seed=-2).sampling.seed == -2
 
 

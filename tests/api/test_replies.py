@@ -193,3 +193,17 @@ def test_the_model_list_gives_the_context_size(server):
     (model,) = server.client.models.list()
     assert (model.id, model.context_length, model.max_model_len) == ("mini", 4096, 4096)
     assert server.client.models.retrieve("any/name").id == "mini"
+
+
+@pytest.mark.parametrize(
+    ("reply", "reasoning"), [("<think>Hm.</think>Hi.", "<think>Hm.</think>"), ("Hi <think> x", "")]
+)
+def test_reasoning_that_the_model_opens_itself_is_counted(server, reply, reasoning):
+    server.engine.say(reply)
+    usage = chat(server, reasoning_effort="none").usage
+    assert usage.completion_tokens_details.reasoning_tokens == len(TOKENIZER.encode(reasoning))
+
+
+def test_tokenize_accepts_what_vllms_clients_send(server):
+    body = {"messages": HELLO, "add_generation_prompt": False}
+    assert server.http.post("/tokenize", json=body).json()["count"] > 0

@@ -77,6 +77,7 @@ def _health_json(manager: ModelManager, decode: Mode) -> JsonObject:
         **server,
         "model": loaded.name,
         "decode": decode,
+        "thinking": loaded.defaults.variables.get("enable_thinking") is not False,
         **asdict(loaded.engine.info),
         "memory": {"current_bytes": memory.current, "peak_bytes": memory.peak},
     }

@@ -1,4 +1,4 @@
-"""A time limit on receiving a request, so that one that is half sent cannot hold its connection for ever."""
+"""Time limits on a client that stops sending or reading, so that it cannot hold a connection or the model for ever."""
 
 import asyncio
 
@@ -7,15 +7,18 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 PATIENCE_SECONDS = 20.0
 SLOWEST_BYTES_PER_SECOND = 10_000
+UNREAD_SECONDS = 300.0
 
 
 class TimedProtocol(H11Protocol):
-    """uvicorn's HTTP/1.1, which closes a connection whose request has stalled or only trickles in.
+    """uvicorn's HTTP/1.1, which closes a connection whose request has stalled or only trickles in,
+    or whose reply has filled the buffers and lain unread for UNREAD_SECONDS.
 
-    Bytes buy time at the slowest rate, and a client never has more than PATIENCE_SECONDS in hand. A reply is not timed.
+    Bytes buy time at the slowest rate, and a client never has more than PATIENCE_SECONDS in hand.
     """
 
     _timer: asyncio.TimerHandle | None = None
+    _unread_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -30,8 +33,17 @@ class TimedProtocol(H11Protocol):
         super().on_response_complete()
         self._allow(PATIENCE_SECONDS)
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        _cancel(self._unread_timer)
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        _cancel(self._unread_timer)
         super().connection_lost(exc)
 
     def _allow(self, seconds: float) -> None:
@@ -46,6 +58,10 @@ class TimedProtocol(H11Protocol):
             self._allow(PATIENCE_SECONDS)
 
     def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        _cancel(self._timer)
         self._timer = None
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,6 +1,7 @@
 """Failures as HTTP replies, each in the shape of its protocol."""
 
 import logging
+from typing import NamedTuple
 
 import fastapi
 from pydantic import ValidationError
@@ -12,7 +13,7 @@ from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.generation import GenerationError
 from clover_serve.frontend.inputs.fields import first_fault
 from clover_serve.frontend.manager import UnknownModelError
-from clover_serve.util.errors import BusyError, RequestError, UnavailableError
+from clover_serve.util.errors import BusyError, CloverError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -78,32 +79,46 @@ def add_error_handlers(app: fastapi.FastAPI) -> None:
         app.add_exception_handler(kind, _respond)
 
 
-async def _respond(http: fastapi.Request, error: Exception) -> fastapi.Response:
-    path, status, message = http.scope["path"], 400, str(error)
-    param = code = None
-    headers: dict[str, str] = {}
+class Failure(NamedTuple):
+    """An error as a client is told it, in a refusal or in a stream that has begun."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+def failure_of(error: Exception) -> Failure:
     match error:
         case RequestError():
-            param, code = error.param, error.code
+            return Failure(400, str(error), error.param, error.code)
         case ValidationError():
             param, message = first_fault(error)
+            return Failure(400, message, param)
         case ClientDisconnect():
-            message = "The connection closed before the body was complete."
+            return Failure(400, "The connection closed before the body was complete.")
         case HTTPException():
-            status, message, headers = error.status_code, error.detail, dict(error.headers or {})
-            code = "invalid_api_key" if status == 401 else None
+            code = "invalid_api_key" if error.status_code == 401 else None
+            return Failure(error.status_code, error.detail, code=code)
         case UnavailableError():
-            status = 503
+            return Failure(503, str(error))
         case UnknownModelError():
-            status, param, code = 404, "model", "model_not_found"
+            return Failure(404, str(error), "model", "model_not_found")
         case BusyError():
-            status, code, headers = 429, "rate_limit_exceeded", {"retry-after": str(error.retry_after)}
-        case GenerationError():
-            return error_response(path, 500, message)  # the generation has logged its own line
-        case _:
-            status, message = 500, "The server failed; its log has the details."
-    # The message stays out of the log, since it may quote the request.
-    log.info("%s refused: %s", ascii(path[:200])[1:-1], f"{status} {code or param or ''}".strip())
+            return Failure(429, str(error), code="rate_limit_exceeded")
+        case CloverError():
+            return Failure(500, str(error))
+    return Failure(500, "The server failed; its log has the details.")
+
+
+async def _respond(http: fastapi.Request, error: Exception) -> fastapi.Response:
+    path, (status, message, param, code) = http.scope["path"], failure_of(error)
+    if not isinstance(error, GenerationError):  # a generation logs its own line
+        # The message stays out of the log, since it may quote the request.
+        log.info("%s refused: %s", ascii(path[:200])[1:-1], f"{status} {code or param or ''}".strip())
     response = error_response(path, status, message, code, param=param)
-    response.headers.update(headers)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    elif isinstance(error, BusyError):
+        response.headers["retry-after"] = str(error.retry_after)
     return response

@@ -66,8 +66,8 @@ class Translation(ABC):
         """An event that adds nothing. A comment would not do, since some agents time out in spite of those."""
 
     @abstractmethod
-    def failure(self, message: str) -> str:
-        """The events that close a stream after the engine has failed."""
+    def failure(self, error: CloverError) -> str:
+        """The events that close a stream after the engine has failed, or a refusal that came too late for a status."""
 
 
 Translator = Callable[[JsonObject, LoadedModel], Translation]
@@ -158,7 +158,7 @@ class _Answer(fastapi.Response):
             except CloverError as error:
                 if not self._begun:
                     raise
-                await self._write(send, self._translation.failure(str(error)), more=False)
+                await self._write(send, self._translation.failure(error), more=False)
 
     async def _wait_for_model(
         self, lease: Lease, hang_up: asyncio.Task[None], send: Send

@@ -19,6 +19,7 @@ class OutputParser(Protocol):
     """Reads one reply. Once `ending` is set, it takes no more text."""
 
     ending: Ending | None
+    in_reasoning: bool
     stops: StopStrings
 
     def add(self, text: str, *, spelled: bool = False) -> list[Delta]:
@@ -37,6 +38,7 @@ class PlainParser:
     def __init__(self, stop: Sequence[str] = ()) -> None:
         self.stops = StopStrings(stop)
         self.ending: Ending | None = None
+        self.in_reasoning = False
 
     def add(self, text: str, *, spelled: bool = False) -> list[Delta]:
         text = self.stops.add(text)
@@ -72,6 +74,7 @@ class ChatParser:
         verbatim: bool = False,  # a grammar of text shapes the answer, so all its spaces and tags count
     ) -> None:
         self.ending: Ending | None = None
+        self.in_reasoning = False
         self._tools = tools
         self._max_calls = max_calls
         self._deltas: list[Delta] = []
@@ -114,9 +117,9 @@ class ChatParser:
             scanner.take(end)
             thinking = thinking or end > 0
         if thinking:
-            self._indent = None
+            self._indent, self.in_reasoning = None, True
             yield from self._read_reasoning()
-            self._on_cut = None
+            self._on_cut, self.in_reasoning = None, False
             if self._verbatim:
                 scanner.take((yield from scanner.after(ANSWER_GAP, 0)))
         yield from self._read_answer()

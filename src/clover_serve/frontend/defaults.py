@@ -9,6 +9,7 @@ from clover_serve.core import SamplingParams
 
 # The model has no levels of effort, so a level is a limit on its reasoning. Higher levels set none.
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
+NO_LIMIT = 2**31  # the engine clamps a limit to the room in the context
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,22 @@ class RequestDefaults:
         own = {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
         return {**own, **self.chat_template_kwargs}
 
+    @property
+    def budget(self) -> int | None:
+        effort_budget = EFFORT_BUDGETS.get(self.reasoning_effort or "")
+        return effort_budget if self.thinking_budget is None else self.thinking_budget
+
     def sampling_for(self, sent: SamplingParams) -> SamplingParams:
         """As in llama.cpp, -1 asks for a random seed or for no limit, whatever the default."""
         sampling = sent.with_defaults(self.sampling)
-        unset: dict[str, Any] = {
-            name: None for name in ("seed", "max_tokens") if getattr(sampling, name) == -1
-        }
-        return replace(sampling, **unset)
+        return replace(
+            sampling,
+            seed=None if sampling.seed == -1 else sampling.seed,
+            max_tokens=NO_LIMIT if sampling.max_tokens == -1 else sampling.max_tokens,
+        )
 
     def budget_for(self, conversation: Conversation, sent: int | None) -> int | None:
         """A request that switches thinking on has chosen its own effort."""
         if sent is not None:
             return sent
-        if self.thinking_budget is not None or "enable_thinking" in conversation.variables:
-            return self.thinking_budget
-        return EFFORT_BUDGETS.get(self.reasoning_effort or "")
+        return self.thinking_budget if "enable_thinking" in conversation.variables else self.budget

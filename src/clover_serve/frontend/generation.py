@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from clover_serve.chat.deltas import Delta
 from clover_serve.chat.parser import Ending, NoReply, OutputParser
-from clover_serve.chat.tokenizer import END_THINK, Detokenizer, Tokenizer
+from clover_serve.chat.tokenizer import END_THINK, THINK, Detokenizer, Tokenizer
 from clover_serve.core import BlockProgress, Event, Failed, Logprobs, Request, Timings, Tokens
 from clover_serve.frontend.model import AcceptedRequest, LoadedModel
 from clover_serve.frontend.record import RequestRecord
@@ -95,9 +95,10 @@ class ChoiceState:
         # Token by token, so that a stop string ends the count at the same token in every decoding mode.
         for at in range(start, end - (finish == "stop")):
             token = event.ids[at]
+            deltas += parser.add(self._text.add(token), spelled=not tokenizer.is_control(token))
+            self._thinking |= parser.in_reasoning and token == tokenizer.control_id(THINK)
             self.reasoning_tokens += self._thinking
             self._thinking &= token != tokenizer.control_id(END_THINK)
-            deltas += parser.add(self._text.add(token), spelled=not tokenizer.is_control(token))
             if (special := tokenizer.silent_text(token)) and (stop := parser.stops.holding(special)):
                 deltas += parser.finish(cut=False)  # the parser never sees such a token
                 parser.stops.matched = stop

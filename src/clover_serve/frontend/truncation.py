@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 
-from clover_serve.chat.conversation import Conversation
+from clover_serve.chat.conversation import Conversation, Message, SentImage
 from clover_serve.chat.template import Prompt
 from clover_serve.util.errors import RequestError
+
+IMAGE_CHARACTERS = 8192  # the text that takes about as many tokens as a screenshot
 
 
 def truncated(
@@ -41,7 +43,13 @@ def _cuts(conversation: Conversation, room: int) -> list[int]:
     That is about a quarter of the context. A cut that moved at every turn would miss the cache at every turn.
     """
     messages = conversation.messages
-    before = [0, *accumulate(len(message.content) + len(message.reasoning) for message in messages)]
+    before = [0, *accumulate(map(_characters, messages))]
     users = [at for at, message in enumerate(messages) if message.role == "user"]
     firsts = {before[at] // room: at for at in reversed(users)}
     return sorted({*firsts.values(), *users[-1:]} - {*users[:1]})
+
+
+def _characters(message: Message) -> int:
+    calls = sum(len(str(call.arguments)) for call in message.tool_calls)
+    images = sum(isinstance(piece, SentImage) for piece in message.pieces)
+    return len(message.content) + len(message.reasoning) + calls + images * IMAGE_CHARACTERS

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import BlockProgress, Failed, Timings, Tokens
+from clover_serve.frontend.defaults import RequestDefaults
 from clover_serve.util.errors import RequestError, too_long
 from tests.support.browser import PHONE, chromium, say
 from tests.support.images import RULES, in_base64, noise, picture, saved, seeing_model
@@ -480,3 +481,9 @@ def test_nothing_overflows_a_narrow_screen(server, visit):
             page.set_viewport_size({"width": width, "height": 640})
             widths = page.locator("html, body > header").evaluate_all("all => all.map(n => n.scrollWidth)")
             assert widths == [width, width]
+
+
+def test_think_takes_effect_on_a_server_whose_default_is_not_to(server, visit, monkeypatch):
+    unthinking = replace(server.manager.loaded, defaults=RequestDefaults(reasoning_effort="none"))
+    monkeypatch.setattr(server.manager, "loaded", unthinking)
+    assert not start(server, visit(server)).request.thinking_off

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from clover_serve.api.errors import openai_error
+from clover_serve.api.errors import failure_of, openai_error
 from clover_serve.api.exchange import Translation, to_json
 from clover_serve.api.protocols.body import RequestBody
 from clover_serve.chat.conversation import JsonObject
@@ -17,6 +17,7 @@ from clover_serve.frontend.inputs.fields import BodyObject, Many
 from clover_serve.frontend.inputs.options import ReplyFields
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import MAX_CHOICES, GenerationRequest
+from clover_serve.util.errors import CloverError
 
 MAX_FILES = 1024
 MAX_RESPONSE_FIELDS = 64
@@ -106,8 +107,8 @@ class InfillTranslation(Translation):
         event = self._last(update, generation.choices[update.index]) if update.ending else _piece(update)
         return f"data: {to_json(event)}\n\n"
 
-    def failure(self, message: str) -> str:
-        return f"data: {to_json(openai_error(500, message))}\n\n"
+    def failure(self, error: CloverError) -> str:
+        return f"data: {to_json(openai_error(*failure_of(error)))}\n\n"
 
     def _last(self, update: ReplyUpdate, choice: ChoiceState) -> JsonObject:
         matched, timings = choice.parser.stops.matched, choice.timings

@@ -20,11 +20,12 @@ let running = null; // the AbortController of the reply in progress
 
 function requestFor(messages) {
   const [system, temperature] = [byId("system").value, byId("temperature").valueAsNumber];
+  const thinking = connection.thinking ? null : "high"; // null keeps the server's own effort
   return {
     messages: [...(system.trim() ? [{ role: "system", content: system }] : []), ...messages],
     decode: byId("mode").value || null,
     temperature: Number.isNaN(temperature) ? null : temperature,
-    reasoning_effort: byId("think").checked ? null : "none",
+    reasoning_effort: byId("think").checked ? thinking : "none",
   };
 }
 

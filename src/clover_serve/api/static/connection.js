@@ -20,6 +20,7 @@ const STATES = {
 
 export class Connection {
   context = Infinity;
+  thinking = true; // whether the server's default is to think
   #state = "gone";
   #described = "";
   #firstPoll;
@@ -82,6 +83,7 @@ export class Connection {
 
   #describe(health) {
     const { model, context, modes, decode, images } = health;
+    this.thinking = health.thinking;
     const described = JSON.stringify([model, context, modes, decode, images]);
     if (described === this.#described) return;
     [this.#described, this.context] = [described, context];

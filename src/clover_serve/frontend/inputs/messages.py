@@ -16,7 +16,6 @@ from clover_serve.frontend.inputs.fields import (
     ThinkingFields,
     Turns,
     message_of,
-    unsupported,
 )
 from clover_serve.util.errors import RequestError
 
@@ -143,9 +142,6 @@ class History(ThinkingFields):
         return limit if limit is not None and self.thinking_budget is None else super().budget(effort)
 
     def as_conversation(self) -> Conversation:
-        if self.add_generation_prompt == self.continue_final_message:
-            fault = "add_generation_prompt must be the opposite of continue_final_message; leave it out."
-            raise unsupported(fault, "add_generation_prompt")
         conversation = Conversation(
             tuple(message.as_message() for message in self.messages),
             tuple(tool.as_tool() for tool in self.tools if tool.type == "function"),

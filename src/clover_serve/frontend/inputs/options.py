@@ -160,6 +160,9 @@ class ChatFields(ReplyFields, ToolChoiceFields, History):
     """A request for the assistant's next turn."""
 
     def chat_request(self, logprobs: int | None = None) -> GenerationRequest:
+        if self.add_generation_prompt == self.continue_final_message:
+            fault = "add_generation_prompt must be the opposite of continue_final_message; leave it out."
+            raise unsupported(fault, "add_generation_prompt")
         return replace(
             self.request_for(self.as_conversation(), logprobs),
             tool_choice=self.as_choice(),

@@ -181,12 +181,12 @@ class MessagesBody(CountBody, RequestBody):
         default=SentFormat(), description="An older name for output_config.format."
     )
 
-    def as_request(self, controls: ControlsName | None) -> GenerationRequest:
+    def as_request(self, controls: ControlsName | None, default_budget: int | None) -> GenerationRequest:
         budget = self.thinking.budget_tokens if self.thinking else None
         if budget is None or self.thinking_budget is not None:
             budget = self.budget(self.output_config.effort)
         if budget is None and self.thinks_unasked(controls):
-            budget = min(UNASKED_BUDGET, self.max_tokens // 2)
+            budget = min(UNASKED_BUDGET if default_budget is None else default_budget, self.max_tokens // 2)
         return GenerationRequest(
             self.as_conversation(controls),
             self.sampling(self.max_tokens),

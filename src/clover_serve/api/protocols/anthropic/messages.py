@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from clover_serve.api.errors import anthropic_error
+from clover_serve.api.errors import anthropic_error, failure_of
 from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.chat.conversation import JsonObject
@@ -13,6 +13,7 @@ from clover_serve.chat.parser import Ending
 from clover_serve.core import ControlsName
 from clover_serve.frontend.generation import Generation
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.util.errors import CloverError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -38,7 +39,7 @@ class MessagesTranslation(BlockTranslation):
     def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
         fields = MessagesBody.read(body, loaded)
         controls = _controls_for_thinking(loaded) or ("checkpoint" if fields.accept == "threshold" else None)
-        self.request, self.stream = fields.as_request(controls), fields.stream
+        self.request, self.stream = fields.as_request(controls, loaded.defaults.budget), fields.stream
         self._sends_reasoning = not fields.thinks_unasked(controls)
         self._blocks = []
         self._head = {
@@ -64,8 +65,9 @@ class MessagesTranslation(BlockTranslation):
     def keep_alive(self, generation: Generation) -> str:
         return self.waiting()
 
-    def failure(self, message: str) -> str:
-        return self._frame(anthropic_error(500, message))
+    def failure(self, error: CloverError) -> str:
+        status, message, *_ = failure_of(error)
+        return self._frame(anthropic_error(status, message))
 
     def _opened(self, block: ContentBlock) -> list[JsonObject]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _block_json(block)}]

@@ -27,7 +27,6 @@ from clover_serve.frontend.inputs.options import OneOrMoreStops
 from clover_serve.frontend.request import GenerationRequest, RawPrompt
 from clover_serve.util.errors import RequestError
 
-NO_LIMIT = 2**31  # the engine clamps a limit to the room in the context
 MAX_IMAGES = 1024  # in one message
 MAX_NAME = 4096  # of a model, which every line of a stream repeats
 
@@ -121,7 +120,7 @@ class OllamaBody(ThinkingFields, Lifetime):
         return GenerationRequest(
             self._prompt(),
             options.sampling(
-                NO_LIMIT if limit is not None and limit <= 0 else limit,
+                -1 if limit is not None and limit <= 0 else limit,
                 logprobs=self.top_logprobs if self.logprobs else None,
             ),
             options.stop,

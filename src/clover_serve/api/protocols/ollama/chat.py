@@ -20,6 +20,7 @@ from clover_serve.frontend.generation import Generation, ReplyUpdate
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.message import CallCollector
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.util.errors import CloverError
 
 _UNSUPPORTED = {"template": ("",), "context": ([],)}
 
@@ -81,8 +82,8 @@ class OllamaTranslation(Translation):
             _line(self._piece(ReplyUpdate()) | self._totals(update, generation)) if update.ending else ""
         )
 
-    def failure(self, message: str) -> str:
-        return _line(ollama_error(message))
+    def failure(self, error: CloverError) -> str:
+        return _line(ollama_error(str(error)))
 
     def _piece(self, update: ReplyUpdate) -> JsonObject:
         first = len(self._calls.whole)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import ClassVar
 
-from clover_serve.api.errors import openai_error
+from clover_serve.api.errors import failure_of, openai_error
 from clover_serve.api.exchange import Translation, to_json
 from clover_serve.api.protocols.openai.fields import CommonBody
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.generation import Generation, ReplyUpdate, whole_replies
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.util.errors import CloverError
 
 _DONE = "data: [DONE]\n\n"
 
@@ -61,8 +62,8 @@ class ChoicesTranslation(Translation):
         last = self._chunk(choices, timings=totals["timings"], **extras)
         return last + (self._chunk([], **totals) if self._body.stream_options.include_usage else "") + _DONE
 
-    def failure(self, message: str) -> str:
-        return f"data: {to_json(openai_error(500, message))}\n\n{_DONE}"
+    def failure(self, error: CloverError) -> str:
+        return f"data: {to_json(openai_error(*failure_of(error)))}\n\n{_DONE}"
 
     def _extras(self, update: ReplyUpdate, generation: Generation) -> JsonObject:
         """The route's own fields in the chunk of an update."""

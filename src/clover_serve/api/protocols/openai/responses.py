@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 
+from clover_serve.api.errors import failure_of
 from clover_serve.api.exchange import to_json
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.api.protocols.body import refuse_unsupported
@@ -18,6 +19,7 @@ from clover_serve.chat.conversation import Conversation, JsonObject, Tool
 from clover_serve.chat.parser import Ending
 from clover_serve.frontend.generation import Generation, ReplyUpdate
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.util.errors import CloverError
 
 _UNSUPPORTED = {
     "conversation": (),
@@ -70,8 +72,10 @@ class ResponsesTranslation(BlockTranslation):
     def keep_alive(self, generation: Generation) -> str:
         return self._frame({"type": "response.in_progress", "response": self._started})
 
-    def failure(self, message: str) -> str:
-        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
+    def failure(self, error: CloverError) -> str:
+        status, message, _, code = failure_of(error)
+        code = code or ("invalid_prompt" if status == 400 else "server_error")
+        failed = {"status": "failed", "error": {"code": code, "message": message}}
         return self._frame({"type": "response.failed", "response": self._started | failed})
 
     def _frame(self, *events: JsonObject) -> str:
