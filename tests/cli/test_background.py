@@ -17,6 +17,7 @@ from clover_serve.cli import main
 from clover_serve.cli.daemon import logfile, login, process
 from clover_serve.cli.daemon.records import ServerRecord, lock, records_folder, running_servers
 from clover_serve.cli.parsing import parse
+from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI
 from tests.support.serving import COMMAND, free_port, wait_for
 
@@ -122,3 +123,17 @@ def test_the_login_jobs_keep_their_words_whole(home, monkeypatch):
     job = plistlib.loads(login.install_job(command).read_bytes())
     assert (job["ProgramArguments"], job["EnvironmentVariables"]["CLOVER_HOME"]) == (command, str(home))
     assert parse(command[command.index("serve") :]).daemon
+
+
+@pytest.mark.parametrize("platform", ["darwin", "linux"])
+def test_a_login_job_of_the_users_own_is_neither_replaced_nor_removed(home, monkeypatch, platform):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setenv("OLLAMA_MODELS", "/models")
+    login.install_job(["first"])
+    job = login.install_job(["second"])
+    assert "second" in job.read_text() and "OLLAMA_MODELS" in job.read_text()
+    job.write_text("mine")
+    for change in (lambda: login.install_job(["third"]), login.remove_job):
+        with pytest.raises(CloverError, match="a job of your own"):
+            change()
+    assert job.read_text() == "mine"

@@ -150,3 +150,8 @@ def test_advice_names_only_flags_that_exist_and_hides_none():
         word.strip(",;") for advice in ADVICE.values() for word in advice.split() if word.startswith("-")
     }
     assert (named - ours, ours & ADVICE.keys()) == (set(), set())
+
+
+def test_no_setting_takes_the_next_word_of_the_command(usual):
+    usual.write_text("disk-cache = true")
+    assert values("start demo", "model", "disk_cache") == ("demo", 20 * 10**9)

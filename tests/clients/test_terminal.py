@@ -1,11 +1,13 @@
 import io
 import os
 import signal
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from clover_serve.cli import main
+from clover_serve.frontend.defaults import RequestDefaults
 from clover_serve.util.errors import RequestError
 from tests.support.scripted_engine import TOKENIZER, scripted_server
 from tests.support.serving import launch, wait_for
@@ -105,3 +107,10 @@ def test_ctrl_c_cancels_the_reply(server):
         assert command.process.wait(60) == 130
         assert server.engine.jobs[0].cancelled.wait(60)
         assert "Traceback" not in command.stderr
+
+
+def test_think_on_overrides_a_server_whose_default_is_not_to(server, monkeypatch):
+    unthinking = replace(server.manager.loaded, defaults=RequestDefaults(reasoning_effort="none"))
+    monkeypatch.setattr(server.manager, "loaded", unthinking)
+    converse(server, monkeypatch, "one", "/think on", "two")
+    assert [job.request.thinking_off for job in server.engine.jobs] == [True, False]

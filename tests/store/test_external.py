@@ -10,6 +10,8 @@ import pytest
 import clover_serve
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.cli import main
+from clover_serve.cli.options import child_flags
+from clover_serve.cli.parsing import parse
 from clover_serve.convert.gguf import import_once, vocabulary
 from clover_serve.engine.startup.kernel_times import load_times, record_file
 from clover_serve.frontend.loading import load_template
@@ -143,6 +145,8 @@ def test_a_local_model_gets_the_drafter_only_if_it_is_stored_and_fits(gguf, monk
     assert resolve(str(QWEN), None).drafter == resolve(str(gguf), None).drafter == drafter
     with clover_serve.load(QWEN, kernels="reference", context=64) as model:  # its own head still drafts
         assert {"dflash", "mtp"} <= set(model._loaded.engine.info.modes)
+    flags = child_flags(parse(["bench"]), resolve(str(QWEN), None))
+    assert flags == [f"--model={QWEN}", "--decode=auto"]  # so it does under `bench` and `eval` too
     assert resolve(str(QWEN), "none").drafter is resolve(NAMED_MODELS["demo"][0], None).drafter is None
     tuned.install(
         shutil.copytree(DRAFTER, tmp_path / "built"), folder := tuned.tuned_folder(QWEN, drafter), {}

@@ -175,6 +175,17 @@ def test_pull_finds_and_mends_damage_that_keeps_a_files_size(hub, cli, cache):
     assert {path.name: path.read_bytes() for path in snapshot(cache).iterdir()} == hub.repos[PACK].files
 
 
+def test_pull_changes_no_file_that_another_program_fetched(cli, cache, tmp_path):
+    cli("pull", "clover", "--drafter", "none")
+    shutil.rmtree(tmp_path / "home" / "downloads")  # with no receipt, the files are someone else's
+    edited, shard = snapshot(cache) / "generation_config.json", snapshot(cache) / SHARD
+    edited.write_text("{}")
+    assert "another program fetched it" in cli("pull", "clover")
+    shard.write_bytes(b"theirs")
+    assert "--force-download" in cli("pull", "clover", status=1)
+    assert (edited.read_text(), shard.read_bytes()) == ("{}", b"theirs")
+
+
 def test_the_publishers_checksums_are_held_against_the_files(hub, cli):
     files = hub.repos[PACK].files
     hub.damages_file = "tokenizer.json"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from clover_serve import __version__
-from clover_serve.cli.options import Subparsers, add_engine_flags, engine_flags, positive_int
+from clover_serve.cli.options import Subparsers, add_engine_flags, child_flags, engine_flags, positive_int
 from clover_serve.core import Mode
 from clover_serve.util.errors import CloverError
 
@@ -116,8 +116,7 @@ def _measure(args: argparse.Namespace, report: "Report") -> None:
         "server flags": " ".join(engine_flags(argparse.Namespace(**vars(args) | {"drafter": None})))
         or "none",
     }
-    flags = engine_flags(argparse.Namespace(**vars(args) | {"drafter": resolved.drafter or "none"}))
-    with servers.clover_server([f"--model={resolved.model}", *flags]) as client:
+    with servers.clover_server(child_flags(args, resolved)) as client:
         protocol.measure(client, plan, report, "clover-serve", modes)
     if args.compare:
         report.about["compared with"] = f"mlx-lm {importlib.metadata.version('mlx-lm')}"

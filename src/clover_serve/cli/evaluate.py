@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast, get_args
 from clover_serve import __version__
 from clover_serve.bench.quality import CheckName
 from clover_serve.cli.bench import DEFAULT_MODEL, add_server_flags, this_machine
-from clover_serve.cli.options import Subparsers, engine_flags, engine_options
+from clover_serve.cli.options import Subparsers, child_flags, engine_flags, engine_options
 from clover_serve.util.errors import CloverError
 
 if TYPE_CHECKING:
@@ -70,8 +70,7 @@ def _score_model(args: argparse.Namespace, checks: tuple[CheckName, ...], card: 
         options = engine_options(args, resolved.model, resolved.drafter, resolved.drafter_by_shape)
         add_perplexity(card, *score_in_subprocess(options, TEXTS))
     if set(checks) != {"perplexity"}:
-        files = [f"--model={resolved.model}", f"--drafter={resolved.drafter or 'none'}"]
-        with servers.clover_server([*files, *flags, f"--decode={args.decode}"]) as client:
+        with servers.clover_server(child_flags(args, resolved)) as client:
             Evaluator(client, *_describe(client, card), {}, args.quick).run(checks, card)
 
 

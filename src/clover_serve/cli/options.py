@@ -6,10 +6,13 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias, get_args
+from typing import TYPE_CHECKING, TypeAlias, get_args
 
 from clover_serve.core import BackendName, ControlsName, EngineOptions, Mode, Precision
 from clover_serve.util.disk import as_path
+
+if TYPE_CHECKING:
+    from clover_serve.store.resolve import ResolvedModel
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -137,6 +140,13 @@ def engine_flags(args: argparse.Namespace) -> list[str]:
             values = value if isinstance(value, list) else [value / 10**9 if name in sizes else value]
             words += [flag if item is True else f"{flag}={item}" for item in values]
     return words
+
+
+def child_flags(args: argparse.Namespace, found: "ResolvedModel") -> list[str]:
+    """The flags of the server that `bench` or `eval` starts. A drafter given by name would displace an MTP head."""
+    drafter = None if found.drafter_by_shape else found.drafter or "none"
+    flags = engine_flags(argparse.Namespace(**vars(args) | {"drafter": drafter}))
+    return [f"--model={found.model}", f"--decode={args.decode}", *flags]
 
 
 def engine_options(

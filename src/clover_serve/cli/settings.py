@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clover_serve.cli.options import DISK_CACHE_GB
 from clover_serve.cli.other_servers import ADVICE
 from clover_serve.cli.server_flags import setting_parser
 from clover_serve.store.names import NAMED_MODELS
@@ -68,6 +69,8 @@ class _SettingsFile:
         return settings
 
     def _words(self, flag: str, action: argparse.Action, value: Any) -> list[str]:
+        if action.dest == "disk_cache" and value is True:
+            value = DISK_CACHE_GB  # a bare flag would take the user's next word as its size
         if isinstance(value, bool) and action.nargs in (0, "?"):
             return [flag] * value
         if action.nargs == 0:

@@ -117,7 +117,7 @@ class Chat:
             case ["/mode", *_]:
                 return f"The modes are {', '.join(modes)}.\n"
             case ["/think", "on" | "off" as switch]:
-                self._settings["reasoning_effort"] = "none" if switch == "off" else None
+                self._settings["reasoning_effort"] = "none" if switch == "off" else "high"
                 return f"Thinking is {switch}.\n"
         return HELP
 

@@ -1,5 +1,6 @@
 """One download, from the Hub's listing to a complete receipt."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,8 @@ from clover_serve.weights.index import INDEX, named_files
 from . import checksums, hub
 from .names import Reference, Role, is_weights
 from .receipts import Receipt, all_receipts
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,24 @@ class Download:
 
     def _fetch(self, receipt: Receipt, wanted: Callable[[str], bool]) -> None:
         files = tuple(file for file in self.snapshot.files if wanted(file.name))
-        checked = [f for f in files if checksums.SHA256.fullmatch(f.blob.name) and f.bytes_on_disk < f.size]
-        hub.download(replace(self.snapshot, files=files))
+        ours = tuple(file for file in files if file.name not in receipt.borrowed)
+        checked = [f for f in ours if checksums.SHA256.fullmatch(f.blob.name) and f.bytes_on_disk < f.size]
+        hub.download(replace(self.snapshot, files=ours))
         if wrong := discard_damaged(receipt, [file.name for file in files if file not in checked]):
             raise CloverError(f"{wrong[0]} was damaged and is discarded. Run the same command again.")
 
 
 def discard_damaged(receipt: Receipt, names: Iterable[str]) -> list[str]:
+    """Returns those that it deleted. Another program's files stay, with a warning or, for weights, an error."""
     sized = {name: file_size(receipt.folder / name) == receipt.sizes[name] for name in names}
     wrong = [name for name in sized if not sized[name]]
     wrong += checksums.damaged(receipt.folder, filter(sized.get, sized), receipt.hashes)
+    for name in [name for name in wrong if name in receipt.borrowed]:
+        message = f"{receipt.folder / name} is not as published, but another program fetched it, so it stays."
+        if is_weights(name):
+            raise CloverError(f"{message} `hf download --force-download` would fetch it again.")
+        log.warning("%s", message)
+        wrong.remove(name)
     for name in wrong:
         link = receipt.folder / name
         link.resolve().unlink(missing_ok=True)

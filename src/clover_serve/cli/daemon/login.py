@@ -19,8 +19,10 @@ from clover_serve.util.home import xdg_config
 RETRY_SECONDS = 60
 # A job gets none of the shell's variables. These change what the server does, or where its files are.
 _VARIABLES = re.compile(
-    r"(CLOVER|NI_CLOVER|MLX)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|XDG_(CACHE|CONFIG)_HOME|CC|PYTHONPATH"
+    r"(CLOVER|NI_CLOVER|MLX)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE|ENDPOINT)|XDG_(CACHE|CONFIG)_HOME"
+    r"|OLLAMA_MODELS|CC|PYTHONPATH"
 )
+_MARK = "Written by clover-serve start, which may replace or remove it."
 
 
 def job_files() -> list[Path]:
@@ -39,6 +41,7 @@ def install_job(command: Sequence[str]) -> Path:
     write = launchd_job if sys.platform == "darwin" else systemd_unit
     job, *links = job_files()
     try:
+        _require_ours(job)
         with atomic_write(job, 0o600) as file:  # it may hold the key
             file.write(write(command, env, Path.cwd() if relative else Path.home()))
         for link in links:
@@ -56,6 +59,7 @@ def remove_job() -> bool:
     """Whether there was one."""
     present = [path for path in job_files() if os.path.lexists(path)]
     try:
+        _require_ours(job_files()[0])
         for path in present:
             path.unlink()
     except OSError as error:
@@ -65,8 +69,13 @@ def remove_job() -> bool:
     return bool(present)
 
 
+def _require_ours(job: Path) -> None:
+    if job.exists() and _MARK.encode() not in job.read_bytes():
+        raise CloverError(f"{job} is a job of your own, so it was left as it is. Move it away first.")
+
+
 def launchd_job(command: Sequence[str], env: Mapping[str, str], folder: Path) -> bytes:
-    return plistlib.dumps(
+    job = plistlib.dumps(
         {
             "Label": "clover-serve",
             "ProgramArguments": list(command),
@@ -79,6 +88,7 @@ def launchd_job(command: Sequence[str], env: Mapping[str, str], folder: Path) ->
             "ExitTimeOut": STOP_SECONDS,
         }
     )
+    return job.replace(b"<plist", f"<!-- {_MARK} -->\n<plist".encode())
 
 
 def systemd_unit(command: Sequence[str], env: Mapping[str, str], folder: Path) -> bytes:
@@ -88,6 +98,7 @@ def systemd_unit(command: Sequence[str], env: Mapping[str, str], folder: Path) -
     if not str(folder).isprintable():
         raise ValueError("systemd cannot name this folder")
     lines = [
+        f"# {_MARK}",
         "[Unit]",
         "Description=clover-serve",
         "[Service]",

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import psutil
@@ -83,7 +84,7 @@ def stop_server(record: ServerRecord) -> None:
     with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
         process = psutil.Process(record.pid)  # from here on, psutil notices if the id is used again
         # A server in a container may share this folder, and its id means another process here.
-        if os.path.realpath(record.path) in (file.path for file in process.open_files()):
+        if any(_same_file(file.path, record.path) for file in process.open_files()):
             process.terminate()
             if not _ends(record, STOP_SECONDS):
                 process.kill()
@@ -91,6 +92,14 @@ def stop_server(record: ServerRecord) -> None:
         raise CloverError(
             f"The server at {record.url} cannot be stopped from here: it may be another user's, or in a container."
         )
+
+
+def _same_file(first: str, second: Path) -> bool:
+    """Paths cannot be compared as text, since a Mac's disk ignores their case."""
+    try:
+        return second.samefile(first)
+    except OSError:
+        return False
 
 
 def _ends(record: ServerRecord, seconds: float) -> bool:
