@@ -116,6 +116,7 @@ def replay(
         while kept < len(drafts) and drafts[kept : kept + 1] == truth[start + kept : start + kept + 1]:
             kept += 1
         seconds = verify[rows - 1, live - 1] + DRAFT * (player.passes - passes)
+        drafter.on_verify(seq, TargetRows(chain.tokens, mx.zeros((rows, 0)), None), int32(kept + 1))
         reply.extend(truth[start : start + kept + 1], [])
         reply.cycles, reply.last_cycle = reply.cycles + 1, CycleResult(rows, live, seconds)
         total += seconds

@@ -144,3 +144,13 @@ def test_auto_is_within_three_percent_of_the_best_fixed_width():
     modes = load_modes(MODEL, drafter=DRAFTER, dtype="auto")
     recordings = width_policy.record_all(modes, MODEL, "dflash", count=3, temperature=0.6)
     assert width_policy.margin(width_policy.rates(modes, recordings, dead_share=0.5)) > -0.03
+
+
+def test_the_replay_teaches_the_policy(monkeypatch):
+    graded = []
+    monkeypatch.setattr(
+        width_policy.WidthPolicy, "learn", lambda _, confidence, depth, right: graded.append(right)
+    )
+    modes = load_modes(MODEL, drafter=DRAFTER, dtype="auto")
+    width_policy.rates(modes, width_policy.record_all(modes, MODEL, "dflash", 1, 0.6), dead_share=0.5)
+    assert any(graded)
