@@ -21,6 +21,13 @@ def test_the_rate_does_not_depend_on_how_tokens_are_grouped_into_events(groups):
     assert rates.decode_rate(TimedReply(pieces, tokens=sum(groups))) == (pytest.approx(40), False)
 
 
+def test_tokens_without_text_count_when_they_came():
+    reply = TimedReply(tokens=100)
+    for step in range(100):
+        reply.add({"choices": [{"delta": {"content": "x" * (step < 30)}, "token_ids": [7]}]}, step / 50)
+    assert rates.decode_rate(reply) == (pytest.approx(50), False)
+
+
 @pytest.mark.parametrize("pieces", [[], [(2.0, "all at once")]])
 def test_a_reply_without_two_events_is_timed_whole_and_says_so(pieces):
     assert rates.decode_rate(TimedReply(pieces, seconds=2.0, tokens=64)) == (32, True)

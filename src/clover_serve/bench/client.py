@@ -44,6 +44,9 @@ class TimedReply:
     timings: Json = field(default_factory=dict)  # the server's own, if it sends any
     calls: dict[int, dict[str, str]] = field(default_factory=dict)  # by index: `name` and `arguments`
     token_ids: list[int] = field(default_factory=list)  # if asked for, as are the logprobs
+    arrivals: list[tuple[float, int]] = field(
+        default_factory=list
+    )  # each time that ids came, and their number
     logprobs: list[Json] = field(default_factory=list)
 
     @property
@@ -64,7 +67,9 @@ class TimedReply:
                 call = self.calls.setdefault(piece.get("index", 0), {"name": "", "arguments": ""})
                 for key in call:
                     call[key] += (piece.get("function") or {}).get(key) or ""
-            self.token_ids += choice.get("token_ids") or ()
+            if ids := choice.get("token_ids"):
+                self.token_ids += ids
+                self.arrivals.append((now, len(self.token_ids)))
             self.logprobs += (choice.get("logprobs") or {}).get("content") or ()
             self.finish = choice.get("finish_reason") or self.finish
         if usage := chunk.get("usage"):

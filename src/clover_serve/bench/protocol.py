@@ -254,7 +254,7 @@ class _Run:
                 row.note(f"The prompt came to {reply.prompt_tokens:,} tokens.")
 
     def _write(self, mode: str | None, sampling: Json, characters: int = 0) -> TimedReply:
-        settings = sampling | ({"ignore_eos": True} if mode else {})
+        settings = sampling | ({"ignore_eos": True, "return_token_ids": True} if mode else {})
         return self._chat(mode, prompts.conversation(self.plan.task, characters), settings, self.plan.reply)
 
     def _read(self, mode: str | None, size: int, max_tokens: int) -> tuple[list[Json], TimedReply]:

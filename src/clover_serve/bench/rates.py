@@ -1,6 +1,7 @@
 """Computes a reply's speed from the arrival times of its events."""
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from clover_serve.bench.client import TimedReply
@@ -50,8 +51,13 @@ def loops(text: str) -> bool:
     return len(set(runs)) < LOOP_RATIO * len(runs)
 
 
-def _tokens_so_far(reply: TimedReply) -> list[tuple[float, float]]:
-    """Each event's time and the tokens up to its end. If events hold several, characters apportion them."""
+def _tokens_so_far(reply: TimedReply) -> Sequence[tuple[float, float]]:
+    """Each event's time and the tokens up to its end. Without their ids, characters apportion them.
+
+    That would not do under `ignore_eos`, where a reply may go on in special tokens, which have no text.
+    """
+    if reply.arrivals:
+        return reply.arrivals
     one_each = len(reply.pieces) == reply.tokens
     sizes = list(itertools.accumulate(1 if one_each else len(text) for _, text in reply.pieces))
     return [
