@@ -238,3 +238,14 @@ def test_a_drafter_gives_the_targets_own_reply():
         )
     assert reply.choices[0].token_ids == case["greedy_ids"]
     assert reply.timings["draft_n_accepted"] > 0
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_verb_whose_reader_has_gone_ends_quietly(tmp_path, unbuffered):
+    reading, writing = os.pipe()
+    os.close(reading)
+    env = os.environ | {"CLOVER_HOME": str(tmp_path), "PYTHONUNBUFFERED": unbuffered}
+    with os.fdopen(writing, "wb") as pipe:
+        command = [sys.executable, "-m", "clover_serve", "list"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=env)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")

@@ -5,12 +5,14 @@ arguments and returns the exit status, or None for success. A verb imports heavy
 that `--help` answers at once.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 
 from clover_serve.util.errors import CloverError
 
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
+READER_GONE = 141  # and for one whose output is no longer read, as after `| head`
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,12 +21,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         args = parse(sys.argv[1:] if argv is None else argv)
         _show_log()
-        return args.run(args) or 0
+        status = args.run(args) or 0
+        print(end="", flush=True)
+        return status
     except CloverError as error:
         print("clover-serve: error:", " ".join(str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        return READER_GONE
 
 
 def _show_log() -> None:
