@@ -33,7 +33,12 @@ class Case:
     settings: dict[str, str]  # the user's own files, which must not change
     env: dict[str, str] = field(default_factory=dict)
     profile: dict[str, str] = field(default_factory=dict)  # files in the profile that the launcher makes
-    rewritten: int = 7  # how many tokens at the end of a prompt the next one may not share
+    sends_status: bool = False  # whether every request ends with a message that the next one removes
+
+    def shared(self, prompt):
+        """How many of a prompt's tokens the next one must find in the cache."""
+        starts = [index for index, token in enumerate(prompt) if token == prompt[0]]  # of the messages
+        return starts[-2] if self.sends_status else len(prompt) - 7
 
 
 CODEX_SETTINGS = """\
@@ -93,7 +98,7 @@ CASES = {
         {
             "openclaw.json": '{"update": {"checkOnStart": false}, "models": {"catalogRefresh": {"enabled": false}}}'
         },
-        rewritten=150,  # it ends every request with a status message, which the next one removes
+        sends_status=True,
     ),
 }
 
@@ -172,7 +177,7 @@ def test_the_agent_edits_a_file_and_its_next_turns_hit_the_cache(request, tmp_pa
     assert len(turns) == 3
     assert FIRST in turns[2].prompt and SECOND in turns[2].prompt
     for before, after in pairwise(turns):
-        assert after.timings.cache_n >= len(before.request.prompt) - case.rewritten
+        assert after.timings.cache_n >= case.shared(before.request.prompt)
     assert {name: (home / name).read_text() for name in case.settings} == case.settings
     if agent in ("pi", "opencode", "openclaw"):  # these send the output limit that goes with the context
         assert turns[0].request.sampling.max_tokens == CONTEXT // 4
