@@ -19,7 +19,7 @@ from clover_serve.cli.parsing import build_parser
 from clover_serve.core import EngineOptions
 from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI
-from tests.support.serving import free_port, launch, serve, wait_for
+from tests.support.serving import COMMAND, free_port, launch, serve, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says this of /v1/completions
 
@@ -246,6 +246,5 @@ def test_a_verb_whose_reader_has_gone_ends_quietly(tmp_path, unbuffered):
     os.close(reading)
     env = os.environ | {"CLOVER_HOME": str(tmp_path), "PYTHONUNBUFFERED": unbuffered}
     with os.fdopen(writing, "wb") as pipe:
-        command = [sys.executable, "-m", "clover_serve", "list"]
-        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=env)
+        done = subprocess.run([*COMMAND, "list"], stdout=pipe, stderr=subprocess.PIPE, env=env)
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")

@@ -44,10 +44,8 @@ class TimedReply:
     timings: Json = field(default_factory=dict)  # the server's own, if it sends any
     calls: dict[int, dict[str, str]] = field(default_factory=dict)  # by index: `name` and `arguments`
     token_ids: list[int] = field(default_factory=list)  # if asked for, as are the logprobs
-    arrivals: list[tuple[float, int]] = field(
-        default_factory=list
-    )  # each time that ids came, and their number
     logprobs: list[Json] = field(default_factory=list)
+    arrivals: list[tuple[float, int]] = field(default_factory=list)  # when ids came, and how many by then
 
     @property
     def text(self) -> str:

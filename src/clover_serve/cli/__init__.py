@@ -5,11 +5,11 @@ arguments and returns the exit status, or None for success. A verb imports heavy
 that `--help` answers at once.
 """
 
-import os
 import sys
 from collections.abc import Sequence
 
 from clover_serve.util.errors import CloverError
+from clover_serve.util.streams import discard_output
 
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
 READER_GONE = 141  # and for one whose output is no longer read, as after `| head`
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(sys.argv[1:] if argv is None else argv)
         _show_log()
         status = args.run(args) or 0
-        print(end="", flush=True)
+        print(end="", flush=True)  # so that a broken pipe shows here, and not at exit
         return status
     except CloverError as error:
         print("clover-serve: error:", " ".join(str(error).split()), file=sys.stderr)
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        discard_output(sys.stdout)
         return READER_GONE
 
 

@@ -1,7 +1,6 @@
 """`clover-serve logs`: what the servers in the background have logged."""
 
 import argparse
-import os
 import sys
 import time
 from contextlib import suppress
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from clover_serve.cli.options import Subparsers, positive_int
 from clover_serve.util.errors import CloverError
+from clover_serve.util.streams import discard_output
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
                 _show(_read(older)[len(shown) :] + text)
             shown = text
         return
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has all that it wants
+    discard_output(sys.stdout)  # the reader has all that it wants
 
 
 def _read(path: Path) -> bytes:

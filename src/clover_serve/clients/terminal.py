@@ -12,6 +12,7 @@ from clover_serve.bench.client import Json
 from clover_serve.clients.connection import Connection
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
+from clover_serve.util.streams import discard_output
 
 HELP = '''\
 /new           forget the conversation
@@ -155,5 +156,5 @@ def _show(text: str, stream: TextIO, dim: bool = False) -> None:
     try:
         print(f"\x1b[2m{text}\x1b[0m" if dim else text, end="", file=stream, flush=True)
     except BrokenPipeError:  # the reader has all that it wants, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        discard_output(stream)
         raise SystemExit(0) from None
