@@ -156,6 +156,9 @@ class SamplingParams:
     presence_penalty: float | None = option("Taken from the logit of a token that the reply holds.", -2, 2)
     frequency_penalty: float | None = option("The same, for each time that the reply holds it.", -2, 2)
     repetition_penalty: float | None = option("Divides the logit of a token that the reply holds.", 1e-3, 2)
+    repeat_last_n: int | None = option(
+        "The penalties count only this many of the last tokens, the prompt's included. 0: none. -1: all.", -1
+    )
     ignore_eos: bool = option("Go on past end tokens, to the limit.", default=False)
 
     decode: Mode | None = option("The decoding mode. /health lists those available.")
@@ -230,10 +233,21 @@ class BlockProgress:
 
 
 @dataclass(frozen=True)
+class PrefillProgress:
+    """How far the prompt has been read, under llama-server's names. `processed` includes the cached tokens."""
+
+    total: int
+    cache: int
+    processed: int
+    time_ms: float
+
+
+@dataclass(frozen=True)
 class Failed:
     """The request ended with an error. No event follows."""
 
     message: str
+    bad_request: bool = False  # the fault is the request's own, so sending it again would not help
 
 
-Event = Tokens | BlockProgress | Failed
+Event = Tokens | BlockProgress | PrefillProgress | Failed

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from clover_serve.chat.limits import load_json
 from clover_serve.chat.tokenizer import END_THINK, THINK
+
+if TYPE_CHECKING:
+    from clover_serve.chat.formats import TextFormat
 
 Role = Literal["system", "user", "assistant", "tool"]
 JsonObject = dict[str, Any]
@@ -21,6 +24,8 @@ class Tool:
     parameters: JsonObject | None = None  # a JSON Schema
     strict: bool = False  # its calls must fit the schema, even when the model chooses whether to call
     namespace: str | None = None  # if set, `name` is the qualified one
+    custom: bool = False  # it takes free text, which the model writes as its one parameter, `input`
+    input_format: "TextFormat | None" = None  # what that text must match
 
     @property
     def bare_name(self) -> str:

@@ -13,7 +13,16 @@ from operator import attrgetter
 from clover_serve.chat.deltas import Delta
 from clover_serve.chat.parser import Ending, NoReply, OutputParser
 from clover_serve.chat.tokenizer import END_THINK, THINK, Detokenizer, Tokenizer
-from clover_serve.core import BlockProgress, Event, Failed, Logprobs, Request, Timings, Tokens
+from clover_serve.core import (
+    BlockProgress,
+    Event,
+    Failed,
+    Logprobs,
+    PrefillProgress,
+    Request,
+    Timings,
+    Tokens,
+)
 from clover_serve.frontend.model import AcceptedRequest, LoadedModel
 from clover_serve.frontend.record import RequestRecord
 from clover_serve.util.errors import CloverError
@@ -140,7 +149,9 @@ class Generation:
         self._first_token_seconds: float | None = None
         self._loop = asyncio.get_running_loop()
         # None only wakes the reader.
-        self._events: asyncio.Queue[tuple[ChoiceState, Event] | None] = asyncio.Queue()
+        self._events: asyncio.Queue[tuple[ChoiceState, Tokens | BlockProgress | Failed] | None] = (
+            asyncio.Queue()
+        )
         self._jobs: list[AcceptedRequest] = []
         try:
             for choice, (request, _) in zip(self.choices, work, strict=True):
@@ -244,7 +255,7 @@ class Generation:
     def _receive(self, choice: ChoiceState, event: Event) -> None:
         if self._first_token_seconds is None and isinstance(event, Tokens):
             self._first_token_seconds = time.monotonic() - self.submitted
-        if self._failure:
+        if self._failure or isinstance(event, PrefillProgress):
             return
         if self._events.qsize() < MAX_BACKLOG:
             self._events.put_nowait((choice, event))
