@@ -4,17 +4,17 @@ Each has the name of the request's field that set it, `param`, for messages.
 """
 
 from dataclasses import dataclass
-
-from clover_serve.chat.conversation import JsonObject
+from typing import Any
 
 
 @dataclass(frozen=True)
 class JsonFormat:
-    """JSON that fits a schema. A keyword that cannot be enforced is loosened, or refused if `strict`."""
+    """JSON that fits a schema. If `strict`, a keyword that no grammar can enforce is refused at once."""
 
-    schema: JsonObject
+    schema: dict[str, Any]
     strict: bool = False
     param: str = "response_format"
+    best_effort: bool = False  # an answer that breaks such a keyword is still given, and is not an error
 
 
 @dataclass(frozen=True)
