@@ -4,6 +4,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -44,6 +45,7 @@ class EngineOptions:
     controls: ControlsName | None = None  # for requests that name none. None: as suits each request
     keep_mtp: bool = False  # load the model's own MTP head even beside a DFlash drafter
     chat_template: Path | None = None  # a file, in place of the model's own template
+    advice: "SamplingAdvice | None" = None  # from the catalogue
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,14 @@ class ThinkingBudget(NamedTuple):
     end_id: int
 
 
+class Fences(NamedTuple):
+    """What the engine needs to find fenced code in a reply."""
+
+    marks: tuple[int, ...]  # the tokens that hold two backticks or two tildes in a row
+    spelling: Callable[[int], bytes]
+    prefill: bytes = b""  # the text that the reply continues
+
+
 class ReplyTags(NamedTuple):
     """The tokens that divide a reply into reasoning, answer and tool calls. None: the model has no such token."""
 
@@ -94,6 +104,8 @@ class ReplyTags(NamedTuple):
     think_end: int | None
     call_start: int | None
     call_end: int | None
+    fences: Fences | None = None
+    code: bool = False  # the whole reply is code, as in infill
 
 
 @dataclass(frozen=True)
@@ -153,6 +165,9 @@ class SamplingParams:
     top_k: int | None = option("Draw from this many of the likeliest tokens. 0 or -1: no limit.", -1)
     top_p: float | None = option("Draw from the likeliest tokens that hold this much probability.", 0, 1)
     min_p: float | None = option("Leave out tokens below this share of the best one's probability.", 0, 1)
+    top_n_sigma: float | None = option(
+        "Leave out tokens over this many standard deviations below the best logit. 0 or less: no limit."
+    )
     presence_penalty: float | None = option("Taken from the logit of a token that the reply holds.", -2, 2)
     frequency_penalty: float | None = option("The same, for each time that the reply holds it.", -2, 2)
     repetition_penalty: float | None = option("Divides the logit of a token that the reply holds.", 1e-3, 2)
@@ -169,6 +184,13 @@ class SamplingParams:
 
     def with_defaults(self, defaults: "SamplingParams") -> "SamplingParams":
         return replace(defaults, **{name: value for name, value in vars(self).items() if value is not None})
+
+
+class SamplingAdvice(NamedTuple):
+    """The sampling that a model's authors advise, with thinking and without."""
+
+    thinking: SamplingParams
+    not_thinking: SamplingParams
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from clover_serve.core import ReplyTags
+from clover_serve.core import Fences, ReplyTags
 from clover_serve.frontend.defaults import RequestDefaults
-from tests.support.scripted_engine import BASH, BASH_SCHEMA, CALL, HELLO, sent_events
+from tests.support.scripted_engine import BASH, BASH_SCHEMA, CALL, HELLO, TOKENIZER, sent_events
 
-THINKING, ANSWERING = ReplyTags(True, 511, 506, 507), ReplyTags(False, 511, 506, 507)
+FENCES = Fences(TOKENIZER.fence_marks, TOKENIZER.spelling)
+THINKING, ANSWERING = (ReplyTags(on, 511, 506, 507, FENCES) for on in (True, False))
 MESSAGE = {"messages": HELLO, "max_tokens": 4096, "tools": [{"name": "bash", "input_schema": BASH_SCHEMA}]}
 
 

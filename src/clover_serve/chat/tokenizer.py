@@ -56,6 +56,10 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {id_: token.content.encode() for id_, token in added.items()}
         markup = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
         self._silent = {id_ for id_, token in added.items() if token.special and token.content not in markup}
+        # The tokens that may be part of a code fence.
+        self.fence_marks = tuple(
+            sorted(id_ for text, id_ in full.get_vocab().items() if "``" in text or "~~" in text)
+        )
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":

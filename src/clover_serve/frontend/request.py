@@ -14,8 +14,8 @@ from clover_serve.chat.infill import Infill, InfillParser, infill_prompt
 from clover_serve.chat.limits import MAX_REPLIES, MAX_SCORES, check_characters
 from clover_serve.chat.parser import ChatParser, NoReply, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
-from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
-from clover_serve.core import ControlsName, ReplyTags, Request, SamplingParams, ThinkingBudget
+from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Tokenizer
+from clover_serve.core import ControlsName, Fences, ReplyTags, Request, SamplingParams, ThinkingBudget
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.truncation import truncated
 from clover_serve.util.errors import RequestError
@@ -82,17 +82,28 @@ def _choices(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Reques
             raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
         request = replace(request, matcher=loaded.engine.compile(request.grammar))
     if controls_of(asked, loaded) == "agent":
-        ids = map(loaded.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL))
+        think_end, call_start, call_end = map(
+            loaded.tokenizer.control_id, (END_THINK, TOOL_CALL, END_TOOL_CALL)
+        )
         thinking = not request.thinking_off and loaded.tokenizer.last_thinking_tag(request.prompt) == THINK
-        request = replace(request, tags=ReplyTags(thinking, *ids))
+        fences = _fences(asked.prompt, thinking, loaded.tokenizer)
+        code = isinstance(asked.prompt, Infill)
+        request = replace(request, tags=ReplyTags(thinking, think_end, call_start, call_end, fences, code))
     sampling = request.sampling
     seeds = [None if sampling.seed is None else sampling.seed + choice for choice in range(asked.n)]
     return [(replace(request, sampling=replace(sampling, seed=seed)), parser()) for seed in seeds]
 
 
+def _fences(prompt: Conversation | RawPrompt, thinking: bool, tokenizer: Tokenizer) -> Fences:
+    prefill = ""
+    if isinstance(prompt, Conversation):
+        prefill = prompt.prefill_reasoning if thinking else prompt.prefill
+    return Fences(tokenizer.fence_marks, tokenizer.spelling, prefill.encode(errors="replace"))
+
+
 def controls_of(asked: GenerationRequest, loaded: LoadedModel) -> ControlsName:
     """Raw completions and the threshold rule are how people reproduce the authors' results."""
-    reproduces = not isinstance(asked.prompt, Conversation) or asked.sampling.accept == "threshold"
+    reproduces = not isinstance(asked.prompt, Conversation | Infill) or asked.sampling.accept == "threshold"
     return asked.controls or loaded.controls or ("checkpoint" if reproduces else "agent")
 
 
