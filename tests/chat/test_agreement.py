@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from clover_serve.chat.conversation import Tool
-from clover_serve.chat.leniency import Leniency
-from clover_serve.chat.probes import json_grammar
-from clover_serve.chat.schemas import SchemaError, UnsatisfiableError
-from clover_serve.chat.simplify import simplified
+from clover_serve.chat.grammar.leniency import Leniency
+from clover_serve.chat.grammar.probes import json_grammar
+from clover_serve.chat.grammar.schemas import SchemaError, UnsatisfiableError
+from clover_serve.chat.grammar.simplify import simplified
 from clover_serve.util.errors import RequestError
 from tests.chat.test_grammar import built, read
 from tests.support.matching import wander

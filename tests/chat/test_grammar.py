@@ -240,7 +240,7 @@ def test_references_that_would_overflow_the_stack_are_refused_if_strict_and_else
 
 
 def test_schemas_that_take_too_long_are_refused_even_if_not_strict(monkeypatch):
-    monkeypatch.setattr("clover_serve.chat.leniency.MAX_GRAMMAR_SECONDS", -1)
+    monkeypatch.setattr("clover_serve.chat.grammar.leniency.MAX_GRAMMAR_SECONDS", -1)
     with pytest.raises(RequestError, match="Send fewer or smaller schemas"):
         forced(POINT, strict=False)
 

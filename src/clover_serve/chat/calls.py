@@ -21,15 +21,12 @@ from typing import NamedTuple
 from clover_serve.chat.choice import tools_by_name
 from clover_serve.chat.conversation import JsonObject, Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Delta
+from clover_serve.chat.grammar.layout import END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER, VALUE_ENDS
 from clover_serve.chat.limits import load_json
 from clover_serve.chat.scanner import Scanner, Waiting
 from clover_serve.chat.tokenizer import END_TOOL_CALL, TOOL_CALL
 from clover_serve.chat.values import Parameter, dumped, fits, to_json
 
-FUNCTION, END_FUNCTION = "<function=", "</function>"
-PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
-# Under a grammar, a value ends at the first of these and nowhere else.
-VALUE_ENDS = (f"{END_PARAMETER}\n{PARAMETER}", f"{END_PARAMETER}\n{END_FUNCTION}")
 _CALL_TAGS = (
     "function",
     "tool",

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.probes import derives, json_grammar
-from clover_serve.chat.schemas import TYPE_NAMES, branches, listed
-from clover_serve.chat.simplify import standalone
+from clover_serve.chat.grammar.probes import derives, json_grammar
+from clover_serve.chat.grammar.schemas import TYPE_NAMES, branches, listed
+from clover_serve.chat.grammar.simplify import standalone
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,17 @@ import re
 from collections import defaultdict
 from functools import cache
 
-from clover_serve.chat.calls import END_FUNCTION, END_PARAMETER, PARAMETER
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.leniency import Leniency
+from clover_serve.chat.grammar.layout import END_FUNCTION, END_PARAMETER, PARAMETER
+from clover_serve.chat.grammar.leniency import Leniency
+from clover_serve.chat.grammar.logic import KINDS, SchemaLogic, any_of, kinds_of
+from clover_serve.chat.grammar.probes import compile_error, derives, json_grammar, walk_error
+from clover_serve.chat.grammar.rules import UNTAGGED, LarkRules, literal
+from clover_serve.chat.grammar.schemas import Schema, UnsatisfiableError
+from clover_serve.chat.grammar.simplify import standalone
+from clover_serve.chat.grammar.text_formats import regex_terminal
 from clover_serve.chat.limits import MAX_PARAMETERS
-from clover_serve.chat.logic import KINDS, SchemaLogic, any_of, kinds_of
-from clover_serve.chat.probes import compile_error, derives, json_grammar, walk_error
-from clover_serve.chat.rules import UNTAGGED, LarkRules, literal
 from clover_serve.chat.scanner import MAX_NAME
-from clover_serve.chat.schemas import Schema, UnsatisfiableError
-from clover_serve.chat.simplify import standalone
-from clover_serve.chat.text_formats import regex_terminal
 
 ANY_PARAMETERS = f"({literal(END_FUNCTION)} | {literal(PARAMETER)} (KEY quoted to_next)* KEY quoted to_end)"
 

@@ -8,13 +8,19 @@ from typing import NamedTuple
 
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.formats import JsonFormat, OutputFormat
-from clover_serve.chat.leniency import Leniency, grammar_deadline
-from clover_serve.chat.parameters import ANY_PARAMETERS, ParameterRules, is_tag_name
-from clover_serve.chat.parser import ANSWER_GAP
-from clover_serve.chat.rules import LarkRules, literal
-from clover_serve.chat.schemas import TYPE_NAMES, SchemaError, TooComplexError, UnsatisfiableError, listed
-from clover_serve.chat.simplify import simplified
-from clover_serve.chat.text_formats import text_grammar
+from clover_serve.chat.grammar.layout import ANSWER_GAP
+from clover_serve.chat.grammar.leniency import Leniency, grammar_deadline
+from clover_serve.chat.grammar.parameters import ANY_PARAMETERS, ParameterRules, is_tag_name
+from clover_serve.chat.grammar.rules import LarkRules, literal
+from clover_serve.chat.grammar.schemas import (
+    TYPE_NAMES,
+    SchemaError,
+    TooComplexError,
+    UnsatisfiableError,
+    listed,
+)
+from clover_serve.chat.grammar.simplify import simplified
+from clover_serve.chat.grammar.text_formats import text_grammar
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, TOOL_CALL, Tokenizer
 from clover_serve.util.errors import RequestError
 

@@ -7,11 +7,11 @@ from graphlib import CycleError, TopologicalSorter
 from llguidance import regex_to_lark
 
 from clover_serve.chat.formats import ChoiceFormat, RegexFormat, TextFormat
-from clover_serve.chat.leniency import Leniency
+from clover_serve.chat.grammar.leniency import Leniency
+from clover_serve.chat.grammar.probes import walk_error
+from clover_serve.chat.grammar.schemas import SchemaError
+from clover_serve.chat.grammar.simplify import simplified
 from clover_serve.chat.limits import MAX_GRAMMAR_BYTES, MAX_RULES
-from clover_serve.chat.probes import walk_error
-from clover_serve.chat.schemas import SchemaError
-from clover_serve.chat.simplify import simplified
 
 _GBNF_TOKEN = re.compile(
     r"""(?P<skip>\s+|\#[^\r\n]*) | (?P<rule>[\w-]+)\s*::= | (?P<name>[\w-]+) | "(?P<literal>(?:\\.|[^"\\])*+)"

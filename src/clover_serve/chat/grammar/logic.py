@@ -9,8 +9,8 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.probes import compile_error, json_grammar
-from clover_serve.chat.schemas import TYPE_NAMES, Schema
+from clover_serve.chat.grammar.probes import compile_error, json_grammar
+from clover_serve.chat.grammar.schemas import TYPE_NAMES, Schema
 
 KINDS = ("null", "boolean", "number", "string", "array", "object")  # an integer is a number
 KEYWORDS_OF = {

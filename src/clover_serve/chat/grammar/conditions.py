@@ -5,9 +5,9 @@ from itertools import combinations
 from typing import Any
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.leniency import INEXACT, Leniency
-from clover_serve.chat.logic import SchemaLogic, UndecidedError, any_of, kinds_of
-from clover_serve.chat.schemas import Schema
+from clover_serve.chat.grammar.leniency import INEXACT, Leniency
+from clover_serve.chat.grammar.logic import SchemaLogic, UndecidedError, any_of, kinds_of
+from clover_serve.chat.grammar.schemas import Schema
 
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 CONDITIONS = ("oneOf", "not", "if", *DEPENDENCIES)

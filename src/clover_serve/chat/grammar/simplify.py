@@ -9,13 +9,18 @@ from collections import deque
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from clover_serve.chat.conditions import CONDITIONS, DEPENDENCIES, NO_GRAMMAR, ConditionRewriter, demand
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.leniency import INEXACT, Leniency
-from clover_serve.chat.limits import MAX_ITEMS, MAX_PROPERTIES, MAX_SCHEMA_DEPTH
-from clover_serve.chat.logic import KEYWORDS_OF, KIND_OF, KINDS
-from clover_serve.chat.probes import compile_error, json_grammar, walk_error
-from clover_serve.chat.schemas import (
+from clover_serve.chat.grammar.conditions import (
+    CONDITIONS,
+    DEPENDENCIES,
+    NO_GRAMMAR,
+    ConditionRewriter,
+    demand,
+)
+from clover_serve.chat.grammar.leniency import INEXACT, Leniency
+from clover_serve.chat.grammar.logic import KEYWORDS_OF, KIND_OF, KINDS
+from clover_serve.chat.grammar.probes import compile_error, json_grammar, walk_error
+from clover_serve.chat.grammar.schemas import (
     COMBINATORS,
     References,
     Schema,
@@ -24,6 +29,7 @@ from clover_serve.chat.schemas import (
     listed,
     objects,
 )
+from clover_serve.chat.limits import MAX_ITEMS, MAX_PROPERTIES, MAX_SCHEMA_DEPTH
 
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _GENERAL = ("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "anyOf", "allOf", *CONDITIONS)

@@ -2,10 +2,10 @@
 
 import json
 
-from clover_serve.chat.calls import END_PARAMETER, VALUE_ENDS
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.grammar.layout import END_PARAMETER, VALUE_ENDS
+from clover_serve.chat.grammar.schemas import TooComplexError
 from clover_serve.chat.limits import MAX_GRAMMAR_BYTES
-from clover_serve.chat.schemas import TooComplexError
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Tokenizer
 from clover_serve.util.errors import RequestError
 

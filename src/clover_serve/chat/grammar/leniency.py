@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.chat.grammar.schemas import SchemaError, TooComplexError
 from clover_serve.chat.limits import MAX_GRAMMAR_SECONDS
-from clover_serve.chat.schemas import SchemaError, TooComplexError
 
 INEXACT = "x-inexact"
 """Marks a part that allows more than the client's did, and so must not be negated. llguidance ignores it."""
