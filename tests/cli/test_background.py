@@ -110,6 +110,36 @@ def test_a_log_that_two_servers_share_is_bounded_and_loses_no_recent_line(monkey
     assert [int(line.split()[-1]) for line in capsys.readouterr().out.splitlines()] == list(range(270, 300))
 
 
+def open_to_others(home):
+    return [path.name for path in home.rglob("*") if path.stat().st_mode & 0o077]
+
+
+def test_no_other_user_can_read_the_log_or_the_records(home, monkeypatch):
+    monkeypatch.setattr(logfile, "MAX_BYTES", 10)
+    umask = os.umask(0)
+    try:
+        with closing(logfile.LogFile()) as log, process.start_lock():
+            for _ in range(3):
+                log.handle(logging.makeLogRecord({"msg": "a line"}))
+    finally:
+        os.umask(umask)
+    assert all(path.exists() for path in logfile.log_files())
+    assert open_to_others(home) == []
+
+
+@pytest.mark.parametrize("verb", ["status", "stop"])
+def test_the_files_that_a_release_left_open_to_others_are_closed(home, verb):
+    records_folder().mkdir(0o755)
+    for path in logfile.log_files():
+        path.write_text("a line\n")
+        path.chmod(0o644)
+    main([verb])
+    assert (open_to_others(home), [path.read_text() for path in logfile.log_files()]) == (
+        [],
+        ["a line\n"] * 2,
+    )
+
+
 def test_the_login_jobs_keep_their_words_whole(home, monkeypatch):
     command = process.daemon_command(["demo", "--alias", 'a "b" $c 5% <d>'])
     monkeypatch.setenv("CLOVER_API_KEY", "se$ame%")

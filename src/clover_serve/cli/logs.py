@@ -22,9 +22,10 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from clover_serve.cli.daemon.logfile import log_files
+    from clover_serve.cli.daemon.logfile import log_files, make_private
 
     older, current = log_files()
+    make_private(older, current)
     if not (current.exists() or args.follow):
         raise CloverError(f"There is no log at {current} yet; `clover-serve start` begins one.")
     shown = _read(current)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 from urllib.parse import urlsplit
 
+from clover_serve.cli.daemon.logfile import log_files, make_private, open_private
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
 
@@ -68,14 +69,15 @@ def records_folder() -> Path:
 
 def running_servers(port: int | None = None) -> list[ServerRecord]:
     """All of them, or those on one port."""
+    make_private(records_folder(), *log_files())  # earlier versions let other users read them
     records = filter(None, map(_read, sorted(records_folder().glob("*.json"))))
     return [record for record in records if port in (None, record.port)]
 
 
 def lock(path: Path, mode: int) -> BinaryIO:
     """A private file, open and locked until it is closed. Raises OSError."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    file = open(path, "ab", opener=open_private)  # noqa: SIM115
     try:
         fcntl.flock(file, mode)
     except BaseException:
