@@ -44,9 +44,9 @@ use_node() {
 # use_agent NAME: put the version of that agent that docs/agents.md names on PATH.
 use_agent() {
     case $1 in
-    pi) package=@earendil-works/pi-coding-agent@1.10.0 ;;
+    pi) package=@earendil-works/pi-coding-agent@1.11.0 ;;
     opencode) package=opencode-ai@1.19.5 ;;
-    codex) package=@openai/codex@0.177.3 ;;
+    codex) package=@openai/codex@0.177.4 ;;
     hermes) package=hermes-agent==0.19.0 ;;
     openclaw) package=openclaw@2026.9.6 ;;
     *) fail "'$1' is not one of pi, opencode, codex, hermes and openclaw." ;;
