@@ -1,18 +1,43 @@
-"""What is kept of a finished generation, for the log and the metrics. It holds no text."""
+"""What is kept of a generation, for the log, the metrics and the activity page. It holds no text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clover_serve.core import Timings
+from clover_serve.chat.tokenizer import TURN, Tokenizer
+from clover_serve.core import PrefillProgress, Timings
+
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class CacheMiss:
+    """The first turn of a chat prompt that did not come whole from the cache."""
+
+    turn: int  # from 1. The template decides what a turn is: Qwen's puts tool results in a user's turn
+    turns: int  # the last of which is the reply's own
+    role: str | None
+
+    @classmethod
+    def find(cls, prompt: Sequence[int], cached: int, tokenizer: Tokenizer) -> "CacheMiss | None":
+        """None if the prompt has no turn there."""
+        opening = tokenizer.control_id(TURN)
+        starts = [at for at, token in enumerate(prompt) if token == opening]
+        if not (turn := sum(at <= cached for at in starts)):
+            return None
+        heading = tokenizer.decode(prompt[starts[turn - 1] + 1 :][:10]).partition("\n")[0]
+        return cls(turn, len(starts), heading if heading in _ROLES else None)
 
 
 @dataclass(frozen=True)
 class RequestRecord:
-    """The counts and times of one request."""
+    """The counts and times of one request, so far or at its end."""
 
     route: str
-    outcome: str  # the reply's ending, or "cancelled" or "failed"
+    outcome: str  # the reply's ending, "cancelled" or "failed"; or "running" until it ends
     prompt_tokens: int
     reply_tokens: int
     timings: Timings
     first_token_seconds: float | None  # from submission, so the wait in the queue counts
     seconds: float
+    prefill: PrefillProgress | None = None  # the engine's latest report on the prompt
+    miss: CacheMiss | None = None  # found when the request ends
