@@ -73,8 +73,8 @@ def attached(args: argparse.Namespace, per_request: Collection[str] = ()) -> Ite
 
 
 def _record_of(url: str) -> "ServerRecord | None":
-    from clover_serve.bench.client import LOOPBACK
     from clover_serve.cli.daemon.records import running_servers
+    from clover_serve.util.http import LOOPBACK
 
     address = urlsplit(url)
     local = address.hostname in LOOPBACK and address.port

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import httpx2
 
-from clover_serve.bench.client import Client, Json
 from clover_serve.clients.agents.base import ServerDetails
 from clover_serve.util.errors import CloverError
+from clover_serve.util.http import ApiClient, Json
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ServedModel:
     switch_models: bool
 
 
-class Connection(Client):
+class Connection(ApiClient):
     """A client that knows clover-serve's /health."""
 
     served: ServedModel  # set by `wait_until_ready`

@@ -8,10 +8,10 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from clover_serve.bench.client import Json
 from clover_serve.clients.connection import Connection
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
+from clover_serve.util.http import Json
 from clover_serve.util.streams import discard_output
 
 HELP = '''\

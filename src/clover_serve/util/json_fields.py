@@ -11,7 +11,7 @@ from typing import Any
 from .errors import CloverError
 
 LARGEST_FILE = 2**25  # the index of a checkpoint that stores each expert apart takes half of this
-DEEPEST = 64
+MAX_NESTING = 100
 
 
 def read_small(path: Path) -> bytes:
@@ -30,10 +30,15 @@ def read_small(path: Path) -> bytes:
 
 
 def parse_json(data: bytes) -> Any:
-    """Raises only ValueError. What it returns is shallow enough for any recursive function."""
+    """A file's JSON. Raises only ValueError."""
+    return shallow_json(data, object_pairs_hook=_without_contradictions)
+
+
+def shallow_json(text: str | bytes, **options: Any) -> Any:
+    """`json.loads`, whose result is shallow enough for any recursive function. Raises only ValueError."""
     try:
-        level = [value := json.loads(data, object_pairs_hook=_without_contradictions)]
-        for _ in range(DEEPEST):
+        level = [value := json.loads(text, **options)]
+        for _ in range(MAX_NESTING):
             groups = (
                 each.values() if isinstance(each, dict) else each
                 for each in level
@@ -43,7 +48,7 @@ def parse_json(data: bytes) -> Any:
                 return value
     except RecursionError:
         pass
-    raise ValueError("it is nested too deeply")
+    raise ValueError(f"it is nested too deeply, past {MAX_NESTING} levels")
 
 
 def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
