@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
+from clover_serve.core import ThinkingBudget
 from clover_serve.util.errors import CloverError, RequestError
 from .params import ResolvedParams
 
@@ -151,6 +152,10 @@ class LogitConstraints:
     def binds(self, length: int) -> bool:
         """Whether any of the reply's first `length` tokens may be restricted. If so, the host must see each."""
         return self._matcher is not None or (self._budget is not None and length > self._budget.tokens)
+
+    def tighten(self, budget: ThinkingBudget) -> None:
+        """Close the reasoning, which is still open, no later than this budget does."""
+        self._budget = min(budget, self._budget or budget)
 
     def apply(self, logits: mx.array, allowed: Allowed | None) -> mx.array:
         if self._bias is not None:
