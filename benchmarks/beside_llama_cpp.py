@@ -30,7 +30,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from clover_serve.core import EngineOptions, Event, Failed, Request, SamplingParams
+from clover_serve.core import EngineOptions, Event, Failed, Request, SamplingParams, Tokens
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine import Engine
 from clover_serve.engine.startup.warmup import DummyDrafter, Warmup
@@ -81,7 +81,8 @@ def token_times(engine: Engine, prompts: list[list[int]], count: int) -> list[fl
         index, now, event = events.get()
         if isinstance(event, Failed):
             raise CloverError(event.message)
-        times += [now] * len(event.ids) * (index == len(jobs) - 1)
+        if isinstance(event, Tokens) and index == len(jobs) - 1:
+            times += [now] * len(event.ids)
     if len(jobs) > 1 and engine.stats.running < len(jobs):
         raise CloverError(f"Only {engine.stats.running} of {len(jobs)} streams fit in memory.")
     for job in jobs:

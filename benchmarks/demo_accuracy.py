@@ -57,12 +57,14 @@ class Chat:
             Request(prompt.tokens, SamplingParams(**settings), thinking_off=not prompt.thinking), events.put
         )
         text, detokenizer = "", Detokenizer(self.tokenizer)
-        while isinstance(event := events.get(), Tokens):
+        while not isinstance(event := events.get(), Failed):
+            if not isinstance(event, Tokens):
+                continue
             text += "".join(map(detokenizer.add, event.ids))
             if event.finish:
                 parser = ChatParser(thinking=prompt.thinking, tools=exchange.tools)
                 return Answer(as_message(parser.add(text) + parser.finish(cut=False)), event.timings)
-        raise RuntimeError(event.message if isinstance(event, Failed) else event)
+        raise RuntimeError(event.message)
 
 
 def as_message(deltas: list[Any]) -> Message:

@@ -144,7 +144,7 @@ def test_a_restart_resumes_after_the_image_without_the_tower(tmp_path, encodings
     assert_as_alone(call)
 
     other = Call(rig.modes, follow_up)
-    rig.scheduler.add(Job(other.job.request, other.events.append, b"another tower"))
+    rig.scheduler.add(Job(other.job.request, other.hear, b"another tower"))
     rig.drain()
     assert other.timings.cache_n == 0
     rig.close()

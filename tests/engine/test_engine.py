@@ -9,10 +9,11 @@ import pytest
 
 from clover_serve.core import EngineOptions, Failed
 from clover_serve.decoding.output import SequenceOutput
-from clover_serve.engine import Engine, device
+from clover_serve.engine import Engine, device, watchdog
 from clover_serve.engine.scheduler import Scheduler
 from clover_serve.model.target import Target
-from clover_serve.util.errors import BusyError, CloverError, UnavailableError
+from clover_serve.util.errors import BusyError, CloverError, RequestError, UnavailableError
+from tests.support.engine_rig import without_progress
 from tests.support.stack import CLOVER, DFLASH2, QWEN, clover_prompt, make_request, qwen_sequence
 
 ENDLESS = make_request((1, 2, 3), max_tokens=4000, ignore_eos=True, decode="causal")
@@ -33,7 +34,7 @@ def engine():
 
 def submit(engine, request):
     events = queue.SimpleQueue()
-    return engine.submit(request, events.put), events
+    return engine.submit(request, without_progress(events.put)), events
 
 
 def outcome(events):
@@ -101,18 +102,20 @@ def test_a_cancelled_request_stops(engine):
     assert job.waiting_for is None
 
 
-def test_an_error_ends_its_own_request_alone(engine, monkeypatch):
+@pytest.mark.parametrize("error", [RuntimeError, RequestError])
+def test_an_error_ends_its_own_request_alone(engine, monkeypatch, error):
     extend = SequenceOutput.extend
 
     def faulty(self, *args, **kwargs):
         if self.settings.prompt == (13,) and self.tokens:
-            raise RuntimeError("unlucky")
+            raise error("unlucky")
         return extend(self, *args, **kwargs)
 
     monkeypatch.setattr(SequenceOutput, "extend", faulty)
     streams = [submit(engine, make_request((token,), max_tokens=9, ignore_eos=True))[1] for token in (12, 13)]
     assert len(outcome(streams[0])) == 9
-    assert "unlucky" in outcome(streams[1]).message
+    failure = outcome(streams[1])
+    assert ("unlucky" in failure.message, failure.bad_request) == (True, error is RequestError)
     assert engine.healthy
 
 
@@ -162,6 +165,23 @@ def test_a_full_queue_refuses_at_once_and_takes_requests_again_later(engine, mon
     while engine.stats.queued:
         time.sleep(0.01)
     assert len(outcome(submit(engine, make_request((1,), max_tokens=3, ignore_eos=True))[1])) == 3
+
+
+def test_a_stuck_engine_is_unhealthy_refuses_requests_and_can_be_closed(monkeypatch):
+    run, entered, gate = Target.run, threading.Event(), threading.Event()
+    with running() as engine:
+        monkeypatch.setattr(Target, "run", lambda *args: (entered.set(), gate.wait(), run(*args))[-1])
+        streams = [submit(engine, ENDLESS)[1]]
+        entered.wait()
+        streams.append(submit(engine, ENDLESS)[1])
+        assert engine.healthy
+        monkeypatch.setattr(watchdog, "monotonic", lambda: time.monotonic() + 10**5)
+        assert not engine.healthy
+        with pytest.raises(UnavailableError, match="making progress"):
+            submit(engine, ENDLESS)
+    assert all("making progress" in outcome(events).message for events in streams)
+    gate.set()
+    engine._thread.join()
 
 
 def test_if_the_engine_dies_health_fails_and_waiting_requests_hear_of_it(monkeypatch):

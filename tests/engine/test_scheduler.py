@@ -144,6 +144,15 @@ def test_keys_and_values_are_not_copied_from_chunk_to_chunk(decode, monkeypatch)
     assert (call.job.seq.prefilled, len(addresses)) == (384, 1)
 
 
+def test_a_prompt_reports_its_progress_at_the_start_and_after_each_pass():
+    rig = Rig()
+    cold, warm = (rig.run(ask(text(300))).progress for _ in range(2))
+    assert [(each.total, each.cache, each.processed) for each in cold] == [
+        (300, 0, n) for n in (0, 128, 256, 300)
+    ]
+    assert [(each.cache, each.processed) for each in warm] == [(299, 299), (299, 300)]
+
+
 def test_diffusion_reports_its_blocks_progress_only_if_asked():
     rig, mode = Rig(), {"decode": "diffusion", "block_size": 4, "threshold": 1}
     assert not [

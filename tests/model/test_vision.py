@@ -20,6 +20,7 @@ from clover_serve.store.resolve import resolve_mmproj
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.vision import TowerFiles
 from tests.convert.gguf.test_vectors import pack, vector, waves
+from tests.support.engine_rig import without_progress
 from tests.support.images import data_url, encoded, picture, seeing_model, tower_weights, write_model
 from tests.support.serving import wait_for
 from tests.support.stack import BACKENDS, CLOVER, QWEN, assert_close, expected, make_request, open_checkpoint
@@ -70,7 +71,7 @@ def test_images_give_what_transformers_gives(backend, tmp_path):
             assert_probe(mx.concatenate([encoded(tower, each) for each in pictures]), case["image_features"])
 
             events = []
-            engine.submit(request, events.append)
+            engine.submit(request, without_progress(events.append))
             wait_for(lambda events=events: events and events[-1].finish)
             assert [token for event in events for token in event.ids] == case["transformers"]["greedy"]
             steps = [dict(step.top) for event in events for step in event.logprobs]
@@ -139,7 +140,7 @@ def test_clover_takes_qwens_tower_with_a_warning_and_drafts_exactly(caplog):
             "ignore_eos": True,
             "logprobs": 0 if decode == "causal" else None,
         }
-        engine.submit(make_request(range(5, 16), images=images, **settings), events.append)
+        engine.submit(make_request(range(5, 16), images=images, **settings), without_progress(events.append))
         wait_for(lambda: events and events[-1].finish)
         return [token for event in events for token in event.ids], events[0].logprobs
 

@@ -32,6 +32,7 @@ from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.tensors import arrays_in
 from tests.support.emulator import kernel_factory
+from tests.support.engine_rig import without_progress
 from tests.support.stack import CLOVER, DFLASH2, PACK, QWEN, generate, make_request, open_checkpoint, run
 from tests.weights.test_layouts import CONFIG, mixed, mlx_lm_pack
 from tests.weights.test_modelopt import compressed_int4, mixed_export, save
@@ -228,7 +229,7 @@ def test_a_model_that_does_not_fit_is_served_with_a_notice_and_outlives_a_failed
 
     def last_event():
         events = queue.Queue()
-        engine.submit(make_request(PROMPT, max_tokens=1, temperature=0), events.put)
+        engine.submit(make_request(PROMPT, max_tokens=1, temperature=0), without_progress(events.put))
         return events.get(timeout=60)
 
     with closing(Engine(EngineOptions(CLOVER, context=128, memory_limit=limit))) as engine:

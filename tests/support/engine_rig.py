@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 from functools import cache
 
-from clover_serve.core import Failed, Tokens
+from clover_serve.core import Failed, PrefillProgress, Tokens
 from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.cache.disk import DiskCache
 from clover_serve.engine.cache.files import FileCache
@@ -41,10 +41,17 @@ def solo(name, request):
     return generate(small(name), request.prompt, **settings).tokens
 
 
+def without_progress(listener):
+    return lambda event: isinstance(event, PrefillProgress) or listener(event)
+
+
 class Call:
     def __init__(self, modes, request):
-        self.request, self.events = request, []
-        self.job = Job(modes.resolve(request, "auto"), self.events.append)
+        self.request, self.events, self.progress = request, [], []
+        self.job = Job(modes.resolve(request, "auto"), self.hear)
+
+    def hear(self, event):
+        (self.progress if isinstance(event, PrefillProgress) else self.events).append(event)
 
     @property
     def tokens(self):

@@ -24,12 +24,14 @@ from .job import Job, Listener
 from .memory import smallest_scratch
 from .scheduler import Scheduler
 from .startup.autotune import Autotuner
+from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 MAX_QUEUED = 256
 RETRY_SECONDS = 5
 DISK_POLL_SECONDS = 0.005
+STALLED = "The engine has stopped making progress. Restart the server."
 
 
 class Engine:
@@ -46,6 +48,7 @@ class Engine:
         # No job enters the inbox after it has been emptied for the last time.
         self._inbox_lock = threading.Lock()
         self._awake = SleepGuard()
+        self._watchdog = Watchdog()
         self._thread = threading.Thread(target=self._main, name="engine", daemon=True)
 
     def start(self) -> None:
@@ -61,7 +64,8 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        return self._modes is not None
+        """False before the start, after the end, and while the engine's thread is stuck."""
+        return self._modes is not None and not self._watchdog.stalled
 
     @property
     def stats(self) -> EngineStats:
@@ -80,6 +84,8 @@ class Engine:
                 raise UnavailableError(
                     "The engine has stopped." if self._info.done() else "The model is loading."
                 )
+            if self._watchdog.stalled:
+                raise UnavailableError(STALLED)
             job = Job(self._modes.resolve(request, self.options.decode), listener, self._tower)
             if self.stats.queued >= MAX_QUEUED:
                 raise BusyError(f"The server is busy: {MAX_QUEUED} requests are waiting.", RETRY_SECONDS)
@@ -87,10 +93,26 @@ class Engine:
         return job
 
     def close(self) -> None:
-        """End every request with an error. A load in progress is not waited for."""
+        """End every request with an error. It waits neither for a load in progress nor for a stuck thread."""
         self._inbox.put(None)
         if self._info.done() and threading.current_thread() is not self._thread:  # a finalizer may run there
-            self._thread.join()
+            while self._thread.is_alive() and not self._watchdog.stalled:
+                self._thread.join(0.1)
+            if self._thread.is_alive() and (scheduler := self._scheduler):
+                log.error(STALLED)
+                self._take_inbox(scheduler)
+                for job in [*scheduler.running, *scheduler.queued]:
+                    job.abort(STALLED)
+                self._inbox.put(None)  # in case it wakes
+
+    def _take_inbox(self, scheduler: Scheduler) -> None:
+        """For the last time."""
+        with self._inbox_lock:
+            self._modes = None
+        with suppress(Empty):
+            while True:
+                if job := self._inbox.get_nowait():
+                    scheduler.add(job)
 
     def _main(self) -> None:
         with reused_cpu_stream():
@@ -99,7 +121,8 @@ class Engine:
             finally:
                 self._awake.release()
                 gc.collect()
-                release_memory()
+                with self._watchdog.watching():
+                    release_memory()
         mx.clear_streams()  # left to the thread's exit, this can abort an interpreter that is closing
 
     def _load_and_serve(self) -> None:
@@ -114,15 +137,12 @@ class Engine:
             log.exception("The engine stopped.")
             for running in scheduler.running:
                 running.failed = True
-        with self._inbox_lock:
-            self._modes = None
-        while not self._inbox.empty():
-            if job := self._inbox.get():
-                scheduler.add(job)
+        self._take_inbox(scheduler)
         self._scheduler = self._autotuner = None
-        scheduler.stop("The engine has stopped.")
-        if disk := scheduler.caches.disk:
-            disk.close()
+        with self._watchdog.watching():
+            scheduler.stop("The engine has stopped.")
+            if disk := scheduler.caches.disk:
+                disk.close()
         scheduler.modes.target.kernels.forget_traces()
 
     def _load(self) -> Scheduler:
@@ -138,7 +158,8 @@ class Engine:
         modes, plan = startup.load(checkpoint, self.options, room)
         images = tower.rules(self.options.image_tokens, plan.context) if tower else None
         modes.grammars.load()
-        self._autotuner = startup.warm_up(modes)
+        with self._watchdog.watching():
+            self._autotuner = startup.warm_up(modes)
         self._tower = encoder.identity if encoder else b""
         scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), encoder)
         gc.collect()
@@ -173,12 +194,13 @@ class Engine:
                     idle, timeout = False, 0
                 return
             self._awake.hold()
-            with scheduler.surviving_gpu_faults():
-                scheduler.step()
-                if disk:
-                    disk.work()
-            if autotuner:
-                autotuner.work(scheduler.plan, scheduler.stats, idle)
+            with self._watchdog.watching():
+                with scheduler.surviving_gpu_faults():
+                    scheduler.step()
+                    if disk:
+                        disk.work()
+                if autotuner:
+                    autotuner.work(scheduler.plan, scheduler.stats, idle)
 
 
 def explained(error: BaseException) -> BaseException:

@@ -2,13 +2,14 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 import mlx.core as mx
 import numpy as np
 
-from clover_serve.core import BlockProgress, Event, Failed, Tokens
+from clover_serve.core import BlockProgress, Event, Failed, PrefillProgress, Tokens
 from clover_serve.decoding.modes import ResolvedRequest
 from clover_serve.decoding.output import SequenceOutput
 from clover_serve.decoding.sampling.params import ResolvedParams
@@ -39,6 +40,8 @@ class Job:
         self._prompt_keys = image_keys(request.settings, tower) if request.settings.images else None
         self._running: tuple[Passes[None], Sequence] | None = None
         self._sent = self._evaluated = 0  # tokens, and restore points
+        self._processed = -1  # as last reported
+        self._started = 0.0
 
     def cancel(self) -> None:
         """Work stops after the pass in progress. An event that is already on its way may still arrive."""
@@ -83,7 +86,9 @@ class Job:
     def start(self, seq: Sequence) -> None:
         self._running = self.request.decoder(seq), seq
         self._evaluated = 0
+        self._started = self._started or time.perf_counter()
         self.waiting_for = next(self._running[0])
+        self._report_prefill()
 
     def resume(self, output: ForwardOutput) -> None:
         """Run the decoder to its next segment, and pass on any tokens that it has read."""
@@ -92,10 +97,17 @@ class Job:
         self.waiting_for = None
         with suppress(StopIteration):
             self.waiting_for = decoder.send(output)
+        self._report_prefill()
         self.report()
         if len(seq.points) > self._evaluated:  # after the first token, which need not wait for them
             mx.async_eval([point.arrays for point in seq.points])
             self._evaluated = len(seq.points)
+
+    def _report_prefill(self) -> None:
+        total = len(self.sampling.prompt)
+        if (processed := min(self.seq.prefilled, total)) > self._processed and not self._sent:
+            self._processed, seconds = processed, time.perf_counter() - self._started
+            self._emit(PrefillProgress(total, self.reply.cached, processed, 1000 * seconds), last=False)
 
     def report(self) -> None:
         reply, sent = self.reply, self._sent
@@ -110,10 +122,10 @@ class Job:
             event = Tokens(tuple(reply.tokens[sent:]), logprobs, reply.timings, reply.finish, drafted, scores)
             self._emit(event, last=reply.finish is not None)
 
-    def fail(self, message: str) -> None:
+    def fail(self, message: str, bad_request: bool = False) -> None:
         """Its state is not to be trusted."""
         self.failed = True
-        self.abort(message)
+        self._emit(Failed(message, bad_request), last=True)
 
     def abort(self, message: str) -> None:
         self._emit(Failed(message), last=True)

@@ -14,7 +14,7 @@ from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.output import SequenceOutput
 from clover_serve.model.kv_cache import cache_capacity
 from clover_serve.model.segment import ForwardOutput
-from clover_serve.util.errors import CloverError
+from clover_serve.util.errors import CloverError, RequestError
 from . import device
 from .batching import next_batch, prompt_limit
 from .cache.disk import DiskCache
@@ -261,7 +261,8 @@ class Scheduler:
             if not (expected := isinstance(error, CloverError)):
                 log.exception("A request failed inside the engine.")
             for job in jobs:
-                job.fail(str(error) if expected else f"The engine failed: {error}")
+                message = str(error) if expected else f"The engine failed: {error}"
+                job.fail(message, bad_request=isinstance(error, RequestError))
 
     @contextmanager
     def surviving_gpu_faults(self, starting: Sequence[Job] = ()) -> Iterator[None]:
