@@ -11,7 +11,7 @@ from .util.errors import CloverError
 if TYPE_CHECKING:
     from .frontend.python import Model, Reply, StreamEvent, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CloverError", "Model", "Reply", "StreamEvent", "__version__", "load"]
 
 

@@ -38,7 +38,7 @@ class EngineOptions:
     disabled_kernels: tuple[str, ...] = ()  # operations that stay on `reference`
     kv_bits: int | None = None  # 8 or 4. None: keys and values keep the compute type
     memory_limit: int | None = None  # bytes. None: all that the machine can give
-    disk_cache: int | None = None  # the most bytes of conversations to keep on disk. None: keep none
+    disk_cache: int | None = None  # bytes to keep across restarts. None: spill for this run only. 0: no disk
     expert_cache: int | None = None  # bytes of experts to hold. None: all, if they fit
     mmproj: Path | None = None  # an imported vision tower, in place of any that the model holds
     image_tokens: int | None = None  # the most that one image may take
@@ -211,6 +211,9 @@ class Request:
         None  # the grammar as `Engine.compile` gave it. Else the engine's thread compiles
     )
     tags: ReplyTags | None = None  # given, the `agent` controls apply. None: the checkpoint's
+    group: object = field(
+        default=None, compare=False
+    )  # one call's requests share it, and a place in the queue
 
 
 @dataclass(frozen=True)
@@ -233,6 +236,12 @@ class Timings:
     draft_n: int
     draft_n_accepted: int
     cache_n: int = 0  # the prompt's tokens that came from the cache
+    first_n: int = 0  # the reply's tokens that the prompt's pass chose, and so no cycle: 1, or 0 in diffusion
+
+    @property
+    def decoded_n(self) -> int:
+        """The tokens that `cycles` and `predicted_ms` made. Every rate of decoding counts these."""
+        return max(self.predicted_n - self.first_n, 0)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,7 @@
-import json
-
 import pytest
 
-from tests.released.stored import HERE, NUMERICS, restore, with_fixed_paths
+from tests.released.stored import NUMERICS, restore, with_fixed_paths
 from tests.support.serving import serve
-
-
-@pytest.fixture(scope="session")
-def released():
-    return json.loads((HERE / "surface.json").read_text())
 
 
 @pytest.fixture(scope="session")

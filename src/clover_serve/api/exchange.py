@@ -150,6 +150,8 @@ class _Answer(fastapi.Response):
                     return
                 generation = Generation(loaded, await run_in_threadpool(self._prepare, loaded))
                 stack.callback(self._record, generation, scope["path"])
+                self._manager.in_flight.append(so_far := partial(generation.record, scope["path"]))
+                stack.callback(self._manager.in_flight.remove, so_far)
                 hang_up.add_done_callback(lambda task: None if task.cancelled() else generation.abandon())
                 if self._translation.stream:
                     await self._stream(generation, send)

@@ -7,12 +7,11 @@ from clover_serve.chat.calls import CallReader
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.deltas import CallEnd, Content, Delta, Reasoning
 from clover_serve.chat.filters import StopStrings, TrailingSpace
+from clover_serve.chat.grammar.layout import ANSWER_GAP
 from clover_serve.chat.scanner import Scanner, Waiting
 from clover_serve.chat.tokenizer import END_THINK, THINK, TOOL_CALL
 
 Ending = Literal["stop", "length", "tool_calls"]
-
-ANSWER_GAP = "\n\n"  # between `</think>` and the answer
 
 
 class OutputParser(Protocol):

@@ -92,11 +92,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_argument(
         "--disk-cache",
-        type=gigabytes,
+        type=_gigabytes_or_off,
         nargs="?",
         const=DISK_CACHE_GB * 10**9,
-        metavar="GB",
-        help=f"keep conversations on disk, so that a restart resumes them ({DISK_CACHE_GB} GB if no size is given)",
+        metavar="GB|off",
+        help=f"keep conversations on disk across restarts too ({DISK_CACHE_GB} GB if no size is given); "
+        "`off` writes none, even while the server runs",
     )
     flags.add_argument(
         "--expert-cache",
@@ -132,12 +133,14 @@ def engine_flags(args: argparse.Namespace) -> list[str]:
     """The engine flags that the user set, written out again for a server. The model and the mode are left out."""
     parser = argparse.ArgumentParser()
     add_engine_flags(parser)
-    sizes = [action.dest for action in parser._actions if action.type is gigabytes]
+    sizes = [action.dest for action in parser._actions if action.type in (gigabytes, _gigabytes_or_off)]
     words = []
     for name, default in vars(parser.parse_args([])).items():
         flag, value = f"--{name.replace('_', '-')}", getattr(args, name)
         if name not in ("model", "decode") and value != default:
-            values = value if isinstance(value, list) else [value / 10**9 if name in sizes else value]
+            values = (
+                value if isinstance(value, list) else [value / 10**9 or "off" if name in sizes else value]
+            )
             words += [flag if item is True else f"{flag}={item}" for item in values]
     return words
 
@@ -195,6 +198,10 @@ def gigabytes(text: str) -> int:
         if (size := round(float(text.upper().removesuffix("B").removesuffix("G")) * 10**9)) > 0:
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of gigabytes above 0")
+
+
+def _gigabytes_or_off(text: str) -> int:
+    return 0 if text.lower() == "off" else gigabytes(text)
 
 
 def _context(text: str) -> int:

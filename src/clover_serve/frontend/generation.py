@@ -24,7 +24,7 @@ from clover_serve.core import (
     Tokens,
 )
 from clover_serve.frontend.model import AcceptedRequest, LoadedModel
-from clover_serve.frontend.record import RequestRecord
+from clover_serve.frontend.record import CacheMiss, RequestRecord
 from clover_serve.util.errors import CloverError
 
 log = logging.getLogger(__name__)
@@ -147,15 +147,20 @@ class Generation:
         self._failure: str | None = None
         self.submitted = time.monotonic()
         self._first_token_seconds: float | None = None
+        self._tokenizer = loaded.tokenizer
+        self._prefill: PrefillProgress | None = None
         self._loop = asyncio.get_running_loop()
         # None only wakes the reader.
         self._events: asyncio.Queue[tuple[ChoiceState, Tokens | BlockProgress | Failed] | None] = (
             asyncio.Queue()
         )
         self._jobs: list[AcceptedRequest] = []
+        group = object()
         try:
             for choice, (request, _) in zip(self.choices, work, strict=True):
-                self._jobs.append(loaded.engine.submit(request, partial(self._hand_over, choice)))
+                self._jobs.append(
+                    loaded.engine.submit(replace(request, group=group), partial(self._hand_over, choice))
+                )
         except BaseException:
             self._cancel()
             raise
@@ -193,6 +198,7 @@ class Generation:
             cycles=sum(timings.cycles for timings in each),
             draft_n=sum(timings.draft_n for timings in each),
             draft_n_accepted=sum(timings.draft_n_accepted for timings in each),
+            first_n=sum(timings.first_n for timings in each),
         )
 
     async def next_updates(self, seconds: float | None = None) -> Iterator[ReplyUpdate]:
@@ -219,19 +225,29 @@ class Generation:
         self._cancel()
         self._events.put_nowait(None)
 
-    def close(self, route: str) -> RequestRecord:
-        """Free the engine of any work that is left, and write the request's one log line."""
-        self._cancel()
-        ending = None if self.unfinished else self.choices[0].parser.ending
-        record = RequestRecord(
+    def record(self, route: str, outcome: str = "running") -> RequestRecord:
+        """The request's figures so far."""
+        return RequestRecord(
             route,
-            ending or ("failed" if self._failure else "cancelled"),
+            outcome,
             self.prompt_tokens,
             self.reply_tokens,
             self.timings,
             self._first_token_seconds,
             time.monotonic() - self.submitted,
+            self._prefill,
         )
+
+    def close(self, route: str) -> RequestRecord:
+        """Free the engine of any work that is left, and write the request's one log line."""
+        self._cancel()
+        ending = None if self.unfinished else self.choices[0].parser.ending
+        record = self.record(route, ending or ("failed" if self._failure else "cancelled"))
+        if record.first_token_seconds is not None:
+            first = self.choices[0]
+            record = replace(
+                record, miss=CacheMiss.find(first.prompt, first.timings.cache_n, self._tokenizer)
+            )
         log.info("%s", _log_line(record))
         return record
 
@@ -255,6 +271,8 @@ class Generation:
     def _receive(self, choice: ChoiceState, event: Event) -> None:
         if self._first_token_seconds is None and isinstance(event, Tokens):
             self._first_token_seconds = time.monotonic() - self.submitted
+        if isinstance(event, PrefillProgress):
+            self._prefill = event
         if self._failure or isinstance(event, PrefillProgress):
             return
         if self._events.qsize() < MAX_BACKLOG:
@@ -272,7 +290,7 @@ def _log_line(record: RequestRecord) -> str:
     if timings.prompt_ms:
         facts.append(f"prefill {timings.prompt_n / timings.prompt_ms * 1000:.1f} tok/s")
     if timings.cycles and timings.predicted_ms:
-        facts.append(f"decode {timings.predicted_n / timings.predicted_ms * 1000:.1f} tok/s")
+        facts.append(f"decode {timings.decoded_n / timings.predicted_ms * 1000:.1f} tok/s")
     if timings.draft_n:
         facts.append(f"{timings.draft_n_accepted} of {timings.draft_n} drafts kept")
     return f"{record.route} {record.outcome}: {', '.join(facts)}, {record.seconds:.1f} s"

@@ -69,6 +69,7 @@ class ModelManager:
         self.switch_models = switch_models
         self.keep_alive_seconds = 10.0  # agents give up on a silent stream
         self.observers: list[Callable[[RequestRecord], None]] = []  # told of every generation that ends
+        self.in_flight: list[Callable[[], RequestRecord]] = []  # each gives a generation's record so far
         self._source: ModelSource | None = None
         self._changed = threading.Condition()  # guards all below
         self._phase: Literal["awake", "unloading", "asleep", "loading"] = "awake"
@@ -112,6 +113,10 @@ class ModelManager:
     def serving(self) -> bool:
         """Whether a request would be answered, if need be after a wait."""
         return self.loaded is not None and self.state != "failed"
+
+    @property
+    def stopping(self) -> bool:
+        return self._closed
 
     @property
     def waiting(self) -> int:

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
@@ -190,7 +190,10 @@ class Model:
         def submit(count: int) -> None:
             for index, (request, parser) in islice(waiting, count):
                 writer = _EventWriter(ChoiceState(index, request, parser, self._loaded.tokenizer))
-                running[index] = self._loaded.engine.submit(request, partial(tell, index)), writer
+                running[index] = (
+                    self._loaded.engine.submit(replace(request, group=inbox), partial(tell, index)),
+                    writer,
+                )
 
         try:
             submit(MAX_IN_FLIGHT)

@@ -9,7 +9,7 @@ from functools import partial
 from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.formats import JsonFormat, OutputFormat, TextFormat
-from clover_serve.chat.grammar import enforceable, reply_grammar
+from clover_serve.chat.grammar import reply_grammar
 from clover_serve.chat.infill import Infill, InfillParser, infill_prompt
 from clover_serve.chat.limits import MAX_REPLIES, MAX_SCORES, check_characters
 from clover_serve.chat.parser import ChatParser, NoReply, OutputParser, PlainParser
@@ -57,7 +57,6 @@ def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request
     """For each choice, the engine's request and the parser for its reply. Too slow for the event loop."""
     loaded.check_ids([token for token, _ in asked.sampling.logit_bias], "logit_bias")
     asked = replace(asked, sampling=loaded.defaults.sampling_for(asked.sampling))
-    asked = replace(asked, output_format=enforceable(asked.output_format, partial(loaded.warn_once, log)))
     prompts = [asked.prompt, *asked.more_prompts]
     if len(prompts) * asked.n > MAX_REPLIES:
         raise RequestError(f"That makes over {MAX_REPLIES} replies; send fewer prompts.", param="prompt")
@@ -149,13 +148,13 @@ def _chat(
         loaded.warn_once(log, TOOLS_WITHOUT_THINKING)
 
     grammar = None
-    narrowed = tools and (choice.names is not None or any(tool.strict for tool in tools))
+    narrowed = tools and (choice.names is not None or any(tool.strict or tool.input_format for tool in tools))
     must_call = choice.mode == "required"
     if must_call or narrowed or asked.output_format is not None:
         if conversation.prefill and isinstance(asked.output_format, JsonFormat):
             message = "A reply that must fit a schema cannot be prefilled; end on a user message."
             raise RequestError(message, param="messages")
-        grammar, tools = reply_grammar(
+        built = reply_grammar(
             tokenizer,
             partial(loaded.warn_once, log),
             thinking=prompt.thinking,
@@ -164,6 +163,7 @@ def _chat(
             must_call=must_call,
             parallel=choice.parallel,
         )
+        grammar, tools = built.text, built.tools
 
     bias = dict(asked.sampling.logit_bias)
     if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
