@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from clover_serve.cli import main
-from clover_serve.clients.agents import AGENTS, hermes, openclaw, opencode, pi
+from clover_serve.clients.agents import AGENTS, claude, hermes, openclaw, opencode, pi
 from clover_serve.clients.agents.base import ServerDetails, own_folder
 from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI
@@ -66,12 +66,15 @@ def test_claude_code_gets_its_arguments_and_environment(server, started, monkeyp
     for name in ("ANTHROPIC_API_KEY", "CLAUDE_CODE_USE_BEDROCK", "EDITOR", "no_proxy"):
         monkeypatch.setenv(name, "own")
     arguments, env = started("claude", "--model", "mini", "--", "-p", "$(a) 'b'", "--port", "1")
-    assert arguments == ["--model", "clover", "-p", "$(a) 'b'", "--port", "1"]
+    settings = json.loads(arguments.pop(3))["env"]  # these win over the user's settings files
+    assert settings["ANTHROPIC_BASE_URL"] == env["ANTHROPIC_BASE_URL"]
+    assert (settings["CLAUDE_CODE_USE_BEDROCK"], settings["NO_PROXY"]) == ("", "own,127.0.0.1")
+    assert arguments == ["--model", "clover-serve", "--settings", "-p", "$(a) 'b'", "--port", "1"]
     wanted = {
         "ANTHROPIC_BASE_URL": server.base_url.removesuffix("/v1"),
         "ANTHROPIC_AUTH_TOKEN": "sesame",
         "ANTHROPIC_API_KEY": "",
-        "ANTHROPIC_DEFAULT_HAIKU_MODEL": "clover",
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": "clover-serve",
         "CLAUDE_CODE_AUTO_COMPACT_WINDOW": "4096",
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_USE_BEDROCK": None,
@@ -81,14 +84,44 @@ def test_claude_code_gets_its_arguments_and_environment(server, started, monkeyp
     assert {name: env.get(name) for name in wanted} == wanted
 
 
+@pytest.mark.parametrize("env", [{"ANTHROPIC_BASE_URL": "http://127.0.0.1:2"}, {"CLAUDE_CODE_USE_VERTEX": 1}])
+@pytest.mark.parametrize(
+    ("file", "arguments"),
+    [
+        ("managed/managed-settings.json", []),
+        ("managed/managed-settings.d/10.json", []),
+        ("own.json", ["--settings", "own.json"]),
+        (".claude/settings.local.json", ["--settings={}"]),
+        ("config/settings.json", ["--settings", "{}"]),
+    ],
+)
+def test_claude_code_does_not_start_if_settings_that_win_lead_elsewhere(
+    tmp_path, monkeypatch, env, file, arguments
+):
+    monkeypatch.setattr(claude, "MANAGED_FOLDERS", [tmp_path / "managed"])
+    monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        json.dumps({"env": {"ANTHROPIC_BASE_URL": f"{TARGET.url}/", "CLAUDE_CODE_USE_VERTEX": "0"}})
+    )
+    claude.prepare(TARGET, arguments)
+    path.write_text(json.dumps({"env": env}), encoding="utf-8-sig")
+    with pytest.raises(CloverError, match=f"{path.name} sets {min(env)}"):
+        claude.prepare(TARGET, arguments)
+
+
 def test_each_agent_is_told_the_servers_own_context(server, started, monkeypatch):
     _, env = started("pi")
     assert json.loads(env["CLOVER_PI_PROVIDER"])["models"][0]["contextWindow"] == 4096
 
     monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", '{"share": "disabled", "model": "own"}')
     settings = json.loads(started("opencode")[1]["OPENCODE_CONFIG_CONTENT"])
-    assert settings["provider"]["clover"]["models"]["clover"]["limit"] == {"context": 4096, "output": 1024}
-    assert (settings["share"], settings["model"]) == ("disabled", "clover/clover")
+    assert settings["provider"]["clover"]["models"]["clover-serve"]["limit"] == {
+        "context": 4096,
+        "output": 1024,
+    }
+    assert (settings["share"], settings["model"]) == ("disabled", "clover/clover-serve")
 
     settings = tomllib.loads("\n".join(started("codex")[0][1::2]))
     assert settings["model_context_window"] == 4096

@@ -120,5 +120,6 @@ def test_openclaw_keeps_its_profile_and_learns_the_new_address(server, home, lau
     env = launch("openclaw")
     assert (env["OPENCLAW_STATE_DIR"], env["OPENCLAW_CONFIG_PATH"]) == (str(settings.parent), str(settings))
     after = json.loads(settings.read_text())
-    assert (after["theme"], after["agents"]) == ("own", before["agents"])
+    assert after["theme"] == "own"
+    assert after["agents"]["defaults"]["workspace"] == before["agents"]["defaults"]["workspace"]
     assert after["models"]["providers"]["clover"]["baseUrl"] == server.base_url

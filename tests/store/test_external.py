@@ -21,8 +21,10 @@ from clover_serve.store.locate import locate, locate_mmproj
 from clover_serve.store.names import DFLASH2, NAMED_MODELS
 from clover_serve.store.receipts import Receipt
 from clover_serve.store.resolve import ResolvedModel, resolve
+from clover_serve.store.stored import find_stored, stored_models
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
+from tests.released.stored import STORED
 from tests.support.gguf_files import target_file, write_gguf
 from tests.support.stack import CLOVER, PACK, QWEN
 from tests.support.stack import DFLASH2 as DRAFTER
@@ -219,3 +221,32 @@ def test_clovers_import_splits_words_as_clover_does_even_if_the_release_made_it(
     assert main(["pull", str(pack)]) == 0  # its checksums follow
     remove(str(clover_gguf), print)
     assert pattern(import_once(clover_gguf)) == pattern(CLOVER)
+
+
+@pytest.mark.parametrize("damage", ["cut", "empty", "missing"])
+@pytest.mark.parametrize(
+    "name", ["model-00002-of-00002.safetensors", "config.json", "tokenizer.json", "M-Q4_0.gguf"]
+)
+def test_a_damaged_model_is_not_offered(gguf, name, damage):
+    path = in_lm_studio("b/model", gguf.parent if name == gguf.name else PACK) / name
+    assert len(stored_models()) == 2
+    data = path.read_bytes()
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes(data[: len(data) * 3 // 4] if damage == "cut" else b"")
+    assert [model.name for model in stored_models()] == ["demo"]
+
+
+def test_a_listed_name_is_found_in_any_spelling(gguf):
+    pack, blob = in_lm_studio("B/Pack", PACK), in_ollama("registry.ollama.ai/library/qwen3.6/latest", gguf)
+    assert [find_stored(name).path for name in ("b/pack:latest", "Qwen3.6")] == [pack, blob]
+    assert find_stored("DEMO").name == "demo"
+    assert not any(map(find_stored, ("gpt-5", "clover", "a/b", "", str(PACK))))
+
+
+def test_conversations_on_disk_are_listed_and_removed(tmp_path):
+    remove("conversations", print)
+    folder = shutil.copytree(STORED / "home" / "conversations", tmp_path / "home" / "conversations")
+    assert "conversations" in [entry.name for entry in entries()]
+    remove("conversations", print)
+    assert not list(folder.iterdir())

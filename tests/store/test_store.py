@@ -282,3 +282,33 @@ def test_a_model_that_does_not_fit_is_downloaded_unless_it_has_no_experts(hub, s
     assert "so it was not downloaded" in finish(start(model="someone/dense", setup=setup))["error"]
     assert not [download for download in hub.downloads if "safetensors" in str(download)]
     assert finish(start(drafter="none", setup=setup))["name"] == "clover"
+
+
+SHOW_WAITS = """
+import threading, time, types
+class Event(threading.Event):
+    def wait(self, seconds):
+        print("waits", seconds, file=sys.stderr)
+hub.threading = types.SimpleNamespace(Event=Event, Lock=threading.Lock)
+time.time = lambda: 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "headers"),
+    [
+        (SHARD, {"Retry-After": "42"}),
+        ("6648e47bf", {"RateLimit": '"api";r=0;t=42'}),
+        ("config.json", {"Retry-After": "Thu, 01 Jan 1970 00:00:42 GMT"}),
+    ],
+)
+def test_a_download_waits_as_long_as_the_hub_asks(hub, start, path, headers):
+    hub.limited, hub.limit_headers = path, headers
+    result = finish(start(drafter="none", setup=SHOW_WAITS))
+    assert "waits 42\n" in result["stderr"]
+    assert contents(result["model"]) == hub.repos[PACK].files
+
+
+def test_a_wait_of_hours_is_left_to_the_user(hub, start):
+    hub.limited, hub.limit_headers = SHARD, {"Retry-After": "7200"}
+    assert "Wait 120 min" in finish(start())["error"]

@@ -5,10 +5,14 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 from huggingface_hub import scan_cache_dir
 
+from clover_serve.store.in_use import InUse
 from clover_serve.store.names import DFLASH2, NAMED_MODELS
 from clover_serve.store.resolve import resolve
 from tests.support.fake_hub import FakeHub, Repo
@@ -67,6 +71,10 @@ def snapshot(cache, repo=PACK):
     return next((cache / f"models--{repo.replace('/', '--')}" / "snapshots").iterdir())
 
 
+def weights_in(cache, repo):
+    return list(cache.glob(f"models--{repo.replace('/', '--')}/blobs/{'?' * 64}*"))
+
+
 def row(cli, name):
     return " ".join(next(line for line in cli("list").splitlines() if line.endswith(f" {name}")).split())
 
@@ -114,7 +122,6 @@ def test_what_other_programs_fetched_is_left(hub, cli, cache):
     theirs = ours.with_name("b" * 40)
     theirs.mkdir()
     (theirs / SHARD).symlink_to((ours / SHARD).readlink())
-    (drafter.parent.parent / "refs").mkdir()
     (drafter.parent.parent / "refs" / "main").write_text(drafter.name)
     assert "another program also fetched that revision" in cli("rm", "clover")
     assert not ours.exists()
@@ -167,11 +174,9 @@ def test_pull_finds_and_mends_damage_that_keeps_a_files_size(hub, cli, cache):
     cli("pull", "clover")
     for name in (SHARD, "tokenizer.json"):
         (snapshot(cache) / name).write_bytes(hub.repos[PACK].files[name][::-1])
-    (snapshot(cache) / "generation_config.json").write_text("{}")
-    assert "ready" in row(cli, "clover")  # an edit is honoured until `pull` is asked to check
     hub.downloads.clear()
     assert f"{SHARD} is not as published" in cli("pull", "clover")
-    assert sorted(name for name, _ in hub.downloads) == ["generation_config.json", SHARD, "tokenizer.json"]
+    assert sorted(name for name, _ in hub.downloads) == [SHARD, "tokenizer.json"]
     assert {path.name: path.read_bytes() for path in snapshot(cache).iterdir()} == hub.repos[PACK].files
 
 
@@ -180,27 +185,30 @@ def test_pull_changes_no_file_that_another_program_fetched(cli, cache, tmp_path)
     shutil.rmtree(tmp_path / "home" / "downloads")  # with no receipt, the files are someone else's
     edited, shard = snapshot(cache) / "generation_config.json", snapshot(cache) / SHARD
     edited.write_text("{}")
-    assert "another program fetched it" in cli("pull", "clover")
+    cli("pull", "clover")
     shard.write_bytes(b"theirs")
     assert "--force-download" in cli("pull", "clover", status=1)
     assert (edited.read_text(), shard.read_bytes()) == ("{}", b"theirs")
 
 
-def test_the_publishers_checksums_are_held_against_the_files(hub, cli):
+def test_the_publishers_checksums_are_held_against_the_files(hub, cli, cache, tmp_path):
     files = hub.repos[PACK].files
     hub.damages_file = "tokenizer.json"
     assert "tokenizer.json was damaged" in cli("pull", "clover", status=1)
     hub.damages_file = None
+    cli("rm", "clover")
     files["chat_template.jinja"] += b"\n"
     assert "The publisher changed chat_template.jinja" in cli("pull", "clover")
 
     hub.repos["a/b"] = Repo("b" * 40, files | {SHARD: b"other"})
     sums = f"\ufeff{hashlib.sha256(b'other').hexdigest().upper()} *./x.gguf\r\n".encode()
-    hub.repos["a/gguf"] = Repo("b" * 40, {"x.gguf": b"GGUF", "SHA256SUMS": sums})
+    gguf = write_gguf(tmp_path / "x.gguf", *target_file(DRAFTERS_MINI / "target")).read_bytes()
+    hub.repos["a/gguf"] = Repo("b" * 40, {"x.gguf": gguf, "SHA256SUMS": sums})
     hub.downloads.clear()
     assert f"lists a checksum for {SHARD}" in cli("pull", "a/b", status=1)
     assert "lists a checksum for x.gguf" in cli("pull", "a/gguf", status=1)
-    assert not {SHARD, "x.gguf"} & dict(hub.downloads).keys()
+    assert SHARD not in dict(hub.downloads)
+    assert not weights_in(cache, "a/gguf")
 
 
 def test_pull_checks_a_folder_and_changes_nothing(cli, tmp_path):
@@ -309,3 +317,93 @@ def test_a_repository_brings_the_subfolders_that_it_names_and_the_drafter_that_f
     hub.downloads.clear()
     assert "AWQ" in cli("pull", "some/optiq", status=1)
     assert not [name for name, _ in hub.downloads if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("by_a_release", [False, True])
+def test_downloads_survive_hf_cache_prune(hub, cli, cache, tmp_path, by_a_release):
+    def prune():
+        command = [Path(sys.executable).with_name("hf"), "cache", "prune", "--yes"]
+        env = hub.environment(tmp_path) | {"HF_HUB_OFFLINE": "1"}
+        subprocess.run(command, env=env, check=True, capture_output=True)
+
+    cli("pull", "clover")
+    if by_a_release:
+        for refs in cache.glob("*/refs"):
+            shutil.rmtree(refs)
+        cli("list")
+    prune()
+    assert "ready" in row(cli, "clover") and "ready" in row(cli, DFLASH2)
+    assert not scan_cache_dir(cache).warnings
+
+
+@pytest.mark.parametrize("through_the_link", [True, False])
+def test_no_pull_undoes_an_edit(hub, cli, cache, through_the_link):
+    cli("pull", "clover", "--drafter", "none")
+    folder, published = snapshot(cache), hub.repos[PACK].files
+    edits = {
+        "config.json": published["config.json"] + b"\n\n",
+        "generation_config.json": '{"top_k": 7}'.encode("utf-16"),
+        "chat_template.jinja": published["chat_template.jinja"].swapcase(),
+    }
+    for name, data in edits.items():
+        if not through_the_link:  # as editors that save to a new file do
+            (folder / name).unlink()
+        (folder / name).write_bytes(data)
+    assert "Kept your changes" in cli("pull", "clover", "--drafter", "none")
+    (folder / SHARD).write_bytes(b"cut")
+    cli("pull", "clover", "--drafter", "none")
+    hub.repos[PACK].commit = "b" * 40
+    cli("pull", PACK)
+    for place, files in ((folder, published | edits), (folder.with_name("b" * 40), published)):
+        assert {path.name: path.read_bytes() for path in place.iterdir()} == files
+
+
+def test_a_file_that_is_deleted_or_broken_is_fetched_again_and_the_broken_one_is_kept(
+    hub, cli, cache, tmp_path
+):
+    cli("pull", "clover")
+    template, config = snapshot(cache) / "chat_template.jinja", snapshot(cache) / "config.json"
+    template.write_bytes(template.read_bytes().swapcase())
+    template.unlink()
+    config.write_text(slip := '{"mine": 1,}')
+    cli("pull", "clover")
+    assert {path.name: path.read_bytes() for path in snapshot(cache).iterdir()} == hub.repos[PACK].files
+    assert [path.read_text() for path in tmp_path.glob("home/replaced/*/*")] == [slip]
+
+
+def test_rm_leaves_what_is_being_served(hub, cli, cache, tmp_path):
+    gguf = write_gguf(tmp_path / "m.gguf", *target_file(DRAFTERS_MINI / "target"))
+    hub.repos["a/b"] = Repo("b" * 40, {"m.gguf": gguf.read_bytes()})
+    for name in ("clover", "a/b", gguf):
+        cli("pull", name)
+    imports, before = list(tmp_path.glob("home/imports/*/")), cli("list")
+    model, drafter = InUse(snapshot(cache), *imports), InUse(snapshot(cache, DRAFTER))
+    for name in ("clover", "a/b", gguf, f"imports/{imports[0].name}"):
+        assert "is being served" in cli("rm", name, status=1)
+    assert cli("list") == before
+    model.release()
+    assert "Kept the drafter" in cli("rm", "clover", "a/b", gguf)
+    del drafter
+    cli("rm", DFLASH2)
+    assert not [*cache.glob("models*"), *tmp_path.glob("home/imports/*/")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "words"),
+    [
+        ({"general.architecture": "llama"}, {}, "has the architecture 'llama'"),
+        ({"tokenizer.ggml.pre": "other"}, {}, "tokenizer.ggml.pre"),
+        ({}, {"blk.0.new.weight": np.zeros(4, np.float32)}, "blk.0.new.weight"),
+        ({}, {"output.weight": (np.zeros((1, 292), np.uint8), GGMLQuantizationType.Q8_K)}, "as Q8_K"),
+    ],
+)
+def test_a_gguf_that_cannot_be_read_is_refused_from_its_header(
+    hub, cli, cache, tmp_path, keys, tensors, words
+):
+    metadata, good = target_file(DRAFTERS_MINI / "target")
+    data = write_gguf(tmp_path / "m.gguf", metadata | keys, good | tensors).read_bytes()
+    hub.repos["a/b"] = Repo("b" * 40, {"m.gguf": data})
+    hub.bytes_per_reply = len(data) // 10  # reading any further would fail
+    for flags in (["--dry-run"], []):
+        assert words in cli("pull", "a/b", *flags, status=1)
+    assert not list(cache.glob("models*"))

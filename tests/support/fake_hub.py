@@ -26,6 +26,8 @@ class FakeHub:
     damages_weights: bool = False
     damages_file: str | None = None
     hiccups: int = 0  # this many requests get a 503
+    limited: str | None = None  # the first GET of a path with this ending gets a 429
+    limit_headers: dict[str, str] = field(default_factory=dict)
     requests: list[str] = field(default_factory=list)
     downloads: list[tuple[str, int]] = field(default_factory=list)  # file name, first byte
 
@@ -69,6 +71,9 @@ class Handler(BaseHTTPRequestHandler):
         if hub.hiccups:
             hub.hiccups -= 1
             return self.reply(503, {})
+        if hub.limited and path.endswith(hub.limited) and self.command == "GET":
+            hub.limited = None
+            return self.reply(429, hub.limit_headers)
         listing = re.fullmatch(r"/api/models/(?P<repo>.+)/revision/(?P<revision>.+)", path)
         file = re.fullmatch(r"/(?P<cdn>cdn/)?(?P<repo>.+)/resolve/(?P<revision>\w+)/(?P<name>.+)", path)
         match = listing or file

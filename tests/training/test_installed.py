@@ -2,11 +2,9 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
-from clover_serve.store import inventory, tuned
 from clover_serve.store.tuned import install, tuned_drafter, tuned_folder
 from clover_serve.util import disk
 from clover_serve.util.disk import fingerprint
@@ -52,21 +50,3 @@ def test_a_damaged_or_newer_one_is_passed_over_with_a_warning(installed, caplog,
     (installed / name).write_text(text)
     assert tuned_drafter(QWEN, DFLASH2) is None
     assert "Ignoring the tuned drafter" in caplog.text
-
-
-@pytest.mark.parametrize("place", ["Application Support", "Caches"])
-def test_a_mac_keeps_them_out_of_its_cache_folder_but_still_finds_those_there(monkeypatch, tmp_path, place):
-    monkeypatch.setattr("clover_serve.util.home.sys", SimpleNamespace(platform="darwin"))
-    assert tuned.tuned_roots() == [tuned.clover_home() / "tuned"]  # while CLOVER_HOME is set
-    monkeypatch.delenv("CLOVER_HOME")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    fresh = tuned_folder(QWEN, DFLASH2)
-    assert fresh.parent == tmp_path / "Library/Application Support/clover-serve/tuned"
-
-    folder = tmp_path / "Library" / place / "clover-serve/tuned" / fresh.name
-    install(shutil.copytree(DFLASH2, tmp_path / "built"), folder, {"after": 2.0})
-    assert tuned_drafter(QWEN, DFLASH2) == tuned_folder(QWEN, folder) == folder
-    [entry] = [entry for entry in inventory.entries() if entry.kind == "tuned drafter"]
-    assert (entry.name, entry.state) == (f"tuned/{folder.name}", "ready")
-    inventory.remove(entry.name, print)
-    assert not folder.exists()

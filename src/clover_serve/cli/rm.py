@@ -6,9 +6,7 @@ from clover_serve.cli.options import Subparsers
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    summary = (
-        "remove downloads, imports, tuned drafters or tuning runs; never your own files or another program's"
-    )
+    summary = "remove what `list` shows, such as a download or `conversations`; never your own files"
     parser = subparsers.add_parser("rm", help=summary, description=summary)
     parser.add_argument("names", nargs="+", metavar="NAME", help="as `list` shows it")
     parser.set_defaults(run=run)

@@ -5,9 +5,7 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
-from clover_serve.bench.client import LOOPBACK
 from clover_serve.clients.agents.base import KEY_VARIABLE, Agent, ServerDetails
 from clover_serve.util.errors import CloverError
 
@@ -24,7 +22,7 @@ def run_agent(agent: Agent, program: str, server: ServerDetails, arguments: Sequ
     """Returns the agent's exit status."""
     try:
         launch = agent.prepare(server, arguments)
-        wanted = {**os.environ, **_proxy_exception(server), KEY_VARIABLE: server.key, **launch.env}
+        wanted = {**os.environ, **server.proxy_exception, KEY_VARIABLE: server.key, **launch.env}
         env = {name: value for name, value in wanted.items() if value is not None}
         process = subprocess.Popen([program, *launch.arguments], env=env)
     except OSError as error:
@@ -33,16 +31,6 @@ def run_agent(agent: Agent, program: str, server: ServerDetails, arguments: Sequ
         ) from error
     status = _wait(process)
     return status if status >= 0 else 128 - status
-
-
-def _proxy_exception(server: ServerDetails) -> dict[str, str]:
-    """An agent that honours HTTP_PROXY would send its prompts for a local server through the proxy."""
-    host = urlsplit(server.url).hostname or ""
-    if host not in LOOPBACK:
-        return {}
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    hosts = listed if listed == "*" else ",".join(filter(None, (listed, host)))
-    return {"NO_PROXY": hosts, "no_proxy": hosts}
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

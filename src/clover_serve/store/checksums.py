@@ -10,7 +10,7 @@ from pathlib import Path
 from clover_serve.util.disk import sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
-from clover_serve.util.json_fields import JsonFields, read_small
+from clover_serve.util.json_fields import JsonFields, parse_json, read_small
 from .names import is_weights
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,21 @@ def damaged(folder: Path, names: Iterable[str], hashes: Mapping[str, str]) -> li
         else:
             wrong.append(name)
     return wrong
+
+
+def is_readable(path: Path) -> bool:
+    """Whether it is a small file that is still text, and JSON if so named. A change in such a file is an edit."""
+    if not is_weights(path.name):
+        with suppress(CloverError, ValueError):
+            data = read_small(path)
+            if path.suffix == ".json":
+                parse_json(data)
+            return bool(as_text(data))
+    return False
+
+
+def is_as_published(path: Path, hub_hash: str) -> bool:
+    return hub_hash == (sha256(path) if SHA256.fullmatch(hub_hash) else _git_hash(path))
 
 
 def _git_hash(path: Path) -> str:

@@ -1,16 +1,21 @@
 """One download, from the Hub's listing to a complete receipt."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from clover_serve.util.disk import amount, file_size, free_space
 from clover_serve.util.errors import CloverError
+from clover_serve.util.files import atomic_write
+from clover_serve.util.home import data_folder
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.formats import require_known_format
 from clover_serve.weights.index import INDEX, named_files
 from . import checksums, hub
-from .names import Reference, Role, is_weights
+from .names import Reference, Role, is_gguf, is_weights
 from .receipts import Receipt, all_receipts
 
 log = logging.getLogger(__name__)
@@ -61,11 +66,29 @@ class Download:
             complete=False,
         )
         receipt.write()
+        _keep_other_revisions_edits(receipt)
         self._fetch(receipt, lambda name: not is_weights(name))
         checksums.check_listing(self.snapshot.repo, receipt.folder, receipt.hashes)
         return receipt
 
+    def check_header(self) -> None:
+        """Refuses a GGUF that could not be imported. Only its header is read, and nothing is stored."""
+        parts = {
+            Path(self.snapshot.repo, file.name): file for file in self.snapshot.files if is_gguf(file.name)
+        }
+        if any(file.bytes_on_disk < file.size for file in parts.values()):
+            from clover_serve.convert.gguf.contents import contents_of  # these load MLX
+            from clover_serve.convert.gguf.header import GgufFile, parse_header
+
+            def read_part(path: Path) -> GgufFile:
+                if not (file := parts.get(path)):
+                    raise CloverError(f"The Hub has no {path}. Choose another of the repository's files.")
+                return hub.read_start(self.snapshot.repo, file.url, partial(parse_header, path, file.size))
+
+            contents_of(GgufFile.open(min(parts), read_part))
+
     def finish(self) -> Receipt:
+        self.check_header()
         receipt = replace(self.begin(), complete=True)
         if "config.json" in receipt.sizes:
             require_known_format(JsonFields.read(receipt.folder / "config.json"), self.snapshot.repo)
@@ -74,12 +97,38 @@ class Download:
         return receipt
 
     def _fetch(self, receipt: Receipt, wanted: Callable[[str], bool]) -> None:
-        files = tuple(file for file in self.snapshot.files if wanted(file.name))
+        edited = edited_files(receipt)
+        files = tuple(file for file in self.snapshot.files if wanted(file.name) and file.name not in edited)
+        discard_damaged(receipt, [f.name for f in files if f.link.exists() and not is_weights(f.name)])
         ours = tuple(file for file in files if file.name not in receipt.borrowed)
         checked = [f for f in ours if checksums.SHA256.fullmatch(f.blob.name) and f.bytes_on_disk < f.size]
         hub.download(replace(self.snapshot, files=ours))
+        receipt.write_ref()
         if wrong := discard_damaged(receipt, [file.name for file in files if file not in checked]):
             raise CloverError(f"{wrong[0]} was damaged and is discarded. Run the same command again.")
+
+
+def edited_files(receipt: Receipt) -> list[str]:
+    """The small files that the user has changed. They are never fetched again."""
+    return [
+        name
+        for name, hub_hash in receipt.hashes.items()
+        if not is_weights(name)
+        and file_size(path := receipt.folder / name)
+        and not checksums.is_as_published(path, hub_hash)
+        and checksums.is_readable(path)
+    ]
+
+
+def _keep_other_revisions_edits(new: Receipt) -> None:
+    """An edit made through a link is in the blob, which another revision may share. It gets a file of its own."""
+    for other in all_receipts():
+        if other.folder.parent == new.folder.parent and other.folder != new.folder:
+            for name in edited_files(other):
+                if (link := other.folder / name).is_symlink() and other.blobs[name] in new.blobs.values():
+                    data = link.read_bytes()
+                    with atomic_write(link) as file:
+                        file.write(data)
 
 
 def discard_damaged(receipt: Receipt, names: Iterable[str]) -> list[str]:
@@ -95,6 +144,11 @@ def discard_damaged(receipt: Receipt, names: Iterable[str]) -> list[str]:
         wrong.remove(name)
     for name in wrong:
         link = receipt.folder / name
+        if not is_weights(name) and file_size(link):  # it may be an edit with a slip in it
+            (copy := data_folder("replaced") / receipt.folder.name / name).parent.mkdir(
+                parents=True, exist_ok=True
+            )
+            log.warning("%s is damaged. A copy of it is in %s.", name, shutil.copyfile(link, copy))
         link.resolve().unlink(missing_ok=True)
         link.unlink(missing_ok=True)
     return wrong

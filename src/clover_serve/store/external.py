@@ -14,7 +14,7 @@ from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.index import weight_files
-from .names import GGUF_FILE, NAMED_MODELS, Reference, Role, is_gguf, short_form
+from .names import GGUF_FILE, NAMED_MODELS, Reference, Role, is_gguf, name_key
 from .receipts import all_receipts
 
 HUB_CACHE, LM_STUDIO, OLLAMA = "Hugging Face", "LM Studio", "Ollama"
@@ -116,11 +116,7 @@ def find_external(source: str, role: Role, hub_cache: bool = True) -> ExternalMo
 
 def find_in_ollama(name: str, layer: str) -> ExternalModel | None:
     """`layer` is `model`, or `projector` for a vision tower that is kept apart."""
-
-    def key(text: str) -> str:
-        return short_form(text).lower().removesuffix(":latest")
-
-    return next((model for model in _ollama_models(layer) if key(model.name) == key(name)), None)
+    return next((model for model in _ollama_models(layer) if name_key(model.name) == name_key(name)), None)
 
 
 def kind_of(path: Path) -> str | None:

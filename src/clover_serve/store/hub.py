@@ -4,11 +4,11 @@ huggingface_hub supplies the listing, the credentials and the connection. The tr
 library discards a partial file when its process ends, and a shard is 5 GB.
 """
 
+import logging
 import os
 import re
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, contextmanager
@@ -33,14 +33,18 @@ from clover_serve.util.disk import amount, file_size, sha256
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
 from clover_serve.util.json_fields import LARGEST_FILE
-from .hub_errors import explained, is_transient
+from .checksums import is_as_published
+from .hub_errors import asked_wait, explained, is_transient
 from .names import is_weights
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 PARALLEL_FILES = 4
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds; the count starts again whenever bytes arrive
 LOOK_UP_RETRIES = 2  # few, so that a machine with no network hears of it at once
+LONGEST_WAIT = 600  # seconds; twice the window of the Hub's rate limits
 
 
 @dataclass(frozen=True)
@@ -87,16 +91,16 @@ def partial_file(blob: Path) -> Path:
 
 def look_up(repo: str, revision: str, choose: Callable[[list[str], str], list[str]]) -> Snapshot:
     """Ask the Hub what a download would fetch. `choose` is given the files and the commit. Writes nothing."""
-    with explained(repo):
+    with explained(repo), _workers() as (pool, stop):
         timeout = constants.HF_HUB_ETAG_TIMEOUT
-        info = _retried(lambda: HfApi().model_info(repo, revision=revision, timeout=timeout))
+        info = _retried(lambda: HfApi().model_info(repo, revision=revision, timeout=timeout), stop)
         names = choose([sibling.rfilename for sibling in info.siblings or ()], _plain_name(info.sha))
         storage = Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
         folder = storage / "snapshots" / _plain_name(info.sha)
 
         def describe(name: str) -> RemoteFile:
             url = hf_hub_url(repo, name, revision=info.sha)
-            metadata = _retried(lambda: get_hf_file_metadata(url))
+            metadata = _retried(lambda: get_hf_file_metadata(url), stop)
             if metadata.size is None:
                 raise ValueError(f"no size for {name}")
             if metadata.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
@@ -107,38 +111,76 @@ def look_up(repo: str, revision: str, choose: Callable[[list[str], str], list[st
             blob = storage / "blobs" / _plain_name(metadata.etag)
             return RemoteFile(name, url, metadata.size, blob, folder / name)
 
-        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            return Snapshot(repo, folder, tuple(pool.map(describe, names)))
+        return Snapshot(repo, folder, tuple(pool.map(describe, names)))
 
 
 def read_file(repo: str, revision: str, name: str) -> bytes:
     """A file of settings, which is not kept."""
 
-    def get() -> bytes:
-        url, data = hf_hub_url(repo, name, revision=revision), bytearray()
-        headers, timeout = build_hf_headers(library_name="clover-serve"), constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
-            hf_raise_for_status(response)
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) > LARGEST_FILE:
-                    raise ValueError(f"{name} is too large for settings")
+    def whole(chunks: Iterator[bytes]) -> bytes:
+        data = bytearray()
+        for chunk in chunks:
+            data += chunk
+            if len(data) > LARGEST_FILE:
+                raise ValueError(f"{name} is too large for settings")
         return bytes(data)
 
+    return read_start(repo, hf_hub_url(repo, name, revision=revision), whole)
+
+
+def read_start(repo: str, url: str, parse: Callable[[Iterator[bytes]], Result]) -> Result:
+    """Fetches a file only as far as `parse` reads it."""
+
+    def get() -> Result:
+        with _get(url) as response:
+            return parse(response.iter_bytes())
+
     with explained(repo):
-        return _retried(get)
+        return _retried(get, threading.Event())
 
 
-def _retried(ask: Callable[[], Result]) -> Result:
+@contextmanager
+def _get(url: str, start: int = 0) -> Iterator[httpx2.Response]:
+    headers = build_hf_headers(library_name="clover-serve") | {"Accept-Encoding": "identity"}
+    if start:
+        headers["Range"] = f"bytes={start}-"
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+        hf_raise_for_status(response)
+        yield response
+
+
+def _retried(ask: Callable[[], Result], stop: threading.Event) -> Result:
     """The library asks for a listing or a size only once."""
-    for delay in RETRY_DELAYS[:LOOK_UP_RETRIES]:
+    delays = iter(RETRY_DELAYS[:LOOK_UP_RETRIES])
+    while True:
         try:
             return ask()
         except (httpx2.RequestError, errors.HfHubHTTPError) as error:
-            if not is_transient(error):
+            _back_off(error, delays, stop)
+            if stop.is_set():
                 raise
-            time.sleep(delay)
-    return ask()
+
+
+def _back_off(error: Exception, delays: Iterator[float], stop: threading.Event) -> None:
+    """Waits for the next delay, or for as long as the Hub asks. Raises the error if no retry is due."""
+    delay, asked = next(delays, None), asked_wait(error)
+    if not is_transient(error) or delay is None or asked > LONGEST_WAIT:
+        raise error
+    if asked > delay:
+        log.warning("The Hub asks for a pause of %d s. Waiting.", asked)
+    stop.wait(max(delay, asked))
+
+
+@contextmanager
+def _workers() -> Iterator[tuple[ThreadPoolExecutor, threading.Event]]:
+    """Threads, and the event that tells them to stop after a failure or Ctrl-C."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+        try:
+            yield pool, stop
+        finally:
+            stop.set()
 
 
 def download(snapshot: Snapshot) -> None:
@@ -147,16 +189,10 @@ def download(snapshot: Snapshot) -> None:
     if not wanted:
         return
     blobs = {file.blob: file for file in wanted}  # equal files share a blob
-    stop = threading.Event()
     with explained(snapshot.repo), exclusive(snapshot.folder):
-        with _progress_bar(snapshot) as advance, ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            try:
-                for job in as_completed(
-                    [pool.submit(_fetch, file, advance, stop) for file in blobs.values()]
-                ):
-                    job.result()
-            finally:
-                stop.set()  # after a failure or Ctrl-C, the other files keep what they have
+        with _progress_bar(snapshot) as advance, _workers() as (pool, stop):
+            for job in as_completed([pool.submit(_fetch, file, advance, stop) for file in blobs.values()]):
+                job.result()
         for file in wanted:
             if file_size(file.link) != file.size:
                 file.link.parent.mkdir(parents=True, exist_ok=True)
@@ -165,10 +201,11 @@ def download(snapshot: Snapshot) -> None:
 
 
 def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Event) -> None:
-    if file_size(file.blob) == file.size:
+    if _is_stored(file):
         return
     file.partial.parent.mkdir(parents=True, exist_ok=True)
     file.partial.touch()
+    file.blob.unlink(missing_ok=True)
     delays = iter(RETRY_DELAYS)
     while (before := file.bytes_on_disk) < file.size and not stop.is_set():
         try:
@@ -176,9 +213,7 @@ def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Eve
         except (httpx2.RequestError, errors.HfHubHTTPError) as error:
             if file.bytes_on_disk > before:
                 delays = iter(RETRY_DELAYS)
-            if not is_transient(error) or (delay := next(delays, None)) is None:
-                raise
-            stop.wait(delay)
+            _back_off(error, delays, stop)
     if stop.is_set():
         return
     if not _is_intact(file):
@@ -187,14 +222,15 @@ def _fetch(file: RemoteFile, advance: Callable[[int], None], stop: threading.Eve
     file.partial.replace(file.blob)
 
 
+def _is_stored(file: RemoteFile) -> bool:
+    """A small file's blob may have been edited, through a link that is now gone."""
+    return file_size(file.blob) == file.size and (
+        is_weights(file.name) or is_as_published(file.blob, file.blob.name)
+    )
+
+
 def _append_the_rest(file: RemoteFile, advance: Callable[[int], None], stop: threading.Event) -> None:
-    start = file.bytes_on_disk
-    headers = build_hf_headers(library_name="clover-serve") | {"Accept-Encoding": "identity"}
-    if start:
-        headers["Range"] = f"bytes={start}-"
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with get_session().stream("GET", file.url, headers=headers, timeout=timeout) as response:
-        hf_raise_for_status(response)
+    with _get(file.url, start := file.bytes_on_disk) as response:
         resumed = response.status_code == httpx2.codes.PARTIAL_CONTENT  # a mirror may ignore the range
         if not resumed:
             advance(-start)

@@ -1,11 +1,15 @@
 """One-line messages for failures of the Hugging Face Hub and of the way to it."""
 
 import errno
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
 
 import httpx2
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from clover_serve.util.errors import CloverError
 
@@ -15,6 +19,19 @@ def is_transient(error: Exception) -> bool:
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.is_server_error
     return True
+
+
+def asked_wait(error: Exception) -> int:
+    """The seconds that a refusal's `Retry-After` or `RateLimit` header asks for, or 0."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return 0
+    headers = error.response.headers
+    if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+        return limit.reset_in_seconds
+    if (after := headers.get("Retry-After", "").strip()).isdecimal():
+        return int(after)
+    date = parsedate_tz(after)
+    return max(math.ceil(mktime_tz(date) - time.time()), 0) if date else 0
 
 
 @contextmanager
@@ -49,7 +66,8 @@ def _explain(error: Exception, repo: str) -> str:
                 f"{repo} is not a folder here or a repository on {hub}. Check the name; if private, {log_in}"
             )
         case errors.HfHubHTTPError() if is_transient(error):
-            return f"{hub} cannot serve {repo} now (HTTP {error.response.status_code}). Wait, then {again}"
+            wait = f"Wait {math.ceil(asked / 60)} min" if (asked := asked_wait(error)) else "Wait"
+            return f"{hub} cannot serve {repo} now (HTTP {error.response.status_code}). {wait}, then {again}"
         case errors.HfHubHTTPError() if error.response.status_code == httpx2.codes.UNAUTHORIZED:
             return f"{hub} does not accept your token. Unset or replace HF_TOKEN, or run `hf auth login`."
         case errors.HfHubHTTPError():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
-from clover_serve.util.home import clover_home
+from clover_serve.util.home import clover_home, data_folder
 from clover_serve.util.json_fields import JsonFields, read_small
 from . import hub
 from .names import NAMED_MODELS
@@ -53,7 +53,7 @@ def mend_tokenizer(pack: Path) -> None:
     if edited or wrong not in data:
         return
     fault = "split Hindi, Thai and Arabic into other tokens than Clover's own"
-    if pack.parent.resolve() == (clover_home() / "imports").resolve():
+    if pack.parent.resolve() == data_folder("imports").resolve():
         data = data.replace(wrong, right)
         entry = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
         listing = json.dumps({**record.values, "files": {**files.values, TOKENIZER: entry}}, indent=2)

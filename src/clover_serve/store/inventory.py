@@ -3,23 +3,23 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy
 
-from clover_serve.util.disk import amount, as_path, file_size
+from clover_serve.util.disk import amount, as_path, file_size, folder_size
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
-from clover_serve.util.home import clover_home
+from clover_serve.util.home import clover_home, data_folder
 from . import hub
 from .drafters import drafter_fits
 from .external import external_models, find_external
-from .names import NAMED_MODELS, is_gguf, short_form
-from .receipts import Receipt, all_receipts
+from .in_use import InUseError, unused
+from .names import NAMED_MODELS, short_form
+from .receipts import Receipt, all_receipts, write_missing_refs
 from .tuned import RECORD as TUNING_RECORD
-from .tuned import tuned_roots
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,14 @@ class StoreEntry:
 
 
 def entries() -> Iterator[StoreEntry]:
+    write_missing_refs()
     receipts = {receipt.source: receipt for receipt in all_receipts()}
     for name, (source, drafter) in NAMED_MODELS.items():
         if receipt := receipts.pop(source, None):
             yield _download_entry(name, "model", receipt)
         elif name == "demo":
             yield StoreEntry(
-                name, "model", _folder_size(Path(source)) + _folder_size(Path(drafter)), "built in"
+                name, "model", folder_size(Path(source)) + folder_size(Path(drafter)), "built in"
             )
         elif external := find_external(source, "model"):
             yield StoreEntry(name, "model", external.size, f"in {external.holder}")
@@ -49,18 +50,20 @@ def entries() -> Iterator[StoreEntry]:
     for source, receipt in receipts.items():
         yield _download_entry(source, "drafter" if source in drafters else "download", receipt)
     for name, folder in derived_folders().items():
-        tuned = folder.parent in tuned_roots()
+        tuned = folder.parent.name == "tuned"
         whole = (
             folder / (TUNING_RECORD if tuned else "config.json")
         ).exists() and folder.suffix != ".incomplete"
         yield StoreEntry(
             name,
             "tuned drafter" if tuned else "import",
-            _folder_size(folder),
+            folder_size(folder),
             "ready" if whole else "partial",
         )
     for name, folder in _tuning_runs().items():
-        yield StoreEntry(name, "tuning run", _folder_size(folder), "unfinished")
+        yield StoreEntry(name, "tuning run", folder_size(folder), "unfinished")
+    if size := folder_size(_conversations()):
+        yield StoreEntry("conversations", "disk cache", size, "ready")
     taken = {receipt.source for receipt in all_receipts() if receipt.whole}
     for role, model in external_models():
         name = str(model.path) if model.name in taken else model.name  # a name leads to the first copy only
@@ -80,8 +83,14 @@ def remove(name: str, say: Callable[[str], None]) -> None:
 def _remove(name: str, say: Callable[[str], None]) -> None:
     if name == "demo":
         raise CloverError("The demo is a part of the package, and goes when that is uninstalled.")
+    if name == "conversations":  # safe while a server runs, which takes a cache miss
+        size = folder_size(_conversations())
+        for path in _files_under(_conversations()):
+            path.unlink(missing_ok=True)
+        return say(f"Removed the conversations on disk ({amount(size)}).")
     if folder := derived_folders().get(name):
-        return _remove_folder(folder, say)
+        with unused(name, folder):
+            return _remove_folder(folder, say)
     if folder := _tuning_runs().get(name):
         with locked(folder.parent / "lock", "tune-drafter is running. Wait for it, or stop it."):
             return _remove_folder(folder, say)
@@ -90,8 +99,9 @@ def _remove(name: str, say: Callable[[str], None]) -> None:
     external = None if receipt else find_external(source, "model")
     whose = f"belongs to {external.holder}" if external else "is your own"
     if imports := _imports_of(external.path if external else as_path(name)):
-        for folder in imports:
-            _remove_folder(folder, say)
+        with unused(name, *imports):
+            for folder in imports:
+                _remove_folder(folder, say)
         return say(f"Kept {name}, which {whose}.")
     if receipt and (users := _users(source)):
         raise CloverError(f"{name} is the drafter of {users}, so it was not removed. Remove that first.")
@@ -101,13 +111,16 @@ def _remove(name: str, say: Callable[[str], None]) -> None:
         advice = "Remove it there." if external else "Give a name from `clover-serve list`."
         raise CloverError(f"'{name}' {cause}. {advice}")
     if receipt:
-        _remove_download(receipt, say)
+        _remove_download(name, receipt, say)
     if external:
         say(f"Kept {name}, which {whose}.")
     if own_drafter and (users := _users(own_drafter.source) or _other_users(own_drafter)):
         say(f"Kept the drafter, which {users} also uses.")
     elif own_drafter:
-        _remove_download(own_drafter, say)
+        try:
+            _remove_download(own_drafter.source, own_drafter, say)
+        except InUseError:
+            say("Kept the drafter, which is being served with another model.")
     return None
 
 
@@ -126,17 +139,20 @@ def _other_users(drafter: Receipt) -> str:
     return " and ".join(name for name, folder in folders.items() if drafter_fits(folder, drafter.folder))
 
 
+def _conversations() -> Path:
+    return clover_home() / "conversations"
+
+
 def _tuning_runs() -> dict[str, Path]:
     return _folders_in(clover_home() / "tuning")
 
 
 def derived_folders() -> dict[str, Path]:
     """Imports and tuned drafters, by the names that `entries` gives them."""
-    return _folders_in(clover_home() / "imports", *reversed(tuned_roots()))
+    return _folders_in(data_folder("imports"), data_folder("tuned"))
 
 
 def _folders_in(*roots: Path) -> dict[str, Path]:
-    """Of two with one name, the later."""
     folders = [
         path for root in roots for path in sorted(root.glob("*")) if path.is_dir() and not path.is_symlink()
     ]
@@ -174,30 +190,28 @@ def _download_entry(name: str, kind: str, receipt: Receipt) -> StoreEntry:
     return StoreEntry(name, kind, size, "ready" if receipt.whole else f"partial, of {amount(receipt.size)}")
 
 
-def _folder_size(folder: Path) -> int:
-    return sum(file_size(path) or 0 for path in _files_under(folder))
-
-
 def _remove_folder(folder: Path, say: Callable[[str], None]) -> None:
-    size = _folder_size(folder)
+    size = folder_size(folder)
     (folder / "config.json").unlink(missing_ok=True)  # first, so that what a kill leaves does not look whole
     shutil.rmtree(folder)
     say(f"Removed {folder.parent.name}/{folder.name} ({amount(size)}).")
 
 
-def _remove_download(receipt: Receipt, say: Callable[[str], None]) -> None:
-    others = [other for other in all_receipts() if other.source != receipt.source]
-    if is_gguf(receipt.entry.name) and all(other.entry != receipt.entry for other in others):
-        for folder in _imports_of(receipt.entry):  # first, as they are found through the file
-            _remove_folder(folder, say)
+def _remove_download(name: str, receipt: Receipt, say: Callable[[str], None]) -> None:
     storage, freed, shared = receipt.folder.parent.parent, 0, False
-    if storage.is_dir():
-        with hub.exclusive(receipt.folder):
-            others = [other for other in all_receipts() if other.source != receipt.source]  # after any wait
-            shared = _another_program_uses(receipt, others)
-            links = set() if shared else receipt.links.difference(*(other.links for other in others))
-            freed = _delete(receipt, links, {blob for other in others for blob in other.blobs.values()})
-    receipt.delete()
+    with hub.exclusive(receipt.folder) if storage.is_dir() else nullcontext():
+        others = [other for other in all_receipts() if other.source != receipt.source]
+        last = all(other.entry != receipt.entry for other in others)
+        imports = _imports_of(receipt.entry) if last else []
+        with unused(name, receipt.entry, *imports):
+            for folder in imports:  # first, as they are found through the file
+                _remove_folder(folder, say)
+            if all(other.folder != receipt.folder for other in others):
+                receipt.ref.unlink(missing_ok=True)
+            if storage.is_dir() and not (shared := _another_program_uses(receipt, others)):
+                links = receipt.links.difference(*(other.links for other in others))
+                freed = _delete(receipt, links, {blob for other in others for blob in other.blobs.values()})
+            receipt.delete()
     if shared:
         say(
             f"Forgot {receipt.source} but kept its files, as another program also fetched that revision. "
@@ -208,9 +222,9 @@ def _remove_download(receipt: Receipt, say: Callable[[str], None]) -> None:
 
 
 def _another_program_uses(receipt: Receipt, others: list[Receipt]) -> bool:
-    """The store writes no refs, and knows which of a snapshot's files it put there."""
+    """Whether the snapshot has a ref or a file that the store did not put there."""
     ours = receipt.own_links.union(*(other.own_links for other in others))
-    refs = _files_under(receipt.folder.parent.parent / "refs")
+    refs = _files_under(receipt.folder.parent.parent / "refs") - {receipt.ref}
     return any(ref.read_bytes().strip() == receipt.folder.name.encode() for ref in refs) or bool(
         _files_under(receipt.folder) - ours
     )

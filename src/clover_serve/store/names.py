@@ -117,6 +117,11 @@ def short_form(text: str) -> str:
     return HUB_PREFIX.sub("", text).rstrip("/").removesuffix("/tree/main").removesuffix(":latest")
 
 
+def name_key(name: str) -> str:
+    """What all spellings of a model's name have in common."""
+    return short_form(name).lower().removesuffix(":latest")
+
+
 def mmproj_source(reference: Reference) -> str:
     """The name of a repository's vision tower, which differs from that of its model of the same type."""
     quant = reference.quant or MMPROJ

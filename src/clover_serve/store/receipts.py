@@ -7,6 +7,7 @@ check. While the files match a complete receipt, a start needs no network.
 import json
 import logging
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -14,7 +15,7 @@ from urllib.parse import quote, unquote
 from clover_serve.util.disk import file_size
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
-from clover_serve.util.home import clover_home
+from clover_serve.util.home import data_folder
 from clover_serve.util.json_fields import parse_json
 from clover_serve.weights.index import is_below
 from .names import is_gguf, is_weights
@@ -63,6 +64,18 @@ class Receipt:
                 "The next start will need the network (%s). Set CLOVER_HOME to a writable folder.", error
             )
 
+    @property
+    def ref(self) -> Path:
+        """Our ref in the Hugging Face cache. `hf cache prune` deletes every revision that no ref names."""
+        return self.folder.parent.parent / "refs" / "clover-serve" / self.folder.name
+
+    def write_ref(self) -> None:
+        """A ref to a missing snapshot would make the whole repository count as corrupt."""
+        if self.folder.is_dir() and not file_size(self.ref):
+            with suppress(OSError):  # then nobody can prune this cache either
+                self.ref.parent.mkdir(parents=True, exist_ok=True)
+                self.ref.write_text(self.folder.name)
+
     def delete(self) -> None:
         _path(self.source).unlink(missing_ok=True)
 
@@ -99,9 +112,15 @@ class Receipt:
 
 
 def all_receipts() -> list[Receipt]:
-    paths = sorted((clover_home() / "downloads").glob("*.json"))
+    paths = sorted(data_folder("downloads").glob("*.json"))
     return [receipt for path in paths if (receipt := Receipt.read(unquote(path.stem)))]
 
 
+def write_missing_refs() -> None:
+    """Earlier releases wrote none."""
+    for receipt in all_receipts():
+        receipt.write_ref()
+
+
 def _path(source: str) -> Path:
-    return clover_home() / "downloads" / f"{quote(source, safe='@')}.json"
+    return data_folder("downloads") / f"{quote(source, safe='@')}.json"

@@ -11,16 +11,16 @@ from pathlib import Path
 from clover_serve.util import machine
 from clover_serve.util.disk import amount, same_disk
 from clover_serve.util.errors import CloverError
-from clover_serve.util.home import clover_home
+from clover_serve.util.home import data_folder
 from clover_serve.weights.index import weight_files
 from . import checksums
-from .download import Download, check_disk, discard_damaged
+from .download import Download, check_disk, discard_damaged, edited_files
 from .drafters import drafter_fits, stored_drafter
 from .external import ExternalModel
 from .imports import mend_tokenizer, missing_template
 from .locate import Located, locate, locate_mmproj, locate_to_pull, path_of
 from .names import DFLASH2, NAMED_MODELS, Role, is_gguf
-from .receipts import Receipt
+from .receipts import Receipt, write_missing_refs
 from .tuned import tuned_drafter
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
     if platform.system() == "Darwin":
         # A download's memory check and an import use the GPU before the engine does.
         machine.raise_mac_limits(wired)
+    write_missing_refs()
     source, own_drafter = NAMED_MODELS.get(model, (model, None))
     chosen = None if drafter in (None, "none") else locate(str(drafter), "drafter")
     with _offering_the_demo(model):
@@ -73,6 +74,7 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
 
 def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: bool = False) -> None:
     """Say what `resolve` would download and whether it fits; then fetch it, and check what was here before."""
+    write_missing_refs()
     source, own_drafter = NAMED_MODELS.get(model, (model, None))
     sources: dict[Role, str] = {"model": source}
     if (drafter := own_drafter if drafter is None else drafter) not in (None, "none"):
@@ -88,6 +90,8 @@ def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: b
         if room := _check_disk(*found.values()):
             say(room)
         if dry_run:
+            if isinstance(target, Download):
+                target.check_header()
             return
         _require_fit_or_experts(target)
         folders = {
@@ -157,7 +161,7 @@ def _check_disk(*located: Located | None) -> str | None:
     # An import is about as large as its GGUF. On another disk, it is left to the importer's own check.
     imports = sum(file.size for item in downloads for file in item.snapshot.files if is_gguf(file.name))
     return check_disk(
-        downloads, imports if same_disk(downloads[0].snapshot.folder, clover_home() / "imports") else 0
+        downloads, imports if same_disk(downloads[0].snapshot.folder, data_folder("imports")) else 0
     )
 
 
@@ -219,7 +223,11 @@ def _verify(located: Located, say: Callable[[str], None]) -> bool:
     receipt = Receipt.read(located.source) if isinstance(located, Download) else located
     if isinstance(receipt, Receipt):
         say(f"Checking {receipt.source}.")
-        present = [name for name in receipt.sizes if (receipt.folder / name).is_file()]
+        for name in (edited := edited_files(receipt)):
+            say(
+                f"Kept your changes to {receipt.folder / name}. For the published file, delete it and pull again."
+            )
+        present = [name for name in receipt.sizes if (receipt.folder / name).is_file() and name not in edited]
         for name in (wrong := discard_damaged(receipt, present)):
             say(f"{name} is not as published, and will be fetched again.")
         return not wrong
@@ -232,10 +240,13 @@ def _verify(located: Located, say: Callable[[str], None]) -> bool:
         names = checksums.listed(located).keys() & {path.name for path in located.iterdir() if path.is_file()}
         if names:
             say(f"Checking {len(names)} files against their listed checksums.")
-        if wrong := checksums.damaged(located, sorted(names), {}):
+        changed = checksums.damaged(located, sorted(names), {})
+        if edited := [name for name in changed if checksums.is_readable(located / name)]:
+            say(f"Edited since the checksums were listed: {', '.join(edited)}.")
+        if wrong := [name for name in changed if name not in edited]:
             raise CloverError(
                 f"In {located}, the checksum of {', '.join(wrong)} is not as listed. "
-                "Unless you edited it, download or convert the model again."
+                "Download or convert the model again."
             )
     return True
 

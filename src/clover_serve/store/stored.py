@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .external import external_models, find_external
+from .damage import damage_in
+from .external import MODEL_KINDS, external_models, find_external, find_in_ollama, kind_of
 from .inventory import derived_folders
-from .names import DRAFTER_FILE, NAMED_MODELS
+from .names import DRAFTER_FILE, NAMED_MODELS, name_key
 from .receipts import all_receipts
 
 
 @dataclass(frozen=True)
 class StoredModel:
-    """A model that is whole on this machine."""
+    """A model that is on this machine."""
 
     name: str
     path: Path  # its folder, or its GGUF file
@@ -19,7 +20,23 @@ class StoredModel:
 
 
 def stored_models() -> list[StoredModel]:
-    """By the names that `clover-serve list` shows."""
+    """Those that are whole, by the names that `clover-serve list` shows."""
+    return [model for model in _listed_models() if not damage_in(model.path)]
+
+
+def find_stored(name: str) -> StoredModel | None:
+    """The model that `list` shows under this name, in any case and with or without `:latest`. It may be damaged.
+
+    It is quick for a name such as `gpt-5`, as only a name with a slash can be a repository's or an import's.
+    """
+    key = name_key(name)
+    if key in NAMED_MODELS or "/" in key:
+        return next((model for model in _listed_models() if name_key(model.name) == key), None)
+    found = find_in_ollama(name, "model")
+    return StoredModel(found.name, found.path) if found and kind_of(found.path) in MODEL_KINDS else None
+
+
+def _listed_models() -> list[StoredModel]:
     downloads = {receipt.source: receipt.entry for receipt in all_receipts() if receipt.whole}
     paths = {}
     for name, (source, _) in NAMED_MODELS.items():

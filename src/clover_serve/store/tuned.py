@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from clover_serve.util.disk import fingerprint
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
-from clover_serve.util.home import clover_home, data_home
+from clover_serve.util.home import data_folder
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.index import weight_files
 
@@ -26,7 +26,7 @@ RECORD, CONFIG, WEIGHTS = "tuning.json", "config.json", "model.safetensors"
 def tuned_drafter(model: Path, drafter: Path) -> Path | None:
     """The installed drafter that was tuned from `drafter` for `model`. A faulty one never stops a start."""
     try:
-        if not any(any(root.glob(f"*/{RECORD}")) for root in tuned_roots()):
+        if not any(data_folder("tuned").glob(f"*/{RECORD}")):
             return None
         folder = tuned_folder(model, drafter)
         if not (folder / RECORD).exists():
@@ -53,19 +53,12 @@ def _outline(drafter: Path) -> object:
     return JsonFields.read(drafter / CONFIG).values, sorted(shapes)
 
 
-def tuned_roots() -> list[Path]:
-    """Where new ones go, then the cache folder, where the first release put them on a Mac too."""
-    return list(dict.fromkeys(home / "tuned" for home in (data_home(), clover_home())))
-
-
 def tuned_folder(model: Path, drafter: Path) -> Path:
     """Where the pair's tuned drafter belongs. One that is tuned further stays where it is."""
-    prefix, roots = f"{fingerprint(model)}-", tuned_roots()
-    for root in roots:
-        if drafter.parent.resolve() == root.resolve() and drafter.name.startswith(prefix):
-            return root / drafter.name
-    name = prefix + fingerprint(drafter)
-    return next((root for root in roots if (root / name / RECORD).exists()), roots[0]) / name
+    prefix, root = f"{fingerprint(model)}-", data_folder("tuned")
+    if drafter.parent.resolve() == root.resolve() and drafter.name.startswith(prefix):
+        return root / drafter.name
+    return root / (prefix + fingerprint(drafter))
 
 
 def install(built: Path, folder: Path, scores: dict[str, float]) -> None:

@@ -33,6 +33,10 @@ def file_size(path: Path) -> int | None:
         return None
 
 
+def folder_size(folder: Path) -> int:
+    return sum(file_size(path) or 0 for path in folder.rglob("*") if not path.is_dir())
+
+
 def as_path(typed: str) -> Path:
     """Absolute, with links kept: a link's name is the one that the user chose."""
     return Path(os.path.abspath(os.path.expanduser(typed)))  # noqa: PTH100, PTH111

@@ -1,7 +1,7 @@
 """Finds the vision tower in a Hub checkpoint, an MLX pack or an imported mmproj, and builds it."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -10,6 +10,7 @@ from clover_serve.core import EngineOptions, ImageRules
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.kernels.operands import Matrix
+from clover_serve.model.config import TargetConfig
 from clover_serve.model.target import Target
 from clover_serve.model.vision import (
     CHANNELS,
@@ -44,23 +45,29 @@ class TowerFiles:
 
     folder: Path
     config: VisionConfig
-    target: Target
+    dtype: mx.Dtype
+    kernels: Kernels
     least_tokens: int
     most_tokens: int
 
     @classmethod
     def find(cls, options: EngineOptions, target: Target) -> "TowerFiles | None":
+        if options.mmproj and target.config.mask_id is not None:
+            log.warning("Clover was not trained with a vision tower, so its accuracy on images is unknown.")
+        files = cls.of_model(options)
+        # float16 is too narrow for the tower's activations.
+        dtype = mx.float32 if target.dtype == mx.float32 else mx.bfloat16
+        return files and replace(files, dtype=dtype, kernels=target.kernels)
+
+    @classmethod
+    def of_model(cls, options: EngineOptions) -> "TowerFiles | None":
         """A fault in a tower that nobody asked for must not stop the model from serving text."""
         if options.mmproj:
-            if target.config.mask_id is not None:
-                log.warning(
-                    "Clover was not trained with a vision tower, so its accuracy on images is unknown."
-                )
-            return cls.open(options.mmproj, options, target)
+            return cls.open(options.mmproj, options.model)
         declared = JsonFields.read(options.model / "config.json").get("vision_config")
         try:
             if declared and tower_arrays(options.model):
-                return cls.open(options.model, options, target)
+                return cls.open(options.model, options.model)
         except CloverError as error:
             log.warning("Images will be left out, as the vision tower cannot be used. %s", error)
         if options.image_tokens:
@@ -68,20 +75,20 @@ class TowerFiles:
         return None
 
     @classmethod
-    def open(cls, folder: Path, options: EngineOptions, target: Target) -> "TowerFiles":
+    def open(cls, folder: Path, model: Path) -> "TowerFiles":
         config = VisionConfig.read(JsonFields.read(folder / "config.json").section("vision_config"))
-        if config.out != target.config.hidden:
+        if config.out != (hidden := TargetConfig.read(JsonFields.read(model / "config.json")).hidden):
             raise CloverError(
                 f"The vision tower in {folder} is for a model of width {config.out}, and this "
-                f"one's is {target.config.hidden}. Use the tower that was published with the model."
+                f"one's is {hidden}. Use the tower that was published with the model."
             )
-        fields = JsonFields.read_optional(options.model / "preprocessor_config.json")
+        fields = JsonFields.read_optional(model / "preprocessor_config.json")
         for key in ("image_mean", "image_std"):
             fields.one_of(key, [0.5] * CHANNELS)
         size, area = fields.section("size"), (config.patch * config.merge) ** 2
         least = fields.integer("min_pixels", size.integer("shortest_edge", LEAST_PIXELS))
         most = fields.integer("max_pixels", size.integer("longest_edge", MOST_PIXELS))
-        files = cls(folder, config, target, max(least // area, 1), max(most // area, 1))
+        files = cls(folder, config, mx.bfloat16, Kernels(), max(least // area, 1), max(most // area, 1))
         files.tower()  # every fault shows now, though nothing is read
         return files
 
@@ -92,10 +99,15 @@ class TowerFiles:
         return ImageRules(self.config.patch * self.config.merge, min(self.least_tokens, most), most)
 
     def tower(self) -> VisionTower:
-        """Each weight is read when it is first used. float16 is too narrow for the tower's activations."""
-        dtype = mx.float32 if self.target.dtype == mx.float32 else mx.bfloat16
-        tensors = Tensors(self.folder, tower_arrays(self.folder), dtype)
-        return build_tower(self.config, tensors, self.target.kernels)
+        """Each weight is read when it is first used."""
+        tensors = Tensors(self.folder, tower_arrays(self.folder), self.dtype)
+        return build_tower(self.config, tensors, self.kernels)
+
+
+def image_rules(options: EngineOptions, context: int) -> ImageRules | None:
+    """Those of a model that is not loaded, or None if it has no usable tower. No weights are read."""
+    files = TowerFiles.of_model(options)
+    return files.rules(options.image_tokens, context) if files else None
 
 
 def tower_arrays(folder: Path) -> dict[str, mx.array]:

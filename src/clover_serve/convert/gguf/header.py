@@ -9,13 +9,15 @@ import math
 import os
 import re
 import struct
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, dequantize
 from numpy.typing import NDArray
 
 from clover_serve.util.errors import CloverError
@@ -102,11 +104,13 @@ class GgufFile:
     tensors: dict[str, GgufTensor]
     size: int
     fingerprint: str  # of each part's header, size and time of change
+    on_disk: bool = False  # otherwise only the header is known
 
     @classmethod
-    def open(cls, path: Path) -> "GgufFile":
-        """Any part of a split file opens all of it."""
-        file = open_part(path)
+    def open(cls, path: Path, read_part: "Callable[[Path], GgufFile] | None" = None) -> "GgufFile":
+        """Any part of a split file opens all of it. `read_part` stands in for the disk."""
+        read_part = read_part or open_part
+        file = read_part(path)
         count = file.fields.integer("split.count", 1, least=0)
         if count <= 1:
             return file
@@ -119,7 +123,7 @@ class GgufFile:
         first, size, digest = file, 0, hashlib.sha256()
         for index in range(count):
             sibling = path.with_name(f"{name['stem']}-{index + 1:05}-of-{count:05}{name['suffix']}")
-            part = file if sibling == path else open_part(sibling)
+            part = file if sibling == path else read_part(sibling)
             first = first if index else part
             part.fields.require(part.fields.get("split.no") == index, "split.no", str(index))
             if twice := part.tensors.keys() & tensors.keys():
@@ -129,7 +133,7 @@ class GgufFile:
             digest.update(part.fingerprint.encode())
         total = first.fields.get("split.tensors.count", len(tensors))
         first.fields.require(total == len(tensors), "split.tensors.count", f"the parts' {len(tensors)}")
-        return cls(first.path, first.fields, tensors, size, digest.hexdigest())
+        return replace(first, tensors=tensors, size=size, fingerprint=digest.hexdigest())
 
 
 def unreadable(path: Path, error: OSError) -> CloverError:
@@ -143,21 +147,34 @@ def open_part(path: Path) -> GgufFile:
         if path.exists() and not path.is_file():
             raise CloverError(f"{path} is not a file. Give a .gguf file.")
         with path.open("rb") as file:
-            return _Header(path, file).parse()
+            status, chunks = os.fstat(file.fileno()), iter(partial(file.read, 2**16), b"")
+            return replace(parse_header(path, status.st_size, chunks, status.st_mtime_ns), on_disk=True)
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def parse_header(path: Path, size: int, chunks: Iterator[bytes], changed_ns: int = 0) -> GgufFile:
+    """From the bytes of a file of that size, which are read only as far as the header goes."""
+    return _Header(path, size, chunks).parse(changed_ns)
+
+
+@cache
+def _is_decodable(kind: GGMLQuantizationType) -> bool:
+    try:
+        dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
 
 
 class _Header:
     """The parser of one file's header. Every length and count is checked before anything of that size is made."""
 
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        status = os.fstat(file.fileno())
-        self.path, self.file, self.size = path, file, status.st_size
-        self.digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
-        self.bytes_left, self.entries_left = min(self.size, MAX_HEADER_BYTES), MAX_ENTRIES
+    def __init__(self, path: Path, size: int, chunks: Iterator[bytes]) -> None:
+        self.path, self.size, self.chunks = path, size, chunks
+        self.data, self.at, self.entries_left = bytearray(), 0, MAX_ENTRIES
 
-    def parse(self) -> GgufFile:
+    def parse(self, changed_ns: int) -> GgufFile:
         if self.size < 4 or self.take(4) != b"GGUF":
             raise CloverError(f"{self.path} is not a GGUF file. Check the name, or download it again.")
         if (version := self.number("I")) not in (2, 3):
@@ -168,7 +185,7 @@ class _Header:
         entries = [self.tensor() for _ in range(tensor_count)]
         if len(values) < key_count or len({name for name, *_ in entries}) < tensor_count:
             raise damaged(self.path, "its header lists a name twice")
-        fields, end = JsonFields(values, str(self.path)), self.file.tell()
+        fields, end = JsonFields(values, str(self.path)), self.at
         data = end + -end % fields.integer("general.alignment", 32)
         tensors = [
             GgufTensor(name, kind, shape, self.path, data + offset) for name, kind, shape, offset in entries
@@ -180,15 +197,17 @@ class _Header:
             if after.start < before.end:
                 raise damaged(self.path, f"tensors {before.name!r} and {after.name!r} overlap")
         by_name = {tensor.name: tensor for tensor in tensors}
-        return GgufFile(self.path, fields, by_name, self.size, self.digest.hexdigest())
+        digest = hashlib.sha256(f"{self.size} {changed_ns}".encode() + self.data[:end])
+        return GgufFile(self.path, fields, by_name, self.size, digest.hexdigest())
 
-    def take(self, size: int) -> bytes:
-        if size > self.bytes_left or len(data := self.file.read(size)) < size:
-            limit = "the end of the file" if self.size <= MAX_HEADER_BYTES else "any sensible size"
-            raise damaged(self.path, f"its header runs past {limit}")
-        self.bytes_left -= size
-        self.digest.update(data)
-        return data
+    def take(self, size: int) -> bytearray:
+        start, self.at = self.at, self.at + size
+        while self.at > len(self.data):
+            if self.at > min(self.size, MAX_HEADER_BYTES) or not (chunk := next(self.chunks, None)):
+                limit = "the end of the file" if self.size <= MAX_HEADER_BYTES else "any sensible size"
+                raise damaged(self.path, f"its header runs past {limit}")
+            self.data += chunk
+        return self.data[start : self.at]
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
         return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code)))
@@ -229,6 +248,8 @@ class _Header:
             kind = "F8_E4M3" if number == FP8_TYPE else f"the unknown type {number}"
             raise unsupported(self.path, f"holds {name!r} as {kind}")
         kind_of_block = GGMLQuantizationType(number)
+        if not _is_decodable(kind_of_block):
+            raise unsupported(self.path, f"holds {name!r} as {kind_of_block.name}")
         if not all(0 < size < 2**31 for size in shape) or shape[-1] % GGML_QUANT_SIZES[kind_of_block][0]:
             raise damaged(self.path, f"{kind_of_block.name} tensor {name!r} has shape {list(shape)}")
         return name, kind_of_block, shape, offset

@@ -12,7 +12,7 @@ from pathlib import Path
 from clover_serve.convert.writing import RECORD, as_json, write_pack
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
-from clover_serve.util.home import clover_home
+from clover_serve.util.home import data_folder
 from clover_serve.util.json_fields import JsonFields
 from .contents import contents_of
 from .formats import WIDTHS, ImportChoice, TensorFormat, choose_formats, piece_of, sampled_error, specs_of
@@ -145,7 +145,7 @@ def flag(choice: ImportChoice) -> str:
 
 
 def imports_folder() -> Path:
-    return clover_home() / "imports"
+    return data_folder("imports")
 
 
 def pack_suffix(file: GgufFile, choice: ImportChoice) -> str:
@@ -163,7 +163,7 @@ def home_folder(file: GgufFile, choice: ImportChoice) -> Path:
 
 
 def check_whole(folder: Path) -> None:
-    """A cache folder may lose files to a cleaner."""
+    """Refuses an import that has lost a file, or part of one."""
     with suppress(CloverError, OSError):
         files = JsonFields.read(folder / RECORD).section("files")
         sizes = {name: files.section(name).get("size") for name in files.values}

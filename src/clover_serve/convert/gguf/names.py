@@ -145,8 +145,9 @@ class TargetNames:
                 raise misshapen(stored)
         # Clover's own releases store A_log, and llama.cpp stores -exp(A_log). A single layer of A_log can be
         # negative throughout, and patched files keep their old metadata, so all the tensors decide together.
-        self.positive_decay = any((all_values(stored) > 0).any() for stored in decays)
-        zero = any((all_values(stored) == 0).any() for stored in decays)
+        values = [all_values(stored) for stored in decays if file.on_disk]
+        self.positive_decay = any((layer > 0).any() for layer in values)
+        zero = any((layer == 0).any() for layer in values)
         self.raw_decay = config.preview is not None or self.positive_decay or zero
 
     def parts(self) -> Iterator[TensorView]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from clover_serve.convert.quantize import Floats
 from .blocks import LAYOUTS, Codes
-from .header import GgufTensor, damaged, unsupported
+from .header import GgufTensor, damaged
 
 Indices = NDArray[np.int64]
 IndexMap = Callable[[Indices], Indices]
@@ -119,10 +119,7 @@ class TensorView:
 
 
 def decode(stored: GgufTensor, rows: Indices) -> Floats:
-    try:
-        values: Floats = dequantize(stored.read(rows), stored.type)
-    except NotImplementedError:
-        raise unsupported(stored.path, f"holds {stored.name!r} as {stored.type.name}") from None
+    values: Floats = dequantize(stored.read(rows), stored.type)
     return values.astype(np.float32, copy=False)
 
 
