@@ -27,6 +27,8 @@ sampling = st.fixed_dictionaries(
         "top_k": st.sampled_from([0, 3, 20]),
         "top_p": st.sampled_from([1, 0.9, 0.4]),
         "min_p": st.sampled_from([0, 0.1]),
+        "top_n_sigma": st.sampled_from([None, None, 1.5]),
+        "repeat_last_n": st.sampled_from([None, None, 3, 40]),
         "max_tokens": st.integers(1, 60),
     }
 )
@@ -88,6 +90,16 @@ def test_sampled_drafts_are_accepted_and_seeds_differ():
     replies = [generate(clover(), prompt, decode="spec", seed=seed, **common) for seed in range(4)]
     assert len({tuple(reply.tokens) for reply in replies}) > 1
     assert sum(reply.accepted for reply in replies) > sum(reply.cycles for reply in replies) / 2
+
+
+@pytest.mark.parametrize("decode", ["causal", "diffusion"])
+def test_a_narrow_filter_makes_sampling_greedy(decode):
+    prompt, common = clover_prompt("text_river"), {"decode": decode, "max_tokens": 12, "seed": 1}
+    hot, narrow, greedy = (
+        generate(clover(), prompt, **common, **own).tokens
+        for own in ({"temperature": 5}, {"temperature": 5, "top_n_sigma": 1e-6}, {"temperature": 0})
+    )
+    assert hot != narrow == greedy
 
 
 def test_sampled_diffusion_follows_its_seed():

@@ -5,7 +5,8 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from clover_serve.kernels.operands import SamplingArrays
+from clover_serve.kernels.operands import MAX_STEP_ROWS, SamplingArrays
+from clover_serve.kernels.reference.sampling import Lookback
 from tests.kernels.case import DTYPES, Case
 
 VOCABULARY = 248_320
@@ -91,7 +92,24 @@ def penalize_arguments(rows: int, width: int, dtype: mx.Dtype, fed: bool, bonuse
     )
 
 
+def penalize_looking_back(rows: int, width: int, words: int) -> Case:
+    """Half of all runs are quotes, and the tokens that leave are also drafted."""
+
+    def build() -> tuple:
+        random = np.random.default_rng(width)
+        lookback = Lookback(
+            mx.array([-1, width - 2]),
+            mx.array(random.choice([-1, 0, 300, 17, width - 1], MAX_STEP_ROWS), dtype=mx.int32),
+            mx.array(random.integers(2**32, size=words, dtype=np.uint32)),
+        )
+        return *penalize_arguments(rows, width, mx.bfloat16, True, 3), lookback
+
+    return Case(f"{rows}x{width}-lookback", "penalize", build, dtype=mx.float32)
+
+
 CASES = [
+    *(penalize_looking_back(rows, 1301, 64) for rows in (1, 2, 8, 32)),
+    penalize_looking_back(3, VOCABULARY, 2**18),
     *(penalize(8, 512, dtype) for dtype in DTYPES),
     *(penalize(rows, 1301, "bf16") for rows in (1, 2, 3, 7, 32)),
     penalize(4, 512, "f32", fed=False, bonuses=9),

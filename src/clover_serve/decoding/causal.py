@@ -22,13 +22,11 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     chain = yield from drafter.propose(seq)
     output = yield seq.verify(chain)
     drafter.wait_for_draft()
-    acceptance = seq.accept(rule, output, chain, seq.state.length)
     # So far this cycle is only a graph. The last one must end before it starts: MLX would copy a whole
     # KV cache rather than write to one that the device is still reading.
     seq.reply.collect()
-    if seq.follow_phase():  # seldom: the last cycle ended the reasoning, say
-        acceptance = seq.accept(rule, output, chain, seq.state.length)
     if not seq.reply.finish:
+        acceptance = seq.accept(rule, output, chain, seq.state.length)
         absorbed = drafter.on_verify(seq, TargetRows.of(chain.tokens, output), acceptance.size)
         seq.state.commit_step(output, acceptance.size)
         seq.advance(output, chain, acceptance, absorbed)

@@ -26,7 +26,7 @@ def decode_diffusion(
 
 def next_block(seq: Sequence, mask_id: int, size: int, threshold: float) -> Passes[None]:
     start = seq.reply.history.size
-    seq.follow_phase()  # a block keeps the phase that it starts in
+    seq.update_controls()  # a block keeps the phase and the counts that it starts with
     block, logprobs = yield from denoise(seq, start, [mask_id] * size, threshold)
     seq.reply.extend(block, logprobs)
     if not seq.reply.finish:
@@ -85,7 +85,7 @@ def most_confident(confidence: list[float], threshold: float) -> list[int]:
 
 
 def first_row_only(seq: Sequence, decided: list[int], rows: int) -> Allowed:
-    """A grammar reads from the left, so it can say what is allowed only in the first undecided row."""
+    """A mask that restricts only the first undecided row, since a grammar reads from the left."""
     allowed: Allowed = np.pad(
         seq.constraints.allowed(decided, []), [(0, rows - 1), (0, 0)], constant_values=True
     )

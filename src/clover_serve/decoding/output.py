@@ -10,7 +10,9 @@ import numpy.typing as npt
 
 from clover_serve.core import MAX_LOGPROBS, FinishReason, Logprobs, Timings
 from clover_serve.kernels import Kernels
+from .sampling.loops import CHECK_INTERVAL, LoopGuard
 from .sampling.params import ResolvedParams
+from .sampling.phases import PhaseTracker
 from .sampling.sampler import pick
 
 
@@ -71,6 +73,7 @@ class SequenceOutput:
         self.were_drafts: list[bool] = []  # for each token
         self.block_progress: tuple[int | None, ...] | None = None  # diffusion's open block, until it is sent
         self.finish: FinishReason | None = None
+        self.phases, self.loops = PhaseTracker(settings), LoopGuard(settings)
         self.cached = 0  # the prompt's tokens that were restored
         self.cycles = self.drafted = self.accepted = 0
         self.last_cycle: CycleResult | None = None
@@ -105,7 +108,7 @@ class SequenceOutput:
 
     @staticmethod
     def collect_all(replies: "list[SequenceOutput]") -> None:
-        """The same for several replies, with one wait."""
+        """Add the tokens of several replies' queued cycles, with one wait for them all."""
         unread = {reply: reply._unread for reply in replies if reply._unread is not None}
         for reply in unread:
             reply._unread = None
@@ -130,16 +133,19 @@ class SequenceOutput:
         self.accepted += min(count - 1, added)
 
     def extend(self, tokens: list[int], logprobs: list[Logprobs], drafts: int = 0) -> int:
-        """Add tokens as far as a stop id or the limit. Returns how many that was."""
+        """Add tokens as far as a stop id, the limit or a loop's cut. Returns how many that was."""
         before = len(self.tokens)
         for token in tokens:
             if self.finish:
                 break
             self._history[self.history.size] = token
             self.tokens.append(token)
+            self.phases.add(token)
             if token in self.settings.stop_ids:
                 self.finish = "stop"
-            elif len(self.tokens) == self.settings.max_tokens:
+            elif len(self.tokens) == self.settings.max_tokens or (
+                len(self.tokens) % CHECK_INTERVAL == 0 and self.loops.cuts(self.history, self.phases.phase)
+            ):
                 self.finish = "length"
         added = len(self.tokens) - before
         self.logprobs += logprobs[:added]
@@ -148,7 +154,7 @@ class SequenceOutput:
         return added
 
     def mark_started(self) -> None:
-        """The wait in the queue is not prompt time."""
+        """Start the prompt's clock, so that it leaves out the wait in the queue."""
         if not self.tokens:
             self._started = time.perf_counter()
 

@@ -13,8 +13,8 @@ from clover_serve.model.state import DrafterState, RestorePoint, int32
 from clover_serve.model.target import Target
 from .output import LogprobArrays, PendingCycle, SequenceOutput, to_list
 from .sampling.constraints import MASK_SECONDS, Allowed, LogitConstraints
-from .sampling.controls import SamplingMetadata, after_first, floats, forgotten, penalizes_twice
-from .sampling.phases import PhaseTracker
+from .sampling.controls import SamplingMetadata, after_first, floats
+from .sampling.penalties import PenaltyScope
 from .sampling.sampler import Acceptance, Chain, Rule, Sampler
 
 
@@ -57,9 +57,10 @@ class Sequence:
         self.state = target.new_state(context, reply.history.size)
         self.anchor = int32(int(reply.history[-1]))
         self.unqueued: object = None  # see `advance`
-        self.phases = PhaseTracker(self.settings.tags, self.settings.grammar is not None)
-        self.phases.follow(reply.tokens)
-        self._enter_phase()
+        self._scope = PenaltyScope(self.settings, target.config.vocabulary, sampler.controls.think_end_id)
+        self._phase = reply.phases.phase
+        self.metadata = SamplingMetadata.of(self.settings, self._phase)
+        self._count()
 
         self.prefilled = 0  # how much of the history the prefill has behind it
         self.drafter_state: DrafterState = {}  # from its restore point, until its drafter has read it
@@ -69,7 +70,7 @@ class Sequence:
         self.encoded: dict[bytes, mx.array] = {}  # by digest: the images that the prefill has reached
 
     def restore(self, point: RestorePoint) -> None:
-        """Before the decoder starts. The caches must already hold the point's keys and values."""
+        """Start from a restore point, before the decoder runs. The caches must hold its keys and values."""
         self.state.restore(point)
         self.drafter_state = point.drafter_state
         self.reach(point.length)
@@ -118,27 +119,21 @@ class Sequence:
     def behind_anchor(self, filler: int, rows: int) -> mx.array:
         return mx.where(after_first(rows), filler, self.anchor)
 
-    def follow_phase(self) -> bool:
-        """Follow the tokens read since the last call. Returns whether they change which drafts are accepted."""
-        phases = self.phases
-        before, followed = phases.phase, phases.followed
-        phases.follow(self.reply.tokens)
-        if phases.phase != before:
-            self._enter_phase()
-        return phases.phase != before or (phases.penalties_return is not None and phases.followed > followed)
+    def update_controls(self) -> None:
+        """Bring the sampling state up to the reply. No cycle may be unread."""
+        reply, before = self.reply, self._phase
+        self._phase = phase = reply.phases.phase
+        if phase is not before:
+            self.metadata = SamplingMetadata.of(self.settings, phase)
+        if phase.answer_start != before.answer_start:
+            self._count()
+        self.counts = self._scope.slide(self.counts, reply.history)
+        if phase.thinking and reply.loops.budget:
+            self.constraints.tighten(reply.loops.budget)
 
-    def _enter_phase(self) -> None:
-        """No cycle is unread when the phase changes, so the host's tokens are all that there is to count."""
-        tokens, phase = self.reply.tokens, self.phases.phase
-        first = forgotten(self.settings, phase)
-        self.metadata = SamplingMetadata.of(self.settings, phase)
-        self.counts = self._count(tokens[first:])
-        self._reasoning_counts = (
-            self._count(tokens[:first]) if penalizes_twice(self.settings, phase) else None
-        )
-
-    def _count(self, tokens: list[int]) -> mx.array:
-        return mx.array(np.bincount(tokens, minlength=self.target.config.vocabulary).astype(np.int32))
+    def _count(self) -> None:
+        self.counts: mx.array = self._scope.count(self.reply.history, self._phase)
+        self._reasoning_counts = self._scope.count_reasoning(self.reply.history, self._phase)
 
     def constrain(self, logits: mx.array, allowed: Allowed | None, fed: mx.array | None = None) -> mx.array:
         """Apply what only some requests ask for, and the compiled rules therefore leave out."""
@@ -149,29 +144,30 @@ class Sequence:
         return self.sampler.controls.penalize_only(logits, counts, fed, penalties)
 
     def accept(self, rule: Rule, output: ForwardOutput, chain: Chain, position: mx.array) -> Acceptance:
+        """The graph that chooses a verify's tokens. It reads the whole history, so no cycle may be unread."""
+        self.update_controls()
         allowed = self._allowed(output, chain)
         if allowed is not None and (unmasked := chain.tokens.size - len(allowed)):
             chain = chain._replace(live=mx.minimum(chain.live, len(allowed)))
             allowed = np.pad(allowed, [(0, unmasked), (0, 0)], constant_values=True)
-        self.follow_phase()
-        if (end := self.phases.penalties_return) is not None:
-            chain = chain._replace(live=mx.minimum(chain.live, end - len(self.reply.tokens)))
+        if self.reply.phases.undecided:
+            chain = chain._replace(live=int32(1))
         logits = self.constrain(output.logits, allowed, chain.tokens)
-        return self.kernels.compiled(rule)(logits, chain, position, self.counts, self.metadata)
+        metadata = self.metadata._replace(lookback=self._scope.lookback(self.reply.history, chain.tokens))
+        return self.kernels.compiled(rule)(logits, chain, position, self.counts, metadata)
 
     def _allowed(self, output: ForwardOutput, chain: Chain) -> Allowed | None:
-        """A grammar runs on the host, so the host must catch up. The device verifies meanwhile."""
+        """The tokens that a grammar or a budget allows in each row. The device verifies while the host finds them."""
         reply = self.reply
         self.constraints.follow(reply.tokens)
-        if not self.constraints.binds(len(reply.tokens) + reply.max_unread + chain.tokens.size):
+        if not self.constraints.binds(len(reply.tokens) + chain.tokens.size):
             return None
-        reply.collect()
         drafts = to_list(chain.tokens)[1:]
         mx.async_eval(output.logits)
         return self.constraints.allowed(reply.tokens, drafts, MASK_SECONDS)
 
     def advance(
-        self, output: ForwardOutput, chain: Chain, acceptance: Acceptance, also: object = None
+        self, output: ForwardOutput, chain: Chain, acceptance: Acceptance, drafter_arrays: object = None
     ) -> None:
         """Start the device on a cycle, and on whatever else outlives it: lazy state would grow without end.
 
@@ -181,7 +177,7 @@ class Sequence:
         scores = LogprobArrays.of(self.kernels, output.logits, acceptance.tokens) if wants_scores else None
         self.anchor, self.counts = acceptance.anchor, acceptance.counts
         self.reply.expect(PendingCycle(acceptance.tokens, acceptance.size, chain.live, scores, output.alone))
-        work = acceptance, scores, self.state.arrays, also
+        work = acceptance, scores, self.state.arrays, drafter_arrays
         if self.kernels.pipelined and not output.alone:
             self.unqueued = work
             return

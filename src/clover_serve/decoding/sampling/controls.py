@@ -1,4 +1,4 @@
-"""Clover's generation controls: penalties, no mask token, and rising bonuses for `</think>` and for ending."""
+"""The controls on the device: penalties, a ban on the mask token, and rising bonuses for `</think>` and for ending."""
 
 import hashlib
 import struct
@@ -8,10 +8,14 @@ import mlx.core as mx
 
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import SamplingArrays
+from clover_serve.kernels.reference.sampling import NO_TOKEN, Lookback
+from .fences import MOST_MARKS
+from .filters import filter_values
 from .params import NO_PENALTIES, GenerationConfig, ResolvedParams
+from .penalties import no_lookback, penalizes_twice
 from .phases import Phase
 
-NO_TOKEN = -1
+PHASE_ENDS = MOST_MARKS + 2  # with two tags
 
 
 class RampArrays(NamedTuple):
@@ -26,13 +30,15 @@ class RampArrays(NamedTuple):
 
 
 class SamplingMetadata(NamedTuple):
-    """One request's sampling, as a compiled function takes it."""
+    """One request's sampling settings in one phase, as arrays, so that new values need no new trace."""
 
     greedy: bool
     sampling: SamplingArrays
     ending: RampArrays
     think_end: RampArrays
-    phase_ends: tuple[mx.array, ...]  # int32 [1] each: tokens after which a verify accepts no further draft
+    phase_ends: mx.array  # int32 [PHASE_ENDS]: tokens after which a verify accepts no further draft
+    filters: tuple[mx.array | None, ...]  # the values for FILTERS
+    lookback: Lookback  # set anew for each verify
 
     @classmethod
     def of(cls, settings: ResolvedParams, phase: Phase = Phase()) -> "SamplingMetadata":  # noqa: B008 (it is immutable)
@@ -51,30 +57,12 @@ class SamplingMetadata(NamedTuple):
             RampArrays(floats(bonus), floats(len(settings.prompt) - 1 + start), floats(window))
             for bonus, start, window in (ending_ramp, settings.think_end)
         )
-        return cls(settings.temperature == 0, sampling, ending, think_end, phase_ends(settings, phase))
+        ends = mx.array([*phase.ends] + [NO_TOKEN] * (PHASE_ENDS - len(phase.ends)))
+        greedy = settings.temperature == 0
+        return cls(greedy, sampling, ending, think_end, ends, filter_values(settings), no_lookback())
 
     def reseeded(self, *address: int) -> "SamplingMetadata":
         return self._replace(sampling=self.sampling._replace(seed=seed_words(*address)))
-
-
-def forgotten(settings: ResolvedParams, phase: Phase) -> int:
-    """How many of the reply's first tokens the counts leave out. `</think>` stays, as its bonus reads it there."""
-    return 0 if settings.default_penalties == NO_PENALTIES else max(phase.answer_start - 1, 0)
-
-
-def penalizes_twice(settings: ResolvedParams, phase: Phase) -> bool:
-    """Whether the request's own penalties need counts of their own: they do not forget the reasoning."""
-    return settings.own_penalties != NO_PENALTIES and forgotten(settings, phase) > 0
-
-
-def phase_ends(settings: ResolvedParams, phase: Phase) -> tuple[mx.array, ...]:
-    tags, ends = settings.tags, list[int | None]((None, None))
-    if tags and (settings.default_penalties != NO_PENALTIES or settings.ending.bonus):
-        ends = [
-            tags.think_end if phase.thinking else None,
-            tags.call_end if phase.in_call else tags.call_start,
-        ]
-    return tuple(mx.array([NO_TOKEN if token is None else token]) for token in ends)
 
 
 def floats(*values: float) -> mx.array:
@@ -82,11 +70,12 @@ def floats(*values: float) -> mx.array:
 
 
 def after_first(rows: int) -> mx.array:
-    """Made from a list, like every small constant here: `arange` would be a launch in each cycle."""
+    """A mask of every row but the first. It is made from a list, as `arange` would be a launch in each cycle."""
     return mx.array([False] + [True] * (rows - 1))
 
 
 def seed_words(*address: int) -> mx.array:
+    """The two words that key the sampling noise, from a seed of any size."""
     digest = hashlib.blake2b(repr(address).encode(), digest_size=8).digest()
     return mx.array(list(struct.unpack("<2I", digest)), dtype=mx.uint32)
 
@@ -113,7 +102,7 @@ class LogitsProcessor:
         metadata: SamplingMetadata,
         fed: mx.array,
     ) -> mx.array:
-        """Each row as plain decoding would see it, had the drafts before it been accepted."""
+        """A verify's logits, each row as plain decoding would see it had the drafts before it been accepted."""
         thinking = mx.array(True)
         if self.think_end_id is not None and fed.size > 1:
             thinking = mx.cummax((fed == self.think_end_id) & after_first(fed.size)) == 0
@@ -122,7 +111,7 @@ class LogitsProcessor:
     def frozen(
         self, logits: mx.array, positions: mx.array, counts: mx.array, metadata: SamplingMetadata
     ) -> mx.array:
-        """DiffuSpace's speculation: all rows share the reply's counts, and one row is nudged to `</think>`."""
+        """Logits as in DiffuSpace's speculation: all rows share the counts, and one gets the `</think>` bonus."""
         first_on_ramp = positions == mx.maximum(positions[:1], metadata.think_end.start + 1)
         return self._apply(logits, positions, counts, metadata, None, first_on_ramp)
 
@@ -134,7 +123,7 @@ class LogitsProcessor:
         metadata: SamplingMetadata,
         block: list[int],
     ) -> mx.array:
-        """Diffusion: all rows share the reply's counts, and are nudged until the block holds `</think>`."""
+        """A diffusion block's logits: all rows share the counts, and get the `</think>` bonus until one holds it."""
         return self._apply(
             logits, positions, counts, metadata, None, mx.array(self.think_end_id not in block)
         )
@@ -142,7 +131,7 @@ class LogitsProcessor:
     def penalize_only(
         self, logits: mx.array, counts: mx.array, fed: mx.array | None, penalties: mx.array
     ) -> mx.array:
-        """No bonuses, and the result in the logits' own type, so that what follows meets no new shape."""
+        """The logits with penalties and no bonuses. They keep their type, so that what follows needs no new trace."""
         bonuses = mx.zeros((logits.shape[0], self._ids.size))
         return self.kernels.penalize(logits, counts, fed, penalties, self._ids, bonuses).astype(logits.dtype)
 
@@ -159,4 +148,5 @@ class LogitsProcessor:
         if self.think_end_id is not None:
             nudged = nudged.reshape(-1, 1) & (counts[self.think_end_id : self.think_end_id + 1] == 0)
             bonuses = bonuses + nudged * metadata.think_end.at(positions[:, None]) * self._ends_thinking
-        return self.kernels.penalize(logits, counts, fed, metadata.sampling.penalties, self._ids, bonuses)
+        penalties, lookback = metadata.sampling.penalties, None if fed is None else metadata.lookback
+        return self.kernels.penalize(logits, counts, fed, penalties, self._ids, bonuses, lookback)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher
 
-from clover_serve.core import ImageSpan, ReplyTags, Request, SamplingParams, ThinkingBudget
+from clover_serve.core import ImageSpan, ReplyTags, Request, SamplingAdvice, SamplingParams, ThinkingBudget
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.errors import RequestError, too_long
 from clover_serve.util.json_fields import JsonFields
@@ -18,6 +18,12 @@ LOWEST_TEMPERATURE = 1e-5
 
 QWEN_TOP_K, QWEN_TOP_P = 20, 0.95
 """Qwen's filters. Clover names none, and without any its long replies turn to junk."""
+
+QWEN_ADVICE = SamplingAdvice(
+    thinking=SamplingParams(temperature=0.6, top_k=QWEN_TOP_K, top_p=QWEN_TOP_P),
+    not_thinking=SamplingParams(temperature=0.7, top_k=QWEN_TOP_K, top_p=0.8, presence_penalty=1.5),
+)
+"""Qwen3.5's advised sampling, which a model with no generation_config.json gets. Greedy, such models tend to loop."""
 
 LONG_LIMIT = 4096
 """From this limit on, the `agent` controls close the reasoning in time to leave room for an answer."""
@@ -51,7 +57,8 @@ class Ramp(NamedTuple):
 class GenerationConfig:
     """The model's generation_config.json: its sampling defaults, its stop ids and Clover's rising bonuses."""
 
-    sampling: SamplingParams
+    sampling: SamplingParams  # for a reply that thinks
+    sampling_without_thinking: SamplingParams
     ending: Ramp  # for the stop and pad ids
     think_end: Ramp
     stop_ids: frozenset[int]
@@ -59,7 +66,10 @@ class GenerationConfig:
     think_end_id: int | None
 
     @classmethod
-    def read(cls, fields: JsonFields, config: TargetConfig) -> "GenerationConfig":
+    def read(
+        cls, fields: JsonFields, config: TargetConfig, advice: SamplingAdvice | None = None
+    ) -> "GenerationConfig":
+        """`advice` is the catalogue's for this model. `fields` holds the stop ids even if there is no file."""
         # Clover's config.json names one stop id, and it is not the one that ends a turn.
         stop_ids = frozenset(fields.integers("eos_token_id", config.vocabulary) or config.stop_ids)
         think_end_ids = fields.integers("dllm_think_end_token_id", config.vocabulary)
@@ -79,8 +89,12 @@ class GenerationConfig:
             frequency_penalty=fields.number("frequency_penalty", 0, least=-2, most=2),
             repetition_penalty=fields.number("repetition_penalty", 1, least=1e-3, most=2),
         )
+        if advice is None and fields.values.keys() <= {"eos_token_id"}:
+            advice = QWEN_ADVICE
+        thinking, not_thinking = with_advice(sampling, fields, advice) if advice else (sampling, sampling)
         return cls(
-            sampling,
+            thinking,
+            not_thinking,
             ending=Ramp(
                 fields.number("dllm_length_penalty", 0),
                 fields.integer("dllm_length_penalty_start", 8192, least=0),
@@ -121,6 +135,18 @@ class ResolvedParams(SamplingParams):
     def penalties(self) -> Penalties:
         return Penalties.of(self)
 
+    @property
+    def window(self) -> int | None:
+        """How many of the last tokens the penalties count, the prompt's included. None: they count the reply."""
+        if self.repeat_last_n is None or self.penalties == NO_PENALTIES:
+            return None
+        return len(self.prompt) + self.max_tokens if self.repeat_last_n == -1 else self.repeat_last_n
+
+    @property
+    def spares_quotes(self) -> bool:
+        """Whether a token that continues a quote of the prompt goes unpenalized. Own penalties spare none."""
+        return self.tags is not None and self.own_penalties == NO_PENALTIES != self.default_penalties
+
     @classmethod
     def resolve(
         cls, request: Request, defaults: GenerationConfig, vocabulary: int, context: int
@@ -128,8 +154,13 @@ class ResolvedParams(SamplingParams):
         check_prompt(request.prompt, vocabulary, context)
         check_ranges(request, vocabulary)
         asked, tags, budget = request.sampling, request.tags, request.thinking_budget
-        params = asked.with_defaults(defaults.sampling)
-        if tags and is_unfiltered(asked, defaults.sampling):
+        closed = defaults.think_end_id in request.prompt[-2:]  # a raw prompt that ends in "</think>\n\n"
+        thinking = tags.thinking if tags else not (request.thinking_off or closed)
+        models_own = defaults.sampling if thinking else defaults.sampling_without_thinking
+        if asked.repeat_last_n == 0:
+            asked = replace(asked, **{f"{name}_penalty": off for name, off in NO_PENALTIES._asdict().items()})
+        params = asked.with_defaults(models_own)
+        if tags and is_unfiltered(asked, models_own):
             params = replace(params, top_k=QWEN_TOP_K, top_p=QWEN_TOP_P)
         room = context - len(request.prompt)
         limit, top_k, temperature = params.max_tokens or room, params.top_k or 0, params.temperature or 0
@@ -142,8 +173,6 @@ class ResolvedParams(SamplingParams):
             temperature=0 if top_k == 1 or temperature < LOWEST_TEMPERATURE else temperature,
             top_k=top_k if 0 < top_k < vocabulary else 0,
         )
-        closed = defaults.think_end_id in request.prompt[-2:]  # a raw prompt that ends in "</think>\n\n"
-        thinking = tags.thinking if tags else not (request.thinking_off or closed)
         return cls(
             **vars(params),
             prompt=request.prompt,
@@ -155,7 +184,7 @@ class ResolvedParams(SamplingParams):
             thinking_budget=budget,
             stop_ids=frozenset() if asked.ignore_eos else defaults.stop_ids,
             own_penalties=Penalties.of(asked),
-            default_penalties=Penalties.of(defaults.sampling)._replace(
+            default_penalties=Penalties.of(models_own)._replace(
                 **{name: getattr(NO_PENALTIES, name) for name in given_penalties(asked)}
             ),
             ending=defaults.ending._replace(bonus=0) if asked.ignore_eos else defaults.ending,
@@ -163,13 +192,25 @@ class ResolvedParams(SamplingParams):
         )
 
 
+def with_advice(shipped: SamplingParams, fields: JsonFields, advice: SamplingAdvice) -> SamplingAdvice:
+    """The defaults with and without thinking: the advice, except where the file chooses otherwise.
+
+    A model ships the values that are advised for thinking. Any other value is a user's edit, and holds in both.
+    """
+    named = {"temperature" if name == "do_sample" else name for name in fields.values}
+    advised = vars(advice.thinking)
+    edits = {name: value for name, value in vars(shipped).items() if name in named and value != advised[name]}
+    return SamplingAdvice(*(replace(each.with_defaults(shipped), **edits) for each in advice))
+
+
 def given_penalties(params: SamplingParams) -> dict[str, float]:
+    """The penalties that are set, under their names in Penalties."""
     values = {name: getattr(params, f"{name}_penalty") for name in Penalties._fields}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def is_unfiltered(asked: SamplingParams, defaults: SamplingParams) -> bool:
-    """A request that names a filter has chosen, even if it chose to let everything through."""
+    """Whether neither the request nor the model chose a filter. Naming one is a choice, even at a neutral value."""
     unnamed = asked.top_k is None and asked.top_p is None and asked.min_p is None
     return unnamed and defaults.top_k in (0, -1) and defaults.top_p == 1 and defaults.min_p == 0
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 from clover_serve.kernels import Kernels
 from clover_serve.model.state import int32
 from .controls import LogitsProcessor, SamplingMetadata
+from .filters import apply_filters
 
 THRESHOLD_SCALE = 0.6
 """The threshold rule accepts a draft whose probability is at least this, times exp(-entropy)."""
@@ -26,7 +27,7 @@ class Acceptance(NamedTuple):
     tokens: mx.array  # int32 [rows]; the first `size` continue the reply
     size: mx.array  # int32 [1]: the accepted drafts, and one token of the target's own
     anchor: mx.array  # int32 [1]: that last token
-    counts: mx.array  # int32 [vocabulary]: how often the reply now holds each token
+    counts: mx.array  # int32 [vocabulary]: the penalties' counts, with these tokens added
 
 
 Rule = Callable[[mx.array, Chain, mx.array, mx.array, SamplingMetadata], Acceptance]
@@ -41,12 +42,14 @@ class Sampler:
         self.controls = controls
 
     def draw(self, logits: mx.array, positions: mx.array, metadata: SamplingMetadata) -> mx.array:
+        """One token for each row of logits, which the controls have already adjusted."""
+        logits = apply_filters(logits, metadata.filters)
         return self.kernels.draw(logits, positions, None if metadata.greedy else metadata.sampling)
 
     def exact(
         self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
     ) -> Acceptance:
-        """Keep a draft if it is the very token that plain decoding would draw there."""
+        """The lossless rule: keep a draft if it is the very token that plain decoding would draw there."""
         positions = following(position, logits.shape[0])
         drawn = self.draw(
             self.controls.causal(logits, positions, counts, metadata, chain.tokens), positions, metadata
@@ -65,6 +68,7 @@ class Sampler:
         return finalize(tokens, count, counts)
 
     def plausible(self, logits: mx.array, drafts: mx.array) -> mx.array:
+        """For each draft, whether the threshold rule accepts it."""
         p = mx.softmax(logits, axis=-1)
         entropy = -(p * mx.log(mx.maximum(p, 1e-12))).sum(axis=-1)
         return pick(p, drafts) >= THRESHOLD_SCALE * mx.exp(-entropy)
@@ -72,7 +76,7 @@ class Sampler:
     def uncontrolled(
         self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
     ) -> Acceptance:
-        """The threshold rule's first token, which gets no bonus."""
+        """The exact rule with no bonuses. DiffuSpace's speculation draws its first token so."""
         off = metadata.ending._replace(bonus=mx.array([0.0]))
         return self.exact(logits, chain, position, counts, metadata._replace(ending=off, think_end=off))
 
@@ -82,6 +86,7 @@ def ordinals(rows: int) -> mx.array:
 
 
 def following(position: mx.array, rows: int) -> mx.array:
+    """The next `rows` positions."""
     return position + ordinals(rows)
 
 
@@ -90,12 +95,13 @@ def leading(accepted: mx.array, chain: Chain, metadata: SamplingMetadata) -> mx.
     live = chain.live
     if accepted.size == 0:
         return live
-    for token in metadata.phase_ends:
-        accepted = accepted & (chain.tokens[1:] != token)
-    return mx.where(accepted, live, mx.minimum(ordinals(accepted.size), live)).min(keepdims=True)
+    # A column for each of the phase's ends. The comparisons fuse, and the one reduction takes both axes.
+    goes_on = accepted[:, None] & (chain.tokens[1:, None] != metadata.phase_ends)
+    return mx.where(goes_on, live, mx.minimum(ordinals(accepted.size)[:, None], live)).min().reshape(1)
 
 
 def finalize(tokens: mx.array, count: mx.array, counts: mx.array) -> Acceptance:
+    """The acceptance of the first `count` tokens."""
     kept = (ordinals(tokens.size) <= count).astype(mx.int32)
     return Acceptance(tokens, count, tokens[count - 1], counts.at[tokens].add(kept))
 

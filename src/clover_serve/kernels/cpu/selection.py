@@ -4,7 +4,8 @@ from ctypes import CDLL, byref, c_float
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import Codebooks, SamplingArrays
+from clover_serve.kernels.operands import MAX_STEP_ROWS, Codebooks, SamplingArrays
+from clover_serve.kernels.reference.sampling import QUOTE_LENGTH, Lookback
 from .arrays import address, checked, finish, float_type, require, zeros
 
 MAX_CHOICES = 4096
@@ -38,14 +39,24 @@ def penalize(
     penalties: mx.array,
     bonus_ids: mx.array,
     bonuses: mx.array,
+    lookback: Lookback | None = None,
 ) -> mx.array:
     kind = float_type(logits, 2)
     (rows, width), count = logits.shape, bonus_ids.size
     used = (checked(counts, mx.int32, width), None if fed is None else checked(fed, mx.int32, rows))
     bonus = (checked(bonus_ids, mx.int32, count), checked(bonuses, mx.float32, rows, count), count)
+    history: tuple[object, ...] = (None, 0, None, None, 0)
+    if fed is not None and lookback is not None:
+        require(rows <= MAX_STEP_ROWS)
+        earlier, words = QUOTE_LENGTH - 2, lookback.quotes.size
+        before, leaving = (
+            checked(lookback.before, mx.int32, earlier),
+            checked(lookback.leaving, mx.int32, MAX_STEP_ROWS),
+        )
+        history = (before, earlier, leaving, checked(lookback.quotes, mx.uint32, words), words)
     out = zeros((rows, width), mx.float32)
     inputs = (address(logits), kind, rows, width, *used, checked(penalties, mx.float32, 3))
-    finish(library.penalize(address(out), *inputs, *bonus))
+    finish(library.penalize(address(out), *inputs, *bonus, *history))
     return out
 
 

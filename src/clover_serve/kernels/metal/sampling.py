@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from clover_serve.kernels.operands import SamplingArrays
+from clover_serve.kernels.reference.sampling import Lookback
 from .launch import Launcher, ceil_div
 
 # As in tokens.h and shortlist.h.
@@ -23,6 +24,7 @@ def penalize(
     penalties: mx.array,
     bonus_ids: mx.array,
     bonuses: mx.array,
+    lookback: Lookback | None = None,
 ) -> mx.array:
     rows, width = logits.shape
     per_thread = 4
@@ -37,9 +39,15 @@ def penalize(
             "penalties": penalties,
             "bonus_ids": bonus_ids if bonus_ids.size else counts,
             "bonuses": bonuses if bonus_ids.size else penalties,
+            **(lookback or Lookback(counts, counts, counts))._asdict(),
         },
         outputs={"adjusted": (logits.shape, mx.float32)},
-        template={"PER_THREAD": per_thread, "FED": int(fed is not None), "BONUSES": int(bonus_ids.size > 0)},
+        template={
+            "PER_THREAD": per_thread,
+            "FED": int(fed is not None),
+            "BONUSES": int(bonus_ids.size > 0),
+            "LOOKBACK": int(fed is not None and lookback is not None),
+        },
         groups=(ceil_div(width, per_thread * THREADS), rows, 1),
         threads=THREADS,
     )[0]

@@ -4,10 +4,34 @@ A draw is the token with the largest logit + temperature * noise, where the Gumb
 seed, the position and the token. So a drafter can use the very noise that will verify its drafts.
 """
 
+from typing import Any, NamedTuple
+
 import mlx.core as mx
 
 from clover_serve.kernels.operands import SamplingArrays
 from .moe import best_first
+
+NO_TOKEN = -1
+QUOTE_LENGTH = 4
+"""A token continues a quote if the prompt holds the run of this many tokens that it would end."""
+
+QUOTE_MULTIPLIER = 0x5BD1E995  # as in penalize.metal and selection.c
+
+
+class Lookback(NamedTuple):
+    """What the penalties of a verify's rows need of the history, besides its counts."""
+
+    before: mx.array  # int32 [QUOTE_LENGTH - 2]: the tokens before the anchor
+    leaving: mx.array  # int32 [MAX_STEP_ROWS]: row t no longer counts the first t of these
+    quotes: mx.array  # uint32 [a power of two]: a bit set of the `quote_hash` of the prompt's runs
+
+
+def quote_hash(run: list[Any]) -> Any:
+    """The hash of runs of tokens, given one uint32 array (of MLX or NumPy) for each place in the run."""
+    hashed = run[0]
+    for token in run[1:]:
+        hashed = hashed * QUOTE_MULTIPLIER + token
+    return hashed
 
 
 def penalize(
@@ -17,17 +41,31 @@ def penalize(
     penalties: mx.array,
     bonus_ids: mx.array,
     bonuses: mx.array,
+    lookback: Lookback | None = None,
 ) -> mx.array:
     """Penalize tokens that the reply has used, then add the bonuses. The result is float32.
 
     `counts` is int32 [vocabulary]. With `fed` (int32 [rows]), row t also counts fed[1] to fed[t].
+    A `lookback` needs `fed`. It takes tokens off a row's counts, and spares those that continue a quote.
     `bonuses` [rows, n] are for the n distinct `bonus_ids`, and may be -inf.
     """
     rows, vocabulary = logits.shape
     if fed is not None:
         drafted = (fed[:, None] == mx.arange(vocabulary)) & (mx.arange(rows)[:, None] > 0)
         counts = counts + mx.cumsum(drafted.astype(mx.int32), axis=0)
+        if lookback is not None:
+            left = lookback.leaving[:rows, None] == mx.arange(vocabulary)
+            counts = counts - mx.cumsum(left.astype(mx.int32), axis=0, inclusive=False)
+            counts = mx.where(continues_quote(fed, lookback, vocabulary), 0, counts)
     return apply_penalties(logits.astype(mx.float32), counts, penalties).at[:, bonus_ids].add(bonuses)
+
+
+def continues_quote(fed: mx.array, lookback: Lookback, vocabulary: int) -> mx.array:
+    """For each row and token, whether the token would continue a quote of the prompt."""
+    text = mx.concatenate([lookback.before, fed]).astype(mx.uint32)
+    context = [text[at : at + fed.size, None] for at in range(QUOTE_LENGTH - 1)]
+    hashed: mx.array = quote_hash([*context, mx.arange(vocabulary, dtype=mx.uint32)])
+    return (lookback.quotes[(hashed >> 5) & (lookback.quotes.size - 1)] >> (hashed & 31)) & 1
 
 
 def apply_penalties(logits: mx.array, counts: mx.array, penalties: mx.array) -> mx.array:

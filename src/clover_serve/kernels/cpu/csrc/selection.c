@@ -147,27 +147,42 @@ static float penalized_one(
     return penalized(splat(logit), (vint){count}, p)[0];
 }
 
+// `before`, `leaving` and `quotes` are those of `Lookback`, or NULL.
 EXPORT int penalize(
     float *out, const void *logits, int type, int rows, int width, const int *counts, const int *fed,
-    const Penalties *penalties, const int *bonus_ids, const float *bonuses, int bonus_count
+    const Penalties *penalties, const int *bonus_ids, const float *bonuses, int bonus_count, const int *before,
+    int earlier, const int *leaving, const uint32_t *quotes, int words
 ) {
+    int *uses = malloc(width * sizeof(int));  // the counts of the row in hand
+    if (!uses) return DECLINED;
+    memcpy(uses, counts, width * sizeof(int));
+    int status = DONE;
     for (long row = 0; row < rows; row++, out += width) {
+        if (row && fed && (unsigned)fed[row] < (unsigned)width) uses[fed[row]]++;
+        if (row && leaving && (unsigned)leaving[row - 1] < (unsigned)width) uses[leaving[row - 1]]--;
+        uint32_t context = 0;  // `quote_hash` in reference/sampling.py, up to the run's last token
+        for (long at = row; quotes && at <= row + earlier; at++)
+            context = (context + (at < earlier ? before[at] : fed[at - earlier])) * 0x5BD1E995;
         for (int i = 0; i < width; i += LANES) {
-            vint seen = (vint)load(counts, FLOAT32, i, width - i);
+            vint seen = (vint)load(uses, FLOAT32, i, width - i);
+            if (quotes && any_lane(seen > 0)) {
+                for (int lane = 0; lane < LANES; lane++) {
+                    uint32_t hashed = context + i + lane;
+                    if (quotes[hashed >> 5 & (words - 1)] >> (hashed & 31) & 1) seen[lane] = 0;
+                }
+            }
             vfloat raw = load(logits, type, row * width + i, width - i);
             store(out, FLOAT32, i, width - i, penalized(raw, seen, *penalties));
         }
-        for (int i = 1; fed && i <= row; i++) {
-            if (fed[i] < 0 || fed[i] >= width) continue;
-            float raw = load_one(logits, type, row * width + fed[i]);
-            out[fed[i]] = penalized_one(raw, fed[i], counts, fed + 1, row, *penalties);
-        }
         for (int i = 0; i < bonus_count; i++) {
-            if (bonus_ids[i] < 0 || bonus_ids[i] >= width) return DECLINED;
-            out[bonus_ids[i]] += bonuses[row * bonus_count + i];
+            if (bonus_ids[i] < 0 || bonus_ids[i] >= width)
+                status = DECLINED;
+            else
+                out[bonus_ids[i]] += bonuses[row * bonus_count + i];
         }
     }
-    return DONE;
+    free(uses);
+    return status;
 }
 
 // The noise of reference/sampling.py, in three steps.

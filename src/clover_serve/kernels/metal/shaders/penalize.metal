@@ -14,6 +14,21 @@ UNROLL for (int i = 0; i < PER_THREAD; i++) {
 for (int r = 1; FED && r <= row; r++) {
   UNROLL for (int i = 0; i < PER_THREAD; i++) {
     uses[i] += fed[r] == first + i * spacing ? 1 : 0;
+    uses[i] -= LOOKBACK && int(leaving[r - 1]) == first + i * spacing ? 1 : 0;
+  }
+}
+if (LOOKBACK) {
+  // `quote_hash` in reference/sampling.py, up to the run's last token.
+  const int earlier = before_shape[0];
+  uint context = 0u;
+  for (int at = row; at <= row + earlier; at++) {
+    context = (context + uint(at < earlier ? before[at] : fed[at - earlier])) * 0x5BD1E995u;
+  }
+  UNROLL for (int i = 0; i < PER_THREAD; i++) {
+    const uint hashed = context + uint(first + i * spacing);
+    if (uses[i] > 0 && ((uint(quotes[(hashed >> 5) & uint(quotes_shape[0] - 1)]) >> (hashed & 31u)) & 1u) != 0u) {
+      uses[i] = 0;
+    }
   }
 }
 UNROLL for (int i = 0; i < PER_THREAD; i++) {
