@@ -77,6 +77,7 @@ class SequenceOutput:
         self.cached = 0  # the prompt's tokens that were restored
         self.cycles = self.drafted = self.accepted = 0
         self.last_cycle: CycleResult | None = None
+        self._first_n = 0  # the tokens that came with the prompt's pass
         self._unread: PendingCycle | None = None
         self._history = np.empty(len(settings.prompt) + settings.max_tokens, dtype=np.int32)
         self._history[: len(settings.prompt)] = settings.prompt
@@ -159,6 +160,7 @@ class SequenceOutput:
             self._started = time.perf_counter()
 
     def mark_prefilled(self) -> None:
+        self._first_n = len(self.tokens)
         self._prefilled = self._updated = time.perf_counter()
 
     @property
@@ -172,4 +174,5 @@ class SequenceOutput:
             draft_n=self.drafted,
             draft_n_accepted=self.accepted,
             cache_n=self.cached,
+            first_n=self._first_n,
         )

@@ -38,6 +38,8 @@ class Sequence:
     host knows the anchor's position only within bounds.
     """
 
+    counts: mx.array  # int32 [vocabulary]: what the penalties count
+
     def __init__(
         self,
         target: Target,
@@ -132,7 +134,7 @@ class Sequence:
             self.constraints.tighten(reply.loops.budget)
 
     def _count(self) -> None:
-        self.counts: mx.array = self._scope.count(self.reply.history, self._phase)
+        self.counts = self._scope.count(self.reply.history, self._phase)
         self._reasoning_counts = self._scope.count_reasoning(self.reply.history, self._phase)
 
     def constrain(self, logits: mx.array, allowed: Allowed | None, fed: mx.array | None = None) -> mx.array:

@@ -160,7 +160,7 @@ class Evaluator:
         margin = 0.01 if self.health["dtype"] == "float32" else 1.0  # in nats: what rounding can move
         ties = sum(grading.is_near_tie(*pair, margin) for pair in differing)
         cycles = sum(other.timings["cycles"] for _, other in pairs)
-        per_cycle = sum(other.tokens - 1 for _, other in pairs) / max(cycles, 1)
+        per_cycle = sum(other.tokens - other.timings["first_n"] for _, other in pairs) / max(cycles, 1)
         same = len(pairs) - len(differing)
         parted = f", {ties} parted at a near-tie" if ties else ""
         return Score(

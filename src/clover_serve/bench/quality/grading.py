@@ -1,9 +1,9 @@
 """Grades replies. They are compared with the answer, and never run."""
 
-import json
 import re
 
 from clover_serve.bench.client import Json, TimedReply
+from clover_serve.util.json_fields import shallow_json
 
 
 def unfenced(text: str) -> str:
@@ -42,8 +42,8 @@ def is_near_tie(causal: TimedReply, other: TimedReply, margin: float) -> bool:
 
 def _parsed(text: str) -> object:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return shallow_json(text)
+    except ValueError:
         return None
 
 
