@@ -1,20 +1,27 @@
 import io
 import os
+import re
 import signal
 from dataclasses import replace
+from functools import partialmethod
 from types import SimpleNamespace
 
 import pytest
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 
 from clover_serve.cli import main
+from clover_serve.clients.terminal_history import ChatHistory
 from clover_serve.frontend.defaults import RequestDefaults
-from clover_serve.util.errors import RequestError
+from clover_serve.util.errors import RequestError, too_long
 from tests.support.scripted_engine import TOKENIZER, scripted_server
 from tests.support.serving import launch, wait_for
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(monkeypatch, tmp_path):
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
     monkeypatch.setattr("clover_serve.cli._show_log", lambda: None)
     with scripted_server() as endpoint:
         yield endpoint
@@ -24,19 +31,19 @@ def prompts(server):
     return [b"".join(map(TOKENIZER.spelling, job.request.prompt)).decode() for job in server.engine.jobs]
 
 
-def converse(server, monkeypatch, *typed):
-    lines = iter(typed)
+def converse(server, monkeypatch, *typed, flags=()):
+    """Each string is typed at a prompt, with Enter after it. A function is called in between."""
+    steps = iter(typed)
 
-    def read(_prompt):
-        while callable(line := next(lines, None)):
-            line()
-        if line is None:
-            raise EOFError
-        return line
+    def type_next():
+        while callable(step := next(steps, None)):
+            step()
+        keyboard.send_text("\x04" if step is None else f"{step}\r")
 
     monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True))
-    monkeypatch.setattr("builtins.input", read)
-    assert main(["chat", "--url", server.base_url]) == 0
+    with create_pipe_input() as keyboard, create_app_session(keyboard), monkeypatch.context() as patch:
+        patch.setattr(PromptSession, "prompt", partialmethod(PromptSession.prompt, pre_run=type_next))
+        assert main(["chat", "--url", server.base_url, *flags]) == 0
 
 
 def test_a_pipe_gets_only_the_answer_and_no_escape_code(server, monkeypatch, capsys):
@@ -58,7 +65,7 @@ def test_a_pipe_gets_only_the_answer_and_no_escape_code(server, monkeypatch, cap
 
 def test_an_idle_pipe_is_not_waited_for_and_a_cut_answer_says_so(server, monkeypatch, capsys):
     server.engine.say("</think>So far", finish="length")
-    monkeypatch.setattr("clover_serve.clients.terminal.PIPE_SECONDS", 0)
+    monkeypatch.setattr("clover_serve.clients.terminal_input.PIPE_SECONDS", 0)
     reading, writing = os.pipe()
     with os.fdopen(reading) as pipe, os.fdopen(writing, "w"):
         monkeypatch.setattr("sys.stdin", pipe)
@@ -73,8 +80,7 @@ def test_a_conversation_keeps_its_history_and_obeys_commands(server, monkeypatch
         "one",
         "/mode x",
         "/mode causal",
-        '"""/etc',
-        'two"""',
+        '"""/etc\rtwo"""',
         "/new",
         "/think off",
         "three",
@@ -114,3 +120,79 @@ def test_think_on_overrides_a_server_whose_default_is_not_to(server, monkeypatch
     monkeypatch.setattr(server.manager, "loaded", unthinking)
     converse(server, monkeypatch, "one", "/think on", "two")
     assert [job.request.thinking_off for job in server.engine.jobs] == [True, False]
+
+
+@pytest.mark.parametrize("marks", [("\x1b[200~", "\x1b[201~"), ("", "")], ids=["bracketed", "bare"])
+def test_a_pasted_block_is_one_message(server, monkeypatch, marks):
+    converse(server, monkeypatch, "def f():\r\treturn 1\r\r/new".join(marks))
+    [prompt] = prompts(server)
+    assert "user\ndef f():\n\treturn 1\n\n/new<|im_end|>" in prompt
+
+
+def test_the_system_prompt_is_set_shown_and_removed(server, monkeypatch, capsys):
+    converse(server, monkeypatch, "/system Be very brief.", "/new", "one", "/system", "/system off", "two")
+    assert ["system\nBe very brief.<|im_end|>" in prompt for prompt in prompts(server)] == [True, False]
+    assert "\nBe very brief.\n" in capsys.readouterr().err
+
+
+def test_a_conversation_is_on_disk_only_once_saved_and_then_resumes_whole(server, monkeypatch, tmp_path):
+    converse(server, monkeypatch, "secret")
+    assert not (tmp_path / "chats").exists()
+    converse(server, monkeypatch, "/system Be brief.", "one", "/save my work", "two", "/new", "other")
+    converse(server, monkeypatch, "three", flags=["--resume"])
+    converse(server, monkeypatch, "/resume my work", "four")
+    assert re.findall(r"(?:system|user)\n(.*?)<", prompts(server)[-1]) == [
+        "Be brief.",
+        "one",
+        "two",
+        "three",
+        "four",
+    ]
+    assert [(path.name, path.stat().st_mode & 0o777) for path in (tmp_path / "chats").iterdir()] == [
+        ("my-work.json", 0o600)
+    ]
+
+
+def test_a_save_replaces_nothing_that_another_chat_wrote(server, monkeypatch):
+    def another_terminal():
+        other = ChatHistory.load("work")
+        other.system = "theirs"
+        other.save("work")
+
+    converse(server, monkeypatch, "one", "/save work", another_terminal, "two", "/new", "three", "/save work")
+    kept = [ChatHistory.load(name) for name in ("work", "work-2", "work-3")]
+    assert [(each.system, [turn["content"] for turn in each.turns[::2]]) for each in kept] == [
+        ("theirs", ["one"]),
+        ("", ["one", "two"]),
+        ("", ["three"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("{torn", "Cannot read"), ("[]", "not a saved conversation"), ('{"format": 2}', "newer")],
+)
+def test_a_saved_file_that_cannot_be_read_is_named_and_left(server, tmp_path, capsys, text, cause):
+    (tmp_path / "chats").mkdir()
+    (path := tmp_path / "chats" / "work.json").write_text(text)
+    assert main(["chat", "--url", server.base_url, "--resume", "work", "Hello"]) == 1
+    assert (cause in capsys.readouterr().err, path.read_text()) == (True, text)
+
+
+def test_a_full_context_is_told_from_a_message_that_is_too_long(server, monkeypatch, capsys):
+    def fill():
+        server.engine.refusal = too_long(300, 256)
+
+    def make_room():
+        server.engine.refusal = None
+
+    server.engine.info = replace(server.engine.info, context=256)
+    converse(
+        server, monkeypatch, "one", "two", fill, "word " * 400, "three", make_room, "/trim", "\x1b[A\x1b[A"
+    )
+    errors = re.findall("error: (.*)", capsys.readouterr().err)
+    assert [("message is too long" in error, "/trim" in error) for error in errors] == [
+        (True, False),
+        (False, True),
+    ]
+    assert re.findall(r"user\n(.*?)<", prompts(server)[-1]) == ["two", "three"]

@@ -26,7 +26,7 @@ class ServedModel:
 class Connection(ApiClient):
     """A client that knows clover-serve's /health."""
 
-    served: ServedModel  # set by `wait_until_ready`
+    served: ServedModel  # set by `wait_for_model`
 
     def __init__(self, url: str, api_key: str | None) -> None:
         super().__init__(url, api_key)
@@ -63,12 +63,18 @@ class Connection(ApiClient):
 
     def wait_until_ready(self) -> None:
         """Also tries the key, since an agent would report a wrong one obscurely."""
+        self.wait_for_model()
+        self.first_model()
+
+    def wait_for_model(self) -> None:
         with self._explained():
             if (report := self._probe())["status"] == "loading":
                 print(f"Waiting for {self.root} to load its model.", file=sys.stderr)
             while report["status"] == "loading":
                 time.sleep(0.5)
                 report = self._probe()
+            if report["status"] == "stopping":
+                raise CloverError(f"The server at {self.root} is stopping; try again in a moment.")
             if report["status"] != "ok":
                 raise CloverError(f"The engine at {self.root} has stopped; restart that server.")
             self.served = ServedModel(
@@ -79,7 +85,12 @@ class Connection(ApiClient):
                 bool(report.get("images")),
                 bool(report.get("switch_models")),
             )
-        self.first_model()
+
+    def count_tokens(self, messages: list[Json]) -> int | None:
+        """The length of a chat's prompt, or None if the server will not count it."""
+        with self._explained():
+            response = self._http.post(f"{self.root}/tokenize", json={"messages": messages})
+            return int(response.json()["count"]) if response.is_success else None
 
     def _probe(self) -> Json:
         """/health, without the key: what listens there may be another program."""
