@@ -1,5 +1,6 @@
 """The application: the protocols' routes, and the server's own."""
 
+import time
 from collections.abc import Collection
 from dataclasses import asdict
 
@@ -8,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from clover_serve import __version__
+from clover_serve.api.activity import Activity
 from clover_serve.api.errors import add_error_handlers
 from clover_serve.api.exchange import json_response
 from clover_serve.api.guards import add_browser_guards, key_checks
@@ -39,26 +41,33 @@ def create_app(
         title="clover-serve", version=__version__, description=_ABOUT, docs_url=None, redoc_url=None
     )
     needs_key = key_checks(api_key)
-    totals = Metrics(manager)
-    manager.observers.append(totals.observe)
+    totals, activity, started = Metrics(manager), Activity(manager), time.time()
+    manager.observers += [totals.observe, activity.observe]
 
     app.include_router(protocol_routes(manager), dependencies=needs_key)
-    app.include_router(page_routes())
+    app.include_router(page_routes(needs_key))
 
     @app.get(
         "/health",
         tags=["Server"],
-        responses={503: {"description": "The model is loading, or the engine has failed."}},
+        responses={
+            503: {"description": "The model is loading, the engine has failed, or the server is stopping."}
+        },
     )
     async def health() -> Response:
         """Whether requests can be served; and the model, its context size and its decoding modes."""
-        report = _health_json(manager, decode)
+        report = _health_json(manager, decode) | {"started": started}
         return json_response(report, 200 if report["status"] == "ok" else 503)
 
     @app.get("/metrics", tags=["Server"], dependencies=needs_key, response_class=PlainTextResponse)
     async def metrics() -> Response:
         """Counters, gauges and histograms in Prometheus's text format."""
         return Response(totals.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/stats", tags=["Server"], dependencies=key_checks(api_key, or_digest=True))
+    async def stats() -> Response:
+        """The requests in flight, the recent ones, and the work of the last minutes. It holds no text of theirs."""
+        return json_response(activity.report())
 
     add_error_handlers(app)
     add_browser_guards(app, hosts, origins)
@@ -67,13 +76,13 @@ def create_app(
 
 def _health_json(manager: ModelManager, decode: Mode) -> JsonObject:
     """`status` says whether a request would be answered, and `state` whether it would have to wait for a load."""
-    loaded, state = manager.loaded, manager.state
+    loaded, state = manager.loaded, "stopping" if manager.stopping else manager.state
     server = {"state": state, "version": __version__, "switch_models": manager.switch_models}
     if loaded is None:
         return {"status": "loading", **server}
     memory = memory_use()
     return {
-        "status": "failed" if state == "failed" else "ok",
+        "status": state if state in ("failed", "stopping") else "ok",
         **server,
         "model": loaded.name,
         "decode": decode,

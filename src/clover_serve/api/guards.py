@@ -1,5 +1,6 @@
 """Who may use the server: the API key, and the checks that keep other sites' pages out."""
 
+import hashlib
 import hmac
 import ipaddress
 import logging
@@ -23,18 +24,24 @@ _BEARER = Security(HTTPBearer(scheme_name="bearer", auto_error=False))
 _KEY_HEADER = Security(APIKeyHeader(name="x-api-key", scheme_name="x-api-key", auto_error=False))
 
 
-def key_checks(api_key: str | None) -> list[params.Depends]:
-    """The dependencies of a route that needs the key. They also declare it in the OpenAPI document."""
+def key_checks(api_key: str | None, *, or_digest: bool = False) -> list[params.Depends]:
+    """The dependencies of a route that needs the key. They also declare it in the OpenAPI document.
+
+    `or_digest` is for `clover-serve status`, which finds only the key's SHA-256 in the server's private record.
+    """
     if not api_key:
         return []
     expected = api_key.encode(errors="surrogateescape")
+    accepted = [expected, hashlib.sha256(expected).hexdigest().encode()] if or_digest else [expected]
 
     async def check(
         bearer: Annotated[HTTPAuthorizationCredentials | None, _BEARER],
         header: Annotated[str | None, _KEY_HEADER],
     ) -> None:
         offered = (bearer.credentials.strip() if bearer else "", header or "")
-        if not any(hmac.compare_digest(key.encode("latin-1"), expected) for key in offered):
+        if not any(
+            hmac.compare_digest(key.encode("latin-1"), right) for key in offered for right in accepted
+        ):
             message = "The API key is missing or wrong; send it as a bearer token or in x-api-key."
             raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 

@@ -14,10 +14,14 @@ from clover_serve.util.machine import memory_use
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOTALS: dict[str, tuple[str, Callable[[RequestRecord], float]]] = {
     "prompt_tokens": ("Tokens in prompts, the cached ones included.", lambda r: r.prompt_tokens),
-    "cached_tokens": ("Prompt tokens that came from the cache.", lambda r: r.timings.cache_n),
-    "prefill_tokens": ("Prompt tokens that were computed.", lambda r: r.timings.prompt_n),
-    "prefill_seconds": ("Time spent on prompts.", lambda r: r.timings.prompt_ms / 1000),
+    "cached_tokens": ("Prompt tokens that came from the cache.", lambda r: r.prompt_work.cached),
+    "prefill_tokens": ("Prompt tokens that were computed.", lambda r: r.prompt_work.computed),
+    "prefill_seconds": ("Time spent on prompts.", lambda r: r.prompt_work.seconds),
     "reply_tokens": ("Tokens generated.", lambda r: r.reply_tokens),
+    "decode_tokens": (
+        "Tokens that cycles chose. A reply's first comes with its prompt, except in diffusion.",
+        lambda r: r.timings.decoded_n,
+    ),
     "decode_seconds": (
         "Time spent generating, summed over requests.",
         lambda r: r.timings.predicted_ms / 1000,

@@ -1,9 +1,14 @@
-"""The chat page and the API's reference page: the files in static/ and Swagger UI's, sent as they are."""
+"""The chat, activity and API reference pages: the files in static/ and Swagger UI's, and the chat's Markdown."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response, params
+
+from clover_serve.api import markdown
+from clover_serve.api.exchange import json_response, read_json
+from clover_serve.util.errors import RequestError
 
 _STATIC = Path(__file__).parent / "static"
 _SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
@@ -22,8 +27,8 @@ _HEADERS = {
 }
 
 
-def page_routes() -> APIRouter:
-    """They hold no secret, so they need no key: the chat page asks for it."""
+def page_routes(needs_key: Sequence[params.Depends]) -> APIRouter:
+    """The files hold no secret, so they need no key: a page asks for it."""
     router = APIRouter(include_in_schema=False)
     paths = {name: files("fastapi_offline") / "static" / name for name in _SWAGGER_UI}
     paths |= {path.name: path for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
@@ -43,5 +48,15 @@ def page_routes() -> APIRouter:
     @router.api_route("/docs", methods=["GET", "HEAD"])
     async def docs() -> Response:
         return await static("docs.html")
+
+    @router.api_route("/activity", methods=["GET", "HEAD"])
+    async def activity() -> Response:
+        return await static("activity.html")
+
+    @router.post("/markdown", dependencies=needs_key)
+    async def render(http: Request) -> Response:
+        if not isinstance(text := (await read_json(http)).get("text"), str):
+            raise RequestError("text must be a string.", param="text")
+        return json_response(await markdown.render(text))
 
     return router

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from clover_serve.chat.tokenizer import TURN, Tokenizer
 from clover_serve.core import PrefillProgress, Timings
@@ -28,6 +29,14 @@ class CacheMiss:
         return cls(turn, len(starts), heading if heading in _ROLES else None)
 
 
+class PromptWork(NamedTuple):
+    """A prompt's tokens that came from the cache, and those that were computed, in so many seconds."""
+
+    cached: int
+    computed: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class RequestRecord:
     """The counts and times of one request, so far or at its end."""
@@ -41,3 +50,14 @@ class RequestRecord:
     seconds: float
     prefill: PrefillProgress | None = None  # the engine's latest report on the prompt
     miss: CacheMiss | None = None  # found when the request ends
+
+    @property
+    def prompt_work(self) -> PromptWork:
+        """What has been done of the prompt. `timings` would count all of it, even if the request was cut short."""
+        if self.prefill and self.first_token_seconds is None:
+            progress = self.prefill
+            return PromptWork(progress.cache, progress.processed - progress.cache, progress.time_ms / 1000)
+        timings = self.timings
+        return PromptWork(
+            timings.cache_n, timings.prompt_n if timings.prompt_ms else 0, timings.prompt_ms / 1000
+        )

@@ -32,7 +32,7 @@ def test_a_request_is_counted_as_its_reply_reports_it():
 
 def test_each_figure_reaches_its_own_metric():
     record = RequestRecord(
-        "/v1/completions", "length", 30, 9, Timings(10, 500.0, 9, 250.0, 4, 7, 5, 20), 0.6, 0.9
+        "/v1/completions", "length", 30, 9, Timings(10, 500.0, 9, 250.0, 4, 7, 5, 20, 1), 0.6, 0.9
     )
     with scripted_server() as server:
         server.engine.stats = EngineStats(1, 2, 3, 4, 5, 6)
@@ -43,6 +43,7 @@ def test_each_figure_reaches_its_own_metric():
         server.manager.loaded = None
         assert scrape(server)["ready"] == 0
     totals = {"prompt_tokens": 60, "cached_tokens": 40, "prefill_tokens": 20, "reply_tokens": 18, "cycles": 8}
+    totals |= {"decode_tokens": 16}
     totals |= {"prefill_seconds": 1, "decode_seconds": 0.5, "draft_tokens": 14, "accepted_draft_tokens": 10}
     assert {name: seen[f"{name}_total"] for name in totals} == totals
     state = (
