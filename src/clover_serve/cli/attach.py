@@ -1,6 +1,7 @@
 """What `chat` and `launch` share: the flags that name a server, and starting one if nothing runs there."""
 
 import argparse
+import os
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -58,7 +59,7 @@ def attached(args: argparse.Namespace, per_request: Collection[str] = ()) -> Ite
             record = _record_of(connection.root)
             if not (record or args.url or (args.port and connection.listening())):
                 print("Starting a server. It stops when its last chat or agent quits.", file=sys.stderr)
-                new = NewServer(_serve_flags(args), {"CLOVER_API_KEY": args.api_key or ""})
+                new = NewServer(_serve_flags(args), os.environ | {"CLOVER_API_KEY": args.api_key or ""})
                 record = new.record
             if record and record.kind == "shared":
                 stack.enter_context(using(record))

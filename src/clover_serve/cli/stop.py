@@ -1,6 +1,7 @@
 """`clover-serve stop`: end a server on this machine."""
 
 import argparse
+from contextlib import ExitStack, suppress
 
 from clover_serve.cli.options import Subparsers, port_number
 from clover_serve.util.errors import CloverError
@@ -18,7 +19,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from clover_serve.cli.daemon.login import remove_job
-    from clover_serve.cli.daemon.process import stop_server
+    from clover_serve.cli.daemon.process import HomeError, start_lock, stop_server
     from clover_serve.cli.daemon.records import running_servers
 
     servers = running_servers(args.port)
@@ -28,7 +29,10 @@ def run(args: argparse.Namespace) -> None:
     if args.not_at_login and remove_job():
         print("It will no longer start at login.")
     for server in servers:
-        stop_server(server)
+        with ExitStack() as turn:
+            with suppress(HomeError):
+                turn.enter_context(start_lock())  # so that a `start` waits
+            stop_server(server)
         print(f"Stopped the server at {server.url}")
     if not servers:
         print(f"No server is running{f' on port {args.port}' if args.port else ''}.")

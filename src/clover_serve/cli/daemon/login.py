@@ -8,20 +8,22 @@ import os
 import plistlib
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from clover_serve.cli.daemon.process import STOP_SECONDS
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
-from clover_serve.util.home import xdg_config
+from clover_serve.util.home import clover_home, xdg_config
 
 RETRY_SECONDS = 60
-# A job gets none of the shell's variables. These change what the server does, or where its files are.
+# A job gets none of the shell's variables. These change what it does, where its files are, or how it downloads.
 _VARIABLES = re.compile(
-    r"(CLOVER|NI_CLOVER|MLX)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE|ENDPOINT)|XDG_(CACHE|CONFIG)_HOME"
-    r"|OLLAMA_MODELS|CC|PYTHONPATH"
+    r"(CLOVER|NI_CLOVER|MLX|HF)_\w+|XDG_(CACHE|CONFIG|DATA)_HOME|OLLAMA_MODELS|CC|PYTHONPATH"
+    r"|(?i:(HTTPS?|ALL|NO)_PROXY)|SSL_CERT_(FILE|DIR)"
 )
+# macOS denies a launchd job these, and does not ask the user.
+_PROTECTED = ("Desktop", "Documents", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
 _MARK = "Written by clover-serve start, which may replace or remove it."
 
 
@@ -33,17 +35,57 @@ def job_files() -> list[Path]:
     return [units / "clover-serve.service", units / "default.target.wants" / "clover-serve.service"]
 
 
+def job_log() -> Path:
+    """Where launchd puts what the job prints before the server's own log is open. systemd has its journal."""
+    return Path.home() / "Library" / "Logs" / "clover-serve-login.log"
+
+
+def check_access(command: Sequence[str], settings: Iterable[str]) -> None:
+    """Refuse a job that macOS would keep from its files. `settings` are the values of the server's flags."""
+    if sys.platform != "darwin":
+        return
+    needed = [
+        sys.prefix,
+        __file__,
+        str(clover_home()),
+        str(_job_folder(command)),
+        *_values(command),
+        *settings,
+    ]
+    for path in (Path(word).resolve() for word in map(os.path.expanduser, needed) if os.path.exists(word)):  # noqa: PTH110
+        for name in _PROTECTED:
+            if f"{path}/".casefold().startswith(f"{Path.home().resolve() / name}/".casefold()):
+                raise CloverError(
+                    f"macOS does not let a login job read ~/{name}, and the server needs {path}. "
+                    f"Move that out of ~/{name}, or leave out --at-login."
+                )
+
+
+def _job_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
+
+
+def _values(command: Sequence[str]) -> list[str]:
+    """The words of a job that may be paths."""
+    return [word.rpartition("=")[2] for word in (*command, *_job_variables().values())]
+
+
+def _job_folder(command: Sequence[str]) -> Path:
+    """The job would fail once this folder was gone, so it starts here only if a path needs that."""
+    relative = any(os.path.exists(value) and not value.startswith("/") for value in _values(command))  # noqa: PTH110
+    return Path.cwd() if relative else Path.home()
+
+
 def install_job(command: Sequence[str]) -> Path:
-    env = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
-    # The job would fail once this folder was gone, so it starts here only if a path needs that.
-    values = [word.rpartition("=")[2] for word in (*command, *env.values())]
-    relative = any(os.path.exists(value) and not value.startswith("/") for value in values)  # noqa: PTH110
     write = launchd_job if sys.platform == "darwin" else systemd_unit
     job, *links = job_files()
     try:
         _require_ours(job)
-        with atomic_write(job, 0o600) as file:  # it may hold the key
-            file.write(write(command, env, Path.cwd() if relative else Path.home()))
+        with atomic_write(job, 0o600) as file:  # it may hold keys
+            file.write(write(command, _job_variables(), _job_folder(command)))
+        if sys.platform == "darwin":
+            with atomic_write(job_log(), 0o600):  # launchd would let other users read it
+                pass
         for link in links:
             link.parent.mkdir(exist_ok=True)
             link.unlink(missing_ok=True)
@@ -81,6 +123,7 @@ def launchd_job(command: Sequence[str], env: Mapping[str, str], folder: Path) ->
             "ProgramArguments": list(command),
             "EnvironmentVariables": dict(env),
             "WorkingDirectory": str(folder),
+            "StandardErrorPath": str(job_log()),
             "RunAtLoad": True,
             "KeepAlive": {"SuccessfulExit": False},  # `stop` is a success
             "ThrottleInterval": RETRY_SECONDS,

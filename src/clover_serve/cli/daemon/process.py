@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import psutil
 
@@ -36,7 +36,7 @@ def daemon_command(flags: Sequence[str]) -> list[str]:
 
 
 def start_lock() -> BinaryIO:
-    """Held to look for a server and start one, or to end a shared one, so that no two commands do so at once."""
+    """Held to look for a server and start one, or to stop one, so that no two commands do so at once."""
     try:
         return lock(records_folder() / "start.lock", fcntl.LOCK_EX)
     except OSError as error:
@@ -50,7 +50,7 @@ class NewServer:
         """Returns once it listens. The caller holds the start lock."""
         self._process = subprocess.Popen(
             daemon_command(flags),
-            env={**os.environ, **(env or {})},
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,  # out of reach of this terminal's Ctrl-C and hang-up
@@ -79,12 +79,54 @@ class NewServer:
         return result
 
 
+class Invocation(NamedTuple):
+    """How a server was started."""
+
+    flags: list[str]
+    env: dict[str, str]
+    folder: Path
+
+
+def invocation_of(record: ServerRecord) -> Invocation:
+    """Read from the server's process, so that its key is never written to a file."""
+    with suppress(psutil.Error, ValueError):
+        # Without its variables, the server might come back without its key.
+        if (process := _process_of(record)) and (env := process.environ()):
+            words = process.cmdline()
+            first = words.index("--daemon")
+            start = words.index("serve") + 1 if "serve" in words[:first] else _after_program(words)
+            folder = Path(process.cwd())
+            flags = words[start:first] + words[first + 1 :]
+            return Invocation(flags, env, folder if folder.is_dir() else Path.home())
+    raise CloverError(
+        f"Cannot tell how the server at {record.url} was started; use `clover-serve stop`, and then `start`."
+    )
+
+
+def _after_program(words: list[str]) -> int:
+    """Where the flags begin in a command that leaves out the verb, as a job of the user's own may."""
+    return [Path(word).name.replace("_", "-") for word in words].index("clover-serve") + 1
+
+
+def lasting_server(port: int) -> ServerRecord | None:
+    """The server on this port. One that is stopping is waited for, and does not count."""
+    for record in running_servers(port):
+        deadline = time.monotonic() + STOP_SECONDS
+        while record.health().get("status", "stopping") == "stopping":
+            if _ends(record, POLL_SECONDS):
+                return None
+            if time.monotonic() > deadline:
+                raise CloverError(
+                    f"The server at {record.url} does not answer; end it with `clover-serve stop`."
+                )
+        return record
+    return None
+
+
 def stop_server(record: ServerRecord) -> None:
     """Returns once its process has ended."""
     with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-        process = psutil.Process(record.pid)  # from here on, psutil notices if the id is used again
-        # A server in a container may share this folder, and its id means another process here.
-        if any(_same_file(file.path, record.path) for file in process.open_files()):
+        if process := _process_of(record):
             process.terminate()
             if not _ends(record, STOP_SECONDS):
                 process.kill()
@@ -92,6 +134,12 @@ def stop_server(record: ServerRecord) -> None:
         raise CloverError(
             f"The server at {record.url} cannot be stopped from here: it may be another user's, or in a container."
         )
+
+
+def _process_of(record: ServerRecord) -> psutil.Process | None:
+    """None for a server in a container that shares this folder, whose id means another process here."""
+    process = psutil.Process(record.pid)  # from here on, psutil notices if the id is used again
+    return process if any(_same_file(file.path, record.path) for file in process.open_files()) else None
 
 
 def _same_file(first: str, second: Path) -> bool:

@@ -7,6 +7,8 @@ A record that is not locked is stale: it is deleted, and its process id is never
 import fcntl
 import json
 import os
+import re
+import time
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from http.client import HTTPConnection, HTTPException
@@ -14,11 +16,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 from urllib.parse import urlsplit
 
+from clover_serve import __version__
 from clover_serve.cli.daemon.logfile import log_files, make_private, open_private
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
 
 FORMAT = 1
+_PACKAGE = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,38 @@ class ServerRecord:
 
     def health(self) -> dict[str, Any]:
         """What /health says, or nothing if it does not answer."""
+        return self._get("/health", {})
+
+    def stats(self) -> dict[str, Any]:
+        """What /stats says, or nothing. It takes the key's digest, which only this private record holds."""
+        stats = self._get("/stats", {"x-api-key": self.settings.get("api_key", "")})
+        return {} if "error" in stats else stats
+
+    def upgrade_advice(self, health: dict[str, Any]) -> str | None:
+        """What to tell the user, if this command's code is newer than the server's."""
+        if "version" not in health or (running := _numbers(health["version"])) > _numbers(__version__):
+            return None
+        how = "run `clover-serve restart`" if self.kind == "background" else "start the server again"
+        if running < _numbers(__version__):
+            return f"It runs version {health['version']}, and the newer {__version__} is installed; {how}."
+        with suppress(OSError):  # an install from git may keep the version's number
+            installed = max(path.stat().st_mtime for path in _PACKAGE.rglob("*.py"))
+            if self.path.stat().st_mtime < installed <= time.time():
+                return f"A newer version has been installed since it started; {how}."
+        return None
+
+    def _get(self, path: str, headers: dict[str, str]) -> dict[str, Any]:
         with (
             suppress(OSError, HTTPException, ValueError),
             closing(HTTPConnection(urlsplit(self.url).netloc, timeout=10)) as connection,
         ):
-            connection.request("GET", "/health")
+            connection.request("GET", path, headers=headers)
             return dict(json.load(connection.getresponse()))
         return {}
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def records_folder() -> Path:
