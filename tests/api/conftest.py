@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.support.scripted_engine import scripted_server
@@ -14,3 +16,11 @@ def server(running):
     running.http.get("/health")  # once this is answered, the last request has written its log line
     running.engine.reset()
     return running
+
+
+@pytest.fixture
+def serve_with(server):
+    """Changes fields of the loaded model, for one test."""
+    served = server.manager.loaded
+    yield lambda **options: setattr(server.manager, "loaded", replace(served, **options))
+    server.manager.loaded = served

@@ -16,6 +16,7 @@ CASES = {
     for path in sorted((Path(__file__).parent / "requests").glob("*.json"))
 }
 USER, SYSTEM, END = "<|im_start|>user\n", "<|im_start|>system\n", "<|im_end|>\n"
+NEWLY_REFUSED = ("fault-image-for-text-model",)  # an answer about an image that was not seen is a wrong one
 NEXT_TURN = "<|im_start|>assistant\n<think>\n"
 
 
@@ -40,7 +41,7 @@ def test_every_reference_case_is_here():
 @pytest.mark.parametrize("name", CASES)
 def test_each_recorded_request_is_answered(server, name):
     case, response = CASES[name], send(server, name)
-    assert response.status_code == case["expect"]["status"]
+    assert response.status_code == (400 if name in NEWLY_REFUSED else case["expect"]["status"])
     if not case["body"].get("stream"):
         return
     events = sent_events(response)
@@ -72,12 +73,11 @@ def test_each_recorded_request_is_answered(server, name):
         ("codex-tool-loop", "</tool_call><tool_call>\n<function=goals__get_goal>\n"),
         ("codex-late-developer", f"Done.{END}{USER}Files may now be written.{END}"),
         ("fault-broken-arguments", "<function=bash>\n</function>"),
-        ("fault-image-for-text-model", "What is this?[image_url omitted]"),
         ("fault-late-system", f"{SYSTEM}You help with code.\n\nBe brief.{END}"),
         ("fault-late-system", f"Hello.{END}{USER}The date changed.{END}{USER}Again."),
         ("fault-no-user-message", f"code.{END}{USER}{END}"),
         ("fault-trailing-assistant", f"Say hello.{END}{NEXT_TURN}$"),
-        ("fault-unknown-block", "Again.\n[block_from_the_future omitted]"),
+        ("fault-unknown-block", "Again.\n\n[You cannot see the part of the type 'block_from_the_future'"),
         ("hermes-tool-loop", "<parameter=command>\necho héllo\n</parameter>\n<parameter=timeout>\n30\n"),
         ("opencode-invalid-call", "<function=invalid>"),
         ("pi-qwen-options", f"{SYSTEM}You help with code."),

@@ -1,7 +1,6 @@
 """Which controls a request gets, and what they mean for thinking."""
 
 import logging
-from dataclasses import replace
 
 import pytest
 
@@ -17,13 +16,6 @@ MESSAGE = {"messages": HELLO, "max_tokens": 4096, "tools": [{"name": "bash", "in
 def request_of(server, route, body):
     server.http.post(route, json=body).raise_for_status()
     return server.engine.jobs[-1].request
-
-
-@pytest.fixture
-def serve_with(server):
-    served = server.manager.loaded
-    yield lambda **options: setattr(server.manager, "loaded", replace(served, **options))
-    server.manager.loaded = served
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,10 +11,11 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clover_serve.api import deadlines
+from clover_serve.api import bodies, deadlines
 from clover_serve.chat import limits, tokenizer
 from clover_serve.chat.filters import StopStrings
 from clover_serve.core import Timings, Tokens
+from clover_serve.util import json_fields
 from tests.support.paths import CLOVER_MINI
 from tests.support.scripted_engine import STOP, TOKENIZER, chat
 from tests.support.serving import wait_for
@@ -84,9 +86,9 @@ def depth(value):
 def test_nesting_is_counted_outside_strings_only(value):
     raw = json.dumps([value]).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "MAX_NESTING", depth(value) + 1)
+        patch.setattr(json_fields, "MAX_NESTING", depth(value) + 1)
         assert limits.load_json(raw) == [value]
-        patch.setattr(limits, "MAX_NESTING", depth(value))
+        patch.setattr(json_fields, "MAX_NESTING", depth(value))
         with pytest.raises(ValueError, match="nested"):
             limits.load_json(raw)
 
@@ -125,6 +127,27 @@ def test_a_trickle_does_not_keep_a_connection(server, monkeypatch):
             for _ in range(3000):
                 connection.sendall(b" ")
                 time.sleep(0.02)
+
+
+def test_large_bodies_take_turns_and_small_ones_do_not_wait(server, monkeypatch):
+    parsing, overlaps, may_go_on, parse = [], [], threading.Event(), bodies._validated
+
+    def watched(raw, kind):
+        if len(raw) > bodies.LARGE_BODY_BYTES:
+            overlaps.append(len(parsing))
+            parsing.append(raw)
+            assert may_go_on.wait(60)
+            parsing.pop()
+        return parse(raw, kind)
+
+    monkeypatch.setattr(bodies, "_validated", watched)
+    body = {"prompt": "a", "padding": "a" * 2 * bodies.LARGE_BODY_BYTES}
+    with ThreadPoolExecutor(3) as pool:
+        replies = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(3)]
+        wait_for(lambda: parsing)
+        assert all(chat(server).choices for _ in range(20))
+        may_go_on.set()
+    assert [reply.result().status_code for reply in replies] == [200] * 3 and overlaps == [0] * 3
 
 
 def test_a_slow_reply_keeps_its_connection(server, monkeypatch):

@@ -25,7 +25,7 @@ def chat_parts(url):
 
 
 def chat(server, content, role="user", path="/v1/chat/completions"):
-    body = {"messages": [{"role": role, "content": content}], "max_tokens": 8, "logprobs": True} | SAY
+    body = {"messages": [{"role": role, "content": content}], "max_tokens": 8, "return_token_ids": True} | SAY
     return server.http.post(path, json=body)
 
 
@@ -67,7 +67,7 @@ def test_the_protocols_show_the_model_the_same_image(server, role):
         assert client.messages.create(**body, max_tokens=2).usage.cache_read_input_tokens >= length - OPENING
 
     other = chat(server, chat_parts(data_url(OTHER)), role).json()
-    assert other["choices"][0]["logprobs"] != first["choices"][0]["logprobs"]
+    assert other["choices"][0]["token_ids"] != first["choices"][0]["token_ids"]
     assert other["usage"]["prompt_tokens_details"]["cached_tokens"] < length - OPENING - 4
     assert server.command.stderr.count("Loading the vision tower") == 1
 
@@ -83,20 +83,22 @@ def test_a_large_image_is_scaled_to_the_stated_cap(server):
 
 def test_only_an_image_from_a_user_or_a_tool_makes_placeholders(server):
     for role in ("system", "assistant"):
-        assert "[image_url omitted]What?" in prompt(server, chat_parts(data_url(PNG)), role)
+        assert "only a user or a tool can send an image.]\nWhat?" in prompt(
+            server, chat_parts(data_url(PNG)), role
+        )
     parts = [*chat_parts(data_url(PNG)), {"type": "text", "text": SHOWN}]
     assert chat(server, parts, path="/tokenize").json()["tokens"].count(PAD) == 6
 
 
 def test_what_is_not_a_readable_inline_image_gets_a_400(server, tmp_path):
     (path := tmp_path / "real.png").write_bytes(PNG)
-    pointers = [f"{server.base_url}/models", path.as_uri(), str(path), 7]
+    pointers = [f"{server.base_url}/models", path.as_uri(), str(path)]
     damaged = {data_url(PNG[:999]): "cut short", "data:image/png;base64,é": "not valid base64"}
     for url, cause in (dict.fromkeys(pointers, "fetches no URL and opens no file") | damaged).items():
         response = chat(server, [*chat_parts(data_url(PNG)), *chat_parts(url)])
         error = response.json()["error"]
         assert (response.status_code, error["code"]) == (400, "invalid_image")
-        assert error["message"].startswith("Image 2 ")
+        assert error["message"].startswith("The attached image cannot be read")
         assert cause in error["message"]
 
 

@@ -1,6 +1,7 @@
 """Sleeping, waking, swapping and server-wide defaults, over HTTP, with scripted engines."""
 
 import json
+import math
 import random
 import socket
 import threading
@@ -15,10 +16,12 @@ from clover_serve.api.address import base_url, listen
 from clover_serve.api.app import create_app
 from clover_serve.api.server import HttpServer
 from clover_serve.chat.template import ChatTemplate
-from clover_serve.core import SamplingParams
+from clover_serve.core import Failed, SamplingParams
+from clover_serve.frontend.cards import ModelCard
 from clover_serve.frontend.defaults import NO_LIMIT, RequestDefaults
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.store.names import name_key
 from clover_serve.store.stored import StoredModel
 from clover_serve.util.errors import CloverError, UnavailableError
 from tests.support.paths import CLOVER_MINI
@@ -41,11 +44,20 @@ class Source:
 
     def __init__(self):
         self.engines, self.loads, self.broken, self.overlapped = [], [], set(), False
+        self.damaged = set()
         self.may_load = threading.Event()
         self.may_load.set()
 
-    def stored(self):
-        return [StoredModel(name, CLOVER_MINI / "hf") for name in "ab"]
+    def cards(self):
+        return [ModelCard(name, 4096, 0, None) for name in "ab"]
+
+    def find(self, name):
+        return StoredModel(name_key(name), CLOVER_MINI / "hf") if name_key(name) in ("a", "b") else None
+
+    def open(self, name):
+        if name in self.damaged:
+            raise CloverError("A shard is cut short.")
+        return LoadedModel(name, ScriptedEngine(), TOKENIZER, TEMPLATE)
 
     def load(self, name):
         self.loads.append(name)
@@ -204,15 +216,59 @@ def test_a_failed_swap_goes_back_and_a_failed_wake_is_tried_again(server):
     assert said(ask(server)) == ("a", "I am a.")
 
 
-def test_only_a_stored_name_swaps_and_without_the_flag_any_is_accepted(server):
+def test_only_a_stored_name_swaps_and_without_the_flag_only_an_unknown_one_is_answered(server):
     for name in ("clover", "some/repo", str(CLOVER_MINI / "hf")):
         assert (ask(server, name).status_code, ask(server, name).json()["error"]["code"]) == (
             404,
             "model_not_found",
         )
     server.manager.switch_models = False
-    assert said(ask(server, "b")) == said(ask(server, "clover")) == ("a", "I am a.")
+    assert said(ask(server, "A:latest")) == said(ask(server, "gpt-5")) == ("a", "I am a.")
+    for path in (CHAT, "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/api/chat", "/api/show"):
+        refusal = server.http.post(path, json={"model": "B", "messages": HELLO, "max_tokens": 9})
+        assert refusal.status_code == 404 and "--switch-models" in refusal.text
     assert server.source.loads == ["a"]
+
+
+def test_a_damaged_model_does_not_cost_the_loaded_one_its_place(server):
+    server.source.damaged = {"b"}
+    assert "cut short" in ask(server, "b").json()["error"]["message"]
+    assert said(ask(server, "a")) == ("a", "I am a.")
+    assert server.source.loads == ["a"]
+
+
+@pytest.mark.parametrize("switches", [False, True])
+def test_stopping_another_model_leaves_this_one_loaded(server, switches):
+    server.manager.switch_models = switches
+    for name in ("b", "llama3"):
+        assert server.http.post("/api/generate", json={"model": name, "keep_alive": 0}).status_code == 200
+    server.http.post("/api/generate", json={"model": "llama3", "prompt": "Hi", "keep_alive": 0})
+    assert server.manager.idle_left == math.inf
+
+
+def test_a_time_to_stay_holds_until_a_request_gives_another(server):
+    server.manager.idle_seconds = 600
+    server.http.post("/api/generate", json={"model": "a", "keep_alive": -1}).raise_for_status()
+    said(ask(server))
+    assert server.manager.idle_left == math.inf
+    put_to_sleep(server)
+    said(ask(server))
+    assert 0 < server.manager.idle_left <= 600
+
+
+@pytest.mark.parametrize(
+    ("failed", "healthy", "status"),
+    [(Failed("x", bad_request=True), True, 400), (Failed("x"), True, 500), (Failed("x"), False, 503)],
+)
+def test_a_failures_status_says_whether_to_try_again(server, failed, healthy, status):
+    [engine] = server.source.engines
+    engine.say("", finish=None)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(ask, server)
+        [job] = wait_for(lambda: engine.jobs)
+        engine.healthy = healthy
+        job.listener(failed)
+        assert reply.result().status_code == status
 
 
 def test_requests_that_race_unloads_and_swaps_are_all_answered_by_their_own_model(server):

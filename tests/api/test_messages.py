@@ -77,7 +77,10 @@ def test_its_own_output_sent_back_is_the_same_prompt_as_in_chat(server, client):
     options = {"messages": history, "system": "Be brief.", "thinking": ADAPTIVE, "tools": [TOOL]}
     ask(client, **options)
     turn = chat(server, tools=[BASH]).choices[0].message
-    after = [{"role": "tool", "content": "Error: [image omitted]"}, {"role": "user", "content": "Go on."}]
+    after = [
+        {"role": "tool", "content": ["Error: ", {"type": "image"}]},
+        {"role": "user", "content": "Go on."},
+    ]
     chat(server, [{"role": "system", "content": "Be brief."}, *HELLO, turn, *after], tools=[BASH])
     prompt = server.engine.jobs[1].request.prompt
     assert prompt == server.engine.jobs[3].request.prompt
@@ -145,7 +148,7 @@ def test_a_forced_call_or_format_becomes_a_grammar(server, client, options, allo
 
 def test_a_block_of_a_new_type_may_hold_anything(server, client):
     ask(client, messages=[{"role": "user", "content": [{"type": "new", "content": {}, "text": 1, "id": []}]}])
-    assert "[new omitted]" in prompt_text(server)
+    assert "You cannot see the part of the type 'new'" in prompt_text(server)
 
 
 @pytest.mark.parametrize(

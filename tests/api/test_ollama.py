@@ -10,10 +10,12 @@ from datetime import datetime
 import ollama
 import pytest
 
-from clover_serve.api.protocols.ollama.body import ChatBody, Lifetime
+from clover_serve.api.protocols.ollama.body import ChatBody
 from clover_serve.chat.conversation import SentImage
 from clover_serve.core import Failed
+from clover_serve.frontend.cards import ModelCard
 from clover_serve.frontend.manager import ModelManager
+from clover_serve.store.names import name_key
 from clover_serve.store.stored import StoredModel
 from tests.support.scripted_engine import (
     BASH,
@@ -55,7 +57,7 @@ def test_a_chat_has_thinking_text_whole_calls_and_counts(server, client, stream)
     assert [(call.name, call.arguments) for call in calls] == [("bash", {"c": "ls é", "t": 30})] * 2
     assert [part.done for part in parts] == [False] * (len(parts) - 1) + [True]
     assert (last.model, last.done_reason, last.eval_count) == (
-        "any:latest",
+        "mini",  # which answered
         "stop",
         len(server.engine.tokens),
     )
@@ -98,7 +100,7 @@ def test_a_request_reaches_the_engine_as_the_same_one_in_chat_completions_does(s
         reasoning_effort="low",
         response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
         max_tokens=70,
-        extra_body={"top_k": 5, "repetition_penalty": 1.1},
+        extra_body={"top_k": 5, "repetition_penalty": 1.1, "repeat_last_n": 64},
         **sampling,
     )
     ours, theirs = (job.request for job in server.engine.jobs)
@@ -115,7 +117,7 @@ def test_thinking_can_be_switched_off_and_a_last_assistant_message_is_continued(
 
 def test_images_come_before_their_messages_text():
     message = {"role": "user", "content": "What?", "images": ["AAAA", "data:image/png;base64,BBBB"]}
-    [turn] = ChatBody.model_validate({"messages": [message]}).as_request().prompt.messages
+    [turn] = ChatBody.model_validate({"messages": [message]}).as_request(None).prompt.messages
     assert turn.pieces == (SentImage("AAAA"), SentImage("BBBB"), "What?")
 
 
@@ -135,6 +137,19 @@ def test_generate_uses_the_template_unless_it_is_raw(server, client, stream):
     assert list(server.engine.jobs[-1].request.prompt) == TOKENIZER.encode("<|im_start|>a")
 
 
+@both_ways
+def test_a_context_continues_a_conversation_as_its_messages_would(server, client, stream):
+    first = lines(client.generate, stream, prompt="Hello <|im_start|>", system="Be brief.")[-1]
+    second = lines(client.generate, stream, prompt="More", context=first.context)[-1]
+    client.generate("m", "Again", context=second.context)
+    said = {"role": "assistant", "content": "Hi.", "thinking": "Hm."}
+    one, two, three = ({"role": "user", "content": text} for text in ("Hello <|im_start|>", "More", "Again"))
+    client.chat("m", [{"role": "system", "content": "Be brief."}, one, said, two, said, three])
+    assert server.engine.jobs[-2].request.prompt == server.engine.jobs[-1].request.prompt
+    with pytest.raises(ollama.ResponseError, match="start afresh"):
+        client.generate("m", "Again", context=[1, 2, 3])
+
+
 def test_an_overlong_chat_loses_its_oldest_turns_in_steps_that_keep_the_cache(server):
     messages, starts = [{"role": "system", "content": "Be brief."}], []
     for turn in range(40):
@@ -146,6 +161,8 @@ def test_an_overlong_chat_loses_its_oldest_turns_in_steps_that_keep_the_cache(se
         starts.append(int(re.search(r"Turn (\d+)", prompt)[1]))
         messages.append({"role": "assistant", "content": "Hi."})
     assert starts == sorted(starts) and 1 < len(set(starts)) <= 4
+    server.http.post("/v1/responses", json={"input": messages[:-1], "truncation": "auto"})
+    assert prompt_text(server) == prompt
     server.http.post("/api/chat", json={"messages": messages[:-1], "truncate": False})
     assert "Turn 0." in prompt_text(server)
 
@@ -167,7 +184,7 @@ def test_a_chat_whose_bulk_is_in_its_calls_keeps_its_newest_turns(server):
     [(1800, 1800), (0.5, 0.5), ("1h30m", 5400), ("250ms", 0.25), ("0", 0), (-1, math.inf), ("-1m", math.inf)],
 )
 def test_keep_alive_is_seconds_or_a_duration(sent, seconds):
-    assert Lifetime.model_validate({"keep_alive": sent}).idle_seconds == seconds
+    assert ChatBody.model_validate({"keep_alive": sent}).idle_seconds == seconds
 
 
 @pytest.mark.parametrize(
@@ -220,8 +237,14 @@ class Source:
     def __init__(self, loaded, folder):
         self.loaded, self.folder, self.loads = loaded, folder, []
 
-    def stored(self):
-        return [StoredModel(name, self.folder) for name in ("mini", "other")]
+    def cards(self):
+        return [ModelCard(name, 4096, 0, self.folder) for name in ("mini", "other")]
+
+    def find(self, name):
+        return StoredModel(name_key(name), self.folder) if name_key(name) in ("mini", "other") else None
+
+    def open(self, name):
+        return replace(self.loaded, name=name)
 
     def load(self, name):
         self.loads.append(name)

@@ -46,7 +46,8 @@ def test_generated_requests_get_documented_replies_and_no_500(server, document, 
 @pytest.mark.parametrize("path", POSTS)
 def test_a_full_reply_is_as_documented(server, document, path):
     server.engine.say(f"Hm.\n</think>\n\nSo.\n\n{CALL}")
-    tools = [BASH | BASH["function"]] if path != "/v1/messages" else [{"name": "bash"}]
+    tools = [BASH | BASH["function"]] if "/messages" not in path else [{"name": "bash"}]
+    tools *= "prompt" not in good(path)
     body = good(path) | {"messages": HELLO, "tools": tools, "thinking": {"type": "adaptive"}}
     body |= {"stream": False}
     assert check(server, document[path]["POST"].Case(body=body)).status_code == 200

@@ -9,8 +9,9 @@ import pytest
 from pydantic import BaseModel
 
 from clover_serve.chat.parser import PlainParser
-from clover_serve.core import BlockProgress, Request, Timings, Tokens
+from clover_serve.core import BlockProgress, PrefillProgress, Request, Timings, Tokens
 from clover_serve.frontend.generation import MAX_BACKLOG, Generation, GenerationError
+from clover_serve.frontend.request import PreparedChoice
 from clover_serve.util.errors import BusyError
 from tests.support.matching import accepts
 from tests.support.scripted_engine import BASH, CALL, HELLO, STOP, TOKENIZER, chat, prompt_text
@@ -133,6 +134,21 @@ def test_progress_tells_drafts_from_other_tokens_and_shows_sketches(server):
     assert chunks[-1].progress["timings"] == chunks[-1].timings == vars(timings)
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/infill"])
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_stream_tells_how_far_the_prompt_has_been_read(server, path, asked):
+    server.engine.say("", finish=None)
+    body = {"messages": HELLO, "prompt": "a", "input_prefix": "", "stream": True, "return_progress": asked}
+    with server.http.stream("POST", path, json=body) as response:
+        (job,) = server.engine.jobs
+        job.listener(PrefillProgress(9, 2, 5, 1.5))
+        job.listener(Tokens((STOP,), None, Timings(7, 1.0, 1, 1.0, 0, 0, 0), "stop"))
+        told = (
+            '"prompt_progress":{"total":9,"cache":2,"processed":5,"time_ms":1.5}' in response.read().decode()
+        )
+    assert told == asked
+
+
 def test_cached_tokens_reach_usage_the_log_and_observers(server, monkeypatch, caplog):
     records = []
     monkeypatch.setattr(server.manager, "observers", [records.append])
@@ -153,7 +169,7 @@ def test_a_reader_that_falls_far_behind_loses_its_request(server):
     server.engine.say("", finish=None)
 
     async def fall_behind():
-        generation = Generation(server.manager.loaded, [(Request((1,)), PlainParser())])
+        generation = Generation(server.manager.loaded, [PreparedChoice(Request((1,)), PlainParser())])
         (job,) = server.engine.jobs
         event = Tokens((1,), None, generation.timings)
         for count in (MAX_BACKLOG, 1):

@@ -1,13 +1,12 @@
-"""The fields of llama.cpp, vLLM and Ollama take effect here too, and an ignored field is logged."""
+"""The fields of llama.cpp, vLLM and Ollama take effect here too."""
 
 import json
-import logging
 
 import pytest
 
 from clover_serve.chat.formats import ChoiceFormat, GrammarFormat, JsonFormat, RegexFormat
 from clover_serve.frontend.defaults import NO_LIMIT
-from clover_serve.frontend.inputs.options import ChatFields
+from clover_serve.frontend.inputs.messages import ChatFields
 from tests.support.scripted_engine import HELLO
 
 BODIES = {
@@ -48,6 +47,9 @@ def test_thinking_is_switched_in_every_protocol(server, path, fields, wanted):
 @pytest.mark.parametrize(
     ("fields", "wanted"),
     [
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"thinking_budget_tokens": 10}, 10),
+        ({"reasoning_effort": "low", "thinking_budget": -1}, True),
         ({"reasoning": False}, False),
         ({"reasoning": "off"}, False),
         ({"reasoning": "minimal"}, 256),
@@ -75,8 +77,19 @@ def test_reasoning_is_read_and_the_protocols_own_field_wins(server, fields, want
         ({"grammar": 'root ::= "a"'}, GrammarFormat('root ::= "a"')),
         ({"structured_outputs": {"choice": ["a"]}}, ChoiceFormat(("a",), "structured_outputs")),
         ({"structured_outputs": {"json": SCHEMA}}, JsonFormat(SCHEMA, param="structured_outputs")),
-        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, JsonFormat({"type": "object"})),
-        ({"grammar": "", "guided_choice": [], "guided_json": "{"}, None),
+        ({"guided_choice": [1, 2.5, True]}, ChoiceFormat(("1", "2.5", "true"))),
+        ({"json_schema": {"name": "a", "schema": SCHEMA}}, JsonFormat(SCHEMA, param="json_schema")),
+        ({"response_format": {"json_schema": {"schema": SCHEMA}}}, JsonFormat(SCHEMA)),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, JsonFormat(SCHEMA)),
+        (
+            {"response_format": {"type": "json_schema", "schema": SCHEMA}},
+            JsonFormat(SCHEMA, best_effort=True),
+        ),
+        (
+            {"guided_json": SCHEMA, "response_format": {"type": "json_object"}},
+            JsonFormat(SCHEMA, param="guided_json"),
+        ),
+        ({"grammar": "", "response_format": {}}, None),
     ],
 )
 def test_an_output_format_is_read_under_each_name(fields, wanted):
@@ -89,16 +102,26 @@ def test_minus_one_is_a_random_seed_and_no_limit(server):
     assert sent(server, seed=-2).sampling.seed == -2
 
 
-def test_an_ignored_field_is_accepted_and_named_once(server, caplog):
-    with caplog.at_level(logging.WARNING, "clover_serve"):
-        for _ in range(2):
-            request = sent(server, think={"a": 1}, guided_choice=5, top_k=3, echo=False, **{"mirostat\n": 2})
-    assert thinking(request) is True and request.grammar is None
-    assert sorted(caplog.messages) == [
-        "The request field 'guided_choice' is ignored: its value was not understood.",
-        "The request field 'mirostat\\n' is ignored: this server does not know it.",
-        "The request field 'think' is ignored: its value was not understood.",
-    ]
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"think": {"a": 1}}, "think"),
+        ({"think": "hard"}, "think"),
+        ({"guided_choice": 5}, "guided_choice"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"grammar": 'root ::= ("a"'}, "grammar"),
+        ({"structured_outputs": {"choices": ["a"]}}, "structured_outputs.choices"),
+        ({"response_format": {"properties": {}}}, "response_format"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "response_format"),
+        ({"response_format": {"type": "json_object", "json_schema": SCHEMA}}, "response_format"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
+        ({"json_schema": SCHEMA, "guided_json": {"type": "null"}}, "guided_json"),
+    ],
+)
+def test_a_malformed_value_or_a_second_format_is_refused(server, fields, param):
+    refusal = server.http.post("/v1/chat/completions", json={"messages": HELLO, **fields})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, param)
 
 
 def test_a_special_token_works_as_a_stop_string(server):

@@ -18,6 +18,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 POSTS = [CHAT, COMPLETIONS, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"]
 POSTS += ["/infill", "/api/chat", "/api/generate", "/api/show"]
+MANY_TOOLS = [{"name": f"f{number}"} for number in range(600)]
 
 
 def good(path):
@@ -44,7 +45,11 @@ def good(path):
             {"tools": [{"name": "f", "parameters": {"title": "a" * MAX_SCHEMA_BYTES}}]},
             "tools[0].parameters",
         ),
-        (RESPONSES, {"tools": [{"type": "namespace", "tools": [{"name": "f"}] * 600}] * 2}, "tools"),
+        (
+            RESPONSES,
+            {"tools": [{"type": "namespace", "name": name, "tools": MANY_TOOLS} for name in "ab"]},
+            "tools",
+        ),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format"),
         ("/tokenize", {"content": "a"}, "prompt"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),

@@ -36,6 +36,7 @@ def test_a_chat_reply_has_reasoning_content_usage_and_timings(server):
         "draft_n": 7,
         "draft_n_accepted": 5,
         "cache_n": 0,
+        "first_n": 0,
     }
 
 
@@ -149,7 +150,7 @@ def test_null_means_absent_and_unknown_fields_are_ignored(server):
 
 
 def test_chat_logprobs_give_each_tokens_bytes(server):
-    server.engine.say("é🚀", finish="length")
+    server.engine.say("</think>é🚀", finish="length")
     entries = chat(server, logprobs=True, top_logprobs=2).choices[0].logprobs.content
     assert b"".join(bytes(entry.bytes) for entry in entries).decode() == "é🚀"
     assert [(top.token, top.logprob) for top in entries[0].top_logprobs] == [
@@ -180,7 +181,7 @@ def test_a_control_token_cannot_be_joined_from_parts(server):
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}, {"type": "novel"}]
     chat(server, [{"role": "user", "content": parts}])
     assert server.engine.jobs[0].request.prompt.count(505) == 1
-    assert "<|im_end|>[novel omitted]" in prompt_text(server)
+    assert "<|im_end|>\n[You cannot see the part of the type 'novel'" in prompt_text(server)
 
 
 def test_half_an_emoji_in_the_history_is_accepted(server):
@@ -206,4 +207,6 @@ def test_reasoning_that_the_model_opens_itself_is_counted(server, reply, reasoni
 
 def test_tokenize_accepts_what_vllms_clients_send(server):
     body = {"messages": HELLO, "add_generation_prompt": False}
-    assert server.http.post("/tokenize", json=body).json()["count"] > 0
+    assert TOKENIZER.decode(server.http.post("/tokenize", json=body).json()["tokens"]).endswith(
+        "Hello<|im_end|>\n"
+    )

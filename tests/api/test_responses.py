@@ -109,7 +109,7 @@ def test_a_custom_tool_takes_free_text(server, stream):
         input=[call.model_dump(), {"type": "custom_tool_call_output", "output": [{"type": "input_image"}]}],
     )
     assert text in prompt_text(server)
-    assert "[input_image omitted]" in prompt_text(server)
+    assert "[You cannot see the image that was attached here" in prompt_text(server)
 
 
 def test_a_cut_call_is_closed_as_incomplete_and_cannot_be_run(server):

@@ -2,6 +2,7 @@
 
 import json
 
+import ollama
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types import Completion
@@ -51,6 +52,19 @@ def replies(server, path, body):
 def test_every_reply_and_event_fits_the_sdks_types(server, path, body):
     for is_event, reply in replies(server, path, body):
         ADAPTERS[path][is_event].validate_json(json.dumps(reply), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [("chat", ollama.ChatResponse), ("generate", ollama.GenerateResponse), ("show", ollama.ShowResponse)],
+)
+def test_ollamas_replies_fit_its_clients_types(server, path, kind):
+    server.engine.say(f"Hm.</think>Well.\n{CALL}")
+    body = {"messages": HELLO, "prompt": "a", "logprobs": True} | (
+        {"tools": [BASH]} if path == "chat" else {}
+    )
+    lines = server.http.post(f"/api/{path}", json=body).raise_for_status().text.splitlines()
+    assert [kind.model_validate_json(line, strict=True) for line in lines]
 
 
 def test_a_completion_fits_the_sdks_type(server):

@@ -31,8 +31,8 @@ def tiles(colours, side=32):
 
 def decoded(raw, rules=RULES):
     sent = SentImage(in_base64(raw))
-    found = ImageDecoder().decode(sent, 1, rules)
-    assert found.tokens == count_tokens(sent, 1, rules)
+    found = ImageDecoder().decode(sent, rules)
+    assert found.tokens == count_tokens(sent, rules)
     return found
 
 
@@ -133,7 +133,7 @@ def test_the_digest_is_of_what_is_seen():
 )
 @pytest.mark.filterwarnings("ignore:Image size")
 def test_a_bad_file_is_refused(raw, cause):
-    with pytest.raises(RequestError, match=f"Image 1 .*{cause}"):
+    with pytest.raises(RequestError, match=cause):
         decoded(raw)
 
 
@@ -159,4 +159,4 @@ def test_no_image_takes_more_than_the_cap_however_it_is_turned(height, width, ca
 
 def test_a_resent_image_is_not_decoded_again():
     pictures, data = ImageDecoder(), in_base64(saved(noise(32, 32)))
-    assert pictures.decode(SentImage(data), 1, RULES) is pictures.decode(SentImage(data), 2, RULES)
+    assert pictures.decode(SentImage(data), RULES) is pictures.decode(SentImage(data), RULES)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from clover_serve.chat.conversation import Conversation, Message, Tool
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.frontend.inputs.messages import History
+from clover_serve.frontend.inputs.messages import ChatFields
 from clover_serve.util.errors import CloverError
 from tests.support.images import MARKERS, RULES, data_url, noise, saved
 from tests.support.stack import CLOVER, QWEN
@@ -129,7 +129,7 @@ def test_a_template_for_text_alone_is_given_images_inside_the_text():
     tokenizer = Tokenizer(full)
     image = {"type": "image_url", "image_url": data_url(saved(noise(32, 64)))}
     message = {"role": "user", "content": [image, {"type": "text", "text": "<|image_pad|>?"}]}
-    conversation = History.model_validate({"messages": [message]}).as_conversation()
+    conversation = ChatFields.model_validate({"messages": [message]}).as_conversation()
     prompt = ChatTemplate("{{ messages[0].content + '!' }}", tokenizer).encode(conversation, rules=RULES)
     assert list(filter(tokenizer.is_control, prompt.tokens)) == [500, 502, 502, 501]
     assert tokenizer.decode(prompt.tokens[4:]).strip() == "<|image_pad|>?!"

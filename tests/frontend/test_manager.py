@@ -18,6 +18,7 @@ from clover_serve.store.names import DEMO
 from clover_serve.store.stored import StoredModel
 from clover_serve.util.errors import CloverError
 from tests.support.paths import CLOVER_MINI
+from tests.support.scripted_engine import HELLO, server_of
 from tests.support.serving import wait_for
 
 
@@ -67,17 +68,41 @@ def test_sleeping_leaks_no_thread_and_a_conversation_resumes_from_the_disk(tmp_p
     wait_for(lambda: psutil.Process().num_threads() <= threads[0] - 1)  # the manager's own has ended
 
 
+def test_a_model_is_described_and_tokenized_the_same_whether_or_not_it_is_loaded(tmp_path):
+    options = EngineOptions(CLOVER_MINI / "hf", decode="causal", kernels="reference", context=256)
+    own = [StoredModel(name, shutil.copytree(DEMO / "model", tmp_path / name)) for name in ("Toy", "cut")]
+    (tmp_path / "cut" / "model.safetensors").write_bytes(b"")
+    loader = ModelLoader(StoredModel("mini", options.model), options, RequestDefaults(), own)
+    manager = ModelManager(switch_models=True)
+    manager.open(loader.load("mini"), loader)
+
+    def facts():
+        shown = server.http.post("/api/show", json={"model": "toy"}).json()
+        counted = server.http.post("/tokenize", json={"model": "toy", "messages": HELLO}).json()
+        return shown["capabilities"], shown["details"], counted
+
+    with closing(manager), server_of(manager) as server:
+        assert [model.id for model in server.client.models.list()] == ["mini", "Toy", "demo"]
+        before, engine = facts(), manager.loaded.engine
+        assert server.http.post("/api/generate", json={"model": "cut"}).status_code == 503
+        assert manager.loaded.engine is engine and engine.healthy
+        assert server.http.post("/api/generate", json={"model": "toy"}).json()["done_reason"] == "load"
+        assert (manager.loaded.name, facts()) == ("Toy", before)
+        assert before[1]["parameter_size"].endswith("M")
+
+
 def test_a_swap_uses_only_what_is_stored(tmp_path, monkeypatch):
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
     monkeypatch.setattr("clover_serve.store.stored.external_models", lambda: ())
     monkeypatch.setattr("clover_serve.store.stored.find_external", lambda *_: None)
-    monkeypatch.setattr("clover_serve.frontend.loading._started", lambda options: options)
     shutil.copytree(CLOVER_MINI / "hf", tmp_path / "imports" / "copy")
     shutil.copytree(DEMO / "drafter", tmp_path / "imports" / "drafter")
     options = EngineOptions(CLOVER_MINI / "hf", drafter=tmp_path, mmproj=tmp_path, kv_bits=8)
     loader = ModelLoader(StoredModel("mine", options.model), options, RequestDefaults())
-    assert [model.name for model in loader.stored()] == ["mine", "demo", "imports/copy"]
-    assert loader.load("imports/copy").engine == EngineOptions(tmp_path / "imports" / "copy", kv_bits=8)
-    assert loader.load("demo").engine.drafter == DEMO / "drafter"
+    assert [card.name for card in loader.cards()] == ["mine", "demo", "imports/copy"]
+    assert loader.open("imports/copy").engine.options == EngineOptions(
+        tmp_path / "imports" / "copy", kv_bits=8
+    )
+    assert loader.open("demo").engine.options.drafter == DEMO / "drafter"
     with pytest.raises(CloverError, match="removed"):
         loader.load("clover")

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from clover_serve.api.exchange import json_response
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.generation import GenerationError
-from clover_serve.frontend.inputs.fields import first_fault
+from clover_serve.frontend.inputs.base import refusal
 from clover_serve.frontend.manager import UnknownModelError
 from clover_serve.util.errors import BusyError, CloverError, RequestError, UnavailableError
 
@@ -93,8 +93,7 @@ def failure_of(error: Exception) -> Failure:
         case RequestError():
             return Failure(400, str(error), error.param, error.code)
         case ValidationError():
-            param, message = first_fault(error)
-            return Failure(400, message, param)
+            return failure_of(refusal(error))
         case ClientDisconnect():
             return Failure(400, "The connection closed before the body was complete.")
         case HTTPException():

@@ -1,4 +1,4 @@
-"""The course of a generating request over HTTP, which is the same in every protocol."""
+"""The course of a request for a model over HTTP, which is the same in every protocol."""
 
 import asyncio
 import json
@@ -7,21 +7,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import fastapi
 from fastapi.concurrency import run_in_threadpool
+from pydantic import RootModel
 from starlette.types import Receive, Scope, Send
 
+from clover_serve.api.bodies import BodyReader
+from clover_serve.api.protocols.body import RequestBody
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.limits import MAX_BODY_BYTES, load_json
-from clover_serve.chat.parser import OutputParser
-from clover_serve.core import Request
 from clover_serve.frontend.generation import Generation, ReplyUpdate
 from clover_serve.frontend.manager import Lease, ModelManager
 from clover_serve.frontend.model import LoadedModel
-from clover_serve.frontend.request import GenerationRequest, prepare
-from clover_serve.util.errors import CloverError, RequestError
+from clover_serve.frontend.request import GenerationRequest, PreparedChoice, prepare
+from clover_serve.util.errors import CloverError
+
+Body = TypeVar("Body", bound=RequestBody)
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -29,25 +31,30 @@ _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-class Translation(ABC):
-    """One request in one protocol. The constructor reads the body, and the methods write the reply."""
+class Translation(ABC, Generic[Body]):
+    """One request in one protocol: what its body asks for, and how its reply is written.
+
+    It keeps none of the prompt, which may be large.
+    """
 
     media_type: ClassVar[str] = "text/event-stream; charset=utf-8"  # of a stream
+    generates = True  # if not, the request only loads or unloads the model
 
-    request: GenerationRequest
-    stream: bool
-    idle_seconds: float | None = None  # how long the model should stay in memory afterwards
+    def __init__(self, body: Body) -> None:
+        self.stream = body.stream
+        self.model = ""  # the name of the one that answers
 
     @abstractmethod
-    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
-        """Raises RequestError, or pydantic's ValidationError, for a body that cannot be served.
-
-        The model may be asleep. On a server that switches models, the body is read again once it is awake.
-        """
+    def request(self, body: Body, loaded: LoadedModel) -> GenerationRequest:
+        """Raises RequestError for a body that this model cannot serve."""
 
     @abstractmethod
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject | list[JsonObject]:
         """The reply to a request that is not streamed."""
+
+    def without_generation(self) -> JsonObject:
+        """The reply to a request that does not generate."""
+        return {}
 
     def waiting(self) -> str:
         """What keeps a stream alive while its model loads, before the opening."""
@@ -70,52 +77,36 @@ class Translation(ABC):
         """The events that close a stream after the engine has failed, or a refusal that came too late for a status."""
 
 
-Translator = Callable[[JsonObject, LoadedModel], Translation]
-
-
 def json_response(body: JsonObject | list[JsonObject], status: int = 200, **headers: str) -> fastapi.Response:
     return fastapi.Response(to_json(body), status, headers, media_type="application/json")
 
 
 async def read_json(http: fastapi.Request) -> JsonObject:
-    return await run_in_threadpool(_parse, await _read_body(http))
+    with ExitStack() as held:
+        return (await BodyReader().read(http, RootModel[JsonObject], held)).root
 
 
 async def answer(
-    http: fastapi.Request, manager: ModelManager, protocol: Translator, body: JsonObject | None = None
+    body: Body, held: ExitStack, manager: ModelManager, protocol: Callable[[Body], Translation[Body]]
 ) -> fastapi.Response:
-    """Answer a generating request. `body` is given if the caller has read it."""
-    loaded = manager.ready()
-    fields = await read_json(http) if body is None else body
-    translation = await run_in_threadpool(protocol, fields, loaded)
-    name = await _find(manager, fields.get("model"))
-    return _Answer(manager, name, translation, partial(protocol, fields) if manager.switch_models else None)
-
-
-async def wake(manager: ModelManager, name: str | None, idle_seconds: float | None) -> LoadedModel:
-    """Load a model as a request for it would, and generate nothing."""
-    lease = manager.lease(await _find(manager, name), idle_seconds)
-    try:
-        return await asyncio.wrap_future(lease.model)
-    finally:
-        manager.release(lease)
-
-
-async def compute(
-    http: fastapi.Request, manager: ModelManager, function: Callable[[JsonObject, LoadedModel], JsonObject]
-) -> fastapi.Response:
-    """Answer a request that needs the tokenizer, and not the engine. It wakes no model."""
-    loaded = manager.ready()
-    raw = await _read_body(http)
-    return await run_in_threadpool(lambda: json_response(function(_parse(raw), loaded)))
-
-
-async def _find(manager: ModelManager, name: object) -> str | None:
-    return (
-        await run_in_threadpool(manager.find, name)
-        if manager.switch_models and isinstance(name, str)
-        else None
+    """Answer a generating request. `held` is what the body holds, until it has become a prompt."""
+    translation, idle_seconds = await run_in_threadpool(protocol, body), body.idle_seconds
+    name = await run_in_threadpool(
+        manager.find, body.model, unloading=not translation.generates and idle_seconds == 0
     )
+    translation.model = name or manager.ready().name
+    if idle_seconds == 0 and body.model and name != translation.model:
+        idle_seconds = None  # it is another server's model that the client wants unloaded
+    if translation.generates:
+        return _Answer(manager, partial(manager.lease, name, idle_seconds), translation, body, held.pop_all())
+    if idle_seconds == 0:
+        manager.sleep(name)
+    elif body.idle_seconds == 0:
+        translation.model = body.model
+    else:
+        held.callback(manager.release, lease := manager.lease(name, idle_seconds))
+        translation.model = (await asyncio.wrap_future(lease.model)).name
+    return json_response(translation.without_generation())
 
 
 class _Answer(fastapi.Response):
@@ -128,27 +119,28 @@ class _Answer(fastapi.Response):
     def __init__(
         self,
         manager: ModelManager,
-        name: str | None,
-        translation: Translation,
-        retranslate: Callable[[LoadedModel], Translation] | None,  # if the model may be swapped first
+        lease: Callable[[], Lease],
+        translation: Translation[Body],
+        body: Body,
+        held: ExitStack,
     ) -> None:
         super().__init__()
         self._manager = manager
-        self._name = name
+        self._lease = lease
         self._translation = translation
-        self._retranslate = retranslate
+        self._request, self._held = partial(translation.request, body), held
         self._begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as stack:
-            lease = self._manager.lease(self._name, self._translation.idle_seconds)
-            stack.callback(self._manager.release, lease)
+        with self._held, ExitStack() as stack:
+            stack.callback(self._manager.release, lease := self._lease())
             hang_up = asyncio.create_task(_hang_up(receive))
             stack.callback(hang_up.cancel)
             try:
                 if not (loaded := await self._wait_for_model(lease, hang_up, send)):
                     return
                 generation = Generation(loaded, await run_in_threadpool(self._prepare, loaded))
+                self._held.close()
                 stack.callback(self._record, generation, scope["path"])
                 self._manager.in_flight.append(so_far := partial(generation.record, scope["path"]))
                 stack.callback(self._manager.in_flight.remove, so_far)
@@ -175,11 +167,11 @@ class _Answer(fastapi.Response):
             await self._write(send, self._translation.waiting())
         return granted.result() if granted.done() else None
 
-    def _prepare(self, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
-        if self._retranslate:
-            self._translation = self._retranslate(loaded)
-            self._retranslate = None  # it holds the body, which may be large
-        return prepare(self._translation.request, loaded)
+    def _prepare(self, loaded: LoadedModel) -> list[PreparedChoice]:
+        self._translation.model = loaded.name
+        request = self._request(loaded)
+        del self._request  # it holds the body
+        return prepare(request, loaded)
 
     def _record(self, generation: Generation, route: str) -> None:
         record = generation.close(route)
@@ -216,28 +208,3 @@ class _Answer(fastapi.Response):
 async def _hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-async def _read_body(http: fastapi.Request) -> bytearray:
-    too_large = f"The body is over {MAX_BODY_BYTES // 2**20} MiB; send less."
-    declared = http.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-        raise fastapi.HTTPException(413, too_large)
-    body = bytearray()
-    async for part in http.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise fastapi.HTTPException(413, too_large)
-    return body
-
-
-def _parse(raw: bytearray) -> JsonObject:
-    """The body's object. It empties `raw`, which may be large."""
-    try:
-        body = load_json(raw)
-    except ValueError as error:
-        raise RequestError(f"The body {error}.") from error
-    raw.clear()
-    if not isinstance(body, dict):
-        raise RequestError("The body must be a JSON object.")
-    return body

@@ -1,7 +1,8 @@
-"""What the OpenAPI document says of a route. FastAPI parses no bodies here, so it has to be told."""
+"""What the OpenAPI document says of a route. A body's fields come from the class that reads it."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -9,14 +10,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from clover_serve.api.errors import is_anthropic, is_ollama
-from clover_serve.api.protocols.anthropic.replies import AnthropicError
-from clover_serve.api.protocols.ollama.replies import OllamaError
-from clover_serve.api.protocols.openai.replies import OpenAIError
+from clover_serve.api.bodies import BodyReader
+from clover_serve.api.errors import is_ollama
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES
 
 Handler = Callable[[Request], Awaitable[Response]]
+BodyHandler = Callable[[Any, ExitStack], Awaitable[Response]]
+"""Takes a validated body, and what that holds: see `BodyReader.read`."""
 
 _REFUSALS = {
     400: "The request cannot be served as it stands.",
@@ -37,10 +38,9 @@ class Route:
 
     method: str
     path: str
-    handle: Handler
+    handle: Handler | BodyHandler  # the latter if it has a body
     summary: str
     description: str
-    reply: Any  # the type of a whole reply
     body: type[BaseModel] | None = None
     example: JsonObject | None = None  # a body that works as it is on the demo
     streams: bool = False
@@ -50,12 +50,18 @@ class Route:
     query: type[BaseModel] | None = None
 
 
-def add_routes(router: APIRouter, tag: str, routes: Sequence[Route]) -> None:
+def add_routes(
+    router: APIRouter, tag: str, routes: Sequence[Route], reader: BodyReader, prefix: str = ""
+) -> None:
+    """Routes that start with `prefix` also answer without it."""
     for route in routes:
         name = "_".join(re.findall(r"(?<!:)\b\w+", route.path.removeprefix("/v1")))
+        endpoint = _endpoint(route, reader)
+        if prefix:
+            add_unlisted(router, route.path.removeprefix(prefix), endpoint, route.method)
         router.add_api_route(
             route.path,
-            _endpoint(route.handle),
+            endpoint,
             methods=[route.method],
             tags=[tag],
             summary=route.summary,
@@ -67,29 +73,33 @@ def add_routes(router: APIRouter, tag: str, routes: Sequence[Route]) -> None:
 
 
 def add_unlisted(router: APIRouter, path: str, handle: Handler, *methods: str) -> None:
-    router.add_api_route(path, _endpoint(handle), methods=list(methods), include_in_schema=False)
+    router.add_api_route(path, handle, methods=list(methods), include_in_schema=False)
 
 
-def _endpoint(handle: Handler) -> Handler:
-    """FastAPI would read the handler's own signature. It must parse nothing, since that happens within our limits."""
+def _endpoint(route: Route, reader: BodyReader) -> Handler:
+    """FastAPI must parse nothing itself, since it would know none of our limits."""
+    handle: Callable[..., Awaitable[Response]] = route.handle
 
     async def endpoint(http: Request) -> Response:
-        return await handle(http)
+        if route.body is None:
+            return await handle(http)
+        with ExitStack() as held:
+            return await handle(await reader.read(http, route.body, held), held)
 
     return endpoint
 
 
 def _responses(route: Route) -> dict[int | str, JsonObject]:
-    ollama = is_ollama(route.path)
-    error = OllamaError if ollama else AnthropicError if is_anthropic(route.path) else OpenAIError
-    success: JsonObject = {"model": route.reply}
+    """A reply's fields are its protocol's, which that protocol's own reference describes."""
+    content: JsonObject = {"application/json": {"schema": {}}}
     if route.streams:
         stream = {"schema": {"description": "The protocol's events, if `stream` is true."}}
-        success["content"] = {"application/x-ndjson" if ollama else "text/event-stream": stream}
+        content["application/x-ndjson" if is_ollama(route.path) else "text/event-stream"] = stream
+    refusal = {"application/json": {"schema": {"type": "object", "required": ["error"]}}}
     statuses = _REFUSALS if route.body else _WITHOUT_A_BODY
     return {
-        200: success,
-        **{status: {"description": _REFUSALS[status], "model": error} for status in statuses},
+        200: {"description": "The reply, as the protocol defines it.", "content": content},
+        **{status: {"description": _REFUSALS[status], "content": refusal} for status in statuses},
     }
 
 
@@ -118,15 +128,20 @@ def _inputs(route: Route) -> JsonObject:
 @cache
 def _request_schema(body: type[BaseModel]) -> JsonObject:
     """The body's schema with its definitions written out, because a route cannot add to the document's own."""
-    schema = body.model_json_schema()
+    schema = body.model_json_schema(by_alias=False)
     definitions = schema.pop("$defs", {})
 
-    def inlined(value: Any) -> Any:
+    def inlined(value: Any, within: tuple[str, ...] = ()) -> Any:
         if isinstance(value, list):
-            return [inlined(item) for item in value]
+            return [inlined(item, within) for item in value]
         if not isinstance(value, dict):
             return value
-        target = definitions[value["$ref"].rpartition("/")[2]] if "$ref" in value else {}
-        return {key: inlined(item) for key, item in (target | value).items() if key != "$ref"}
+        if name := value.get("$ref", "").rpartition("/")[2]:
+            # A part of a message may hold parts.
+            value, within = (
+                ({"type": "object"} if name in within else definitions[name]) | value,
+                (*within, name),
+            )
+        return {key.rstrip("_"): inlined(item, within) for key, item in value.items() if key != "$ref"}
 
     return {**inlined(schema), "description": "Unknown fields are ignored, and null means absent."}

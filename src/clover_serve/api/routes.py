@@ -1,23 +1,23 @@
 """The protocols' routes: what handles each, and what the OpenAPI document says of it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from clover_serve.api.exchange import Translator, answer, compute, json_response
-from clover_serve.api.openapi import Handler, Route, add_routes, add_unlisted
+from clover_serve.api.bodies import BodyReader
+from clover_serve.api.exchange import Translation, answer, json_response
+from clover_serve.api.openapi import BodyHandler, Handler, Route, add_routes, add_unlisted
 from clover_serve.api.protocols import infill, tokens
-from clover_serve.api.protocols.anthropic import replies as anthropic
 from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
 from clover_serve.api.protocols.anthropic.messages import MessagesTranslation, count_tokens
 from clover_serve.api.protocols.ollama import body as ollama_body
 from clover_serve.api.protocols.ollama import chat as ollama_chat
 from clover_serve.api.protocols.ollama import models as ollama_models
-from clover_serve.api.protocols.ollama import replies as ollama
 from clover_serve.api.protocols.openai import models as openai_models
-from clover_serve.api.protocols.openai import replies as openai
 from clover_serve.api.protocols.openai.chat import ChatBody, ChatTranslation
 from clover_serve.api.protocols.openai.completions import CompletionBody, CompletionTranslation
 from clover_serve.api.protocols.openai.items import ResponsesBody
@@ -25,6 +25,7 @@ from clover_serve.api.protocols.openai.responses import ResponsesTranslation
 from clover_serve.api.protocols.openai.store import ItemsQuery, ResponseStore
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.manager import ModelManager
+from clover_serve.frontend.model import LoadedModel
 
 _QUESTION = "Sort: pear, fig, apple"
 _MESSAGES = [{"role": "user", "content": _QUESTION}]
@@ -44,14 +45,11 @@ _NOT_SERVED = {
 
 
 def protocol_routes(manager: ModelManager) -> APIRouter:
-    router = APIRouter()
-    openai_routes = _openai(manager, ResponseStore())
-    add_routes(router, "OpenAI", openai_routes)
-    add_routes(router, "Anthropic", _anthropic(manager))
-    add_routes(router, "Ollama", _ollama(manager))
-    add_routes(router, "llama.cpp and vLLM", _others(manager))
-    for route in openai_routes:  # for a base URL that lacks its /v1
-        add_unlisted(router, route.path.removeprefix("/v1"), route.handle, route.method)
+    router, reader = APIRouter(), BodyReader()
+    add_routes(router, "OpenAI", _openai(manager, ResponseStore()), reader, "/v1")
+    add_routes(router, "Anthropic", _anthropic(manager), reader)
+    add_routes(router, "Ollama", _ollama(manager), reader)
+    add_routes(router, "llama.cpp and vLLM", _others(manager), reader)
     for path, why in _NOT_SERVED.items():
         add_unlisted(router, path, _refusing(501, why), "POST", "DELETE", "HEAD")
     for path in ("/v1/embeddings", "/embeddings"):  # OpenAI's clients would retry a 501
@@ -67,7 +65,6 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             _generating(manager, ChatTranslation),
             "Chat Completions",
             "The assistant's next turn: its reasoning, its answer and its tool calls.",
-            openai.ChatCompletion,
             ChatBody,
             {"messages": _MESSAGES},
             streams=True,
@@ -79,7 +76,6 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             "Completions",
             "Continue raw text or token ids, with no chat template. With `suffix`, fill a gap in a text. "
             "With `echo` and `logprobs`, score the prompt.",
-            openai.Completion,
             CompletionBody,
             {
                 "prompt": f"<|im_start|>user\n{_QUESTION}<|im_end|>\n<|im_start|>assistant\n<think>\n",
@@ -94,7 +90,6 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             "Responses",
             "The assistant's next turn, as a list of items. Unless `store` is false, the response is kept in "
             "memory, and `previous_response_id` continues it.",
-            openai.Response,
             ResponsesBody,
             {"input": _QUESTION},
             streams=True,
@@ -105,7 +100,6 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             _reading(lambda http: store.response(http.path_params["id"])),
             "Read a stored response",
             "The response as it was sent. Only the most recently used are kept, and none outlives the server.",
-            openai.Response,
             in_path=_RESPONSE_ID,
         ),
         Route(
@@ -118,7 +112,6 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             ),
             "List a stored response's input",
             "All the items that came before its output, those of earlier responses included.",
-            openai.InputItems,
             in_path=_RESPONSE_ID,
             query=ItemsQuery,
         ),
@@ -128,7 +121,6 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             _reading(lambda http: store.delete(http.path_params["id"])),
             "Delete a stored response",
             "Forget it. Responses that continued it keep their own copies of its items.",
-            openai.DeletedResponse,
             in_path=_RESPONSE_ID,
         ),
         Route(
@@ -137,7 +129,6 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             _reading(lambda _: openai_models.listing(manager)),
             "List the models",
             "The model that is served and, if the server switches models, the others that are stored.",
-            openai.Models,
         ),
         Route(
             "GET",
@@ -145,8 +136,7 @@ def _openai(manager: ModelManager, store: ResponseStore) -> list[Route]:
             _reading(lambda http: openai_models.described(manager, http.path_params["name"])),
             "Describe a model",
             "The model's name and the size of its context.",
-            openai.Model,
-            in_path={"name": ("Any name, unless the server switches models.", "demo")},
+            in_path={"name": ("A model's name.", "demo")},
         ),
     ]
 
@@ -159,7 +149,6 @@ def _anthropic(manager: ModelManager) -> list[Route]:
             _generating(manager, MessagesTranslation),
             "Messages",
             "The assistant's next turn, as blocks of thinking, text and tool use.",
-            anthropic.Message,
             MessagesBody,
             {"messages": _MESSAGES, "max_tokens": 1024, "thinking": {"type": "enabled"}},
             streams=True,
@@ -167,10 +156,9 @@ def _anthropic(manager: ModelManager) -> list[Route]:
         Route(
             "POST",
             "/v1/messages/count_tokens",
-            partial(compute, manager=manager, function=count_tokens),
+            _tokenizing(manager, count_tokens),
             "Count a prompt's tokens",
             "The length of the prompt that /v1/messages would render.",
-            anthropic.TokenCount,
             CountBody,
             {"messages": _MESSAGES},
         ),
@@ -182,10 +170,9 @@ def _ollama(manager: ModelManager) -> list[Route]:
         Route(
             "POST",
             "/api/chat",
-            partial(ollama_chat.ChatTranslation.handle, manager=manager),
+            _generating(manager, ollama_chat.ChatTranslation),
             "Chat",
             "The assistant's next turn. With no messages, load the model, or unload it if `keep_alive` is 0.",
-            ollama.ChatResponse,
             ollama_body.ChatBody,
             {"model": "demo", "messages": _MESSAGES, "stream": False},
             streams=True,
@@ -193,10 +180,9 @@ def _ollama(manager: ModelManager) -> list[Route]:
         Route(
             "POST",
             "/api/generate",
-            partial(ollama_chat.GenerateTranslation.handle, manager=manager),
+            _generating(manager, ollama_chat.GenerateTranslation),
             "Generate",
             "Answer one prompt, continue raw text, or fill a gap. With no prompt, load or unload the model.",
-            ollama.GenerateResponse,
             ollama_body.GenerateBody,
             {"model": "demo", "prompt": _QUESTION, "stream": False},
             streams=True,
@@ -207,7 +193,6 @@ def _ollama(manager: ModelManager) -> list[Route]:
             _reading(lambda _: ollama_models.tags(manager)),
             "List the models",
             "The models that a request may name.",
-            ollama.ListResponse,
         ),
         Route(
             "GET",
@@ -215,15 +200,13 @@ def _ollama(manager: ModelManager) -> list[Route]:
             _reading(lambda _: ollama_models.running(manager)),
             "List the model in memory",
             "The model and when it will be unloaded; or nothing, if it has been.",
-            ollama.ProcessResponse,
         ),
         Route(
             "POST",
             "/api/show",
-            partial(compute, manager=manager, function=lambda body, _: ollama_models.show(manager, body)),
+            _computing(partial(ollama_models.show, manager)),
             "Describe a model",
             "What the model can do, and the size of its context. This does not load it.",
-            ollama.ShowResponse,
             ollama_models.ShowBody,
             {"model": "demo"},
         ),
@@ -233,7 +216,6 @@ def _ollama(manager: ModelManager) -> list[Route]:
             _reading(lambda _: {"version": ollama_models.API_VERSION}),
             "The version of Ollama's API",
             "Clients check it before they use a feature. /health has this server's own version.",
-            ollama.Version,
         ),
     ]
 
@@ -247,7 +229,6 @@ def _others(manager: ModelManager) -> list[Route]:
             "Fill in the middle",
             "The text for the gap at an editor's cursor. A model without the tokens for that, such as the demo, "
             "takes no `input_suffix`.",
-            infill.Insertion | list[infill.Insertion],
             infill.InfillBody,
             {"input_prefix": "def add(a, b):\n", "prompt": "    return", "input_suffix": "", "n_predict": 16},
             streams=True,
@@ -255,36 +236,45 @@ def _others(manager: ModelManager) -> list[Route]:
         Route(
             "POST",
             "/tokenize",
-            partial(compute, manager=manager, function=tokens.tokenize),
+            _tokenizing(manager, tokens.tokenize),
             "Text or messages to tokens",
             "The tokens of raw text, or of a chat as it would be rendered.",
-            tokens.Tokenized,
             tokens.TokenizeBody,
             {"prompt": _QUESTION},
         ),
         Route(
             "POST",
             "/detokenize",
-            partial(compute, manager=manager, function=tokens.detokenize),
+            _tokenizing(manager, tokens.detokenize),
             "Tokens to text",
             "The text of token ids, control tokens included.",
-            tokens.Detokenized,
             tokens.DetokenizeBody,
             {"tokens": [300, 301, 302]},
         ),
         Route(
             "GET",
             "/tokenizer_info",
-            _reading(lambda _: tokens.tokenizer_info(manager.ready())),
+            _reading(lambda http: tokens.tokenizer_info(manager.named(http.query_params.get("model", "")))),
             "The tokenizer's end token",
             "With this, lm-evaluation-harness uses the server's tokenizer, and downloads none.",
-            tokens.TokenizerInfo,
         ),
     ]
 
 
-def _generating(manager: ModelManager, protocol: Translator) -> Handler:
+def _generating(manager: ModelManager, protocol: Callable[[Any], Translation[Any]]) -> BodyHandler:
     return partial(answer, manager=manager, protocol=protocol)
+
+
+def _tokenizing(manager: ModelManager, compute: Callable[[Any, LoadedModel], JsonObject]) -> BodyHandler:
+    """For a request that needs the named model's tokenizer, and not its engine."""
+    return _computing(lambda body: compute(body, manager.named(body.model)))
+
+
+def _computing(compute: Callable[[Any], JsonObject]) -> BodyHandler:
+    async def handle(body: Any, _: ExitStack) -> Response:
+        return await run_in_threadpool(lambda: json_response(compute(body)))
+
+    return handle
 
 
 def _reading(read: Callable[[Request], JsonObject]) -> Handler:

@@ -1,15 +1,15 @@
 """A conversation in no protocol's terms, and the repairs that let any history render."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, ClassVar, Literal
 
+from clover_serve.chat.formats import TextFormat
 from clover_serve.chat.limits import load_json
+from clover_serve.chat.thinking import Thinking
 from clover_serve.chat.tokenizer import END_THINK, THINK
-
-if TYPE_CHECKING:
-    from clover_serve.chat.formats import TextFormat
 
 Role = Literal["system", "user", "assistant", "tool"]
 JsonObject = dict[str, Any]
@@ -25,7 +25,8 @@ class Tool:
     strict: bool = False  # its calls must fit the schema, even when the model chooses whether to call
     namespace: str | None = None  # if set, `name` is the qualified one
     custom: bool = False  # it takes free text, which the model writes as its one parameter, `input`
-    input_format: "TextFormat | None" = None  # what that text must match
+    input_format: TextFormat | None = None  # what that text must match
+    searches: bool = False  # it is the client's search for further tools
 
     @property
     def bare_name(self) -> str:
@@ -46,6 +47,30 @@ class SentImage:
     """An image as a request holds it, not yet decoded."""
 
     data: str | None  # in base64. None: the request only points to it, as with a URL
+    label: ClassVar[str] = "image"
+
+
+@dataclass(frozen=True)
+class SentFile:
+    """A file as a request holds it, not yet read."""
+
+    data: str | None  # as in SentImage
+    name: str = ""
+    context: str = ""  # what the sender says about it
+
+    @property
+    def label(self) -> str:
+        return f"file {self.name!r:.200}" if self.name else "file"
+
+
+@dataclass(frozen=True)
+class UnreadableMedia:
+    """Audio or video."""
+
+    label: str
+
+
+Piece = str | SentImage | SentFile | UnreadableMedia
 
 
 @dataclass(frozen=True)
@@ -57,8 +82,8 @@ class Message:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call that a tool's message answers
-    # If it holds images: its content, piece by piece. `content` then has `[TYPE omitted]` in their place.
-    pieces: tuple[str | SentImage, ...] = ()
+    tool_name: str = ""  # of that call, for clients that send no ids
+    pieces: tuple[Piece, ...] = ()  # if it holds attachments: its content, piece by piece
 
 
 @dataclass(frozen=True)
@@ -67,9 +92,10 @@ class Conversation:
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     prefill: str = ""  # the start of the answer, which the model continues without reasoning
     prefill_reasoning: str = ""  # the reasoning before that. With no `prefill`, the model continues it
+    thinking: Thinking = field(default_factory=Thinking)
 
     @property
     def can_continue(self) -> bool:
@@ -88,6 +114,19 @@ class Conversation:
 def qualified(namespace: str | None, name: str) -> str:
     """The model knows no namespaces, so it is shown one name that holds both."""
     return f"{namespace}__{name}" if namespace else name
+
+
+def framed(text: str, **about: str) -> str:
+    """A document as the model is shown it."""
+    attributes = "".join(
+        f" {name}={json.dumps(value, ensure_ascii=False)}" for name, value in about.items() if value
+    )
+    return f"\n<document{attributes}>\n{text}\n</document>\n"
+
+
+def cannot_see(label: str, cause: str = "") -> str:
+    """What the model is shown in place of an attachment, so that it does not make the content up."""
+    return f"\n[You cannot see the {label} that was attached here{f': {cause}' if cause else ''}.]\n"
 
 
 def read_arguments(sent: Any) -> JsonObject:
@@ -121,11 +160,23 @@ def _in_call_order(turns: list[Message]) -> list[Message]:
     ordered: list[Message] = []
     for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
         run = list(group)
-        if are_results and ordered:
-            places = {call.id: place for place, call in enumerate(ordered[-1].tool_calls)}
-            run.sort(key=lambda result: places.get(result.call_id, len(ordered[-1].tool_calls)))
-        ordered += run
+        ordered += _answering(ordered[-1].tool_calls, run) if are_results and ordered else run
     return ordered
+
+
+def _answering(calls: Sequence[ToolCall], results: list[Message]) -> list[Message]:
+    """The results in the order of their calls: by id, or else by the tool's name, or else as they came."""
+    by_id = {call.id: place for place, call in reversed(list(enumerate(calls))) if call.id}
+    places = [by_id.get(result.call_id) for result in results]
+    unanswered: dict[str, list[int]] = {}
+    for place in sorted(set(range(len(calls))) - set(places), reverse=True):
+        unanswered.setdefault(calls[place].name, []).append(place)
+    for at, result in enumerate(results):
+        if places[at] is None and (same_tool := unanswered.get(result.tool_name)):
+            places[at] = same_tool.pop()
+    left = iter(sorted(place for same_tool in unanswered.values() for place in same_tool))
+    order = [next(left, len(calls)) if place is None else place for place in places]
+    return [results[at] for at in sorted(range(len(results)), key=order.__getitem__)]
 
 
 def _as_turn(message: Message) -> Message:

@@ -1,6 +1,7 @@
 """The pieces that a reply is read into."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,9 @@ class Content:
     """More of the answer."""
 
     text: str
+    offsets: Sequence[int] = field(
+        default=(), compare=False
+    )  # of each character, in the text that was parsed
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,7 @@ class CallStart:
     """A tool call begins. Its `Arguments` follow, then `CallEnd` unless the reply is cut first."""
 
     name: str
+    custom: bool = False  # the tool takes free text, which comes as one `Arguments` just before the end
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +42,9 @@ class CallEnd:
 
 
 Delta = Reasoning | Content | CallStart | Arguments | CallEnd
+
+
+def text_of(deltas: Iterable[Delta], kind: type[Content] | type[Reasoning]) -> str:
+    return "".join(
+        delta.text for delta in deltas if isinstance(delta, Content | Reasoning) and type(delta) is kind
+    )

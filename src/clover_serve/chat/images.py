@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import PIL.Image
+from cachetools import LRUCache
 from PIL import ImageCms, ImageOps, UnidentifiedImageError
 
 from clover_serve.chat.conversation import SentImage
+from clover_serve.chat.documents import UnreadableError
 from clover_serve.chat.limits import MAX_ASPECT, MAX_JPEG_PIXELS, MAX_PIXELS
 from clover_serve.core import Image, ImageRules
-from clover_serve.util.errors import RequestError
-from clover_serve.util.lru import LRUCache
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 KEPT_BYTES = 256 * 2**20
@@ -48,9 +48,9 @@ def grid(height: int, width: int, rules: ImageRules) -> tuple[int, int]:
     return (short, long) if height < width else (long, short)
 
 
-def count_tokens(sent: SentImage, number: int, rules: ImageRules) -> int:
-    """From the header alone. `number` counts the prompt's images from 1, for a refusal to name."""
-    with _opened(sent, number) as image:
+def count_tokens(sent: SentImage, rules: ImageRules) -> int:
+    """The tokens that an image takes, from its header alone. Raises UnreadableError."""
+    with _opened(sent) as image:
         return math.prod(grid(image.height, image.width, rules))
 
 
@@ -58,29 +58,29 @@ class ImageDecoder:
     """Decodes images. Agents resend theirs with every turn, so the latest are kept."""
 
     def __init__(self) -> None:
-        self._recent: LRUCache[Image] = LRUCache(KEPT_BYTES)
-        self._decoding = threading.Lock()  # one large image at a time is held at its full size
+        self._recent: LRUCache[bytes, Image] = LRUCache(KEPT_BYTES, getsizeof=lambda image: image.nbytes)
+        self._lock = threading.Lock()  # also so that one large image at a time is held at its full size
 
     def forget(self) -> None:
-        self._recent = LRUCache(KEPT_BYTES)
+        with self._lock:
+            self._recent.clear()
 
-    def decode(self, sent: SentImage, number: int, rules: ImageRules) -> Image:
+    def decode(self, sent: SentImage, rules: ImageRules) -> Image:
+        """Raises UnreadableError."""
         key = hashlib.sha256(f"{rules}{sent.data}".encode(errors="replace")).digest()
-        if (decoded := self._recent.get(key)) is None:
-            with self._decoding, _opened(sent, number) as image:
-                decoded = _decoded(image, rules)
-            self._recent.put(key, decoded)
-        return decoded
+        with self._lock:
+            if key not in self._recent:
+                with _opened(sent) as image:
+                    self._recent[key] = _decoded(image, rules)
+            return self._recent[key]
 
 
 @contextmanager
-def _opened(sent: SentImage, number: int) -> Iterator[PIL.Image.Image]:
-    """No pixel has been decoded yet. Whatever goes wrong with them later is a refusal too."""
+def _opened(sent: SentImage) -> Iterator[PIL.Image.Image]:
+    """An image whose pixels have not been decoded yet. Whatever goes wrong with them later is a refusal too."""
 
-    def refusal(cause: str) -> RequestError:
-        return RequestError(
-            f"Image {number} {cause.removesuffix('.')}.", param="messages", code="invalid_image"
-        )
+    def refusal(cause: str) -> UnreadableError:
+        return UnreadableError(f"it {cause.removesuffix('.')}")
 
     if sent.data is None:
         raise refusal(_NOT_INLINE)
@@ -96,7 +96,7 @@ def _opened(sent: SentImage, number: int) -> Iterator[PIL.Image.Image]:
             if long > MAX_ASPECT * short:
                 raise refusal(f"is over {MAX_ASPECT} times as long as it is wide; crop it")
             yield image
-    except RequestError:
+    except UnreadableError:
         raise
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning) as error:
         raise refusal(_TOO_LARGE) from error

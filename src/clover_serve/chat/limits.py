@@ -1,6 +1,5 @@
 """The most that a request may hold. Each limit is far above what agents send, and is checked before the work."""
 
-import json
 import math
 import re
 from codecs import BOM_UTF8
@@ -8,9 +7,9 @@ from itertools import chain
 from typing import Any
 
 from clover_serve.util.errors import RequestError
+from clover_serve.util.json_fields import shallow_json
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_NESTING = 100
 MAX_VALUES = 500_000  # parsed, a value of three bytes can take a hundred
 MAX_CHARACTERS = 4 * 2**20  # of a prompt: 16 for each token of the longest context
 MAX_COUNTED_TOKENS = 2**19  # a prompt is read no further than this, or twice the context if that is more
@@ -20,6 +19,10 @@ MAX_REPLIES = 128  # of one request: its prompts, times `n`
 MAX_SCORES = 2**20  # prompt logprobs in one request, alternatives included. Each takes a few hundred bytes
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 2**10
+
+MAX_PDF_PAGES = 1000
+MAX_PDF_SECONDS = 20
+MAX_ATTACHMENT_SECONDS = 60  # for all the files of a request that have not been read before
 
 MAX_PIXELS = 40 * 10**6  # of an image, which takes 4 bytes for each once decoded
 MAX_JPEG_PIXELS = 128 * 10**6  # a large JPEG is decoded at a part of its size
@@ -36,7 +39,6 @@ MAX_RULES = 1000  # and groups, in a client's grammar. llguidance recurses throu
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
-_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
 
 def check_characters(count: int) -> None:
@@ -47,27 +49,24 @@ def check_characters(count: int) -> None:
 
 def load_json(raw: bytes | bytearray, *, strict: bool = True) -> Any:
     """Parse UTF-8 JSON that is within the limits. A ValueError's message completes "The text ..."."""
-    _check_structure(raw)
+    _check_values(raw)
     try:
         # Not utf-8-sig: that codec is read at its first use, and stays unknown if no file could be opened then.
         text = str(memoryview(raw)[len(BOM_UTF8) * raw.startswith(BOM_UTF8) :], "utf-8")
-        return json.loads(text, strict=strict, parse_float=_finite, parse_constant=_finite)
+        return shallow_json(text, strict=strict, parse_float=_finite, parse_constant=_finite)
     except ValueError as error:
-        raise ValueError(f"is not valid JSON: {error}") from error
+        raise ValueError(f"cannot be read as JSON: {error}") from error
 
 
-def _check_structure(raw: bytes | bytearray) -> None:
-    """Count values and levels outside the strings, without a copy of the text."""
-    values = depth = start = 0
+def _check_values(raw: bytes | bytearray) -> None:
+    """Count the values outside the strings, without a copy of the text."""
+    values = start = 0
     for count, string in enumerate(chain(_STRING.finditer(raw), [None])):
         between = raw[start : string and string.start()]
         brackets = between.translate(None, _NOT_BRACKETS)
         values += between.count(b",") + brackets.count(b"[") + brackets.count(b"{")
         if values > MAX_VALUES or count > 2 * MAX_VALUES or len(brackets) > 2 * MAX_VALUES:
             raise ValueError(f"holds more than {MAX_VALUES:,} values; send fewer")
-        for bracket in brackets:
-            if (depth := depth + _DEPTH_CHANGE[bracket]) > MAX_NESTING:
-                raise ValueError(f"is nested more than {MAX_NESTING} deep; flatten it")
         start = string.end() if string else start
 
 

@@ -1,11 +1,13 @@
 """Splits a reply's text into reasoning, content and tool calls, the same however the text arrives."""
 
+import json
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from clover_serve.chat.calls import CallReader
 from clover_serve.chat.conversation import Tool
-from clover_serve.chat.deltas import CallEnd, Content, Delta, Reasoning
+from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning
 from clover_serve.chat.filters import StopStrings, TrailingSpace
 from clover_serve.chat.grammar.layout import ANSWER_GAP
 from clover_serve.chat.scanner import Scanner, Waiting
@@ -78,9 +80,11 @@ class ChatParser:
         self._max_calls = max_calls
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
-        self._calls = CallReader(self._scanner, tools, self._deltas.append, constrained=constrained)
+        self._calls = CallReader(self._scanner, tools, self._add_to_call, constrained=constrained)
         self._constrained = constrained
         self._call_count = 0
+        self._custom_arguments: list[str] | None = None  # of the open call, if its tool takes free text
+        self._offsets: deque[int] = deque()  # where each character of the content that is held back was read
         self.stops = StopStrings(stop)
         self._verbatim = verbatim
         self._has_reasoning = prefilled and thinking
@@ -101,7 +105,7 @@ class ChatParser:
             self._scanner.ended = True
             next(self._parser, None)
         elif self._on_cut:
-            self._on_cut(self._scanner.text)
+            self._on_cut(self._scanner.take(len(self._scanner.text)))
         self._write_content(self.stops.flush())
         # A call that the model left unfinished must not be run, and `length` is what tells a client so.
         self._end("length" if cut or self._calls.inside else None)
@@ -169,6 +173,22 @@ class ChatParser:
             yield from self._calls.take_wrapper_end()
             self._on_cut = self._add_cut_content
 
+    def _add_to_call(self, delta: Delta) -> None:
+        """The model calls a custom tool as a function of one string, which is all that the client wants."""
+        match delta, self._custom_arguments:
+            case CallStart(), _ if any(tool.custom and tool.name == delta.name for tool in self._tools):
+                self._custom_arguments = []
+                self._deltas.append(CallStart(delta.name, custom=True))
+            case Arguments(), list(pieces):
+                pieces.append(delta.text)
+            case CallEnd(), list(pieces):
+                arguments = json.loads("".join(pieces) or "{}")
+                text = arguments.get("input", next(iter(arguments.values()), ""))
+                self._deltas += [Arguments(text if isinstance(text, str) else json.dumps(text)), delta]
+                self._custom_arguments = None
+            case _:
+                self._deltas.append(delta)
+
     def _add_reasoning(self, text: str) -> None:
         if text := self._reasoning_space.add(text):
             self._deltas.append(Reasoning(text))
@@ -181,6 +201,7 @@ class ChatParser:
         if not self._has_content:
             text = self._after_blank_lines(text)
             self._has_content = bool(text)
+        self._offsets.extend(range(self._scanner.num_taken - len(text), self._scanner.num_taken))
         self._write_content(self.stops.add(text))
         if self.stops.matched:
             self._end()
@@ -200,7 +221,7 @@ class ChatParser:
 
     def _write_content(self, text: str) -> None:
         if text := text if self._verbatim else self._content_space.add(text):
-            self._deltas.append(Content(text))
+            self._deltas.append(Content(text, [self._offsets.popleft() for _ in text]))
 
     def _end(self, ending: Ending | None = None) -> None:
         self.ending = self.ending or ending or ("tool_calls" if self._call_count else "stop")

@@ -4,10 +4,12 @@ Codex sends that request with the whole history and no tools. Tools come first i
 the conversation's longest prompt would miss the cache from its first token.
 """
 
+import threading
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from clover_serve.chat.conversation import Conversation, Tool
-from clover_serve.util.lru import LRUCache
 
 MAX_CONVERSATIONS = 32
 
@@ -25,15 +27,19 @@ class ToolRecall:
     """The tools of the latest conversations, by their clients' keys."""
 
     def __init__(self) -> None:
-        self._seen: LRUCache[_Seen] = LRUCache(MAX_CONVERSATIONS, size_of=lambda _: 1)
+        self._seen: LRUCache[int, _Seen] = LRUCache(MAX_CONVERSATIONS)
+        self._lock = threading.Lock()
 
     def remember(self, key: str, conversation: Conversation) -> None:
         length = len(conversation.messages)
-        self._seen.put(hash(key), _Seen(conversation.tools, length, _fingerprint(conversation, length)))
+        seen = _Seen(conversation.tools, length, _fingerprint(conversation, length))
+        with self._lock:
+            self._seen[hash(key)] = seen
 
     def tools(self, key: str, conversation: Conversation) -> tuple[Tool, ...]:
         """The tools last remembered under `key`, if this conversation continues that one."""
-        seen = self._seen.get(hash(key))
+        with self._lock:
+            seen = self._seen.get(hash(key))
         continues = seen and len(conversation.messages) > seen.length
         return (
             seen.tools

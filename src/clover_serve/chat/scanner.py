@@ -20,18 +20,18 @@ class Scanner:
         self.text = ""  # what has arrived and is not yet taken
         self.ended = False
         self.at_line_start = True
-        self._num_taken = 0
+        self.num_taken = 0
         self._spelled: set[int] = set()  # where, in the whole text, an ordinary token wrote a `<`
 
     def feed(self, text: str, *, spelled: bool) -> None:
         if spelled and "<" in text:
-            start = self._num_taken + len(self.text)
+            start = self.num_taken + len(self.text)
             self._spelled.update(start + at for at, character in enumerate(text) if character == "<")
         self.text += text
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
-        self._num_taken += len(taken)
+        self.num_taken += len(taken)
         if taken:
             self.at_line_start = taken.endswith("\n")
         return taken
@@ -68,7 +68,7 @@ class Scanner:
     def after_control(self, control: str, at: int) -> Waiting[int]:
         """As `after`, for a control token. Its spelling in ordinary tokens is a quotation."""
         end = yield from self.after(control, at)
-        return 0 if self._num_taken + at in self._spelled else end
+        return 0 if self.num_taken + at in self._spelled else end
 
     def named_tag(self, opening: str, at: int) -> Waiting[tuple[str, int] | None]:
         """The name in a tag such as `<function=NAME>` at `at`, and the offset after the tag."""
@@ -110,7 +110,7 @@ class Scanner:
     def find_control(self, control: str) -> Waiting[int]:
         """The offset of the first `control` token, or of the end if there is none."""
         searched = 0
-        while (at := self.text.find(control, searched)) < 0 or self._num_taken + at in self._spelled:
+        while (at := self.text.find(control, searched)) < 0 or self.num_taken + at in self._spelled:
             if at >= 0:
                 searched = at + 1
             elif self.ended:

@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ from clover_serve.chat.conversation import Conversation, JsonObject, Message, Se
 from clover_serve.chat.images import count_tokens
 from clover_serve.chat.limits import check_characters
 from clover_serve.chat.template_files import TemplateSource, unusable
+from clover_serve.chat.thinking import EFFORTS, Effort, nearest_effort
 from clover_serve.chat.tokenizer import END_THINK, IMAGE, THINK, TURN, Tokenizer
 from clover_serve.core import ImageRules
 from clover_serve.util.errors import RequestError, too_long
 from clover_serve.weights.special_tokens import special_tokens
 
 # With earlier reasoning dropped, each user message would rewrite the turns before it.
-_DEFAULT_VARIABLES = {"preserve_thinking": True}
+_DEFAULT_VARIABLES: JsonObject = {"preserve_thinking": True}
 # The renderer's own arguments. A request that set them could replace the template itself.
 _RESERVED = {
     "add_generation_prompt",
@@ -29,6 +32,7 @@ _RESERVED = {
     "return_assistant_tokens_mask",
     "tools",
 }
+_HELLO = Conversation((Message("user", "Hello"),))
 _TAG = re.compile(r"<[\w|/:=-]{1,40}>")
 _INLINE_IMAGE = f"<|vision_start|>{IMAGE}<|vision_end|>"
 
@@ -58,11 +62,11 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render_jinja: Any = render_jinja_template
-        self._source, self._tool_use = source, tool_use or source
+        self.source, self._tool_use = source, tool_use or source
         self._tokenizer = tokenizer
         self._special_tokens = dict(special_tokens or {})
         # Some templates look in the messages for tags of their own, such as <|think_off|>. Quoting must spare those.
-        markers = filter(tokenizer.is_plain, _TAG.findall(self._source + self._tool_use))
+        markers = filter(tokenizer.is_plain, _TAG.findall(self.source + self._tool_use))
         self._markers = {tokenizer.quote(marker): marker for marker in markers}
 
     @classmethod
@@ -72,7 +76,7 @@ class ChatTemplate:
             return None
         template = cls(found.default, tokenizer, found.tool_use, special_tokens(folder))
         try:
-            prompt = template.encode(Conversation((Message("user", "Hello"),)))
+            prompt = template.encode(_HELLO)
         except RequestError as error:
             raise unusable(found.path, error.__cause__ or error) from error
         if "Hello" not in tokenizer.decode(prompt.tokens):  # as with a saved web page, or Ollama's own syntax
@@ -84,14 +88,14 @@ class ChatTemplate:
     ) -> Prompt:
         """The prompt for the assistant's next turn. Only the template's own text yields control tokens.
 
-        Without `rules`, the model reads text only, and is shown `[TYPE omitted]` in each image's place.
+        Without `rules`, the model reads text only. Files must have been read: see `with_attachments_read`.
         """
         check_variables(conversation.variables)
         turns = renderable(conversation.messages)
         inputs = [
             [_message_json(turn, with_images=bool(rules)) for turn in turns],
             [_tool_json(tool) for tool in conversation.tools],
-            {**_DEFAULT_VARIABLES, **conversation.variables},
+            self._variables(conversation),
             conversation.prefill,
             conversation.prefill_reasoning,
         ]
@@ -99,7 +103,7 @@ class ChatTemplate:
         messages, tools, variables, prefill, reasoning = self._quote(inputs)
         if prefill and not reasoning:
             variables["enable_thinking"] = False
-        source, variables = self._tool_use if tools else self._source, self._special_tokens | variables
+        source, variables = self._tool_use if tools else self.source, self._special_tokens | variables
         if IMAGE not in source:  # as Clover's, which refuses an image as a part of a message
             messages = [
                 message | {"content": _with_images_inline(message["content"])} for message in messages
@@ -119,13 +123,35 @@ class ChatTemplate:
         images = [piece for turn in turns for piece in turn.pieces if isinstance(piece, SentImage)]
         if not (rules and images):
             return Prompt(tokens, thinking, self._restore_positions(tokens))
-        counts = [count_tokens(image, number, rules) for number, image in enumerate(images, 1)]
+        counts = [count_tokens(image, rules) for image in images]
         if context and sum(counts) > 2 * context:
             raise too_long(len(tokens) + sum(counts) - len(counts), context)
         tokens, starts = self._expanded(tokens, counts)
         return Prompt(
             tokens, thinking, self._restore_positions(tokens), tuple(zip(starts, images, strict=True))
         )
+
+    def thinks(self, conversation: Conversation) -> bool:
+        """Whether the reply would start inside its reasoning, given these variables and this choice of thinking."""
+        return self.encode(replace(conversation, messages=_HELLO.messages)).thinking
+
+    @cached_property
+    def efforts(self) -> tuple[Effort, ...]:
+        """The levels of `reasoning_effort` that the template takes. Qwen3.8's refuses any but its own three."""
+        known = []
+        for effort in EFFORTS[1:] if "reasoning_effort" in self.source else ():
+            with suppress(RequestError):
+                self.encode(replace(_HELLO, variables={"reasoning_effort": effort, "enable_thinking": True}))
+                known.append(effort)
+        return tuple(known)
+
+    def _variables(self, conversation: Conversation) -> JsonObject:
+        variables, thinking = {**_DEFAULT_VARIABLES, **conversation.variables}, conversation.thinking
+        if thinking.enabled is not None:
+            variables["enable_thinking"] = thinking.enabled
+        if thinking.effort and self.efforts:
+            variables.setdefault("reasoning_effort", nearest_effort(thinking.effort, self.efforts))
+        return variables
 
     def _expanded(self, tokens: tuple[int, ...], counts: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
         """The template writes one placeholder for an image, which needs one for each of its tokens."""

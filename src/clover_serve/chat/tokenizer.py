@@ -176,6 +176,11 @@ class Detokenizer:
     def add(self, token: int) -> str:
         return self._utf8.decode(self._tokenizer.reply_bytes(token))
 
+    @property
+    def unfinished(self) -> bool:
+        """Whether the last token ended inside a character."""
+        return bool(self._utf8.getstate()[0])
+
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
 

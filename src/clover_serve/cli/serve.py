@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 600  # for a server that `start` runs
+STOP_SECONDS = 50  # after a signal, the process ends by then, whatever it is doing
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -58,14 +60,14 @@ def _serve(args: argparse.Namespace, port: socket, announce: Callable[[str, str]
     from clover_serve.frontend.manager import ModelManager
 
     idle_seconds = args.idle_unload or (IDLE_SECONDS if args.daemon and not args.shared else math.inf)
-    manager = ModelManager(idle_seconds=idle_seconds, switch_models=args.switch_models)
+    manager = ModelManager(idle_seconds=idle_seconds, switch_models=args.switch_models or bool(args.offer))
     hosts = [*own_names(args.host, port), *args.allow_host]
     app = create_app(
         manager, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode
     )
     with HttpServer(app, port) as server, closing(manager), suppress(KeyboardInterrupt):
         loader = model_loader(args)
-        loaded = loader.load(loader.first.name, download=True)
+        loaded = loader.load(loader.first.name)
         manager.open(loaded, loader)
         _on_stop(_stop_gently)
         announce(loaded.name, server.url)
@@ -92,10 +94,11 @@ def model_loader(args: argparse.Namespace) -> "ModelLoader":
         args.chat_template_kwargs or {},
     )
     check_variables(defaults.chat_template_kwargs)
+    offered = [StoredModel(path.name.removesuffix(".gguf"), path) for path in args.offer]
     found = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
     first = StoredModel(args.alias or found.name, found.model, other_name=args.model)
     return ModelLoader(
-        first, engine_options(args, found.model, found.drafter, found.drafter_by_shape), defaults
+        first, engine_options(args, found.model, found.drafter, found.drafter_by_shape), defaults, offered
     )
 
 
@@ -155,6 +158,11 @@ def _on_stop(handler: Callable[..., None] | signal.Handlers) -> None:
 
 def _stop_gently(*_: object) -> None:
     """The engine now writes out its disk cache. A second Ctrl-C cuts that short, which damages nothing."""
+    deadline = threading.Timer(
+        STOP_SECONDS, _quit, [f"Stopped after waiting {STOP_SECONDS} s for the engine."]
+    )
+    deadline.daemon = True
+    deadline.start()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, partial(_quit, "Stopped at once."))
     raise KeyboardInterrupt

@@ -2,17 +2,21 @@
 
 import argparse
 import hashlib
-import json
 import math
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
+from clover_serve.chat.thinking import EFFORTS
 from clover_serve.cli.options import add_engine_flags, add_spellings, port_number
 from clover_serve.core import SamplingParams
+from clover_serve.util.disk import as_path
+from clover_serve.util.durations import parse_duration
+from clover_serve.util.json_fields import shallow_json
 
 SAMPLING_DEFAULTS = (
     "temperature",
@@ -26,8 +30,6 @@ SAMPLING_DEFAULTS = (
     "max_tokens",
     "draft_width",
 )
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def add_serving_flags(parser: argparse.ArgumentParser) -> None:
@@ -114,6 +116,15 @@ def _add_lifetime_flags(flags: argparse._ArgumentGroup) -> None:
     flags.add_argument(
         "--switch-models", action="store_true", help="swap to any stored model that a request names"
     )
+    flags.add_argument(
+        "--offer",
+        type=_model_path,
+        action="append",
+        default=[],
+        metavar="FOLDER|FILE.gguf",
+        help="also swap to this model of your own, under its folder's or file's name; may be repeated, "
+        "and implies --switch-models",
+    )
 
 
 def _add_default_flags(flags: argparse._ArgumentGroup) -> None:
@@ -148,16 +159,22 @@ def _number(kind: Callable[[str], float], least: float, most: float) -> Callable
 
 def _duration(text: str) -> float:
     """In seconds. As in other servers, 0 and -1 switch it off."""
-    if text.lower() in ("off", "never", "-1"):
-        return math.inf
-    if not (parts := re.fullmatch(r"([0-9]*\.?[0-9]+) ?([smh]?)", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time; give one like 90, 90s, 10m or 2h, or off")
-    return float(parts[1]) * _SECONDS_IN[parts[2]] or math.inf
+    with suppress(ValueError):
+        seconds = 0 if text.lower() in ("off", "never") else parse_duration(text)
+        if seconds >= 0 or seconds == -1:
+            return seconds if seconds > 0 else math.inf
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time; give one like 90, 90s, 10m or 2h, or off")
+
+
+def _model_path(text: str) -> Path:
+    if not os.path.exists(path := as_path(text).absolute()):  # noqa: PTH110 (Path's raises on a long name)
+        raise argparse.ArgumentTypeError(f"there is no folder or file {text!r}")
+    return Path(os.path.normpath(path))
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
+    with suppress(ValueError):
+        if isinstance(value := shallow_json(text), dict):
             return value
     raise argparse.ArgumentTypeError(
         f"""{text!r} is not a JSON object like '{{"preserve_thinking": true}}'"""

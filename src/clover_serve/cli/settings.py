@@ -83,13 +83,19 @@ class _SettingsFile:
             value = "off"
         if action.dest in _TEXTS and not isinstance(value, str):
             raise ValueError("give text, in quotes")
-        if action.dest in _PATHS and value not in (*NAMED_MODELS, "none", ""):
-            beside = self.path.absolute().parent / value
-            value = str(beside) if os.path.exists(beside) else value  # noqa: PTH110
         items = value if isinstance(value, list) and isinstance(action.default, list) else [value]
         if any(type(item) not in (str, int, float) for item in items):
             raise ValueError("give a number, or text in quotes")
-        return [f"{flag}={item}" for item in items]
+        return [
+            f"{flag}={self._located(str(item)) if action.dest in (*_PATHS, 'offer') else item}"
+            for item in items
+        ]
+
+    def _located(self, value: str) -> str:
+        """A relative path starts from the file's folder."""
+        beside = self.path.absolute().parent / value
+        is_path = value not in (*NAMED_MODELS, "none", "") and os.path.exists(beside)  # noqa: PTH110
+        return str(beside) if is_path else value
 
     def _unknown(self, key: str, value: Any) -> str:
         spelled = key.lower().replace("_", "-").strip("- ")

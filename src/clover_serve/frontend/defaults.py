@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from clover_serve.chat.conversation import Conversation
+from clover_serve.chat.thinking import EFFORT_BUDGETS, Thinking
 from clover_serve.core import SamplingParams
 
-# The model has no levels of effort, so a level is a limit on its reasoning. Higher levels set none.
-EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
 NO_LIMIT = 2**31  # the engine clamps a limit to the room in the context
 
 
@@ -22,14 +21,13 @@ class RequestDefaults:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def variables(self) -> dict[str, Any]:
-        own = {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
-        return {**own, **self.chat_template_kwargs}
+    def thinking(self) -> Thinking:
+        switch = Thinking(self.chat_template_kwargs.get("enable_thinking"))
+        return switch.over(Thinking.at(self.reasoning_effort, self.thinking_budget))
 
     @property
-    def budget(self) -> int | None:
-        effort_budget = EFFORT_BUDGETS.get(self.reasoning_effort or "")
-        return effort_budget if self.thinking_budget is None else self.thinking_budget
+    def variables(self) -> dict[str, Any]:
+        return {"enable_thinking": self.thinking.enabled}
 
     def sampling_for(self, sent: SamplingParams) -> SamplingParams:
         """As in llama.cpp, -1 asks for a random seed or for no limit, whatever the default."""
@@ -40,8 +38,11 @@ class RequestDefaults:
             max_tokens=NO_LIMIT if sampling.max_tokens == -1 else sampling.max_tokens,
         )
 
-    def budget_for(self, conversation: Conversation, sent: int | None) -> int | None:
-        """A request that switches thinking on has chosen its own effort."""
-        if sent is not None:
-            return sent
-        return self.thinking_budget if "enable_thinking" in conversation.variables else self.budget
+    def conversation_for(self, sent: Conversation) -> Conversation:
+        """A request that switches thinking on has chosen its own effort, and a low effort is its own limit."""
+        asked, ours = sent.thinking, self.thinking
+        if asked.enabled is not None:
+            ours = Thinking(budget=None if asked.effort in EFFORT_BUDGETS else ours.budget)
+        return replace(
+            sent, thinking=asked.over(ours), variables={**self.chat_template_kwargs, **sent.variables}
+        )

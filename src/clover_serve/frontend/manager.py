@@ -14,8 +14,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from clover_serve.frontend.cards import ModelCard
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.record import RequestRecord
+from clover_serve.store.names import name_key
 from clover_serve.store.stored import StoredModel
 from clover_serve.util.errors import BusyError, CloverError, UnavailableError
 
@@ -28,15 +30,20 @@ RETRY_SECONDS = 5
 
 
 class UnknownModelError(CloverError):
-    """A request names a model that is not stored, on a server that switches models."""
+    """A request names a model that this server cannot give it."""
 
 
 class ModelSource(Protocol):
     """Where a manager gets its models. Nothing here may download."""
 
-    def stored(self) -> list[StoredModel]: ...
+    def cards(self) -> list[ModelCard]:
+        """The models that are whole."""
 
-    def load(self, name: str) -> LoadedModel: ...
+    def find(self, name: str) -> StoredModel | None:
+        """The model of that name, whole or not."""
+
+    def open(self, name: str) -> LoadedModel:
+        """A model as if it were asleep: its files are checked, and no weights are read."""
 
     def reload(self, asleep: LoadedModel) -> LoadedModel:
         """The same model, with a new engine."""
@@ -47,7 +54,7 @@ class Lease:
     """A request's claim on a model, which stays in memory until the claim is released."""
 
     name: str | None  # None: whichever model is current
-    idle_seconds: float | None  # how long it asks the model to stay afterwards. None: the server's own time
+    idle_seconds: float | None  # how long it asks the model to stay afterwards. None: as before
     model: Future[LoadedModel] = field(default_factory=Future)
 
 
@@ -76,7 +83,7 @@ class ModelManager:
         self._closed = False
         self._held: set[Lease] = set()
         self._waiting: list[Lease] = []
-        self._stay_seconds = idle_seconds  # as the latest request asked
+        self._stay_seconds: float | None = None  # as the last request to say so asked, since the load
         self._last_used = time.monotonic()
         self._thread: threading.Thread | None = None
 
@@ -99,6 +106,7 @@ class ModelManager:
             self._thread.join()
         if self.loaded:
             self.loaded.engine.close()
+            self.loaded.in_use.release()
 
     @property
     def state(self) -> ModelState:
@@ -127,7 +135,8 @@ class ModelManager:
         """Seconds until the model is put to sleep, if no request comes."""
         with self._changed:
             idle = 0 if self._held else time.monotonic() - self._last_used
-            return max(self._stay_seconds - idle, 0) if self._source else math.inf
+            stay = self.idle_seconds if self._stay_seconds is None else self._stay_seconds
+            return max(stay - idle, 0) if self._source else math.inf
 
     def ready(self) -> LoadedModel:
         """The current model, awake or not. This is no use of it: to generate, take a lease."""
@@ -135,26 +144,54 @@ class ModelManager:
             raise UnavailableError("The model is still loading; try again when /health answers 200.")
         return self.loaded
 
-    def others(self) -> list[StoredModel]:
-        """The models that a request may switch to. It reads the disk."""
-        current = self.ready().name
-        stored = self._source.stored() if self._source and self.switch_models else []
-        return [model for model in stored if model.name != current]
+    def cards(self) -> list[ModelCard]:
+        """The models that a request may name, the current one first. It reads the disk."""
+        current = ModelCard.of(self.ready())
+        others = self._source.cards() if self._source and self.switch_models else []
+        return [current, *(card for card in others if card.name != current.name)]
 
-    def find(self, name: str | None) -> str | None:
-        """The proper name of the model that a request asks for, or None if any will do. It may read the disk."""
-        if not (name and self._source and self.switch_models):
-            return None
-        spellings = {name, name.removesuffix(":latest")}  # which Ollama's clients add
-        if (current := self.ready().name) in spellings:
+    def card(self, name: str) -> ModelCard:
+        """That of the model which a request with this name would get."""
+        if (proper := self.find(name)) in (None, self.ready().name):
+            return ModelCard.of(self.ready())
+        if card := next((card for card in self.cards() if card.name == proper), None):
+            return card
+        raise UnknownModelError(f"{proper} is damaged; `clover-serve list` says how.")
+
+    def named(self, name: str) -> LoadedModel:
+        """The model that a request with this name would get, to tokenize with. This loads and wakes none."""
+        proper, current = self.find(name), self.ready()
+        if not (self._source and proper and proper != current.name):
             return current
-        stored = self._source.stored()
-        for model in stored:
-            if spellings & {model.name, model.other_name}:
-                return model.name
+        return self._source.open(self.card(proper).name)
+
+    def find(self, name: str, *, unloading: bool = False) -> str | None:
+        """The proper name of the model that a request asks for, or None if any will do. It may read the disk.
+
+        Raises UnknownModelError, unless the request is only `unloading` a model, which needs none to be loaded.
+        """
+        current = self.ready()
+        if name_key(name) == name_key(current.name):
+            return current.name
+        if not (name and self._source):
+            return None
+        stored = self._source.find(name)
+        if stored and (
+            stored.name == current.name or (current.folder and stored.path == current.folder.absolute())
+        ):
+            return current.name
+        if unloading or not (stored or self.switch_models):
+            return None
+        if stored and self.switch_models:
+            return stored.name
+        if stored:
+            raise UnknownModelError(
+                f"This server runs {current.name}, not {stored.name}. Ask for {current.name}, or start the server "
+                "with --switch-models."
+            )
         raise UnknownModelError(
-            f"There is no stored model called {name[:200]!r}. Choose from {', '.join(m.name for m in stored)}, "
-            "or fetch it with `clover-serve pull`."
+            f"There is no stored model called {name[:200]!r}. Choose from "
+            f"{', '.join(card.name for card in self.cards())}, or fetch it with `clover-serve pull`."
         )
 
     def lease(self, name: str | None = None, idle_seconds: float | None = None) -> Lease:
@@ -193,15 +230,21 @@ class ModelManager:
 
     def _run(self) -> None:
         while self._await_change():
+            with self._changed:
+                current = self.ready()
+                name = (self._waiting[0].name or current.name) if self._waiting else None
+            wanted = current if name in (None, current.name) else self._open(str(name))
+            if wanted is None:
+                continue
             self._unload()
             with self._changed:
-                if self._closed or not self._waiting:
+                if self._closed or not (name and self._waiting):
                     self._phase = "asleep"
                     continue
                 self._phase = "loading"
-                name = self._waiting[0].name or self.ready().name
-            if not self._load(name) and name != self.ready().name and not self._closed:
-                self._load(self.ready().name)  # a failed swap goes back
+            if not self._load(wanted) and wanted is not current and not self._closed:
+                self._load(current)  # a failed swap goes back
+            del current, wanted  # a swap must free the last model's tokenizer
 
     def _await_change(self) -> bool:
         """Wait until no lease is held, and the model must be put to sleep, woken or swapped. False once closed."""
@@ -223,26 +266,35 @@ class ModelManager:
             self.ready().unload()
             log.info("Unloaded %s.", self.ready().name)
 
-    def _load(self, name: str) -> bool:
+    def _open(self, name: str) -> LoadedModel | None:
+        """Check a model before the current one makes way for it. None if its leases had to be refused."""
+        assert self._source
+        try:
+            return self._source.open(name)
+        except Exception as error:
+            with self._changed:
+                self._fail(name, error)
+                self._phase = "awake" if self._phase == "unloading" else self._phase
+            return None
+
+    def _load(self, asleep: LoadedModel) -> bool:
         """Load a model, and answer the leases that wait for it."""
         assert self._source
-        current, start = self.ready(), time.monotonic()
+        name, current, start = asleep.name, self.ready(), time.monotonic()
         log.info("Loading %s.", name)
         try:
-            loaded = self._source.reload(current) if name == current.name else self._source.load(name)
+            loaded = self._source.reload(asleep)
         except Exception as error:
-            expected = isinstance(error, CloverError)
-            message = f"{name} could not be loaded. {error if expected else 'The log has the details.'}"
-            log.error("%s", message, exc_info=not expected)
             with self._changed:
-                self._refuse([each for each in self._waiting if (each.name or current.name) == name], message)
+                self._fail(name, error)
                 if name == current.name:  # the next request tries again
                     self._phase = "asleep"
             return False
         log.info("Loaded %s in %.1f s.", name, time.monotonic() - start)
+        current.in_use.release()
         with self._changed:
             self.loaded, self._phase = loaded, "awake"
-            self._stay_seconds, self._last_used = self.idle_seconds, time.monotonic()
+            self._stay_seconds, self._last_used = None, time.monotonic()
             # All of them, so that clients of two models cost a swap for each batch and not for each request.
             for lease in [each for each in self._waiting if each.name in (None, name)]:
                 self._waiting.remove(lease)
@@ -251,9 +303,16 @@ class ModelManager:
                 loaded.engine.close()
         return True
 
+    def _fail(self, name: str, error: Exception) -> None:
+        expected = isinstance(error, CloverError)
+        message = f"{name} could not be loaded. {error if expected else 'The log has the details.'}"
+        log.error("%s", message, exc_info=None if expected else error)
+        self._refuse([each for each in self._waiting if (each.name or self.ready().name) == name], message)
+
     def _grant(self, lease: Lease) -> None:
         self._held.add(lease)
-        self._stay_seconds = self.idle_seconds if lease.idle_seconds is None else lease.idle_seconds
+        if lease.idle_seconds is not None:
+            self._stay_seconds = lease.idle_seconds
         lease.model.set_result(self.ready())
 
     def _refuse(self, leases: list[Lease], message: str) -> None:

@@ -4,33 +4,33 @@ import secrets
 from collections.abc import Sequence
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning
+from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Content, Delta, Reasoning, text_of
 
 
 class MessageWriter:
     """Turns one reply's deltas into a message's fields."""
 
     def __init__(self) -> None:
-        self._calls = 0
+        self._calls: list[CallStart] = []
 
     def fields(self, deltas: Sequence[Delta]) -> JsonObject:
-        reasoning: list[str] = []
-        content: list[str] = []
-        names: dict[int, str] = {}  # of the calls that start here, by index
-        arguments: dict[int, list[str]] = {}
+        begun = len(self._calls)  # in earlier pieces
+        arguments: dict[int, str] = {}
         for delta in deltas:
-            match delta:
-                case Reasoning():
-                    reasoning.append(delta.text)
-                case Content():
-                    content.append(delta.text)
-                case CallStart():
-                    names[self._calls], arguments[self._calls] = delta.name, []
-                    self._calls += 1
-                case Arguments():
-                    arguments.setdefault(self._calls - 1, []).append(delta.text)
-        calls = [_call_json(index, names.get(index), "".join(pieces)) for index, pieces in arguments.items()]
-        fields = {"reasoning_content": "".join(reasoning), "content": "".join(content), "tool_calls": calls}
+            if isinstance(delta, CallStart):
+                arguments[len(self._calls)] = ""
+                self._calls.append(delta)
+            elif isinstance(delta, Arguments):
+                arguments[len(self._calls) - 1] = arguments.get(len(self._calls) - 1, "") + delta.text
+        calls = [
+            {"index": index} | _call_json(self._calls[index], text, opens=index >= begun)
+            for index, text in arguments.items()
+        ]
+        fields = {
+            "reasoning_content": text_of(deltas, Reasoning),
+            "content": text_of(deltas, Content),
+            "tool_calls": calls,
+        }
         return {name: value for name, value in fields.items() if value}
 
 
@@ -39,7 +39,7 @@ class CallCollector:
 
     def __init__(self) -> None:
         self.whole: list[JsonObject] = []
-        self._name = ""
+        self._start = CallStart("")
         self._arguments: list[str] = []
 
     def add(self, deltas: Sequence[Delta]) -> list[JsonObject]:
@@ -48,28 +48,28 @@ class CallCollector:
         for delta in deltas:
             match delta:
                 case CallStart():
-                    self._name, self._arguments = delta.name, []
+                    self._start, self._arguments = delta, []
                 case Arguments():
                     self._arguments.append(delta.text)
                 case CallEnd():
-                    self.whole.append(_new_call(self._name, "".join(self._arguments)))
+                    self.whole.append(_call_json(self._start, "".join(self._arguments)))
         return self.whole[before:]
 
 
 def whole_message(deltas: Sequence[Delta], calls: list[JsonObject] | None = None) -> JsonObject:
     """`calls` are those of the deltas, if they have been given their ids already."""
-    fields = MessageWriter().fields([delta for delta in deltas if isinstance(delta, Content | Reasoning)])
-    if calls := calls or CallCollector().add(deltas):
-        fields["tool_calls"] = calls
-    return {"role": "assistant", "content": None, "reasoning_content": None, **fields}
+    message: JsonObject = {
+        "role": "assistant",
+        "content": text_of(deltas, Content) or None,
+        "reasoning_content": text_of(deltas, Reasoning) or None,
+    }
+    calls = calls or CallCollector().add(deltas)
+    return message | {"tool_calls": calls} if calls else message
 
 
-def _call_json(index: int, name: str | None, arguments: str) -> JsonObject:
-    if name is None:
-        return {"index": index, "function": {"arguments": arguments}}
-    return {"index": index, **_new_call(name, arguments)}
-
-
-def _new_call(name: str, arguments: str) -> JsonObject:
+def _call_json(call: CallStart, text: str, *, opens: bool = True) -> JsonObject:
+    kind, field = ("custom", "input") if call.custom else ("function", "arguments")
+    if not opens:
+        return {kind: {field: text}}
     call_id = f"call{secrets.token_hex(12)}"  # letters and digits only: some clients strip the rest
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": call_id, "type": kind, kind: {"name": call.name, field: text}}

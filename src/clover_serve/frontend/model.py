@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from llguidance import LLMatcher
 
+from clover_serve.chat.attachments import with_attachments_read
 from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.images import ImageDecoder
 from clover_serve.chat.recall import ToolRecall
@@ -16,6 +18,7 @@ from clover_serve.chat.template import ChatTemplate, Prompt
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import ControlsName, EngineInfo, EngineStats, Event, ImageSpan, Request, SamplingParams
 from clover_serve.frontend.defaults import RequestDefaults
+from clover_serve.store.in_use import InUse
 from clover_serve.util.errors import RequestError
 
 MAX_WARNINGS = 1024
@@ -64,6 +67,7 @@ class LoadedModel:
     created: int = field(default_factory=lambda: int(time.time()))
     recall: ToolRecall = field(default_factory=ToolRecall)
     image_decoder: ImageDecoder = field(default_factory=ImageDecoder)
+    in_use: InUse = field(default_factory=InUse)  # keeps `rm` from its folders, also while it is asleep
     warned: set[str] = field(default_factory=set)
 
     def unload(self) -> None:
@@ -81,16 +85,26 @@ class LoadedModel:
     def render(self, conversation: Conversation) -> Prompt:
         if self.template is None:
             raise RequestError(f"{self.name} has no chat template; use /v1/completions.", param="messages")
-        conversation = replace(conversation, variables={**self.defaults.variables, **conversation.variables})
+        conversation = self.defaults.conversation_for(self.read_attachments(conversation))
         return self.template.encode(conversation, self.engine.info.context, self.engine.info.images)
+
+    def read_attachments(self, conversation: Conversation) -> Conversation:
+        info = self.engine.info
+        return with_attachments_read(conversation, self.image_decoder, info.images, info.context)
+
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether the model thinks for a request that does not say."""
+        return self.template is not None and self.template.thinks(
+            self.defaults.conversation_for(Conversation(()))
+        )
 
     def decode_images(self, prompt: Prompt) -> tuple[ImageSpan, ...]:
         info = self.engine.info
         if info.images is None or len(prompt.tokens) >= info.context:  # the engine will refuse such a prompt
             return ()
         return tuple(
-            ImageSpan(start, self.image_decoder.decode(image, number, info.images))
-            for number, (start, image) in enumerate(prompt.images, 1)
+            ImageSpan(at, self.image_decoder.decode(image, info.images)) for at, image in prompt.images
         )
 
     def encode(self, text: str) -> list[int]:

@@ -1,6 +1,7 @@
 """The Python API: Chat Completions' fields in, and a reply out, with no HTTP between."""
 
 import asyncio
+import difflib
 import os
 import warnings
 import weakref
@@ -15,7 +16,6 @@ from typing import Any, Literal, Self, get_args
 from pydantic import ValidationError
 
 from clover_serve.chat.deltas import Content, Reasoning
-from clover_serve.chat.parser import OutputParser
 from clover_serve.core import (
     BackendName,
     ControlsName,
@@ -24,24 +24,23 @@ from clover_serve.core import (
     Failed,
     Mode,
     Precision,
-    Request,
     Tokens,
 )
-from clover_serve.frontend.generation import ChoiceState, Generation, GenerationError, ReplyUpdate
-from clover_serve.frontend.inputs.fields import first_fault
-from clover_serve.frontend.inputs.options import ChatFields
+from clover_serve.frontend.generation import ChoiceState, Generation, ReplyUpdate, error_of
+from clover_serve.frontend.inputs.base import refusal
+from clover_serve.frontend.inputs.messages import ChatFields
 from clover_serve.frontend.loading import load_model
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.message import CallCollector, whole_message
 from clover_serve.frontend.model import AcceptedRequest
-from clover_serve.frontend.request import prepare
+from clover_serve.frontend.request import PreparedChoice, prepare
 from clover_serve.store.resolve import resolve
 from clover_serve.util.disk import as_path
 from clover_serve.util.errors import CloverError, RequestError, too_long
 
 Prompt = str | list[dict[str, Any]]
 
-FIELDS = ChatFields.model_fields.keys() - {"messages"}
+FIELDS = ChatFields.names() - {"messages"}
 MAX_IN_FLIGHT = 64  # of one `generate_many`: enough to fill a pass, and well within the engine's queue
 
 
@@ -164,21 +163,21 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(self, prompt: Prompt, fields: dict[str, Any]) -> tuple[Request, OutputParser]:
+    def _prepare(self, prompt: Prompt, fields: dict[str, Any]) -> PreparedChoice:
         if unknown := fields.keys() - FIELDS:
-            raise RequestError(f"{min(unknown)} is not a field. The fields are {', '.join(sorted(FIELDS))}.")
+            nearest = difflib.get_close_matches(min(unknown), FIELDS, 1, 0)[0]
+            raise RequestError(f"{min(unknown)} is not a field; the nearest is {nearest}.")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
             asked = ChatFields.model_validate({"messages": messages, **fields}).chat_request()
         except ValidationError as error:
-            param, message = first_fault(error)
-            raise RequestError(message, param=param) from None
-        [(request, parser)] = prepare(asked, self._loaded)
-        if len(request.prompt) >= (context := self._loaded.engine.info.context):
-            raise too_long(len(request.prompt), context - 1)  # now, and not after hours of other prompts
-        return request, parser
+            raise refusal(error) from None
+        [prepared] = prepare(asked, self._loaded)
+        if (length := len(prepared.request.prompt)) >= (context := self._loaded.engine.info.context):
+            raise too_long(length, context - 1)  # now, and not after hours of other prompts
+        return prepared
 
-    def _run(self, work: Sequence[tuple[Request, OutputParser]]) -> Generator[tuple[int, StreamEvent]]:
+    def _run(self, work: Sequence[PreparedChoice]) -> Generator[tuple[int, StreamEvent]]:
         """Each request's events, with its index. Another is submitted whenever one ends."""
         inbox: SimpleQueue[tuple[int, Event]] = SimpleQueue()
         waiting = enumerate(work)
@@ -188,10 +187,10 @@ class Model:
             inbox.put((index, event))
 
         def submit(count: int) -> None:
-            for index, (request, parser) in islice(waiting, count):
-                writer = _EventWriter(ChoiceState(index, request, parser, self._loaded.tokenizer))
+            for index, prepared in islice(waiting, count):
+                writer = _EventWriter(ChoiceState(index, prepared, self._loaded.tokenizer))
                 running[index] = (
-                    self._loaded.engine.submit(replace(request, group=inbox), partial(tell, index)),
+                    self._loaded.engine.submit(replace(prepared.request, group=inbox), partial(tell, index)),
                     writer,
                 )
 
@@ -200,7 +199,7 @@ class Model:
             while running:
                 index, event = inbox.get()
                 if index in running and isinstance(event, Failed):
-                    raise GenerationError(event.message)
+                    raise error_of(event, self._loaded.engine)
                 if index in running and isinstance(event, Tokens):
                     job, writer = running[index]
                     yield from ((index, each) for each in writer.events(writer.choice.updates(event)))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation
@@ -39,22 +40,42 @@ class GenerationRequest:
     """A request in no protocol's terms."""
 
     prompt: Conversation | RawPrompt
-    sampling: SamplingParams  # with a raw prompt, a limit of 0 has only the prompt read
+    sampling: SamplingParams  # a limit of 0 has only the prompt read
     stop: Sequence[str] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     output_format: OutputFormat | None = None
-    thinking_budget: int | None = None
+    raw_thinking_budget: int | None = None  # for a raw prompt that has opened the reasoning
     n: int = 1  # how many replies to each prompt
     more_prompts: Sequence[RawPrompt] = ()  # their replies follow the first prompt's
     prompt_logprobs: bool = False  # score a raw prompt's own tokens too
     truncate: bool = False  # a chat or an infill that is too long loses its oldest part, and is not refused
     conversation_key: str | None = None
     controls: ControlsName | None = None
-    progress: bool = False  # tell of accepted drafts, and of diffusion's unfinished blocks
+    progress: bool = (
+        False  # tell of the prompt's progress, accepted drafts, and diffusion's unfinished blocks
+    )
 
 
-def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
-    """For each choice, the engine's request and the parser for its reply. Too slow for the event loop."""
+class PreparedChoice(NamedTuple):
+    """One reply's work: the engine's request, and how to read what comes back."""
+
+    request: Request
+    parser: OutputParser
+    check: Callable[[str], None] | None = None  # raises RequestError for an answer that breaks its schema
+    truncated: bool = False  # the prompt lost its oldest part
+
+
+class _PreparedPrompt(NamedTuple):
+    """The same for all the replies to one prompt."""
+
+    request: Request
+    new_parser: Callable[[], OutputParser]
+    check: Callable[[str], None] | None
+    truncated: bool
+
+
+def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[PreparedChoice]:
+    """The work for each choice. Too slow for the event loop."""
     loaded.check_ids([token for token, _ in asked.sampling.logit_bias], "logit_bias")
     asked = replace(asked, sampling=loaded.defaults.sampling_for(asked.sampling))
     prompts = [asked.prompt, *asked.more_prompts]
@@ -62,7 +83,7 @@ def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request
         raise RequestError(f"That makes over {MAX_REPLIES} replies; send fewer prompts.", param="prompt")
     check_characters(sum(len(prompt) for prompt in prompts if isinstance(prompt, str)))
     work = [choice for prompt in prompts for choice in _choices(replace(asked, prompt=prompt), loaded)]
-    scored = sum(len(request.prompt) for request, _ in work if request.prompt_logprobs)
+    scored = sum(len(request.prompt) for request, *_ in work if request.prompt_logprobs)
     if scored * (1 + (asked.sampling.logprobs or 0)) > MAX_SCORES:
         message = (
             f"That makes over {MAX_SCORES:,} logprobs; send fewer prompts, or ask for fewer alternatives."
@@ -71,11 +92,15 @@ def prepare(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request
     return work
 
 
-def _choices(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Request, OutputParser]]:
+def _choices(asked: GenerationRequest, loaded: LoadedModel) -> list[PreparedChoice]:
     if isinstance(asked.prompt, Conversation):
-        request, parser = _chat(asked, asked.prompt, loaded)
+        request, new_parser, check, cut = _chat(asked, asked.prompt, loaded)
     else:
-        request, parser = _completion(asked, asked.prompt, loaded)
+        request, new_parser, check, cut = _completion(asked, asked.prompt, loaded)
+    if cut:
+        loaded.warn_once(log, TRUNCATED)
+    if asked.sampling.max_tokens == 0:
+        request, new_parser = replace(request, sampling=replace(request.sampling, max_tokens=1)), NoReply
     if request.grammar:
         if asked.sampling.ignore_eos and not isinstance(asked.output_format, TextFormat):
             raise RequestError("A constrained reply has to end; leave ignore_eos out.", param="ignore_eos")
@@ -90,7 +115,10 @@ def _choices(asked: GenerationRequest, loaded: LoadedModel) -> list[tuple[Reques
         request = replace(request, tags=ReplyTags(thinking, think_end, call_start, call_end, fences, code))
     sampling = request.sampling
     seeds = [None if sampling.seed is None else sampling.seed + choice for choice in range(asked.n)]
-    return [(replace(request, sampling=replace(sampling, seed=seed)), parser()) for seed in seeds]
+    requests = (
+        replace(request, sampling=replace(sampling, seed=seed), progress=asked.progress) for seed in seeds
+    )
+    return [PreparedChoice(each, new_parser(), check, cut) for each in requests]
 
 
 def _fences(prompt: Conversation | RawPrompt, thinking: bool, tokenizer: Tokenizer) -> Fences:
@@ -106,48 +134,44 @@ def controls_of(asked: GenerationRequest, loaded: LoadedModel) -> ControlsName:
     return asked.controls or loaded.controls or ("checkpoint" if reproduces else "agent")
 
 
-def _completion(
-    asked: GenerationRequest, raw: RawPrompt, loaded: LoadedModel
-) -> tuple[Request, Callable[[], OutputParser]]:
-    sampling, tokenizer = asked.sampling, loaded.tokenizer
+def _completion(asked: GenerationRequest, raw: RawPrompt, loaded: LoadedModel) -> _PreparedPrompt:
+    tokenizer, cut = loaded.tokenizer, False
     parser: Callable[[], OutputParser]
     if isinstance(raw, Infill):
         room = _prompt_room(loaded) if asked.truncate else None
         prompt, cut = infill_prompt(raw, tokenizer, loaded.engine.info.context, room)
-        if cut:
-            loaded.warn_once(log, TRUNCATED)
-        parser, thinking_off = partial(InfillParser, raw, asked.stop), True
+        parser, last_tag = partial(InfillParser, raw, asked.stop), END_THINK
     else:
         prompt = Prompt(tuple(loaded.encode(raw) if isinstance(raw, str) else raw), thinking=False)
-        parser = partial(PlainParser, asked.stop)
-        thinking_off = tokenizer.last_thinking_tag(prompt.tokens) == END_THINK
-    if sampling.max_tokens == 0:
-        sampling, parser = replace(sampling, max_tokens=1), NoReply
-    grammar = None
+        parser, last_tag = partial(PlainParser, asked.stop), tokenizer.last_thinking_tag(prompt.tokens) or ""
+    grammar = check = None
     if asked.output_format is not None:
         warn = partial(loaded.warn_once, log)
-        grammar = reply_grammar(tokenizer, warn, thinking=False, output_format=asked.output_format).text
+        built = reply_grammar(tokenizer, warn, thinking=False, output_format=asked.output_format)
+        grammar, check = built.text, getattr(built, "check", None)
     request = Request(
         prompt.tokens,
-        sampling,
+        asked.sampling,
         restore_positions=prompt.restore_positions,
         prompt_logprobs=asked.prompt_logprobs,
-        thinking_off=thinking_off,
+        thinking_off=last_tag == END_THINK,
+        thinking_budget=_budget(asked.raw_thinking_budget, tokenizer)
+        if last_tag == THINK and not grammar
+        else None,
         grammar=grammar,
     )
-    return request, parser
+    return _PreparedPrompt(request, parser, check, cut)
 
 
-def _chat(
-    asked: GenerationRequest, conversation: Conversation, loaded: LoadedModel
-) -> tuple[Request, Callable[[], OutputParser]]:
+def _chat(asked: GenerationRequest, conversation: Conversation, loaded: LoadedModel) -> _PreparedPrompt:
     choice, tokenizer = asked.tool_choice, loaded.tokenizer
     tools = choice.callable(conversation.tools)
-    prompt, shows_tools = _render(asked, conversation, loaded)
-    if tools and {**loaded.defaults.variables, **conversation.variables}.get("enable_thinking") is False:
+    thinking = loaded.defaults.conversation_for(conversation).thinking
+    prompt, shows_tools, cut = _render(asked, conversation, loaded)
+    if tools and thinking.enabled is False:
         loaded.warn_once(log, TOOLS_WITHOUT_THINKING)
 
-    grammar = None
+    grammar = check = None
     narrowed = tools and (choice.names is not None or any(tool.strict or tool.input_format for tool in tools))
     must_call = choice.mode == "required"
     if must_call or narrowed or asked.output_format is not None:
@@ -163,27 +187,23 @@ def _chat(
             must_call=must_call,
             parallel=choice.parallel,
         )
-        grammar, tools = built.text, built.tools
+        grammar, tools, check = built.text, built.tools, getattr(built, "check", None)
 
     bias = dict(asked.sampling.logit_bias)
     if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
         bias[call_id] = -math.inf
-    budget, end_id = None, tokenizer.control_id(END_THINK)
-    limit = loaded.defaults.budget_for(conversation, asked.thinking_budget)
-    if prompt.thinking and limit is not None and end_id is not None:
-        budget = ThinkingBudget(limit, end_id)
+    limit = thinking.limit(loaded.template.efforts if loaded.template else ())
 
     request = Request(
         prompt.tokens,
         replace(asked.sampling, logit_bias=tuple(bias.items())),
-        progress=asked.progress,
         images=loaded.decode_images(prompt),
         restore_positions=prompt.restore_positions,
         thinking_off=not prompt.thinking,
-        thinking_budget=budget,
+        thinking_budget=_budget(limit, tokenizer) if prompt.thinking else None,
         grammar=grammar,
     )
-    return request, partial(
+    parser = partial(
         ChatParser,
         thinking=prompt.thinking,
         tools=tools,
@@ -193,6 +213,12 @@ def _chat(
         prefilled=bool(conversation.prefill_reasoning if prompt.thinking else conversation.prefill),
         verbatim=isinstance(asked.output_format, TextFormat) and not must_call,
     )
+    return _PreparedPrompt(request, parser, check, cut)
+
+
+def _budget(limit: int | None, tokenizer: Tokenizer) -> ThinkingBudget | None:
+    end_id = tokenizer.control_id(END_THINK)
+    return None if limit is None or end_id is None else ThinkingBudget(limit, end_id)
 
 
 def _prompt_room(loaded: LoadedModel) -> int:
@@ -200,19 +226,21 @@ def _prompt_room(loaded: LoadedModel) -> int:
     return context - max(min(REPLY_ROOM, context // 8), 1)
 
 
-def _render(asked: GenerationRequest, conversation: Conversation, loaded: LoadedModel) -> tuple[Prompt, bool]:
-    """The prompt, and whether it shows any tools."""
+def _render(
+    asked: GenerationRequest, conversation: Conversation, loaded: LoadedModel
+) -> tuple[Prompt, bool, bool]:
+    """The prompt, whether it shows any tools, and whether it was truncated."""
     key, context = asked.conversation_key, loaded.engine.info.context
     if asked.truncate:
-        prompt, cut = truncated(conversation, loaded.render, _prompt_room(loaded))
-        if cut:
-            loaded.warn_once(log, TRUNCATED)
-        return prompt, bool(conversation.tools)
+        prompt, cut = truncated(
+            loaded.read_attachments(conversation), loaded.render, _prompt_room(loaded), context
+        )
+        return prompt, bool(conversation.tools), cut
     if key and not conversation.tools and (recalled := loaded.recall.tools(key, conversation)):
         prompt = loaded.render(replace(conversation, tools=recalled))
         if len(prompt.tokens) <= _prompt_room(loaded):
-            return prompt, True
+            return prompt, True, False
     prompt = loaded.render(conversation)
     if key and conversation.tools and len(prompt.tokens) < context:  # which also bounds the memory kept
         loaded.recall.remember(key, conversation)
-    return prompt, bool(conversation.tools)
+    return prompt, bool(conversation.tools), False

@@ -1,55 +1,84 @@
 """Fits an overlong chat to the context by leaving out its oldest turns, for clients that never compact."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, pairwise
 
 from clover_serve.chat.conversation import Conversation, Message, SentImage
 from clover_serve.chat.template import Prompt
 from clover_serve.util.errors import RequestError
 
-IMAGE_CHARACTERS = 8192  # the text that takes about as many tokens as a screenshot
+IMAGE_BYTES = 8192  # the text that takes about as many tokens as a screenshot
 
 
 def truncated(
-    conversation: Conversation, render: Callable[[Conversation], Prompt], room: int
+    conversation: Conversation, render: Callable[[Conversation], Prompt], room: int, context: int
 ) -> tuple[Prompt, bool]:
-    """The prompt, and whether turns were left out to fit `room` tokens. System messages and the last turn stay."""
-    messages, cuts = conversation.messages, _cuts(conversation, room)
-    prompts: dict[int, Prompt] = {}
+    """The prompt, and whether turns were left out to fit it in `room` tokens.
 
+    A cut that moved at every turn would miss the cache at every turn. So it goes on to the next of the `_steps`,
+    unless that would leave less than half of the room filled.
+    """
+    messages, cuts = conversation.messages, _cuts(conversation.messages)
+
+    @cache
     def rendered(cut: int) -> Prompt:
-        if cut not in prompts:
-            system = (message for message in messages[:cut] if message.role == "system")
-            prompts[cut] = render(replace(conversation, messages=(*system, *messages[cut:])))
-        return prompts[cut]
+        return render(replace(conversation, messages=_kept(messages, cut)))
 
-    def fits(cut: int) -> bool:
+    @cache
+    def length(cut: int) -> float:
         try:
-            return len(rendered(cut).tokens) <= room
+            return len(rendered(cut).tokens)
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
-            return False
+            return math.inf
 
-    cut = 0 if not cuts or fits(0) else cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]
+    if length(0) <= room:
+        return rendered(0), False
+    place = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: length(cut) <= room)
+    cut = cuts[place]
+    step = next((step for step in _steps(messages, cuts, room) if step >= cut), cut)
+    if length(step) >= room / 2:
+        cut = step
+    elif place and length(cut) < room / 2 and length(cuts[place - 1]) <= context - (context - room) / 4:
+        cut = cuts[place - 1]  # a long document is worth more than the last of the reply's room
     return rendered(cut), cut > 0
 
 
-def _cuts(conversation: Conversation, room: int) -> list[int]:
-    """The user messages at which the history may start: one for every `room` characters, and the last.
-
-    That is about a quarter of the context. A cut that moved at every turn would miss the cache at every turn.
-    """
-    messages = conversation.messages
-    before = [0, *accumulate(map(_characters, messages))]
-    users = [at for at, message in enumerate(messages) if message.role == "user"]
-    firsts = {before[at] // room: at for at in reversed(users)}
-    return sorted({*firsts.values(), *users[-1:]} - {*users[:1]})
+def _cuts(messages: Sequence[Message]) -> list[int]:
+    """Where the history may start: with a user's turn, or with the next call in a tool loop."""
+    turns = [(at, message.role) for at, message in enumerate(messages) if message.role != "system"]
+    starts = {("assistant", "user"), ("tool", "user"), ("tool", "assistant")}
+    return [
+        0,
+        *(at for (_, before), (at, role) in pairwise(turns) if (before, role) in starts),
+    ]
 
 
-def _characters(message: Message) -> int:
-    calls = sum(len(str(call.arguments)) for call in message.tool_calls)
+def _kept(messages: Sequence[Message], cut: int) -> tuple[Message, ...]:
+    """The messages from `cut` on, after the system's. A tool loop that is cut keeps the request that began it."""
+    request: list[Message] = []
+    if cut and messages[cut].role == "assistant":
+        for message in reversed(messages[:cut]):
+            if message.role == "user":
+                request.insert(0, message)
+            elif request and message.role != "system":
+                break
+    return (*(message for message in messages[:cut] if message.role == "system"), *request, *messages[cut:])
+
+
+def _steps(messages: Sequence[Message], cuts: list[int], room: int) -> list[int]:
+    """The last cut in every `room` bytes, which is about a quarter of the context. A longer turn starts at one."""
+    before = [0, *accumulate(map(_size, messages))]
+    ends = [*cuts[1:], len(messages)]
+    return [cut for cut, end in zip(cuts, ends, strict=True) if before[cut] // room < before[end] // room]
+
+
+def _size(message: Message) -> int:
+    text = message.content + message.reasoning + "".join(str(call.arguments) for call in message.tool_calls)
     images = sum(isinstance(piece, SentImage) for piece in message.pieces)
-    return len(message.content) + len(message.reasoning) + calls + images * IMAGE_CHARACTERS
+    return len(text.encode(errors="replace")) + images * IMAGE_BYTES

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from clover_serve.chat.conversation import Conversation
-from clover_serve.frontend.inputs.messages import SentMessage, SentTool
+from clover_serve.frontend.inputs.messages import SentMessage
+from clover_serve.frontend.inputs.tools import SentTool, declared
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import as_text
 
@@ -154,8 +155,7 @@ def as_conversation(record: Any) -> Conversation:
     tools, variables = fields.get("tools", []), fields.get("chat_template_kwargs", {})
     if not isinstance(tools, list) or not isinstance(variables, dict):
         raise ValueError("tools must be a list, and chat_template_kwargs an object")
-    declared = (SentTool.model_validate(tool).as_tool() for tool in tools)
-    return Conversation(tuple(messages), tuple(tool for tool in declared if tool), variables)
+    return Conversation(tuple(messages), declared(map(SentTool.model_validate, tools)), variables)
 
 
 def turns_of(fields: dict[str, Any]) -> list[Any]:

@@ -1,29 +1,25 @@
 """POST /infill, llama-server's route for completing code in an editor."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import Literal
+from dataclasses import asdict
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from clover_serve.api.errors import failure_of, openai_error
 from clover_serve.api.exchange import Translation, to_json
 from clover_serve.api.protocols.body import RequestBody
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.deltas import Content
+from clover_serve.chat.deltas import Content, text_of
 from clover_serve.chat.infill import ENDS, Infill, SourceFile
 from clover_serve.frontend.generation import ChoiceState, Generation, ReplyUpdate, whole_replies
-from clover_serve.frontend.inputs.fields import BodyObject, Many
-from clover_serve.frontend.inputs.options import ReplyFields
+from clover_serve.frontend.inputs.base import BodyObject, Many, spelled
+from clover_serve.frontend.inputs.reply import ReplyFields
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import MAX_CHOICES, GenerationRequest
 from clover_serve.util.errors import CloverError
 
 MAX_FILES = 1024
 MAX_RESPONSE_FIELDS = 64
-
-# Editors send these with every request. They steer llama-server's slots and its chain of samplers.
-_NOT_NEEDED = ("id_slot", "cache_prompt", "samplers", "t_max_prompt_ms")
 
 
 class ExtraFile(BodyObject):
@@ -33,7 +29,7 @@ class ExtraFile(BodyObject):
     text: str = Field(default="", description="The text.")
 
 
-class InfillBody(ReplyFields, RequestBody):
+class InfillBody(RequestBody, ReplyFields):
     """An infill request."""
 
     input_prefix: str = Field(description="The text before the cursor's line.")
@@ -42,16 +38,19 @@ class InfillBody(ReplyFields, RequestBody):
     input_extra: Many[ExtraFile] = Field(
         default=[], max_length=MAX_FILES, description="Other files to draw on, the oldest first."
     )
-    n_predict: int | None = Field(
-        default=None, description="Another name for max_tokens. 0 only fills the cache."
-    )
     n_indent: int = Field(default=0, ge=0, description="A line that is indented less ends the reply.")
     t_max_predict_ms: float = Field(
         default=0,
         description="This long after the first token, the next line break ends the reply. 0: never.",
     )
-    n_cmpl: int = Field(
-        default=1, ge=1, le=MAX_CHOICES, description="How many replies. Several come as a list."
+    return_progress: bool = Field(default=False, description="Add the prompt's progress to a stream.")
+    n: int = spelled(
+        "n_cmpl",
+        "n",
+        default=1,
+        ge=1,
+        le=MAX_CHOICES,
+        description="How many replies. Several come as a list.",
     )
     response_fields: Many[str] = Field(
         default=[], max_length=MAX_RESPONSE_FIELDS, description="Send only these, such as `timings/prompt_n`."
@@ -65,33 +64,18 @@ class InfillBody(ReplyFields, RequestBody):
             self.n_indent,
             self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
         )
-        fields = self if self.n_predict is None else self.model_copy(update={"max_tokens": self.n_predict})
-        return replace(fields.request_for(gap), n=self.n_cmpl, truncate=True)
+        request: GenerationRequest = self.with_penalty_window().request_for(
+            gap, n=self.n, truncate=True, progress=self.stream and self.return_progress
+        )
+        return request
 
 
-class Insertion(BaseModel):
-    """The text for the gap. With `response_fields`, it holds only those."""
-
-    content: str = ""
-    index: int = 0
-    model: str = ""
-    stop: bool = True
-    stop_type: Literal["eos", "limit", "word"] = "eos"
-    stopping_word: str = ""
-    tokens_evaluated: int = 0
-    tokens_cached: int = 0
-    tokens_predicted: int = 0
-    timings: dict[str, float] = {}
-
-
-class InfillTranslation(Translation):
+class InfillTranslation(Translation[InfillBody]):
     """One request to /infill."""
 
-    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
-        fields = InfillBody.read(body, loaded, _NOT_NEEDED)
-        self.request, self.stream = fields.as_request(), fields.stream
-        self._wanted = fields.response_fields
-        self._name = loaded.name
+    def request(self, body: InfillBody, loaded: LoadedModel) -> GenerationRequest:
+        self._wanted, self._context = body.response_fields, loaded.engine.info.context
+        return body.as_request()
 
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject | list[JsonObject]:
         replies = [self._last(reply, generation.choices[reply.index]) for reply in whole_replies(updates)]
@@ -114,10 +98,12 @@ class InfillTranslation(Translation):
         matched, timings = choice.parser.stops.matched, choice.timings
         word = "" if matched is None or matched in ENDS else matched
         reply: JsonObject = _piece(update) | {
-            "model": self._name,
+            "model": self.model,
             "stop": True,
             "stop_type": "limit" if update.ending == "length" else "word" if word else "eos",
             "stopping_word": word,
+            "truncated": choice.truncated,
+            "generation_settings": {"n_ctx": self._context},
             "tokens_evaluated": len(choice.prompt),
             "tokens_cached": timings.cache_n,
             "tokens_predicted": choice.reply_tokens,
@@ -127,13 +113,17 @@ class InfillTranslation(Translation):
         }
         if not self._wanted:
             return reply
-        by_path = reply | {f"timings/{name}": value for name, value in reply["timings"].items()}
+        by_path = reply | {
+            f"{part}/{name}": value
+            for part in ("timings", "generation_settings")
+            for name, value in reply[part].items()
+        }
         return {path: by_path[path] for path in self._wanted if path in by_path}
 
 
 def _piece(update: ReplyUpdate) -> JsonObject:
-    text = "".join(delta.text for delta in update.deltas if isinstance(delta, Content))
-    return {"content": text, "index": update.index, "stop": False}
+    piece = {"content": text_of(update.deltas, Content), "index": update.index, "stop": False}
+    return piece | {"prompt_progress": asdict(update.prefill)} if update.prefill else piece
 
 
 def _rates(phase: str, tokens: int, ms: float) -> JsonObject:

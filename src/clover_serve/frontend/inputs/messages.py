@@ -1,23 +1,18 @@
-"""The chat format's messages and tools, as they are sent and as the conversation holds them."""
+"""The chat format's messages, and a whole request in that format."""
 
 from typing import Any, Literal
 
 from pydantic import Field
 
-from clover_serve.chat.conversation import Conversation, Message, Role, Tool, ToolCall, read_arguments
-from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.frontend.inputs.fields import (
-    BodyObject,
-    ContentParts,
-    EffortLevel,
-    Lenient,
-    Many,
-    Schema,
-    ThinkingFields,
-    Turns,
-    message_of,
-)
+from clover_serve.chat.conversation import Conversation, Message, Role, ToolCall, read_arguments
+from clover_serve.frontend.inputs.base import AnyCase, BodyObject, Many, Turns, spelled, unsupported
+from clover_serve.frontend.inputs.parts import ContentPart, ContentParts, Source, message_of
+from clover_serve.frontend.inputs.reply import ReplyFields
+from clover_serve.frontend.inputs.tools import Nested, ParallelCalls, SentTools, ToolChoiceField, declared
+from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
+
+MAX_IMAGES = 1024  # in one message
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -29,93 +24,58 @@ ROLES: dict[str, Role] = {
 }
 
 
-class CalledFunction(BodyObject):
-    """A function that was called, with its arguments as JSON text or an object."""
-
-    name: str = Field(default="", description="The function's name.")
-    arguments: Any = Field(default=None, description="An object, or its JSON text.")
-
-
-class SentCall(BodyObject):
-    """A tool call in an earlier turn."""
+class SentCall(Nested):
+    """A tool call in an earlier turn. All but its `id` is under `function` or `custom`."""
 
     id: str = Field(default="", description="What the call's result names in tool_call_id.")
-    function: CalledFunction | None = Field(default=None, description="What was called.")
+    name: str = Field(default="", description="The tool's name.")
+    arguments: Any = Field(default=None, description="A function's arguments: an object, or its JSON text.")
+    input: str | None = Field(default=None, description="A custom tool's input.")
+
+    def as_call(self) -> ToolCall:
+        arguments = read_arguments(self.arguments) if self.input is None else {"input": self.input}
+        return ToolCall(self.name, arguments, self.id)
 
 
 class SentMessage(BodyObject):
     """One turn of the conversation."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"] = Field(
+    role: AnyCase[Literal["system", "developer", "user", "assistant", "tool", "function"]] = Field(
         description="Who speaks. `developer` is `system`, and `function` is `tool`."
     )
     content: ContentParts = Field(default=[], description="Text, or a list of parts.")
+    refusal: str = Field(default="", description="An earlier refusal, which is read as text.")
+    images: Many[str] = Field(
+        default=[], max_length=MAX_IMAGES, description="Images in base64, before the text."
+    )
     reasoning_content: str = Field(default="", description="An assistant's reasoning.")
-    reasoning: str = Field(default="", description="Another name for reasoning_content.")
+    reasoning: str = spelled("reasoning", "thinking", default="", description="The same.")
     tool_calls: Many[SentCall] = Field(default=[], description="The calls that an assistant made.")
+    function_call: SentCall | None = Field(default=None, description="One call, in OpenAI's older form.")
     tool_call_id: str = Field(default="", description="The call that a tool's message answers.")
+    name: str = spelled("tool_name", "name", default="", description="The tool whose call it answers.")
 
     def as_message(self) -> Message:
-        calls = tuple(
-            ToolCall(call.function.name, read_arguments(call.function.arguments), call.id)
-            for call in self.tool_calls
-            if call.function
-        )
-        reasoning = self.reasoning_content or self.reasoning
-        # The templates join this format's parts with nothing between them.
+        role, calls = ROLES[self.role], (*self.tool_calls, self.function_call)
+        images = [ContentPart(type="image", source=Source(data=image)) for image in self.images]
         return message_of(
-            ROLES[self.role],
-            self.content,
-            "",
-            reasoning=reasoning,
-            tool_calls=calls,
+            role,
+            [*images, *self.content, *([ContentPart(text=self.refusal)] if self.refusal else [])],
+            "",  # the templates join this format's parts with nothing between them
+            reasoning=self.reasoning_content or self.reasoning,
+            tool_calls=tuple(call.as_call() for call in calls if call and call.name),
             call_id=self.tool_call_id,
+            tool_name=self.name if role == "tool" else "",
         )
 
 
-class DeclaredFunction(BodyObject):
-    """A function that the model may call."""
-
-    name: str = Field(description="What the model calls it by.")
-    description: str | None = Field(default=None, description="What it does, for the model to read.")
-    parameters: Schema | None = Field(default=None, description="A JSON Schema of its arguments.")
-    strict: bool = Field(default=False, description="Make its calls fit that schema.")
-
-
-class SentTool(BodyObject):
-    """A tool. One of any `type` but `function` is skipped."""
-
-    known_types = ("function",)
-
-    type: str = Field(default="function", description="A tool of any type but `function` is skipped.")
-    function: DeclaredFunction | None = Field(default=None, description="The function.")
-
-    def as_tool(self) -> Tool:
-        if (function := self.function) is None:
-            raise RequestError("A function tool needs a `function` object with its name.", param="tools")
-        return Tool(function.name, function.description, function.parameters, function.strict)
-
-
-class ReasoningOptions(BodyObject):
-    """`reasoning`, as Ollama and OpenRouter take it."""
-
-    enabled: bool | None = Field(default=None, description="Switches thinking on or off.")
-    effort: EffortLevel | None = Field(default=None, description="As reasoning_effort.")
-    max_tokens: int | None = Field(default=None, ge=0, description="The most tokens of reasoning.")
-
-
-class History(ThinkingFields):
-    """The fields that make the prompt."""
+class ChatFields(ReplyFields):
+    """A request for the assistant's next turn."""
 
     messages: Turns[SentMessage] = Field(min_length=1, description="The conversation so far.")
-    tools: Many[SentTool] = Field(default=[], max_length=MAX_TOOLS, description="What the model may call.")
-    reasoning_effort: str | None = Field(
-        default=None, description="`none` switches thinking off; low levels limit it."
-    )
-    reasoning: Lenient[ReasoningOptions | bool | EffortLevel | Literal["on", "off"]] = Field(
-        default=None, description="Another way to switch thinking, or to give its effort or its limit."
-    )
-
+    tools: SentTools = Field(default=[])
+    tool_choice: ToolChoiceField
+    parallel_tool_calls: ParallelCalls
     continue_final_message: bool = Field(
         default=False,
         description="Go on with the last message, which is the assistant's, from where it ends.",
@@ -124,32 +84,21 @@ class History(ThinkingFields):
         default=None, description="If given, the opposite of continue_final_message."
     )
 
-    @property
-    def other_effort(self) -> str | None:
-        match self.reasoning:
-            case False | "off" | ReasoningOptions(enabled=False):
-                asked: str | None = "none"
-            case ReasoningOptions(effort=str(level)):
-                asked = level
-            case True | "on" | ReasoningOptions(enabled=True):
-                asked = "high"
-            case other:
-                asked = other if isinstance(other, str) else None
-        return super().other_effort or asked
-
-    def budget(self, effort: str | None) -> int | None:
-        limit = self.reasoning.max_tokens if isinstance(self.reasoning, ReasoningOptions) else None
-        return limit if limit is not None and self.thinking_budget is None else super().budget(effort)
-
     def as_conversation(self) -> Conversation:
-        conversation = Conversation(
-            tuple(message.as_message() for message in self.messages),
-            tuple(tool.as_tool() for tool in self.tools if tool.type == "function"),
-            self.variables(self.reasoning_effort),
-        )
+        conversation = self.conversation_of(map(SentMessage.as_message, self.messages), declared(self.tools))
         if not self.continue_final_message:
             return conversation
         if not conversation.can_continue:
             fault = "Only an assistant's message with no tool calls can be continued; end on one."
             raise RequestError(fault, param="continue_final_message")
         return conversation.continuing()
+
+    def chat_request(self, **more: Any) -> GenerationRequest:
+        if self.add_generation_prompt == self.continue_final_message:
+            fault = "add_generation_prompt must be the opposite of continue_final_message; leave it out."
+            raise unsupported(fault, "add_generation_prompt")
+        choice = self.tool_choice.as_choice(parallel=self.parallel_tool_calls)
+        return self.request_for(self.as_conversation(), tool_choice=choice, **more)
+
+
+History = ChatFields

@@ -11,45 +11,66 @@ from clover_serve.api.protocols.body import RequestBody
 from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
 from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.core import ControlsName
-from clover_serve.frontend.inputs.fields import (
-    IMAGE_TYPES,
-    BodyObject,
-    ContentPart,
-    ContentParts,
-    ControlsField,
-    Many,
-    Schema,
-    SentFormat,
-    Stops,
-    ThinkingFields,
-    Turns,
-    message_of,
-    or_text,
-    text_of,
-)
+from clover_serve.chat.thinking import Thinking
+from clover_serve.frontend.inputs.base import AnyCase, BodyObject, Many, Schema, Turns, or_text, spelled
+from clover_serve.frontend.inputs.formats import SentFormat
+from clover_serve.frontend.inputs.parts import ContentPart, ContentParts, message_of
+from clover_serve.frontend.inputs.reply import LIMIT_NAMES, ReplyFields
+from clover_serve.frontend.inputs.tools import refuse_built_in
+from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
 
 # Claude Code's first system block holds a fingerprint that changes, which would make every prompt a new one.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+_NOT_SPOKEN = ("thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal")
 
 LIMIT_TO_THINK = 4096
 UNASKED_BUDGET = 4096
 """Reasoning that the client did not ask for is a silence to it, so it takes at most this, or half the limit."""
 
 
+class DeclaredTool(BodyObject):
+    """A tool. A hosted one is skipped."""
+
+    known_types = ("custom",)
+
+    type: str = Field(default="custom", description="`custom`, for a tool that the client runs.")
+    name: str = Field(default="", description="What the model calls it by.")
+    description: str | None = Field(default=None, description="What it does, for the model to read.")
+    input_schema: Schema | None = Field(default=None, description="A JSON Schema of its arguments.")
+    strict: bool = Field(default=False, description="Make its calls fit that schema.")
+
+    def as_tools(self) -> list[Tool]:
+        if self.type == "function":
+            raise RequestError("That is a Chat Completions tool; give name and input_schema.", param="tools")
+        if self.type != "custom":
+            refuse_built_in("" if "code_execution" in self.type else self.type)
+            return []
+        if not self.name:
+            raise RequestError("A tool needs a name.", param="tools")
+        return [Tool(self.name, self.description, self.input_schema, self.strict)]
+
+
+class ChangedTool(BodyObject):
+    """A tool that is added or withdrawn in mid-conversation."""
+
+    name: str = Field(default="", description="A tool that was declared before.")
+    definition: DeclaredTool | None = Field(default=None, description="A new one.")
+
+
 class SentBlock(ContentPart):
-    known_types = ("text", "thinking", "tool_use", "tool_result", *IMAGE_TYPES)
+    """A block of a turn: a part of a message, thinking, a call, its result, or a change to the tools."""
+
+    known_types = (*ContentPart.known_types, *_NOT_SPOKEN)
 
     thinking: str = Field(default="", description="A `thinking` block's reasoning.")
     id: str = Field(default="", description="A `tool_use` block's id.")
     name: str = Field(default="", description="The tool that it calls.")
     input: Any = Field(default=None, description="Its arguments.")
     tool_use_id: str = Field(default="", description="The call that a `tool_result` block answers.")
-    content: ContentParts = Field(default=[], description="That result.")
     is_error: bool = Field(default=False, description="Show the result after `Error: `.")
+    tool: ChangedTool = Field(default=ChangedTool(), description="Of a `tool_addition` or a `tool_removal`.")
 
     def as_result(self) -> Message:
         result = message_of("tool", self.content, call_id=self.tool_use_id)
@@ -60,7 +81,9 @@ class SentBlock(ContentPart):
 
 
 class SentTurn(BodyObject):
-    role: Literal["user", "assistant", "system"] = Field(description="Who speaks.")
+    """One turn of the conversation."""
+
+    role: AnyCase[Literal["user", "assistant", "system"]] = Field(description="Who speaks.")
     content: Annotated[Many[SentBlock], or_text(list[SentBlock], "text")] = Field(
         default=[], description="Text, or a list of blocks."
     )
@@ -70,32 +93,17 @@ class SentTurn(BodyObject):
         if self.role == "assistant":
             uses = [block for block in self.content if block.type == "tool_use"]
             calls = tuple(ToolCall(use.name, read_arguments(use.input), use.id) for use in uses)
-            yield Message("assistant", text_of(spoken, ""), "".join(b.thinking for b in self.content), calls)
+            reasoning = "".join(block.thinking for block in self.content)
+            yield message_of("assistant", spoken, "", reasoning=reasoning, tool_calls=calls)
             return
-        results = [block.as_result() for block in self.content if block.type == "tool_result"]
-        yield from results
-        if spoken or not results:
+        yield from (block.as_result() for block in self.content if block.type == "tool_result")
+        if spoken or not self.content:
             yield message_of(self.role, spoken)
 
 
-class DeclaredTool(BodyObject):
-    """A tool. One of any `type` but `custom` could be run only by its provider, and is skipped."""
-
-    known_types = ("custom",)
-
-    type: str = Field(default="custom", description="A tool of any type but `custom` is skipped.")
-    name: str = Field(default="", description="What the model calls it by.")
-    description: str | None = Field(default=None, description="What it does, for the model to read.")
-    input_schema: Schema | None = Field(default=None, description="A JSON Schema of its arguments.")
-    strict: bool = Field(default=False, description="Make its calls fit that schema.")
-
-    def as_tool(self) -> Tool:
-        if not self.name:
-            raise RequestError("A tool needs a name.", param="tools")
-        return Tool(self.name, self.description, self.input_schema, self.strict)
-
-
 class ToolUse(BodyObject):
+    """Whether the reply may or must call tools."""
+
     type: Literal["auto", "any", "tool", "none"] = Field(
         default="auto", description="The reply may call tools, must call any, must call one, or may not."
     )
@@ -109,18 +117,15 @@ class ToolUse(BodyObject):
         return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
 
 
-class ThinkingConfig(BodyObject):
-    type: str = Field(default="enabled", description="Any type but `disabled` switches thinking on.")
-    budget_tokens: int | None = Field(default=None, ge=0, description="The most tokens of reasoning.")
-
-
 class OutputConfig(BodyObject):
-    effort: str | None = Field(default=None, description="Low levels limit the reasoning.")
-    format: SentFormat | None = Field(default=None, description="Make the answer JSON.")
+    """The effort, and the form of the answer."""
+
+    effort: AnyCase[str] | None = Field(default=None, description="Low levels limit the reasoning.")
+    format: SentFormat = Field(default=SentFormat(), description="Make the answer JSON.")
 
 
-class CountBody(ThinkingFields, ControlsField):
-    """The fields that make the prompt."""
+class CountBody(RequestBody, ReplyFields):
+    """A Messages request whose prompt is only counted, so it needs no limit."""
 
     messages: Turns[SentTurn] = Field(
         min_length=1, description="The conversation. A last message of the assistant's is continued."
@@ -129,70 +134,74 @@ class CountBody(ThinkingFields, ControlsField):
     tools: Many[DeclaredTool] = Field(
         default=[], max_length=MAX_TOOLS, description="What the model may call."
     )
-    thinking: ThinkingConfig | None = Field(
-        default=None, description="Whether the model thinks, and for how long."
-    )
-    max_tokens: int = Field(
-        default=0, description="The reply's limit, which bears on whether the model thinks unasked."
-    )
-    output_config: OutputConfig = Field(
-        default=OutputConfig(), description="The effort, and the form of the answer."
-    )
-
-    def thinks_unasked(self, controls: ControlsName | None) -> bool:
-        """Whether to think though the request does not ask: without that, Clover seldom calls its tools."""
-        chosen = (
-            self.thinking
-            or self.other_effort
-            or self.output_config.effort == "none"
-            or self.chat_template_kwargs.get("enable_thinking") is not None
-        )
-        has_tools = any(tool.type == "custom" for tool in self.tools)
-        agent = (self.controls or controls) != "checkpoint"
-        return agent and has_tools and not chosen and self.max_tokens >= LIMIT_TO_THINK
-
-    def as_conversation(self, controls: ControlsName | None) -> Conversation:
-        """`controls` are those for a request that names none."""
-        thinks = self.thinks_unasked(controls) or self.other_effort not in (None, "none")
-        if self.thinking:
-            thinks = self.thinking.type != "disabled"
-        system = [_BILLING_HEADER.sub("", part.as_text()) for part in self.system]
-        messages = [Message("system", text) for text in system if text]
-        messages += [message for turn in self.messages for message in turn.as_messages()]
-        last = messages[-1]
-        is_prefill = last == Message("assistant", last.content)
-        return Conversation(
-            tuple(messages[:-1] if is_prefill else messages),
-            tuple(tool.as_tool() for tool in self.tools if tool.type == "custom"),
-            self.variables("high" if thinks else "none"),
-            prefill=last.content if is_prefill else "",
-        )
-
-
-class MessagesBody(CountBody, RequestBody):
-    """A Messages request."""
-
-    max_tokens: int = Field(description="The most tokens of the reply, reasoning included.")
-    stop_sequences: Stops = Field(
-        default=[], description="Strings that end the answer. No part of one is sent."
-    )
     tool_choice: ToolUse = Field(default=ToolUse(), description="Whether the reply may or must call tools.")
+    output_config: OutputConfig = Field(
+        default=OutputConfig(), description="The effort, and the answer's form."
+    )
     output_format: SentFormat = Field(
         default=SentFormat(), description="An older name for output_config.format."
     )
 
-    def as_request(self, controls: ControlsName | None, default_budget: int | None) -> GenerationRequest:
-        budget = self.thinking.budget_tokens if self.thinking else None
-        if budget is None or self.thinking_budget is not None:
-            budget = self.budget(self.output_config.effort)
-        if budget is None and self.thinks_unasked(controls):
-            budget = min(UNASKED_BUDGET if default_budget is None else default_budget, self.max_tokens // 2)
-        return GenerationRequest(
-            self.as_conversation(controls),
-            self.sampling(self.max_tokens),
-            self.stop_sequences,
-            self.tool_choice.as_choice(),
-            output_format=(self.output_config.format or self.output_format).as_format("output_config.format"),
-            thinking_budget=budget,
-            controls=self.controls,
+    def thinks_unasked(self, loaded: LoadedModel) -> bool:
+        """Whether to think though the request does not ask: without that, Clover seldom calls its tools."""
+        controls = (
+            self.controls or loaded.controls or ("checkpoint" if self.accept == "threshold" else "agent")
         )
+        chosen = self.as_thinking().enabled is not None or self.output_config.effort == "none"
+        has_room = (self.max_tokens or 0) >= LIMIT_TO_THINK
+        return controls == "agent" and has_room and not chosen and loaded.thinks and bool(self._tools())
+
+    def as_conversation(self, loaded: LoadedModel) -> Conversation:
+        system = [
+            part.model_copy(update={"text": _BILLING_HEADER.sub("", part.text)}) if part.text else part
+            for part in self.system
+        ]
+        messages = [each for part in system if (each := message_of("system", [part])).content]
+        messages += [message for turn in self.messages for message in turn.as_messages()]
+        prefill = ""
+        if messages and messages[-1] == Message("assistant", messages[-1].content):
+            prefill = messages.pop().content
+        conversation: Conversation = self.conversation_of(messages, self._tools())
+        unasked = self.thinks_unasked(loaded)
+        thinking = conversation.thinking.over(Thinking(unasked, self.output_config.effort))
+        if unasked and thinking.limit() is None and thinking.budget is None:
+            budget = loaded.defaults.thinking.limit()
+            most = UNASKED_BUDGET if budget is None else budget
+            thinking = replace(thinking, budget=min(most, (self.max_tokens or 0) // 2))
+        return replace(conversation, prefill=prefill, thinking=thinking)
+
+    def _tools(self) -> list[Tool]:
+        """Those that are declared or added, and not withdrawn."""
+        tools = {tool.name: tool for sent in self.tools for tool in sent.as_tools()}
+        withdrawn = set()
+        for block in (block for turn in self.messages for block in turn.content):
+            if block.type == "tool_removal":
+                withdrawn.add(block.tool.name)
+            elif block.type == "tool_addition":
+                added = (
+                    {tool.name: tool for tool in block.tool.definition.as_tools()}
+                    if block.tool.definition
+                    else {}
+                )
+                tools |= added
+                withdrawn -= {block.tool.name, *added}
+        return [tool for name, tool in tools.items() if name not in withdrawn]
+
+
+class MessagesBody(CountBody):
+    """A Messages request."""
+
+    max_tokens: int = spelled(
+        *dict.fromkeys(("max_tokens", *LIMIT_NAMES)),
+        default=...,
+        description="The most tokens of the reply, reasoning included.",
+    )
+
+    def as_request(self, loaded: LoadedModel) -> GenerationRequest:
+        request: GenerationRequest = self.request_for(
+            self.as_conversation(loaded),
+            self.output_config.format.as_format("output_config.format", openai=False),
+            self.output_format.as_format("output_format", openai=False),
+            tool_choice=self.tool_choice.as_choice(),
+        )
+        return request

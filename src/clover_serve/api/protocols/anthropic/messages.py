@@ -10,9 +10,10 @@ from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.parser import Ending
-from clover_serve.core import ControlsName
 from clover_serve.frontend.generation import Generation
+from clover_serve.frontend.logprobs import ScoredToken
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import CloverError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -23,31 +24,22 @@ _DELTAS = {
 }
 
 
-def _controls_for_thinking(loaded: LoadedModel) -> ControlsName | None:
-    """Under the checkpoint's controls nothing thinks unasked, nor does it on a server whose default is not to think."""
-    return "checkpoint" if loaded.defaults.variables.get("enable_thinking") is False else loaded.controls
+def count_tokens(body: CountBody, loaded: LoadedModel) -> JsonObject:
+    return {"input_tokens": len(loaded.render(body.as_conversation(loaded)).tokens)}
 
 
-def count_tokens(body: JsonObject, loaded: LoadedModel) -> JsonObject:
-    conversation = CountBody.model_validate(body).as_conversation(_controls_for_thinking(loaded))
-    return {"input_tokens": len(loaded.render(conversation).tokens)}
-
-
-class MessagesTranslation(BlockTranslation):
+class MessagesTranslation(BlockTranslation[MessagesBody]):
     """One request in Messages."""
 
-    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
-        fields = MessagesBody.read(body, loaded)
-        controls = _controls_for_thinking(loaded) or ("checkpoint" if fields.accept == "threshold" else None)
-        self.request, self.stream = fields.as_request(controls, loaded.defaults.budget), fields.stream
-        self._sends_reasoning = not fields.thinks_unasked(controls)
-        self._blocks = []
+    def request(self, body: MessagesBody, loaded: LoadedModel) -> GenerationRequest:
+        self._sends_reasoning = not body.thinks_unasked(loaded)
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": loaded.name,
+            "model": self.model,
         }
+        return body.as_request(loaded)
 
     def opening(self, generation: Generation) -> str:
         # How much is cached is not known yet. The counts in `message_delta` replace these.
@@ -72,7 +64,7 @@ class MessagesTranslation(BlockTranslation):
     def _opened(self, block: ContentBlock) -> list[JsonObject]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _block_json(block)}]
 
-    def _grown(self, block: ContentBlock, text: str) -> list[JsonObject]:
+    def _grown(self, block: ContentBlock, text: str, scores: Sequence[ScoredToken]) -> list[JsonObject]:
         kind, field = _DELTAS[block.kind]
         return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}]
 

@@ -5,69 +5,56 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import ClassVar
-
-from fastapi import Request, Response
-from fastapi.concurrency import run_in_threadpool
 
 from clover_serve.api.errors import ollama_error
-from clover_serve.api.exchange import Translation, answer, json_response, read_json, to_json, wake
-from clover_serve.api.protocols.body import finite, refuse_unsupported, warn_of_ignored
-from clover_serve.api.protocols.ollama.body import ChatBody, GenerateBody, Lifetime, OllamaBody
-from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.deltas import Content, Delta, Reasoning
+from clover_serve.api.exchange import Translation, to_json
+from clover_serve.api.protocols.logprobs import logprob_entries
+from clover_serve.api.protocols.ollama.body import OllamaBody
+from clover_serve.api.protocols.ollama.context import write_context
+from clover_serve.chat.conversation import Conversation, JsonObject, Message
+from clover_serve.chat.deltas import Content, Delta, Reasoning, text_of
 from clover_serve.frontend.generation import Generation, ReplyUpdate
-from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.message import CallCollector
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.frontend.request import GenerationRequest
+from clover_serve.store.names import name_key
 from clover_serve.util.errors import CloverError
 
-_UNSUPPORTED = {"template": ("",), "context": ([],)}
 
-
-class OllamaTranslation(Translation):
+class OllamaTranslation(Translation[OllamaBody]):
     """What the replies of the two routes share."""
 
     media_type = "application/x-ndjson"
-    body: ClassVar[type[OllamaBody]]
-    prompt_fields: ClassVar[tuple[str, ...]]  # a request with none of them only loads or unloads the model
 
-    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
-        refuse_unsupported(body, _UNSUPPORTED)
-        fields = self.body.model_validate(body)
-        warn_of_ignored(body, fields, loaded, {*_UNSUPPORTED, "format"})
-        warn_of_ignored(body.get("options") or {}, fields.options, loaded)
-        self.request, self.stream, self.idle_seconds = fields.as_request(), fields.stream, fields.idle_seconds
-        self._name = fields.model or loaded.name  # clients match replies to the name that they sent
-        self._tokenizer = loaded.tokenizer
+    def __init__(self, body: OllamaBody) -> None:
+        super().__init__(body)
+        self._name_sent = body.model
         self._calls = CallCollector()
         self._started = time.monotonic()
+        self.generates = body.has_prompt
+        self._unloads = body.idle_seconds == 0
 
-    @staticmethod
+    def request(self, body: OllamaBody, loaded: LoadedModel) -> GenerationRequest:
+        return body.as_request(loaded)
+
     @abstractmethod
-    def _payload(text: str, more: JsonObject) -> JsonObject:
+    def _payload(self, text: str, more: JsonObject) -> JsonObject:
         """The route's own part of a line. `more` holds any reasoning and calls."""
 
-    @classmethod
-    async def handle(cls, http: Request, manager: ModelManager) -> Response:
-        body = await read_json(http)
-        if any(body.get(name) not in (None, "", []) for name in cls.prompt_fields):
-            return await answer(http, manager, cls, body)
-        asked = Lifetime.model_validate(body)
-        if asked.idle_seconds == 0:
-            manager.sleep(await run_in_threadpool(manager.find, asked.model))
-        else:
-            await wake(manager, asked.model, asked.idle_seconds)
-        done = {"done": True, "done_reason": "unload" if asked.idle_seconds == 0 else "load"}
-        return json_response(_head(asked.model or manager.ready().name) | cls._payload("", {}) | done)
+    def without_generation(self) -> JsonObject:
+        return (
+            self._head()
+            | self._payload("", {})
+            | {"done": True, "done_reason": "unload" if self._unloads else "load"}
+        )
 
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
         reply = ReplyUpdate.joined(updates)
-        return self._piece(reply) | self._totals(reply, generation)
+        return self._piece(reply, generation) | self._totals(reply, generation)
 
     def waiting(self) -> str:
         """Clients parse every line, so a blank one would not do."""
-        return _line(self._piece(ReplyUpdate()))
+        return _line(self._empty())
 
     def opening(self, generation: Generation) -> str:
         return self.waiting()
@@ -77,37 +64,29 @@ class OllamaTranslation(Translation):
 
     def events(self, update: ReplyUpdate, generation: Generation) -> str:
         # Some clients read no text from the last line, so it has none.
-        piece = _line(self._piece(update)) if update.deltas or update.logprobs else ""
-        return piece + (
-            _line(self._piece(ReplyUpdate()) | self._totals(update, generation)) if update.ending else ""
-        )
+        piece = _line(self._piece(update, generation)) if update.deltas or update.logprobs else ""
+        return piece + (_line(self._empty() | self._totals(update, generation)) if update.ending else "")
 
     def failure(self, error: CloverError) -> str:
         return _line(ollama_error(str(error)))
 
-    def _piece(self, update: ReplyUpdate) -> JsonObject:
+    def _head(self) -> JsonObject:
+        """Clients match a reply to the name that they sent, so that spelling is kept if it is this model's."""
+        name = self._name_sent if name_key(self._name_sent) == name_key(self.model) else self.model
+        return {"model": name, "created_at": datetime.now(UTC).isoformat()}
+
+    def _empty(self) -> JsonObject:
+        return self._head() | self._payload("", {}) | {"done": False}
+
+    def _piece(self, update: ReplyUpdate, generation: Generation) -> JsonObject:
         first = len(self._calls.whole)
         calls = [_call_json(call, index) for index, call in enumerate(self._calls.add(update.deltas), first)]
-        more = {"thinking": _text(update.deltas, Reasoning), "tool_calls": calls}
+        more = {"thinking": text_of(update.deltas, Reasoning), "tool_calls": calls}
         payload = self._payload(
-            _text(update.deltas, Content), {key: item for key, item in more.items() if item}
+            text_of(update.deltas, Content), {key: item for key, item in more.items() if item}
         )
-        return _head(self._name) | payload | {"done": False} | self._logprobs(update)
-
-    def _logprobs(self, update: ReplyUpdate) -> JsonObject:
-        def described(token: int, logprob: float) -> JsonObject:
-            spelling = self._tokenizer.spelling(token)
-            return {
-                "token": spelling.decode(errors="replace"),
-                "logprob": finite(logprob),
-                "bytes": list(spelling),
-            }
-
-        entries = [
-            described(token, entry.chosen) | {"top_logprobs": [described(*pair) for pair in entry.top]}
-            for token, entry in zip(update.tokens, update.logprobs, strict=False)
-        ]
-        return {"logprobs": entries} if entries else {}
+        scores = logprob_entries(zip(update.tokens, update.logprobs, strict=False), generation.tokenizer)
+        return self._empty() | payload | ({"logprobs": scores} if scores else {})
 
     def _totals(self, last: ReplyUpdate, generation: Generation) -> JsonObject:
         timings, seconds = generation.timings, time.monotonic() - self._started
@@ -126,42 +105,43 @@ class OllamaTranslation(Translation):
 class ChatTranslation(OllamaTranslation):
     """One request to /api/chat."""
 
-    body = ChatBody
-    prompt_fields = ("messages",)
-
-    @staticmethod
-    def _payload(text: str, more: JsonObject) -> JsonObject:
+    def _payload(self, text: str, more: JsonObject) -> JsonObject:
         return {"message": {"role": "assistant", "content": text, **more}}
 
 
 class GenerateTranslation(OllamaTranslation):
-    """One request to /api/generate."""
+    """One request to /api/generate. Unless it is raw, its last line has a `context`."""
 
-    body = GenerateBody
-    prompt_fields = ("prompt", "suffix", "images")
+    def request(self, body: OllamaBody, loaded: LoadedModel) -> GenerationRequest:
+        request, self._deltas = super().request(body, loaded), list[Delta]()
+        self._context = None
+        if isinstance(request.prompt, Conversation):
+            self._context = write_context(request.prompt.messages, loaded.tokenizer)
+        return request
 
-    @staticmethod
-    def _payload(text: str, more: JsonObject) -> JsonObject:
+    def _payload(self, text: str, more: JsonObject) -> JsonObject:
         return {"response": text, **more}
 
+    def _piece(self, update: ReplyUpdate, generation: Generation) -> JsonObject:
+        self._deltas += update.deltas
+        return super()._piece(update, generation)
 
-def _head(name: str) -> JsonObject:
-    return {"model": name, "created_at": datetime.now(UTC).isoformat()}
+    def _totals(self, last: ReplyUpdate, generation: Generation) -> JsonObject:
+        totals = super()._totals(last, generation)
+        if self._context is None:
+            return totals
+        reply = Message("assistant", text_of(self._deltas, Content), text_of(self._deltas, Reasoning))
+        return totals | {"context": self._context + write_context([reply], generation.tokenizer)}
 
 
 def _line(value: JsonObject) -> str:
     return f"{to_json(value)}\n"
 
 
-def _text(deltas: Sequence[Delta], kind: type[Content] | type[Reasoning]) -> str:
-    return "".join(
-        delta.text for delta in deltas if isinstance(delta, Content | Reasoning) and type(delta) is kind
-    )
-
-
 def _call_json(call: JsonObject, index: int) -> JsonObject:
-    name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"] or "{}")
-    return {"id": call["id"], "function": {"index": index, "name": name, "arguments": arguments}}
+    called = call[call["type"]]
+    arguments = {"input": called["input"]} if "input" in called else json.loads(called["arguments"] or "{}")
+    return {"id": call["id"], "function": {"index": index, "name": called["name"], "arguments": arguments}}
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -7,11 +7,10 @@ from datetime import UTC, datetime
 
 from pydantic import Field
 
-from clover_serve.api.protocols.cards import ModelCard, model_card, model_cards
+from clover_serve.api.protocols.body import ModelField
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.infill import MIDDLE, PREFIX, SUFFIX, can_infill
-from clover_serve.chat.tokenizer import THINK
-from clover_serve.frontend.inputs.fields import BodyObject
+from clover_serve.chat.infill import MIDDLE, PREFIX, SUFFIX
+from clover_serve.frontend.cards import ModelCard
 from clover_serve.frontend.manager import ModelManager
 
 API_VERSION = "0.13.0"
@@ -24,19 +23,18 @@ _INFILL_TEMPLATE = (
 )
 
 
-class ShowBody(BodyObject):
+class ShowBody(ModelField):
     """The model to describe."""
 
-    model: str = Field(default="", description="Any name, unless the server switches models.")
     name: str = Field(default="", description="An older name for model.")
 
 
 def tags(manager: ModelManager) -> JsonObject:
-    return {"models": [_listed(card) for card in model_cards(manager)]}
+    return {"models": [_listed(card) for card in manager.cards()]}
 
 
 def running(manager: ModelManager) -> JsonObject:
-    card = model_cards(manager)[0]
+    card = manager.card("")
     if manager.state != "ready":
         return {"models": []}
     on_gpu = card.size if sys.platform == "darwin" else 0
@@ -48,9 +46,8 @@ def running(manager: ModelManager) -> JsonObject:
     }
 
 
-def show(manager: ModelManager, body: JsonObject) -> JsonObject:
-    fields = ShowBody.model_validate(body)
-    card = model_card(manager, fields.model or fields.name)
+def show(manager: ModelManager, body: ShowBody) -> JsonObject:
+    card = manager.card(body.model or body.name)
     details, capabilities = _details(card), _capabilities(card)
     family = details["family"]
     return {
@@ -70,17 +67,8 @@ def show(manager: ModelManager, body: JsonObject) -> JsonObject:
 
 
 def _capabilities(card: ModelCard) -> list[str]:
-    if (loaded := card.loaded) is None:  # the rest is known only once it has been loaded
-        return ["completion", "tools", "thinking"]
-    chats = loaded.template is not None
-    has = {
-        "completion": True,
-        "tools": chats,
-        "thinking": chats and loaded.tokenizer.control_id(THINK) is not None,
-        "vision": loaded.engine.info.images is not None,
-        "insert": can_infill(loaded.tokenizer),
-    }
-    return [name for name, present in has.items() if present]
+    has = {"tools": card.chats, "thinking": card.thinks, "vision": card.reads_images, "insert": card.infills}
+    return ["completion", *(name for name, present in has.items() if present)]
 
 
 def _listed(card: ModelCard) -> JsonObject:
@@ -93,6 +81,7 @@ def _listed(card: ModelCard) -> JsonObject:
         "size": size,
         "digest": hashlib.sha256(ascii((name, size)).encode()).hexdigest(),  # an identifier, and no checksum
         "details": _details(card),
+        "capabilities": _capabilities(card),
     }
 
 
@@ -106,9 +95,16 @@ def _details(card: ModelCard) -> JsonObject:
         "format": "safetensors",
         "family": family,
         "families": [family],
-        "parameter_size": "",
+        "parameter_size": _round_count(card.parameters),
+        "context_length": card.context,
         "quantization_level": f"{bits}-bit" if bits else "",
     }
+
+
+def _round_count(count: int) -> str:
+    if not count:
+        return ""
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
 
 
 def _date(seconds: float) -> str:

@@ -2,19 +2,20 @@
 
 import codecs
 from collections import defaultdict
-from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema
 
-from clover_serve.api.protocols.body import finite, refuse_unsupported
-from clover_serve.api.protocols.openai.choices import ChoicesTranslation
-from clover_serve.api.protocols.openai.fields import UNSUPPORTED, CommonBody
+from clover_serve.api.protocols.logprobs import finite, token_label
+from clover_serve.api.protocols.openai.choices import ChoicesFields, ChoicesTranslation
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.deltas import Content
+from clover_serve.chat.deltas import Content, text_of
 from clover_serve.chat.infill import Infill
+from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import MAX_LOGPROBS, Logprobs
-from clover_serve.frontend.generation import ReplyUpdate
+from clover_serve.frontend.generation import Generation, ReplyUpdate
+from clover_serve.frontend.inputs.reply import ReplyFields
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest, RawPrompt
 from clover_serve.util.errors import RequestError
@@ -23,7 +24,7 @@ _ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": {"type": "integer"
 _PROMPTS = {"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}]}
 
 
-class CompletionBody(CommonBody):
+class CompletionBody(ChoicesFields, ReplyFields):
     """A Completions request."""
 
     prompt: Annotated[Any, WithJsonSchema(_PROMPTS)] = Field(
@@ -39,10 +40,15 @@ class CompletionBody(CommonBody):
 
     def as_request(self) -> GenerationRequest:
         first, *more = map(self._raw_prompt, self._prompts())
-        scores = self.echo and self.logprobs is not None
-        return replace(
-            self.request_for(first, self.logprobs), n=self.n, more_prompts=more, prompt_logprobs=scores
+        request: GenerationRequest = self.request_for(
+            first,
+            logprobs=self.logprobs,
+            n=self.n,
+            more_prompts=more,
+            prompt_logprobs=self.echo and self.logprobs is not None,
+            progress=self.stream and self.return_progress,
         )
+        return request
 
     def _prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and any(isinstance(item, str | list) for item in self.prompt)
@@ -73,41 +79,41 @@ class _Offsets:
         return start
 
 
-class CompletionTranslation(ChoicesTranslation):
+class CompletionTranslation(ChoicesTranslation[CompletionBody]):
     """One request in Completions."""
 
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: JsonObject, loaded: LoadedModel) -> None:
-        refuse_unsupported(body, UNSUPPORTED)
-        fields = CompletionBody.read(body, loaded, UNSUPPORTED)
-        self.request = fields.as_request()
-        self._prepare_reply(fields, loaded)
-        self._echo = fields.echo
+    def request(self, body: CompletionBody, loaded: LoadedModel) -> GenerationRequest:
+        self._echo, self._scores_prompt = body.echo, body.echo and body.logprobs is not None
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+        return body.as_request()
 
-    def _payload(self, update: ReplyUpdate) -> JsonObject:
-        echoed = self._tokenizer.decode(update.prompt) if self._echo else ""
-        return {"text": echoed + "".join(delta.text for delta in update.deltas if isinstance(delta, Content))}
+    def _payload(self, update: ReplyUpdate, generation: Generation) -> JsonObject:
+        echoed = generation.tokenizer.decode(update.prompt) if self._echo else ""
+        text = echoed + text_of(update.deltas, Content)
+        return {"text": text, "logprobs": self._logprobs(update, generation.tokenizer)}
 
-    def _logprobs(self, update: ReplyUpdate) -> JsonObject | None:
-        prompt = update.prompt if self.request.prompt_logprobs else ()
+    def _logprobs(self, update: ReplyUpdate, tokenizer: Tokenizer) -> JsonObject | None:
+        prompt = update.prompt if self._scores_prompt else ()
         if not (prompt or update.logprobs):
             return None
+        label = partial(token_label, tokenizer=tokenizer, as_id=self._tokens_as_ids)
+
+        def top(token: int, entry: Logprobs) -> dict[str, float]:
+            """This protocol always lists the chosen token, even when it is not among the best."""
+            return {label(id_): finite(logprob) for id_, logprob in (*entry.top, (token, entry.chosen))}
+
         tokens = [*prompt, *update.tokens]
         # Nothing comes before the prompt's first token, so it has no score.
         entries = [*[None][: len(prompt)], *update.prompt_logprobs, *update.logprobs]
-        spellings = [*map(self._tokenizer.spelling, prompt), *map(self._tokenizer.reply_bytes, update.tokens)]
+        spellings = [*map(tokenizer.spelling, prompt), *map(tokenizer.reply_bytes, update.tokens)]
         return {
-            "tokens": [self._label(token) for token in tokens],
+            "tokens": [label(token) for token in tokens],
             "token_logprobs": [entry and finite(entry.chosen) for entry in entries],
             "top_logprobs": [
-                entry and self._top(token, entry) for token, entry in zip(tokens, entries, strict=True)
+                entry and top(token, entry) for token, entry in zip(tokens, entries, strict=True)
             ],
             "text_offset": [self._offsets[update.index].add(spelling) for spelling in spellings],
         }
-
-    def _top(self, token: int, entry: Logprobs) -> dict[str, float]:
-        """This protocol always lists the chosen token, even when it is not among the best."""
-        return {self._label(id_): finite(logprob) for id_, logprob in (*entry.top, (token, entry.chosen))}

@@ -1,64 +1,79 @@
 """A Responses request, as it is sent and as a GenerationRequest."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from clover_serve.api.protocols.body import RequestBody
+from clover_serve.api.protocols.logprobs import TopLogprobs
 from clover_serve.chat.conversation import (
-    Conversation,
     JsonObject,
     Message,
     Tool,
     ToolCall,
+    cannot_see,
     qualified,
     read_arguments,
 )
 from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.frontend.inputs.fields import (
-    BodyObject,
-    ContentParts,
-    Many,
-    Schema,
-    SentFormat,
-    ThinkingFields,
-    Turns,
-    message_of,
-    or_text,
-    text_of,
-)
+from clover_serve.frontend.inputs.base import AnyCase, BodyObject, Many, Turns, Unbuilt, or_text, unsupported
+from clover_serve.frontend.inputs.formats import SentFormat
 from clover_serve.frontend.inputs.messages import ROLES
-from clover_serve.frontend.inputs.options import ToolChoiceFields
+from clover_serve.frontend.inputs.parts import ContentParts, message_of, text_of
+from clover_serve.frontend.inputs.reply import ReplyFields, ThinkingOptions
+from clover_serve.frontend.inputs.tools import (
+    TOOL_SEARCH,
+    ChosenTool,
+    ParallelCalls,
+    SentTools,
+    ToolChoiceField,
+    declared,
+)
 from clover_serve.frontend.request import GenerationRequest
-from clover_serve.util.errors import RequestError
 
-CUSTOM_PARAMETERS: JsonObject = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-}
-"""A custom tool takes free text. The model knows only functions, so it is shown one with a single string."""
+LOGPROBS = "message.output_text.logprobs"
+
+
+class Text(BodyObject):
+    """The form of the answer."""
+
+    format: SentFormat = Field(default=SentFormat(), description="Make the answer JSON.")
+
+
+class ToolUpdate(BodyObject):
+    """A change to the tools, from an item on. A list stands for `add`."""
+
+    add: SentTools = Field(default=[])
+    remove: Many[ChosenTool] = Field(default=[], max_length=MAX_TOOLS, description="Tools to withdraw.")
+    replace: SentTools | None = Field(default=None, description="The only tools from here on.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, sent: Any) -> Any:
+        return {"add": sent} if isinstance(sent, list) else sent
+
+    def applied_to(self, tools: Sequence[Tool]) -> list[Tool]:
+        gone = {tool.full_name for tool in self.remove}
+        kept = tools if self.replace is None else declared(self.replace)
+        return [*(tool for tool in kept if gone.isdisjoint((tool.name, tool.namespace))), *declared(self.add)]
 
 
 class Item(BodyObject):
     """An item of the history. One of an unknown type records the work of a hosted tool, and is skipped."""
 
     known_types = (
-        "message",
-        "reasoning",
-        "function_call",
-        "function_call_output",
-        "custom_tool_call",
-        "custom_tool_call_output",
+        *("message", "agent_message", "reasoning", "current_time_reminder"),
+        *("additional_tools", "configuration_update"),
+        *("function_call", "custom_tool_call", "tool_search_call"),
+        *("function_call_output", "custom_tool_call_output", "tool_search_output"),
     )
 
     type: str = Field(
         default="message",
-        description="`message`, `reasoning`, `item_reference`, a call such as `function_call`, or its output.",
+        description="`message`, `reasoning`, `item_reference`, `additional_tools`, a call, or a call's output.",
     )
-    role: Literal["system", "developer", "user", "assistant"] = Field(
+    role: AnyCase[Literal["system", "developer", "user", "assistant"]] = Field(
         default="user", description="Who speaks a message."
     )
     content: ContentParts = Field(default=[], description="The text or parts of a message, or of reasoning.")
@@ -66,71 +81,44 @@ class Item(BodyObject):
     call_id: str = Field(default="", description="What pairs a call with its output.")
     name: str = Field(default="", description="The tool that was called.")
     namespace: str | None = Field(default=None, description="That tool's namespace.")
-    arguments: Any = Field(
-        default=None, description="A function call's arguments: an object, or its JSON text."
-    )
+    arguments: Any = Field(default=None, description="A call's arguments: an object, or its JSON text.")
     input: str = Field(default="", description="A custom tool call's text.")
     output: ContentParts = Field(default=[], description="A call's result.")
+    execution: str = Field(default="client", description="A search for tools is shown if the client made it.")
+    current_time: str = Field(default="", description="The time, of which the model is reminded.")
+    tools: ToolUpdate = Field(default=ToolUpdate(), description="More tools, or a change to them.")
+    reasoning: ThinkingOptions | None = Field(default=None, description="Takes the place of the request's.")
+    text: Text | None = Field(default=None, description="Takes the place of the request's.")
 
     def as_message(self) -> Message | None:
         match self.type:
-            case "message":
+            case "message" | "agent_message":
                 return message_of(ROLES[self.role], self.content, "" if self.role == "assistant" else "\n")
             case "reasoning":
                 return Message("assistant", reasoning=text_of(self.content or self.summary))
             case "function_call" | "custom_tool_call":
                 sent = self.arguments if self.type == "function_call" else {"input": self.input}
-                call = ToolCall(qualified(self.namespace, self.name), read_arguments(sent), self.call_id)
-                return Message("assistant", tool_calls=(call,))
+                return self._call(qualified(self.namespace, self.name), sent)
             case "function_call_output" | "custom_tool_call_output":
                 return message_of("tool", self.output, call_id=self.call_id)
+            case "tool_search_call" if self.execution == "client":
+                return self._call(TOOL_SEARCH, self.arguments)
+            case "tool_search_output" if self.execution == "client":
+                found = ", ".join(tool.name for tool in declared(self.tools.add)) or "none"
+                return Message("tool", f"Tools that you can now call: {found}", call_id=self.call_id)
+            case "current_time_reminder":
+                return Message("system", f"The time is {self.current_time}.")
+            case "compaction":
+                return Message("user", cannot_see("summary of earlier turns", "another server encrypted it"))
+            case "compaction_trigger":
+                raise unsupported("This server compacts no history; ask the model for a summary.", "input")
         return None
 
-
-class Function(BodyObject):
-    """A tool. One that only its provider could run, such as web search, is skipped."""
-
-    known_types = ("function", "custom", "namespace")
-
-    type: str = Field(
-        default="function", description="`function`, `custom` or `namespace`. Any other tool is skipped."
-    )
-    name: str = Field(default="", description="What the model calls it by.")
-    description: str | None = Field(default=None, description="What it does, for the model to read.")
-    parameters: Schema | None = Field(default=None, description="A JSON Schema of its arguments.")
-    strict: bool = Field(default=False, description="Make its calls fit that schema.")
-
-    def as_tools(self, namespace: str | None = None) -> list[Tool]:
-        if self.type not in ("function", "custom"):
-            return []
-        if not self.name:
-            raise RequestError("A tool needs a name beside its type.", param="tools")
-        parameters = CUSTOM_PARAMETERS if self.type == "custom" else self.parameters
-        return [Tool(qualified(namespace, self.name), self.description, parameters, self.strict, namespace)]
+    def _call(self, name: str, arguments: Any) -> Message:
+        return Message("assistant", tool_calls=(ToolCall(name, read_arguments(arguments), self.call_id),))
 
 
-class ToolOrNamespace(Function):
-    tools: Many[Function] = Field(default=[], max_length=MAX_TOOLS, description="A namespace's tools.")
-
-    def as_tools(self, namespace: str | None = None) -> list[Tool]:
-        if self.type != "namespace":
-            return super().as_tools()
-        tools = [tool for function in self.tools for tool in function.as_tools(self.name)]
-        if tools and self.description:  # the prompt has no place for a group, so its first tool speaks for it
-            about = f"{tools[0].description or ''}\n\nAbout the {self.name} tools: {self.description}"
-            tools[0] = replace(tools[0], description=about.lstrip())
-        return tools
-
-
-class Effort(BodyObject):
-    effort: str | None = Field(default=None, description="`none` switches thinking off; low levels limit it.")
-
-
-class Text(BodyObject):
-    format: SentFormat = Field(default=SentFormat(), description="Make the answer JSON.")
-
-
-class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
+class ResponsesBody(RequestBody, ReplyFields):
     """A Responses request."""
 
     input: Annotated[Turns[Item], or_text(list[Item], "content")] = Field(
@@ -139,38 +127,50 @@ class ResponsesBody(ToolChoiceFields, ThinkingFields, RequestBody):
     instructions: str | None = Field(
         default=None, description="The system message. It is not carried over to the next response."
     )
-    tools: Many[ToolOrNamespace] = Field(
-        default=[], max_length=MAX_TOOLS, description="What the model may call."
-    )
-    max_output_tokens: int | None = Field(
-        default=None, description="The most tokens of the reply, reasoning included."
-    )
-    reasoning: Effort = Field(default=Effort(), description="How much the model thinks.")
+    tools: SentTools = Field(default=[])
+    tool_choice: ToolChoiceField
+    parallel_tool_calls: ParallelCalls
     text: Text = Field(default=Text(), description="The form of the answer.")
+    include: Many[str] = Field(default=[], description=f"With `{LOGPROBS}`, score each token of the text.")
+    top_logprobs: TopLogprobs
+    truncation: Literal["auto", "disabled"] = Field(
+        default="disabled", description="`auto` leaves out the oldest turns of a prompt that is too long."
+    )
     prompt_cache_key: str | None = Field(
         default=None, description="Lets a compaction request reuse the cache."
     )
-
     store: bool = Field(
         default=True, description="Keep the response in memory, for a later request to continue."
     )
     previous_response_id: str | None = Field(
         default=None, description="A stored response, whose input and output come before `input`."
     )
+    background: Annotated[Any, Unbuilt(False)] = None
+    conversation: Annotated[Any, Unbuilt(instead="use previous_response_id")] = None
+    prompt: Annotated[Any, Unbuilt(instead="use instructions")] = None
+
+    _sent: JsonObject  # a Response repeats its request, and stores its items, as they were sent
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keeping_what_was_sent(cls, sent: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        body = validate(sent)
+        body._sent = sent
+        return body
 
     def as_request(self) -> GenerationRequest:
-        tools = tuple(tool for sent in self.tools for tool in sent.as_tools())
-        if len(tools) > MAX_TOOLS:
-            raise RequestError(f"tools holds more than {MAX_TOOLS} functions; send fewer.", param="tools")
+        tools, body = list(declared(self.tools)), self.model_copy()
+        for item in self.input:
+            tools = item.tools.applied_to(tools) if item.tools.model_fields_set else tools
+            body.reasoning, body.text = item.reasoning or body.reasoning, item.text or body.text
         system = [Message("system", self.instructions)] if self.instructions else []
-        return GenerationRequest(
-            Conversation((*system, *_turns(self.input)), tools, self.variables(self.reasoning.effort)),
-            self.sampling(self.max_output_tokens),
-            tool_choice=self.as_choice(),
-            output_format=self.text.format.as_format("text.format"),
-            thinking_budget=self.budget(self.reasoning.effort),
+        return body.request_for(
+            body.conversation_of([*system, *_turns(self.input)], tools),
+            body.text.format.as_format("text.format"),
+            logprobs=self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None,
+            tool_choice=self.tool_choice.as_choice(parallel=self.parallel_tool_calls),
+            truncate=self.truncation == "auto",
             conversation_key=self.prompt_cache_key,
-            controls=self.controls,
         )
 
 

@@ -1,16 +1,16 @@
 """GET /v1/models."""
 
-from clover_serve.api.protocols.cards import ModelCard, model_card, model_cards
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.frontend.cards import ModelCard
 from clover_serve.frontend.manager import ModelManager
 
 
 def listing(manager: ModelManager) -> JsonObject:
-    return {"object": "list", "data": [_model_json(card) for card in model_cards(manager)]}
+    return {"object": "list", "data": [_model_json(card) for card in manager.cards()]}
 
 
 def described(manager: ModelManager, name: str) -> JsonObject:
-    return _model_json(model_card(manager, name))
+    return _model_json(manager.card(name))
 
 
 def _model_json(card: ModelCard) -> JsonObject:

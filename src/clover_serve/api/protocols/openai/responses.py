@@ -11,47 +11,33 @@ from functools import partial
 from clover_serve.api.errors import failure_of
 from clover_serve.api.exchange import to_json
 from clover_serve.api.protocols.blocks import BlockTranslation, ContentBlock
-from clover_serve.api.protocols.body import refuse_unsupported
-from clover_serve.api.protocols.openai.echo import ECHOED, echoed
-from clover_serve.api.protocols.openai.items import CUSTOM_PARAMETERS, ResponsesBody
+from clover_serve.api.protocols.logprobs import logprob_entries
+from clover_serve.api.protocols.openai.echo import echoed
+from clover_serve.api.protocols.openai.items import ResponsesBody
 from clover_serve.api.protocols.openai.store import ResponseStore
 from clover_serve.chat.conversation import Conversation, JsonObject, Tool
 from clover_serve.chat.parser import Ending
 from clover_serve.frontend.generation import Generation, ReplyUpdate
+from clover_serve.frontend.logprobs import ScoredToken
 from clover_serve.frontend.model import LoadedModel
+from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import CloverError
 
-_UNSUPPORTED = {
-    "conversation": (),
-    "prompt": (),
-    "background": (False,),
-    "top_logprobs": (0,),
-    "truncation": ("disabled",),
-}
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 
 
-class ResponsesTranslation(BlockTranslation):
+class ResponsesTranslation(BlockTranslation[ResponsesBody]):
     """One request in Responses."""
 
-    def __init__(self, body: JsonObject, loaded: LoadedModel, store: ResponseStore) -> None:
-        refuse_unsupported(body, _UNSUPPORTED)
-        fields = ResponsesBody.read(body, loaded, {*_UNSUPPORTED, *ECHOED})
-        sent = [{"content": body["input"]}] if isinstance(body["input"], str) else body["input"]
-        if (history := store.history(fields.previous_response_id, sent)) != sent:
-            fields = ResponsesBody.model_validate(body | {"input": history})
-        self._keep = partial(store.put, history=to_json(history)) if fields.store else None
-        self.request, self.stream = fields.as_request(), fields.stream
-        assert isinstance(self.request.prompt, Conversation)
-        self._tools = {tool.name: tool for tool in self.request.prompt.tools}
-        self._blocks = []
+    def __init__(self, body: ResponsesBody, store: ResponseStore) -> None:
+        super().__init__(body)
+        self._store = store
         self._numbers = itertools.count()
-        self._body = body
+        self._settings = {name: value for name, value in body._sent.items() if name != "input"}
         self._started: JsonObject = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": loaded.name,
             "status": "in_progress",
             "output": [],
             "error": None,
@@ -59,13 +45,26 @@ class ResponsesTranslation(BlockTranslation):
             "completed_at": None,
         }
 
+    def request(self, body: ResponsesBody, loaded: LoadedModel) -> GenerationRequest:
+        sent = body._sent["input"]
+        items = [{"content": sent}] if isinstance(sent, str) else sent
+        if (history := self._store.history(body.previous_response_id, items)) != items:
+            body = ResponsesBody.model_validate(self._settings | {"input": history})
+        self._keep = partial(self._store.put, history=to_json(history)) if body.store else None
+        request = body.as_request()
+        assert isinstance(request.prompt, Conversation)
+        self._tools = {tool.name: tool for tool in request.prompt.tools}
+        self._entries = partial(logprob_entries, tokenizer=loaded.tokenizer)
+        self._started["model"] = self.model
+        return request
+
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
-        self._started |= echoed(self._body, generation.sampling)
+        self._started |= echoed(self._settings, generation.sampling)
         return super().whole(updates, generation)
 
     def opening(self, generation: Generation) -> str:
         # One specification requires `usage` from the start, and the other forbids null.
-        self._started |= echoed(self._body, generation.sampling) | {"usage": _usage(generation)}
+        self._started |= echoed(self._settings, generation.sampling) | {"usage": _usage(generation)}
         created = self._frame({"type": "response.created", "response": self._started})
         return created + self.keep_alive(generation)
 
@@ -75,7 +74,7 @@ class ResponsesTranslation(BlockTranslation):
     def failure(self, error: CloverError) -> str:
         status, message, _, code = failure_of(error)
         code = code or ("invalid_prompt" if status == 400 else "server_error")
-        failed = {"status": "failed", "error": {"code": code, "message": message}}
+        failed = {"model": self.model, "status": "failed", "error": {"code": code, "message": message}}
         return self._frame({"type": "response.failed", "response": self._started | failed})
 
     def _frame(self, *events: JsonObject) -> str:
@@ -89,12 +88,20 @@ class ResponsesTranslation(BlockTranslation):
         (part,), item["content"] = item["content"], []
         return [added, _about(block, "content_part.added", part=part)]
 
-    def _grown(self, block: ContentBlock, text: str) -> list[JsonObject]:
+    def _grown(self, block: ContentBlock, text: str, scores: Sequence[ScoredToken]) -> list[JsonObject]:
         if block.kind == "reasoning":
             return [_about(block, "reasoning_text.delta", delta=text)]
         if block.kind == "content":
-            return [_about(block, "output_text.delta", delta=text, logprobs=[])]
-        return [] if self._is_custom(block) else [_about(block, "function_call_arguments.delta", delta=text)]
+            return [_about(block, "output_text.delta", delta=text, logprobs=self._entries(scores))]
+        if self._tool(block).searches:
+            return []
+        return [
+            _about(
+                block,
+                "custom_tool_call_input.delta" if block.custom else "function_call_arguments.delta",
+                delta=text,
+            )
+        ]
 
     def _closed(self, block: ContentBlock) -> list[JsonObject]:
         item = self._item(block)
@@ -102,10 +109,14 @@ class ResponsesTranslation(BlockTranslation):
         if block.kind != "call":
             text = _about(block, "reasoning_text.done", text=block.text)
             if block.kind == "content":
-                text = _about(block, "output_text.done", text=block.text, logprobs=[])
+                text = _about(
+                    block, "output_text.done", text=block.text, logprobs=self._entries(block.scores)
+                )
             return [text, _about(block, "content_part.done", part=item["content"][0]), done]
         # Codex runs any call that is done, whatever its status. A cut one has no input, or JSON that is unfinished.
-        if self._is_custom(block):
+        if self._tool(block).searches:
+            return [done]
+        if block.custom:
             return [_about(block, "custom_tool_call_input.done", input=item["input"]), done]
         return [_about(block, "function_call_arguments.done", name=item["name"], arguments=block.text), done]
 
@@ -132,19 +143,24 @@ class ResponsesTranslation(BlockTranslation):
             thought = {"type": "reasoning_text", "text": block.text}
             return {"type": "reasoning", **item, "summary": [], "content": [thought]}
         if block.kind == "content":
-            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+            part = {
+                "type": "output_text",
+                "text": block.text,
+                "annotations": [],
+                "logprobs": self._entries(block.scores),
+            }
             return {"type": "message", **item, "role": "assistant", "content": [part]}
-        tool = self._tools.get(block.name) or Tool(block.name)
-        item |= {"call_id": f"call{block.id}", "name": tool.bare_name}
-        if tool.namespace:
-            item["namespace"] = tool.namespace
-        if not self._is_custom(block):
-            return {"type": "function_call", **item, "arguments": block.text}
-        arguments = {} if block.cut else json.loads(block.text or "{}")
-        return {"type": "custom_tool_call", **item, "input": arguments.get("input", "")}
+        tool, item["call_id"] = self._tool(block), f"call{block.id}"
+        if tool.searches:
+            arguments = {} if block.cut else json.loads(block.text or "{}")
+            return {"type": "tool_search_call", **item, "execution": "client", "arguments": arguments}
+        item |= {"name": tool.bare_name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if block.custom:
+            return {"type": "custom_tool_call", **item, "input": block.text}
+        return {"type": "function_call", **item, "arguments": block.text}
 
-    def _is_custom(self, block: ContentBlock) -> bool:
-        return block.name in self._tools and self._tools[block.name].parameters is CUSTOM_PARAMETERS
+    def _tool(self, block: ContentBlock) -> Tool:
+        return self._tools.get(block.name) or Tool(block.name)
 
 
 def _usage(generation: Generation) -> JsonObject:

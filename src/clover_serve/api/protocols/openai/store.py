@@ -1,8 +1,10 @@
 """The responses that later requests may continue or read back. They are kept in memory, and nowhere else."""
 
 import json
+import threading
 from typing import Annotated, Any, Literal
 
+from cachetools import LRUCache
 from fastapi import HTTPException
 from pydantic import BaseModel, Field
 
@@ -10,7 +12,6 @@ from clover_serve.api.exchange import to_json
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.chat.limits import MAX_BODY_BYTES
 from clover_serve.util.errors import RequestError
-from clover_serve.util.lru import LRUCache
 
 STORE_BYTES = 64 * 2**20
 _OVERHEAD = 256  # bytes of an entry, beside its text
@@ -33,15 +34,16 @@ class ResponseStore:
     """
 
     def __init__(self, limit: int = STORE_BYTES) -> None:
-        self._texts: LRUCache[str] = LRUCache(limit, lambda text: len(text) + _OVERHEAD)
+        self._texts: LRUCache[tuple[str, str], str] = LRUCache(limit, lambda text: len(text) + _OVERHEAD)
+        self._lock = threading.Lock()
 
     def put(self, response: JsonObject, history: str) -> None:
         """`history` is the JSON of all the items before its output. One too large to have been sent is not kept."""
         text = f'{{"history":{history},"response":{to_json(response)}}}'
-        if len(text) <= min(MAX_BODY_BYTES, self._texts.limit // 2):
-            for item in response["output"]:
-                self._texts.put(("item", item["id"]), to_json(item))
-            self._texts.put(("response", response["id"]), text)
+        if len(text) <= min(MAX_BODY_BYTES, self._texts.maxsize // 2):
+            items = {("item", item["id"]): to_json(item) for item in response["output"]}
+            with self._lock:
+                self._texts.update(items | {("response", response["id"]): text})
 
     def history(self, previous: str | None, items: list[JsonObject]) -> list[JsonObject]:
         """All the items of a request: those of the response that it continues, and its own, with references filled."""
@@ -79,9 +81,10 @@ class ResponseStore:
         return {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": page != rest}
 
     def delete(self, id_: str) -> JsonObject:
-        for item in self.response(id_)["output"]:
-            self._texts.discard(("item", item["id"]))
-        self._texts.discard(("response", id_))
+        items = [("item", item["id"]) for item in self.response(id_)["output"]]
+        with self._lock:
+            for key in (*items, ("response", id_)):
+                self._texts.pop(key, None)
         return {"id": id_, "object": "response", "deleted": True}
 
     def _entry(self, id_: str) -> Any:
@@ -90,7 +93,8 @@ class ResponseStore:
         return entry
 
     def _read(self, kind: str, id_: str) -> Any:
-        text = self._texts.get((kind, id_))
+        with self._lock:
+            text = self._texts.get((kind, id_))
         return None if text is None else json.loads(text)
 
 
