@@ -3,15 +3,17 @@
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import llguidance
 import pytest
 import tokenizers
 
+from clover_serve.chat.grammar.trials import NO_FORCING
 from clover_serve.core import ThinkingBudget
-from clover_serve.decoding.sampling.constraints import GrammarMatcher
+from clover_serve.decoding.sampling.constraints import GrammarMatcher, LogitConstraints
 from clover_serve.kernels import metal
-from clover_serve.util.errors import CloverError, RequestError
+from clover_serve.util.errors import RequestError
 from tests.support.emulator import kernel_factory
 from tests.support.matching import GRAMMARS, STOP
 from tests.support.stack import CLOVER, PACK, clover_prompt, generate, load_modes
@@ -111,8 +113,33 @@ def test_a_mask_that_llguidance_gives_up_on_still_leads_to_a_reply_that_fits(mon
     assert matcher.mask()[STOP]
 
 
+def test_a_dead_end_is_the_requests_own_fault(modes):
+    for kind in LOSSLESS + LOSSY:
+        with pytest.raises(RequestError, match="dead end"):
+            replies(modes, [kind], grammar='start: "ab" loop\nloop: loop "c"\n' + NO_FORCING)
+
+
+def test_a_grammar_that_dictates_text_without_end_is_a_dead_end():
+    matcher = GrammarMatcher(f'start: /a+/ "a"\n{NO_FORCING}', GRAMMARS)
+
+    def follow():
+        for _ in range(2000):
+            matcher.consume(int(matcher.mask().argmax()))
+
+    with pytest.raises(RequestError, match="dead end"):
+        follow()
+
+
+def test_a_dead_end_that_only_a_draft_leads_to_fails_nothing():
+    grammar = f'start: "b" | "a" loop\nloop: loop "c"\n{NO_FORCING}'
+    settings = SimpleNamespace(grammar=grammar, matcher=None, thinking_budget=None, logit_bias=())
+    constraints, (a, b) = LogitConstraints(settings, GRAMMARS), map(TEXT.token_to_id, "ab")
+    assert len(constraints.allowed([], [a, a], seconds=100)) == 1
+    assert constraints.allowed([b], [])[0, STOP]
+
+
 def test_bad_limits_are_refused_by_name(modes):
     with pytest.raises(RequestError, match="logit_bias must be from 0 to 511"):
         replies(modes, LOSSLESS, logit_bias=((512, 1),))
-    with pytest.raises(CloverError, match="cannot follow its grammar"):
+    with pytest.raises(RequestError, match="cannot follow its grammar"):
         replies(modes, LOSSLESS, grammar="start: nowhere")

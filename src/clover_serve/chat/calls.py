@@ -21,7 +21,17 @@ from typing import NamedTuple
 from clover_serve.chat.choice import tools_by_name
 from clover_serve.chat.conversation import JsonObject, Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Delta
-from clover_serve.chat.grammar.layout import END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER, VALUE_ENDS
+from clover_serve.chat.formats import TextFormat
+from clover_serve.chat.grammar.layout import (
+    END_FUNCTION,
+    END_PARAMETER,
+    FUNCTION,
+    INPUT_CLOSING,
+    PARAMETER,
+    VALUE_ENDS,
+)
+from clover_serve.chat.grammar.text_formats import text_grammar
+from clover_serve.chat.grammar.trials import derives
 from clover_serve.chat.limits import load_json
 from clover_serve.chat.scanner import Scanner, Waiting
 from clover_serve.chat.tokenizer import END_TOOL_CALL, TOOL_CALL
@@ -146,6 +156,8 @@ class CallReader:
     def _read_parameter(self, key: str) -> Waiting[bool]:
         """A string is written as it arrives, and any other type once it is whole. False if the text ends first."""
         read = self._read_exact if self._constrained else partial(self._read_value, key)
+        if self._constrained and self._tool.input_format:
+            return (yield from self._read_input(key, self._tool.input_format))
         if key in self._given:  # the first may have been streamed already, so it stands
             return (yield from read(lambda _text: None))
         parameter = Parameter.of(self._tool.parameters or {}, key)
@@ -161,12 +173,28 @@ class CallReader:
         text = "".join(pieces).removesuffix("\n")
         if text.strip() or parameter.may_be_text or parameter.required or self._constrained:
             is_promised, schema = self._constrained and self._tool.strict, self._tool.parameters or {}
-            value = to_json(text, parameter, saturate=is_promised)
+            value = to_json(text, parameter, saturate=self._constrained and bool(parameter.types))
             is_guess = is_promised and parameter.may_be_text and not value.startswith('"')
             if is_guess and not (fits(schema, key, value) or fits(schema, key, text.strip())):
                 value = json.dumps(text, ensure_ascii=False)  # the grammar let it pass as a string
             self._write_key(key)
             self._emit(Arguments(value))
+        return True
+
+    def _read_input(self, key: str, input_format: TextFormat) -> Waiting[bool]:
+        """Take a custom tool's input, which runs to `</tool_call>` but for some tail of the closing tags.
+
+        The longest tail that leaves a text of the tool's grammar is layout.
+        """
+        scanner = self._scanner
+        end = yield from scanner.find_control(END_TOOL_CALL)
+        if end == len(scanner.text):
+            return False
+        text, grammar = scanner.take(end), text_grammar(input_format)
+        tails = [INPUT_CLOSING[start:] for start in range(len(INPUT_CLOSING) + 1)]
+        inputs = [text.removesuffix(tail) for tail in tails if text.endswith(tail)]
+        self._write_key(key)
+        self._emit(Arguments(dumped(next((one for one in inputs if derives(grammar, one)), inputs[0]))))
         return True
 
     def _write_key(self, key: str) -> None:

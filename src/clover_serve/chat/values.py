@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.grammar.probes import derives, json_grammar
-from clover_serve.chat.grammar.schemas import TYPE_NAMES, branches, listed
-from clover_serve.chat.grammar.simplify import standalone
+from clover_serve.chat.grammar.json_rules import json_grammar
+from clover_serve.chat.grammar.leniency import Leniency
+from clover_serve.chat.grammar.schemas import TYPE_NAMES, SchemaError, TooComplexError, branches, listed
+from clover_serve.chat.grammar.trials import derives
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ def to_json(text: str, parameter: Parameter, *, saturate: bool = False) -> str:
     types = parameter.types
     if text == "None" and "null" in types and text not in parameter.constants:
         return "null"  # as Qwen3.5's template wrote it
-    readers: list[Callable[[str], Any]] = [partial(_read_json, parse_float=_saturated if saturate else float)]
+    # Without `strict`, a real line break inside a string is that line break.
+    readers: list[Callable[[str], Any]] = [
+        partial(json.loads, strict=False, **(_SATURATING if saturate else {}))
+    ]
     if not parameter.may_be_text:
         readers.append(ast.literal_eval)  # True, None and ['a'] have only one meaning here
     for read in readers:
@@ -79,16 +84,23 @@ def dumped(value: Any) -> str:
 def fits(parameters: JsonObject, key: str, value: str) -> bool:
     """Whether a parameter may have this JSON value, by the schema that `ParameterRules.enforced` gave its tool."""
     schema = parameters["properties"].get(key, parameters["additionalProperties"])
-    return derives(json_grammar(standalone(schema, parameters)), value)
-
-
-def _read_json(text: str, parse_float: Callable[[str], float]) -> Any:
-    """A real line break inside a string is that line break."""
-    return json.loads(text, strict=False, parse_float=parse_float)
+    try:
+        return derives(
+            json_grammar({"allOf": [schema], "$defs": parameters["$defs"]}, Leniency(False)), value
+        )
+    except (SchemaError, TooComplexError):
+        return False
 
 
 def _saturated(text: str) -> float:
     return max(-sys.float_info.max, min(float(text), sys.float_info.max))
+
+
+def _saturated_integer(text: str) -> int:
+    return int(text) if math.isfinite(float(text)) else int(_saturated(text))
+
+
+_SATURATING: dict[str, Any] = {"parse_float": _saturated, "parse_int": _saturated_integer}
 
 
 def _has_type(value: Any, types: frozenset[str]) -> bool:

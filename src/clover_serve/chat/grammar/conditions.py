@@ -19,9 +19,8 @@ _TANGLED = "its cases cannot be told apart, or are too many"
 class ConditionRewriter:
     """The second pass of simplifying a schema, once all its `definitions` are there. It changes parts in place."""
 
-    def __init__(self, definitions: dict[str, Schema], leniency: Leniency, skipped: dict[str, str]) -> None:
-        """`skipped` holds the keywords to loosen without trying, each with its cause."""
-        self._logic, self._leniency, self._skipped = SchemaLogic(definitions), leniency, skipped
+    def __init__(self, definitions: dict[str, Schema], leniency: Leniency) -> None:
+        self._logic, self._leniency = SchemaLogic(definitions), leniency
 
     def rewrite(self, part: JsonObject, path: str) -> None:
         self._rewrite_names(part, path)
@@ -63,14 +62,12 @@ class ConditionRewriter:
                 continue
             value = part.pop(keyword)
             try:
-                if keyword in self._skipped:
-                    raise UndecidedError
                 demands = list(self._cases(keyword, value, part))
                 for case in demands if keyword != "oneOf" else ():
                     if (total := total * _count_cases(case)) > _MAX_CASES:
                         raise UndecidedError
             except UndecidedError:
-                self._leniency.drop(part, keyword, path, self._skipped.get(keyword, _TANGLED))
+                self._leniency.drop(part, keyword, path, _TANGLED)
                 demands = [any_of(value)] if keyword == "oneOf" else []
             for case in demands:
                 demand(part, case)

@@ -4,18 +4,19 @@ A grammar has only "and" and "or". These let `oneOf`, `not` and `if` be said wit
 else it is "I cannot tell".
 """
 
-import json
 from itertools import groupby, pairwise
 from typing import Any
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.grammar.probes import compile_error, json_grammar
+from clover_serve.chat.grammar.probes import grammar_error
+from clover_serve.chat.grammar.rules import scalar_rule
 from clover_serve.chat.grammar.schemas import TYPE_NAMES, Schema
+from clover_serve.chat.grammar.trials import NO_TEXT
 
 KINDS = ("null", "boolean", "number", "string", "array", "object")  # an integer is a number
 KEYWORDS_OF = {
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    "string": ("minLength", "maxLength", "pattern", "format"),
+    "string": ("pattern", "minLength", "maxLength", "format"),
     "array": (
         *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
         *("minItems", "maxItems", "uniqueItems", "contains"),
@@ -121,7 +122,7 @@ class SchemaLogic:
         if sum(bool(part.keys() - {"type"}) for part in own) < 2:
             return False
         self._steps += _COMPILE_STEPS
-        return "Unsatisfiable" in (compile_error(json_grammar({"type": kind, "allOf": own})) or "")
+        return grammar_error(f"start: {scalar_rule({'type': kind, 'allOf': own})}", 0) == NO_TEXT
 
     def _violations(self, schema: JsonObject, keyword: str, depth: int) -> list[Schema]:
         """The ways in which a value can break one keyword."""
@@ -186,14 +187,12 @@ def _without(schema: JsonObject, *keywords: str) -> JsonObject:
 
 def _identity(value: Any) -> tuple[str, Any]:
     """JSON Schema takes 1 and 1.0 for the same value, but not 1 and true."""
-    if isinstance(value, list | dict):
-        return "text", json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
     return "boolean" if isinstance(value, bool) else "scalar", value
 
 
 def _other_than(values: list[Any]) -> list[Schema]:
     texts = sorted(value for value in values if isinstance(value, str))
-    if any(isinstance(value, list | dict) for value in values) or len("".join(texts)) > _MAX_EXCLUDED:
+    if len("".join(texts)) > _MAX_EXCLUDED:
         raise UndecidedError
     edges = [None, *sorted({value for value in values if type(value) in (int, float)}), None]
     gaps = [{"exclusiveMinimum": low, "exclusiveMaximum": high} for low, high in pairwise(edges)]

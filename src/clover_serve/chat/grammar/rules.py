@@ -1,93 +1,55 @@
-"""A Lark grammar as it is being written, with the pieces that every reply's grammar shares."""
+"""A Lark grammar as it is being written."""
 
 import json
+from itertools import count
 
 from clover_serve.chat.conversation import JsonObject
-from clover_serve.chat.grammar.layout import END_PARAMETER, VALUE_ENDS
+from clover_serve.chat.grammar.limits import MAX_GRAMMAR_BYTES
 from clover_serve.chat.grammar.schemas import TooComplexError
-from clover_serve.chat.limits import MAX_GRAMMAR_BYTES
-from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Tokenizer
-from clover_serve.util.errors import RequestError
+from clover_serve.chat.grammar.trials import NO_FORCING
 
-# Room to indent, but not for a model that has lost its way to write spaces until the limit.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,40}"}}
-
-
-def _untagged() -> str:
-    """Text without `</parameter>`. With `~`, each mask would cost in proportion to a `maxLength` beside it."""
-    after_bracket = ""
-    for character in END_PARAMETER[:0:-1]:
-        character = character.replace("/", r"\/")
-        going_on = f"|{character}{after_bracket}" if after_bracket else ""
-        after_bracket = f"([^<{character}][^<]*{going_on})?"
-    return f"UNTAGGED: /[^<]*(<{after_bracket})*/"
-
-
-UNTAGGED = _untagged()
+ANY = "/(?s:.*)/"
+TEXT = "/(?s:.+)/"
 
 
 class LarkRules:
-    """One rule to a line. Each method adds rules, and returns the name that stands for them."""
+    """The rules of one grammar, one to a line."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._lines: list[str] = []
+    def __init__(self) -> None:
+        self.has_patterns = False  # some terminal is a client's own
+        self._lines: dict[str, None] = {}
         self._names: dict[str, str] = {}  # by body
+        self._numbers = count()
         self._bytes = 0
 
-        to_next, to_end = map(literal, VALUE_ENDS)
-        for line in (
-            "ANY: /(?s:.*)/",
-            "TEXT: /(?s:.+)/",
-            r"GAP: /\n{1,2}/",
-            r'NEWLINE: "\n"',
-            r"KEY: /[^<>\s]{1,64}>\n/",
-            f"RAW: ANY & ~(ANY ({to_next} | {to_end}) ANY)",
-            UNTAGGED,
-            f"to_next[lazy]: RAW {to_next}",
-            f"to_end[lazy]: RAW {to_end}",
-            f"quoted: (RAW? {self._markup_without()})*",
-        ):
-            self.line(line)
-
     def new_name(self, prefix: str) -> str:
-        """It is taken once a line has been added."""
-        return f"{prefix}{len(self._lines)}"
+        return f"{prefix}{next(self._numbers)}"
 
-    def line(self, line: str) -> None:
-        self._lines.append(line)
-        self._bytes += len(line)
+    def define(self, *lines: str) -> None:
+        """Add these lines, unless the grammar has them already."""
+        self._bytes += sum(len(line) for line in lines if line not in self._lines)
+        self._lines |= dict.fromkeys(lines)
         if self._bytes > MAX_GRAMMAR_BYTES:
             raise TooComplexError(f"the request's grammar is over {MAX_GRAMMAR_BYTES // 2**20} MiB")
 
-    def add(self, body: str, *, lazy: bool = False) -> str:
-        """A `lazy` rule is one terminal, which ends as soon as it matches."""
+    def add(self, body: str, *, lazy: bool = False, terminal: bool = False) -> str:
+        """The name of a rule with this body. A `lazy` rule is one terminal, which ends as soon as it matches."""
         if body not in self._names:
-            self._names[body] = self.new_name("r")
-            self.line(f"{self._names[body]}{'[lazy]' if lazy else ''}: {body}")
+            self._names[body] = self.new_name("T" if terminal else "r")
+            self.define(f"{self._names[body]}{'[lazy]' if lazy else ''}: {body}")
         return self._names[body]
 
-    def token(self, control: str) -> str:
-        """A control token is named by its id, which ordinary text can never match."""
-        if (token := self._tokenizer.control_id(control)) is None:
-            raise RequestError(f"This model has no {control} token, so its reply cannot be constrained.")
-        return f"<[{token}]>"
-
-    def text_without(self, control: str) -> str:
-        return self.add(f"TEXT? ({self._markup_without(control)} TEXT?)*")
-
-    def json(self, schema: JsonObject) -> str:
-        return self.add(f"%json {json.dumps(schema | _JSON_OPTIONS, separators=(',', ':'))}")
-
     def grammar(self, start: str) -> str:
-        return "\n".join([*self._lines, f"start: {start}"])
-
-    def _markup_without(self, left_out: str | None = None) -> str:
-        """The control tokens that text may mention."""
-        markup = [tag for tag in (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL) if tag != left_out]
-        ids = [str(token) for tag in markup if (token := self._tokenizer.control_id(tag)) is not None]
-        return f"<[{','.join(ids)}]>" if ids else "NEWLINE"
+        """Dictated text is best written in its usual tokens, so forcing stays on where it is safe."""
+        return "\n".join([*self._lines, f"start: {start}", NO_FORCING if self.has_patterns else ""])
 
 
 def literal(text: str) -> str:
     return json.dumps(text.encode(errors="replace").decode())
+
+
+def scalar_rule(schema: JsonObject) -> str:
+    """The body of a rule for a string, number or constant in JSON, which llguidance writes from its schema."""
+    return (
+        f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}}, separators=(',', ':'))}"
+    )

@@ -1,6 +1,5 @@
 """Walks the JSON Schemas that clients send, which may be malformed in any way."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urljoin
@@ -64,18 +63,6 @@ def follow(reference: Any, root: JsonObject) -> Any:
 
 def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
-
-
-def objects(value: Any) -> Iterator[tuple[JsonObject, int]]:
-    """Every object in a value, with its depth."""
-    waiting = [(value, 1)]
-    while waiting:
-        value, depth = waiting.pop()
-        if isinstance(value, dict):
-            yield value, depth
-            waiting += [(item, depth + 1) for item in value.values()]
-        elif isinstance(value, list):
-            waiting += [(item, depth + 1) for item in value]
 
 
 class References:

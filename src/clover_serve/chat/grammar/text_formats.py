@@ -2,17 +2,20 @@
 
 import json
 import re
+from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 
-from llguidance import regex_to_lark
-
 from clover_serve.chat.formats import ChoiceFormat, RegexFormat, TextFormat
+from clover_serve.chat.grammar.json_rules import json_grammar
 from clover_serve.chat.grammar.leniency import Leniency
-from clover_serve.chat.grammar.probes import walk_error
+from clover_serve.chat.grammar.limits import MAX_RULES, MAX_TEXT_BYTES
+from clover_serve.chat.grammar.patterns import whole_match
+from clover_serve.chat.grammar.probes import grammar_error
+from clover_serve.chat.grammar.rules import literal
 from clover_serve.chat.grammar.schemas import SchemaError
 from clover_serve.chat.grammar.simplify import simplified
-from clover_serve.chat.limits import MAX_GRAMMAR_BYTES, MAX_RULES
 
+_TRIAL_BYTES = 2048  # of the random texts that a grammar is tried on
 _GBNF_TOKEN = re.compile(
     r"""(?P<skip>\s+|\#[^\r\n]*) | (?P<rule>[\w-]+)\s*::= | (?P<name>[\w-]+) | "(?P<literal>(?:\\.|[^"\\])*+)"
     | \[(?P<set>(?:\\.|[^\]\\])*+)\] | (?P<operator>[|()*+?]|\{\s*\d+\s*(?:,\s*\d*\s*)?\}) | (?P<any>\.)""",
@@ -23,48 +26,48 @@ _GBNF_RANGE = re.compile(f"({_GBNF_CHARACTER.pattern})(?:-({_GBNF_CHARACTER.patt
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:)", re.MULTILINE)
 _LARK_TOKEN = re.compile(
-    r"""(?://|#)[^\n]*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])*+/?|%json\s*|\w++(?:\s*+=)?|.""", re.DOTALL
+    r"""(?://|#)[^\n]*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])*+/?|%json\s*|::|\w++(?:\s*+=)?|.""", re.DOTALL
 )
 
 
+@lru_cache(maxsize=16)  # an agent sends its custom tools with every request
 def text_grammar(text_format: TextFormat) -> str:
-    """Raises SchemaError if it does not compile, or is too slow to match."""
+    """Raises SchemaError if it does not compile, is too slow to match, or leads only to dead ends."""
     if isinstance(text_format, ChoiceFormat):
         _check_size("".join(text_format.choices))
-        grammar = f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, text_format.choices))}"
+        grammar = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, text_format.choices))}"
     elif isinstance(text_format, RegexFormat):
         _check_size(text_format.pattern)
-        grammar = f"start: {regex_terminal(text_format.pattern)}"
+        grammar = f"start: MATCH\nMATCH: {whole_match(text_format.pattern)}"
     else:
         _check_size(text := text_format.text.removeprefix("\ufeff"))
         grammar = _checked_lark(text if _LARK_START.search(text) else _from_gbnf(text))
-    if cause := walk_error(grammar):
+    if cause := grammar_error(grammar, _TRIAL_BYTES):
         raise SchemaError(cause)
     return grammar
 
 
-def regex_terminal(pattern: str) -> str:
-    return f"/(?:{regex_to_lark(pattern.encode(errors='replace').decode(), 'dw')})/"
-
-
 def _check_size(text: str) -> None:
-    if len(text) > MAX_GRAMMAR_BYTES // 4:
-        raise SchemaError(f"it is over {MAX_GRAMMAR_BYTES // 4096} KiB")
+    if len(text) > MAX_TEXT_BYTES:
+        raise SchemaError(f"it is over {MAX_TEXT_BYTES // 1024} KiB")
 
 
 def _checked_lark(text: str) -> str:
-    """The grammar with its `%json` schemas simplified, unless llguidance cannot be trusted with it."""
+    """The grammar with its `%json` schemas written out, unless llguidance cannot be trusted with it."""
     pieces, at, rules, leniency = [], 0, 0, Leniency(strict=True)
     while token := _LARK_TOKEN.match(text, at):
         piece, at = token[0], token.end()
         if piece.startswith("%json"):
             try:
                 schema, at = json.JSONDecoder().raw_decode(text, at)
-                piece += json.dumps(simplified({"allOf": [schema]} if schema is True else schema, leniency))
+                root = simplified({} if schema is True else {**schema}, leniency)
+                piece = f"%lark {{\n{json_grammar(root, leniency)}\n}}"
             except (ValueError, TypeError, AttributeError, RecursionError) as error:
                 raise SchemaError("what follows %json is not a schema") from error
         elif piece.rstrip("= \t\n") in ("max_tokens", "stop") and piece.endswith("="):
             raise SchemaError(f"{piece} is not supported, as drafts could not be taken back")
+        elif piece == "::":  # llguidance follows a left-recursive one through all its values, with no limit
+            raise SchemaError("rules with parameters (::) are not supported")
         elif piece in (":", "(", "[") and (rules := rules + 1) > MAX_RULES:
             raise SchemaError(f"it has more than {MAX_RULES} rules and groups")
         pieces.append(piece)

@@ -5,6 +5,7 @@ like any other, so drafting stays on and the reply is the same in every lossless
 """
 
 import math
+import threading
 import time
 from functools import cached_property
 from pathlib import Path
@@ -30,14 +31,21 @@ _LIMITS = llguidance.LLParserLimits(  # with the default fuel, they stop a mask 
     precompute_large_lexemes=False,
     verbose_errors=False,
 )
+_TOO_SLOW = "it is too ambiguous to match"
 _FIRST_DETOUR = 16  # tokens
+_MOST_SECONDS = 2  # of the processor, that following a grammar may take for one token
+_MOST_FORCED = 1024  # tokens in a row that a grammar may dictate, beyond its own length
 
 
 class Grammars:
-    """A model's compiler of grammars. Any thread may use it."""
+    """A model's compiler of grammars. Any thread may use it.
+
+    The first grammar builds a trie of the vocabulary, which takes about 2 s and 200 MB for Qwen's.
+    """
 
     def __init__(self, tokenizer: Path | None, vocabulary: int, stop_ids: frozenset[int]) -> None:
         self._path, self.vocabulary, self.stop_ids = tokenizer, vocabulary, stop_ids
+        self._building = threading.Lock()
 
     def load(self) -> None:
         """Build the token trie now. That holds Python's lock for a second or two, which would freeze every stream."""
@@ -46,7 +54,9 @@ class Grammars:
 
     def compile(self, grammar: str) -> llguidance.LLMatcher:
         """Raises RequestError. Other threads run meanwhile."""
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        with self._building:
+            tokenizer = self._tokenizer
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             message = (
                 f"The reply cannot follow its grammar: {_cause(matcher)}. Send fewer or smaller schemas."
@@ -84,9 +94,25 @@ class GrammarMatcher:
         self._matcher = compiled.deep_copy() if compiled else grammars.compile(grammar)
         self._tokens: list[int] = []
         self._detour, self._detour_end = _FIRST_DETOUR, 0
+        self._deadline = math.inf
+        self._last_choice = 0  # how many tokens there were when the grammar last left a choice
 
     def mask(self) -> npt.NDArray[np.bool_]:
-        """Which tokens may come next. Raises CloverError if none may."""
+        """Which tokens may come next. Raises RequestError at a dead end, or if finding them takes too long."""
+        self._deadline = time.thread_time() + _MOST_SECONDS
+        mask, grammars = self._mask(), self._grammars
+        self._check_time()
+        if np.count_nonzero(mask[grammars.short_tokens]) > 1 or mask[list(grammars.stop_ids)].any():
+            self._last_choice = len(self._tokens)
+        if len(self._tokens) - self._last_choice > len(self._grammar) + _MOST_FORCED:
+            raise _cannot_follow("it has a dead end, where it dictates text for ever")
+        if not mask.any():
+            raise _cannot_follow(
+                _TOO_SLOW if "too many" in _cause(self._matcher).lower() else "it has a dead end"
+            )
+        return mask
+
+    def _mask(self) -> npt.NDArray[np.bool_]:
         size = self._grammars.vocabulary
         if len(self._tokens) >= self._detour_end:
             bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
@@ -97,8 +123,6 @@ class GrammarMatcher:
         if self._matcher.is_error():
             self._rebuild()
             mask = self._short_mask()
-        if not mask.any():
-            raise CloverError(f"The reply cannot follow its grammar: {_cause(self._matcher)}.")
         return mask
 
     def consume(self, token: int) -> None:
@@ -108,6 +132,7 @@ class GrammarMatcher:
 
     def roll_back(self, count: int) -> None:
         del self._tokens[len(self._tokens) - count :]
+        self._last_choice = min(self._last_choice, len(self._tokens))
         if count and not self._matcher.rollback(count):
             self._rebuild()
 
@@ -120,16 +145,25 @@ class GrammarMatcher:
         for token in grammars.short_tokens:
             if matcher.validate_tokens([token]):
                 mask[token] = found = True
+            self._check_time()
             if found and time.thread_time() > deadline:
                 break
         return mask
 
     def _rebuild(self) -> None:
         """A copy would share the failed lexer, and its states, of which a long reply can make too many."""
+        self._deadline = time.thread_time() + _MOST_SECONDS
         self._matcher = self._grammars.compile(self._grammar)
-        self._matcher.consume_tokens(self._tokens)
+        for token in self._tokens:
+            self._matcher.consume_token(token)
+            self._check_time()
         self._detour_end = len(self._tokens) + self._detour
         self._detour *= 2
+
+    def _check_time(self) -> None:
+        """Every other stream waits meanwhile."""
+        if time.thread_time() > self._deadline:
+            raise _cannot_follow(_TOO_SLOW)
 
 
 class LogitConstraints:
@@ -165,15 +199,21 @@ class LogitConstraints:
     def allowed(self, reply: list[int], drafts: list[int], seconds: float = math.inf) -> Allowed:
         """What may follow the reply, and then each draft. Rows after a forbidden draft allow anything.
 
-        If the masks take more than `seconds`, the rows that are left are not returned.
+        With `seconds`, fewer rows may be returned: none once the masks have taken that long, and none from a dead
+        end that only a draft leads to.
         """
         self.follow(reply)
         rows = np.ones((len(drafts) + 1, self._vocabulary), dtype=np.bool_)
         matcher, budget, consumed = self._matcher, self._budget, 0
         deadline = time.thread_time() + seconds
         for index, (row, draft) in enumerate(zip(rows, [*drafts, None], strict=True)):
-            if matcher:
-                row[:] = matcher.mask()
+            try:
+                row[:] = matcher.mask() if matcher else True
+            except RequestError:
+                if not index or seconds == math.inf:
+                    raise
+                rows = rows[:index]
+                break
             if budget and len(reply) + index >= budget.tokens and row[budget.end_id]:
                 row[:] = np.arange(row.size) == budget.end_id
             if draft is None or not row[draft] or draft in self._stop_ids:
@@ -202,4 +242,9 @@ class LogitConstraints:
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:200] or "no token fits"
+    return matcher.get_error().partition("\n")[0][:200]
+
+
+def _cannot_follow(cause: str) -> RequestError:
+    message = f"The reply cannot follow its grammar: {cause}. Correct the grammar or the schema."
+    return RequestError(message, code="invalid_json_schema")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from decimal import Decimal
 
 import jsonschema_rs
 from hypothesis import given, settings
@@ -9,13 +10,13 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from clover_serve.chat.conversation import Tool
+from clover_serve.chat.grammar.json_rules import json_grammar
 from clover_serve.chat.grammar.leniency import Leniency
-from clover_serve.chat.grammar.probes import json_grammar
 from clover_serve.chat.grammar.schemas import SchemaError, UnsatisfiableError
 from clover_serve.chat.grammar.simplify import simplified
 from clover_serve.util.errors import RequestError
-from tests.chat.test_grammar import built, read
-from tests.support.matching import wander
+from tests.chat.grammar.test_schemas import built, read
+from tests.support.matching import TOKENIZER, wander
 
 BYTES = LLTokenizer("byte", slices=[])
 KEYS = st.sampled_from("ab")
@@ -88,29 +89,61 @@ def test_a_grammar_passes_no_invalid_value_unless_loosened_and_bars_no_valid_one
     schema, strict
 ):
     valid = [value for value in VALUES if jsonschema_rs.is_valid(schema, value)]
-    leniency = Leniency(strict)
+    leniency, names_keys = (
+        Leniency(strict),
+        any(word in str(schema) for word in ("'properties'", "dependent")),
+    )
     try:
-        matcher = LLMatcher(BYTES, json_grammar(simplified(schema, leniency)), log_level=0)
+        matcher = LLMatcher(BYTES, json_grammar(simplified(schema, leniency), leniency), log_level=0)
     except SchemaError as error:
         assert strict or (isinstance(error, UnsatisfiableError) and not valid)
         return
     for value in VALUES:
         is_valid, copy = any(value is one for one in valid), matcher.deep_copy()
         is_derived = copy.consume_tokens(list(json.dumps(value).encode())) and copy.is_accepting()
-        assert is_derived == is_valid or (strict if is_valid else leniency.loosened), value
+        # An object keeps to the keys that its schema names, so `properties` may bar a valid one.
+        may_bar = strict or (isinstance(value, dict) and value and names_keys)
+        assert is_derived == is_valid or (may_bar if is_valid else leniency.loosened), value
 
 
-@settings(max_examples=60)
-@given(SCHEMAS, PARTS, st.booleans())
-def test_every_call_that_a_strict_tools_grammar_allows_is_read_as_valid_arguments(first, second, at_top):
-    definitions = {"$defs": first.pop("$defs")}
-    schema = {"type": "object", "properties": {"a": first, "b": {} if at_top else second}, **definitions}
-    schema |= {"allOf": [second]} if at_top else {"required": ["a"]}
-    try:
-        grammar, tools = built(tools=[Tool("f", None, schema, strict=True)], must_call=True, parallel=False)
-    except RequestError:
-        return
-    for seed in range(3):
-        if tokens := wander(grammar, random.Random(seed), ENDINGS, limit=200):
-            [call] = read(tokens, False, tools)["tool_calls"]
-            jsonschema_rs.validate(schema, call["arguments"])
+def test_every_call_that_a_strict_tools_grammar_allows_is_read_as_valid_arguments():
+    checked = []
+
+    @settings(max_examples=60)
+    @given(SCHEMAS, PARTS, st.booleans())
+    def check(first, second, at_top):
+        definitions = {"$defs": first.pop("$defs")}
+        schema = {"type": "object", "properties": {"a": first, "b": {} if at_top else second}, **definitions}
+        schema |= {"allOf": [second]} if at_top else {"required": ["a"]}
+        try:
+            grammar, tools, _ = built(tools=[Tool("f", None, schema, True)], must_call=True, parallel=False)
+        except RequestError:
+            return
+        for seed in range(3):
+            if tokens := wander(grammar, random.Random(seed), ENDINGS, limit=200):
+                [call] = read(tokens, False, tools)["tool_calls"]
+                jsonschema_rs.validate(schema, call["arguments"])
+                checked.append(call["arguments"])
+
+    check()
+    assert sum(map(bool, checked)) >= 30
+
+
+def test_every_answer_that_a_grammar_allows_is_valid_and_none_meets_a_dead_end():
+    checked = []
+
+    @settings(max_examples=60)
+    @given(SCHEMAS, st.sampled_from(["object", "array"]))
+    def check(schema, kind):
+        schema |= {"type": kind}
+        try:
+            grammar = built(schema=schema, strict=True).text
+        except RequestError:
+            return
+        for seed in range(3):
+            if tokens := wander(grammar, random.Random(seed), [*ENDINGS, '"a":', '"b":', ","], limit=200):
+                checked.append(json.loads(TOKENIZER.decode(tokens), parse_float=Decimal))
+                jsonschema_rs.validate(schema, checked[-1])
+
+    check()
+    assert sum(map(bool, checked)) >= 30

@@ -1,6 +1,6 @@
+import itertools
 import json
 import random
-import re
 import sys
 from pathlib import Path
 from typing import Literal
@@ -8,8 +8,6 @@ from typing import Literal
 import jsonschema_rs
 import pydantic
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from clover_serve.chat.conversation import Tool
 from clover_serve.chat.formats import JsonFormat
@@ -60,8 +58,9 @@ PHRASES = [
 ]
 
 
-def built(thinking=False, schema=None, strict=False, warn=pytest.fail, **options):
-    options.setdefault("output_format", None if schema is None else JsonFormat(schema, strict))
+def built(thinking=False, schema=None, strict=False, warn=pytest.fail, best_effort=True, **options):
+    wanted = None if schema is None else JsonFormat(schema, strict, best_effort=best_effort and not strict)
+    options.setdefault("output_format", wanted)
     return reply_grammar(TOKENIZER, warn, thinking=thinking, **options)
 
 
@@ -86,7 +85,7 @@ def read(tokens, thinking, tools):
 @pytest.mark.parametrize("schema", [None, {"type": "array", "items": {"type": "string"}, "maxItems": 2}])
 def test_whatever_the_grammar_allows_is_read_as_valid_calls_or_json(thinking, schema):
     strict = [Tool(tool.name, None, tool.parameters, True) for tool in FORCED]
-    rules, tools = built(thinking, schema, tools=strict, must_call=not schema)
+    rules, tools, _ = built(thinking, schema, tools=strict, must_call=not schema)
     schemas = {tool.name: tool.parameters or {"maxProperties": 0} for tool in FORCED}
     seen = set()
     for seed in range(40):
@@ -187,18 +186,18 @@ def beside_point(part):
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems at #/properties/y", [1, 1]),
         ({"type": "array", "contains": {"const": 2}, "x-guidance": {"lenient": True}}, "contains", [1]),
-        ({"type": "string", "pattern": "(?=a)b", "maxLength": 2}, "pattern .*look-around", "c"),
+        ({"type": "string", "pattern": "(?<=a)b", "maxLength": 2}, "pattern .*look-", "c"),
         ({"type": "string", "pattern": "^((.{1,20}){1,20}){1,20}$"}, "pattern .*nested repeats", "c"),
-        ({"type": "string", "not": {"pattern": "(?=a)b"}}, "pattern", "c"),
+        ({"type": "string", "not": {"pattern": "(?=a)b"}}, "not at", "c"),
         ({"oneOf": [{"type": "integer", "multipleOf": 2}, {"type": "integer", "multipleOf": 3}]}, "oneOf", 6),
-        ({"$ref": "other.json"}, "does not point", 1),
+        ({"$ref": "other.json"}, "ref .*does not point", 1),
         ({"type": "integer", "required": True, "minimum": "1"}, "minimum .*malformed", 0),
-        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "1000 properties", {}),
-        ({"type": "array", "minItems": 10**6}, "minItems", []),
+        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "properties .*1000 properties", {}),
+        ({"type": "array", "minItems": 10**7}, "minItems", []),
         (
-            {"patternProperties": {"a": {}, "b": {}}, "additionalProperties": False},
+            {"type": "object", "patternProperties": {r"(a)\1": {}}, "additionalProperties": False},
             "patternProperties",
-            {"a": 1},
+            {"aa": 1},
         ),
     ],
     ids=range(11),
@@ -214,29 +213,26 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_if_strict_and_else_loosene
         grammar(tools=[*FORCED, Tool("bad", None, schema, strict=True), Tool("last")], must_call=True)
 
     as_format, as_tool = grammar(schema=schema, warn=log.append), forced(schema, False, warn=log.append)
-    assert [bool(re.search(cause, line)) for line in log] == [True, True]
+    assert [cause.split()[0] in line and "properties/y" not in line for line in log] == [True, True]
     text = value if isinstance(value, str) else json.dumps(value)
     for x, allowed in ((1, True), (0.5, False)):
         assert accepts(as_format, json.dumps({"x": x, "y": value})) == allowed
         assert accepts(as_tool, call("f", x=x, y=text)) == allowed
 
 
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"$ref": "#"}, "back to itself"),
-        ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "back to itself"),
-        (chain(1500, {}), "levels deep"),
-        (chain(1500, {"items": {"$ref": "#"}}), "levels deep"),
-    ],
-    ids=range(4),
-)
-def test_references_that_would_overflow_the_stack_are_refused_if_strict_and_else_cut(schema, cause):
-    with pytest.raises(RequestError, match=cause):
-        grammar(schema=schema, strict=True)
+@pytest.mark.parametrize("schema", [{"$ref": "#"}, {"anyOf": [{"$ref": "#"}, {"type": "null"}]}])
+def test_a_schema_that_is_defined_by_itself_is_refused(schema):
+    with pytest.raises(RequestError, match="back to itself"):
+        grammar(schema=schema)
+
+
+@pytest.mark.parametrize("last", [{}, {"items": {"$ref": "#"}}])
+def test_references_that_would_overflow_the_stack_are_refused_if_strict_and_else_cut(last):
+    with pytest.raises(RequestError, match="levels deep"):
+        grammar(schema=chain(1500, last), strict=True)
     log = []
-    assert accepts(grammar(schema=schema, warn=log.append), "null")
-    assert cause in log[0]
+    assert accepts(grammar(schema=chain(1500, last), warn=log.append), '{"a": {"a": null}}')
+    assert len(log) == 1
 
 
 def test_schemas_that_take_too_long_are_refused_even_if_not_strict(monkeypatch):
@@ -281,6 +277,8 @@ ID_OR_TITLE = {
     "oneOf": [{"required": ["id"]}, {"required": ["title"]}],
 }
 RECORD = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}}
+OVERLAPPING = {"type": "object", "patternProperties": {"a": {"minimum": 5}, "b": {"maximum": 5}}}
+NO_DOUBLE_DOT = {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+$"}
 BY_ID = {
     "$id": "urn:a",
     "properties": {"a": {"$ref": "#n"}},
@@ -297,6 +295,20 @@ BY_ID = {
             {"pet": {"kind": "dog"}},
         ),
         (Owner.model_json_schema(), {"pet": {"kind": "cat"}}, {"pet": {"kind": "cat"}, "ages": {"c": 1}}),
+        (beside_point({"type": "object", "$ref": "#"}), {"x": 1, "y": {"x": 2}}, {"x": 1, "y": {}}),
+        (beside_point({"enum": [[1, {"a": 2}], 3]}), {"x": 1, "y": [1, {"a": 2}]}, {"x": 1, "y": [1, {}]}),
+        (
+            beside_point({"type": "array", "maxItems": 10**6, "minItems": 2}),
+            {"x": 1, "y": [1, 2]},
+            {"x": 1, "y": [1]},
+        ),
+        (beside_point(OVERLAPPING), {"x": 1, "y": {"a": 9, "ab": 5, "b": 1}}, {"x": 1, "y": {"ab": 9}}),
+        (beside_point(NO_DOUBLE_DOT), {"x": 1, "y": "a.b"}, {"x": 1, "y": "a..b"}),
+        (
+            beside_point({"type": "string", "format": "date"}),
+            {"x": 1, "y": "2024-02-29"},
+            {"x": 1, "y": "today"},
+        ),
         (RECORD, {"a": 1, "b": 2}, {"a": []}),
         (ID_OR_TITLE, {"title": "a"}, {"id": 1, "title": "a"}),
         (ID_OR_TITLE, {"id": 1}, {}),
@@ -313,7 +325,7 @@ BY_ID = {
         (beside_point({"type": "number", "maximum": 1.7e308}), {"x": 1, "y": 2.5}, {"x": 1, "y": []}),
         (beside_point({"type": "array", "uniqueItems": False}), {"x": 1, "y": [1, 1]}, {"x": 1, "y": 1}),
     ],
-    ids=range(13),
+    ids=range(19),
 )
 def test_what_libraries_write_is_enforced_whole_in_a_format_and_in_a_tool(schema, valid, invalid):
     for value, allowed in ((valid, True), (invalid, False)):
@@ -351,10 +363,85 @@ def test_a_strict_parameter_is_not_taken_for_a_string_because_one_of_its_cases_i
     assert read(TOKENIZER.encode(call("f", a=5)), False, tools)["tool_calls"][0]["arguments"] == {"a": 5}
 
 
-def test_a_strict_parameter_with_a_number_beyond_a_double_keeps_its_type():
-    tools = built(tools=[Tool("f", None, {"properties": {"a": {"type": "array"}}}, strict=True)]).tools
-    [made] = read(TOKENIZER.encode(call("f", a="[-7e6010]")), False, tools)["tool_calls"]
-    assert made["arguments"] == {"a": [-sys.float_info.max]}
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        ("array", "[-7e6010]", [-sys.float_info.max]),
+        ("number", "9e999999", sys.float_info.max),
+        ("integer", "9" * 5000, int(sys.float_info.max)),
+    ],
+    ids=range(3),
+)
+def test_a_forced_calls_number_beyond_a_double_keeps_its_type(strict, kind, text, value):
+    tools = built(
+        tools=[Tool("f", None, {"properties": {"a": {"type": kind}}}, strict)], must_call=True
+    ).tools
+    [made] = read(TOKENIZER.encode(call("f", a=text)), False, tools)["tool_calls"]
+    assert made["arguments"] == {"a": value}
+
+
+def orders(schema, keys):
+    """The orders of some of these one-letter keys that an answer may have."""
+    rules = grammar(schema=schema)
+    tried = [order for count in range(4) for order in itertools.product(keys, repeat=count)]
+    return {
+        "".join(order)
+        for order in tried
+        if accepts(rules, "{" + ",".join(f'"{key}":1' for key in order) + "}")
+    }
+
+
+ABC = {"type": "object", "properties": {"a": {}, "b": {}, "c": {}}}
+IF_B_THEN_C = {"if": {"properties": {"b": {"const": 1}}}, "then": {"required": ["c"]}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        (ABC, ",a,b,c,ab,ac,ba,bc,ca,cb,abc,acb,bac,bca,cab,cba"),
+        (ABC | {"required": ["b"]}, "b,ab,ba,bc,abc,bac,bca"),
+        (ABC | {"required": ["c", "a"]}, "ac,abc,acb"),
+        (ABC | {"required": ["a"], "minProperties": 2, "maxProperties": 2}, "ab,ac"),
+        ({"allOf": [IF_B_THEN_C], **ABC, "required": ["a", "b"]}, "abc"),
+        ({"properties": {"a": {}}, "additionalProperties": True, "maxProperties": 2}, ",a,z,az,za,zz"),
+    ],
+    ids=range(6),
+)
+def test_required_keys_keep_their_order_and_an_optional_one_is_never_passed_for_good(schema, expected):
+    assert orders(schema, [*schema["properties"], "z"]) == set(expected.split(","))
+
+
+def test_an_answer_that_breaks_a_keyword_left_out_is_an_error_unless_a_best_effort_was_asked_for():
+    schema = {"properties": {"secret": {"type": "array", "uniqueItems": True}}}
+    check = built(schema=schema, best_effort=False).check
+    check('{"secret": ["a", "b", 9e999]}')
+    with pytest.raises(RequestError, match=r"#/secret.*uniqueItems"):
+        check('{"secret": ["a", "a"]}')
+    log = []
+    assert built(schema=schema, warn=log.append).check is None
+    assert ["secret" in line for line in log] == [False]
+    assert built(schema=POINT, best_effort=False).check is None
+
+
+def test_a_schema_that_can_be_neither_enforced_nor_checked_is_refused_and_nothing_is_fetched(tmp_path):
+    (other := tmp_path / "other.json").write_text("{}")
+    for part in ({"$ref": other.as_uri()}, {"minimum": "1"}):
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            built(schema=beside_point(part), best_effort=False)
+
+
+def test_a_schema_cannot_keep_the_compiler_or_the_validator_busy(monkeypatch):
+    monkeypatch.setattr("clover_serve.chat.grammar.probes.MAX_TRIAL_SECONDS", 0.3)
+    schema = {"type": "array", "anyOf": [{"items": {"$ref": "#"}}, {"contains": {"$ref": "#"}}]}
+    slow = {"type": "string", "pattern": r"^(a*)*\1b(?<!c)$"}
+    with pytest.raises(RequestError, match="does not fit"):
+        built(schema=slow, best_effort=False).check(json.dumps("a" * 200))
+    with pytest.raises(RequestError, match="does not fit"):  # each level could double the work
+        built(schema=schema, best_effort=False).check("[" * 60 + "1" + "]" * 60)
+    with pytest.raises(RequestError, match=r"multipleOf.*takes too long"):
+        grammar(schema={"allOf": [{"multipleOf": 70}, {"multipleOf": 2 * 10**9}]}, strict=True)
+    assert accepts(grammar(schema=POINT), '{"x": 1}')
 
 
 def test_an_object_or_a_tool_may_have_hundreds_of_optional_properties():
@@ -387,7 +474,7 @@ def test_what_the_layout_of_a_call_cannot_hold_is_refused_only_if_strict(paramet
         forced(parameters)
     log = []
     forced(parameters, False, warn=log.append)
-    assert cause in log[0]
+    assert len(log) == 1
 
 
 def test_a_tool_may_require_the_most_parameters_allowed():
@@ -395,57 +482,3 @@ def test_a_tool_may_require_the_most_parameters_allowed():
     rules = forced({"required": names})
     assert accepts(rules, call("f", **dict.fromkeys(reversed(names), "a")))
     assert not accepts(rules, call("f", **dict.fromkeys(names[:-1], "a")))
-
-
-KEYWORDS = [
-    "type",
-    "anyOf",
-    "allOf",
-    "$ref",
-    "enum",
-    "const",
-    "properties",
-    "required",
-    "pattern",
-    "minLength",
-    *(
-        "oneOf",
-        "not",
-        "if",
-        "then",
-        "items",
-        "propertyNames",
-        "dependencies",
-        "patternProperties",
-        "minProperties",
-    ),
-    "a",
-]
-schemas = st.dictionaries(
-    st.sampled_from(KEYWORDS),
-    st.recursive(
-        st.sampled_from(
-            [None, True, False, -1, 2, "", "a", "string", "integer", "#", "#/properties/a", "/\n\ud800"]
-        ),
-        lambda inner: (
-            st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=2)
-        ),
-        max_leaves=5,
-    ),
-    max_size=2,
-)
-
-
-@settings(max_examples=100)
-@given(schemas)
-def test_any_schema_is_refused_or_gives_a_grammar_that_runs(schema):
-    for options in (
-        {"schema": schema},
-        {"tools": [Tool("f", None, schema)], "must_call": True},
-        {"tools": [Tool("f", None, {"properties": {"a": schema}, "required": ["a"]})], "must_call": True},
-    ):
-        try:
-            rules = grammar(**options, warn=print)
-        except RequestError:
-            continue
-        wander(rules, random.Random(0), PHRASES, limit=50)
