@@ -197,7 +197,7 @@ def test_keep_alive_is_seconds_or_a_duration(sent, seconds):
         ("generate", {"prompt": "a", "template": "{{ .Prompt }}"}, 400, "template"),
         ("generate", {"prompt": "a", "suffix": "b"}, 400, "cannot fill in the middle"),
         ("pull", {"model": "llama3"}, 501, "clover-serve pull"),
-        ("embed", {"input": "a"}, 501, "no embeddings"),
+        ("embed", {"input": "a"}, 404, "--embedding-model"),
     ],
 )
 def test_a_refusal_is_a_text_that_names_the_cause(server, path, fields, status, cause):

@@ -93,6 +93,8 @@ def test_every_example_works_on_the_demo():
     with clover_serve.load("demo", context=1024) as model, server_of(ModelManager(model._loaded)) as demo:
         replies = {}
         for method, path, operation in sorted(operations(demo), key=lambda each: each[0], reverse=True):
+            if "embed" in path:  # test_embeddings.py has those
+                continue
             in_path = {
                 each["name"]: each["example"] for each in operation.get("parameters", ()) if "example" in each
             }

@@ -57,7 +57,7 @@ def add_routes(
     for route in routes:
         name = "_".join(re.findall(r"(?<!:)\b\w+", route.path.removeprefix("/v1")))
         endpoint = _endpoint(route, reader)
-        if prefix:
+        if prefix and route.path.startswith(prefix):
             add_unlisted(router, route.path.removeprefix(prefix), endpoint, route.method)
         router.add_api_route(
             route.path,

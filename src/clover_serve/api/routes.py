@@ -1,9 +1,10 @@
 """The protocols' routes: what handles each, and what the OpenAPI document says of it."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -11,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from clover_serve.api.bodies import BodyReader
 from clover_serve.api.exchange import Translation, answer, json_response
 from clover_serve.api.openapi import BodyHandler, Handler, Route, add_routes, add_unlisted
-from clover_serve.api.protocols import infill, tokens
+from clover_serve.api.protocols import embeddings, infill, tokens
 from clover_serve.api.protocols.anthropic.body import CountBody, MessagesBody
 from clover_serve.api.protocols.anthropic.messages import MessagesTranslation, count_tokens
 from clover_serve.api.protocols.ollama import body as ollama_body
@@ -24,6 +25,7 @@ from clover_serve.api.protocols.openai.items import ResponsesBody
 from clover_serve.api.protocols.openai.responses import ResponsesTranslation
 from clover_serve.api.protocols.openai.store import ItemsQuery, ResponseStore
 from clover_serve.chat.conversation import JsonObject
+from clover_serve.frontend.embedding import Embedder
 from clover_serve.frontend.manager import ModelManager
 from clover_serve.frontend.model import LoadedModel
 
@@ -31,10 +33,8 @@ _QUESTION = "Sort: pear, fig, apple"
 _MESSAGES = [{"role": "user", "content": _QUESTION}]
 _RESPONSE_ID = {"id": ("The `id` that POST /v1/responses gave.", "resp_0123456789abcdef01234567")}
 
-_NO_EMBEDDINGS = "This server makes no embeddings; point the client at another server for those."
+_NO_EMBEDDINGS = "This server has no embedding model; start it with --embedding-model."
 _NOT_SERVED = {
-    "/api/embed": _NO_EMBEDDINGS,
-    "/api/embeddings": _NO_EMBEDDINGS,
     "/api/pull": "No request starts a download; run `clover-serve pull NAME`.",
     "/api/delete": "No request removes a model; run `clover-serve rm NAME`.",
     **dict.fromkeys(
@@ -49,11 +49,10 @@ def protocol_routes(manager: ModelManager) -> APIRouter:
     add_routes(router, "OpenAI", _openai(manager, ResponseStore()), reader, "/v1")
     add_routes(router, "Anthropic", _anthropic(manager), reader)
     add_routes(router, "Ollama", _ollama(manager), reader)
+    add_routes(router, "Embeddings", _embeddings(manager), reader, "/v1")
     add_routes(router, "llama.cpp and vLLM", _others(manager), reader)
     for path, why in _NOT_SERVED.items():
         add_unlisted(router, path, _refusing(501, why), "POST", "DELETE", "HEAD")
-    for path in ("/v1/embeddings", "/embeddings"):  # OpenAI's clients would retry a 501
-        add_unlisted(router, path, _refusing(404, _NO_EMBEDDINGS), "POST")
     return router
 
 
@@ -217,6 +216,45 @@ def _ollama(manager: ModelManager) -> list[Route]:
             "The version of Ollama's API",
             "Clients check it before they use a feature. /health has this server's own version.",
         ),
+    ]
+
+
+def _embeddings(manager: ModelManager) -> list[Route]:
+    turn = asyncio.Lock()  # requests wait here, and not in threads that replies need
+
+    def embedding(compute: Callable[[Embedder, Any], JsonObject]) -> BodyHandler:
+        async def handle(body: Any, held: ExitStack) -> Response:
+            if manager.embedder is None:
+                raise HTTPException(404, _NO_EMBEDDINGS)
+            held.close()  # a large prompt must not wait for a batch of texts
+            async with turn:
+                return await _computing(partial(compute, manager.embedder))(body, held)
+
+        return handle
+
+    about = "Vectors of unit length, from the server's --embedding-model."
+    routes = [
+        ("/v1/embeddings", embeddings.openai_embeddings, embeddings.EmbeddingsBody, "input", "OpenAI's form"),
+        ("/api/embed", embeddings.ollama_embed, embeddings.EmbedBody, "input", "Ollama's form"),
+        (
+            "/api/embeddings",
+            embeddings.ollama_embedding,
+            embeddings.PromptBody,
+            "prompt",
+            "Ollama's older form",
+        ),
+    ]
+    return [
+        Route(
+            "POST",
+            path,
+            embedding(cast(Any, compute)),
+            f"Embed texts, in {form}",
+            about,
+            body,
+            {field: "Bees"},
+        )
+        for path, compute, body, field, form in routes
     ]
 
 

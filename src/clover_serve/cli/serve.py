@@ -57,6 +57,7 @@ def _serve(args: argparse.Namespace, port: socket, announce: Callable[[str, str]
     from clover_serve.api.address import own_names
     from clover_serve.api.app import create_app
     from clover_serve.api.server import HttpServer
+    from clover_serve.frontend.embedding import Embedder
     from clover_serve.frontend.manager import ModelManager
 
     idle_seconds = args.idle_unload or (IDLE_SECONDS if args.daemon and not args.shared else math.inf)
@@ -66,6 +67,9 @@ def _serve(args: argparse.Namespace, port: socket, announce: Callable[[str, str]
         manager, api_key=args.api_key, hosts=hosts, origins=args.allow_origin, decode=args.decode
     )
     with HttpServer(app, port) as server, closing(manager), suppress(KeyboardInterrupt):
+        if args.embedding_model:  # first, as it fails sooner
+            manager.embedder = Embedder(args.embedding_model)
+            manager.embedder.start()
         loader = model_loader(args)
         loaded = loader.load(loader.first.name)
         manager.open(loaded, loader)

@@ -40,6 +40,11 @@ def add_serving_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
+    parser.add_argument_group("embeddings").add_argument(
+        "--embedding-model",
+        metavar="REPO|FOLDER",
+        help="also serve this sentence-transformers model, such as sentence-transformers/all-MiniLM-L6-v2",
+    )
     _add_network_flags(parser.add_argument_group("network"))
     _add_lifetime_flags(parser.add_argument_group("lifetime"))
     _add_default_flags(parser.add_argument_group("defaults for requests that leave these fields out"))

@@ -20,7 +20,7 @@ from clover_serve.util.home import settings_file
 
 FORMAT = 1
 MAX_BYTES = 2**20
-_PATHS = ("model", "drafter", "mmproj", "chat_template_file")
+_PATHS = ("model", "drafter", "mmproj", "chat_template_file", "embedding_model")
 _TEXTS = (*_PATHS, "alias", "api_key", "host")  # TOML would respell a number, such as 3.10
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from clover_serve.frontend.cards import ModelCard
+from clover_serve.frontend.embedding import Embedder
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.record import RequestRecord
 from clover_serve.store.names import name_key
@@ -75,6 +76,7 @@ class ModelManager:
         self.idle_seconds = idle_seconds
         self.switch_models = switch_models
         self.keep_alive_seconds = 10.0  # agents give up on a silent stream
+        self.embedder: Embedder | None = None
         self.observers: list[Callable[[RequestRecord], None]] = []  # told of every generation that ends
         self.in_flight: list[Callable[[], RequestRecord]] = []  # each gives a generation's record so far
         self._source: ModelSource | None = None
@@ -96,6 +98,8 @@ class ModelManager:
 
     def close(self) -> None:
         """End every request with an error, and give the memory back. A load in progress is not waited for."""
+        if self.embedder:
+            self.embedder.close()
         with self._changed:
             self._closed = True
             self._refuse(self._waiting, "The server is stopping.")
