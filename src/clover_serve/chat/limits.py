@@ -28,15 +28,6 @@ MAX_PIXELS = 40 * 10**6  # of an image, which takes 4 bytes for each once decode
 MAX_JPEG_PIXELS = 128 * 10**6  # a large JPEG is decoded at a part of its size
 MAX_ASPECT = 200
 
-# These hold only for a schema that is enforced.
-MAX_GRAMMAR_BYTES = 2**20
-MAX_GRAMMAR_SECONDS = 5  # of the processor, to write it
-MAX_SCHEMA_DEPTH = 300  # through references. llguidance recurses, and a stack overflow ends the process
-MAX_PROPERTIES = 1000  # of one object. llguidance's time and memory grow with the square
-MAX_ITEMS = 4096  # in a bound on an array's length. llguidance writes a rule for each item
-MAX_PARAMETERS = 64  # that a tool requires. A rule's state has one bit for each
-MAX_RULES = 1000  # and groups, in a client's grammar. llguidance recurses through these too
-
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 

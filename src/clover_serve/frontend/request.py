@@ -148,7 +148,7 @@ def _completion(asked: GenerationRequest, raw: RawPrompt, loaded: LoadedModel) -
     if asked.output_format is not None:
         warn = partial(loaded.warn_once, log)
         built = reply_grammar(tokenizer, warn, thinking=False, output_format=asked.output_format)
-        grammar, check = built.text, getattr(built, "check", None)
+        grammar, check = built.text, built.check
     request = Request(
         prompt.tokens,
         asked.sampling,
@@ -187,7 +187,7 @@ def _chat(asked: GenerationRequest, conversation: Conversation, loaded: LoadedMo
             must_call=must_call,
             parallel=choice.parallel,
         )
-        grammar, tools, check = built.text, built.tools, getattr(built, "check", None)
+        grammar, tools, check = built.text, built.tools, built.check
 
     bias = dict(asked.sampling.logit_bias)
     if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
