@@ -13,9 +13,10 @@ from prompt_toolkit.input import create_pipe_input
 
 from clover_serve.cli import main
 from clover_serve.clients.terminal_history import ChatHistory
+from clover_serve.core import PrefillProgress, Timings, Tokens
 from clover_serve.frontend.defaults import RequestDefaults
 from clover_serve.util.errors import RequestError, too_long
-from tests.support.scripted_engine import TOKENIZER, scripted_server
+from tests.support.scripted_engine import STOP, TOKENIZER, scripted_server
 from tests.support.serving import launch, wait_for
 
 
@@ -127,6 +128,21 @@ def test_a_pasted_block_is_one_message(server, monkeypatch, marks):
     converse(server, monkeypatch, "def f():\r\treturn 1\r\r/new".join(marks))
     [prompt] = prompts(server)
     assert "user\ndef f():\n\treturn 1\n\n/new<|im_end|>" in prompt
+
+
+def test_a_terminal_is_shown_how_far_the_prompt_has_been_read(server, monkeypatch, capsys):
+    def play(job, *_):
+        job.listener(PrefillProgress(35_000, 0, 12_288, 10.0))
+        job.listener(
+            Tokens((*TOKENIZER.encode("</think>Hi"), STOP), None, Timings(9, 1, 4, 6, 3, 0, 0, 0, 1), "stop")
+        )
+
+    monkeypatch.setattr(server.engine, "_play", play)
+    for is_terminal in (False, True):
+        monkeypatch.setattr("sys.stderr.isatty", lambda answer=is_terminal: answer)
+        converse(server, monkeypatch, flags=["Hello"])
+        out, err = capsys.readouterr()
+        assert (out, "12,288 of 35,000" in err, "1.00 per cycle" in err) == ("Hi\n", is_terminal, True)
 
 
 def test_the_system_prompt_is_set_shown_and_removed(server, monkeypatch, capsys):

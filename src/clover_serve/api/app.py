@@ -22,8 +22,8 @@ from clover_serve.frontend.manager import ModelManager
 from clover_serve.util.machine import memory_use
 
 _ABOUT = (
-    "One model behind OpenAI's, Anthropic's and Ollama's protocols. Any model name is accepted, unless "
-    "the server switches models. Unknown fields are ignored, and `null` means absent."
+    "One model behind OpenAI's, Anthropic's and Ollama's protocols. A reply names the model that gave it. "
+    "Unknown fields are ignored, and `null` means absent."
 )
 
 
@@ -86,7 +86,7 @@ def _health_json(manager: ModelManager, decode: Mode) -> JsonObject:
         **server,
         "model": loaded.name,
         "decode": decode,
-        "thinking": loaded.defaults.variables.get("enable_thinking") is not False,
+        "thinking": loaded.thinks,
         **asdict(loaded.engine.info),
         "memory": {"current_bytes": memory.current, "peak_bytes": memory.peak},
     }

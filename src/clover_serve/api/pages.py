@@ -1,14 +1,16 @@
 """The chat, activity and API reference pages: the files in static/ and Swagger UI's, and the chat's Markdown."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response, params
 
 from clover_serve.api import markdown
-from clover_serve.api.exchange import json_response, read_json
-from clover_serve.util.errors import RequestError
+from clover_serve.api.bodies import BodyReader
+from clover_serve.api.exchange import json_response
+from clover_serve.frontend.inputs.base import BodyObject
 
 _STATIC = Path(__file__).parent / "static"
 _SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
@@ -27,9 +29,15 @@ _HEADERS = {
 }
 
 
+class MarkdownBody(BodyObject):
+    """The text that the chat page wants parsed."""
+
+    text: str
+
+
 def page_routes(needs_key: Sequence[params.Depends]) -> APIRouter:
     """The files hold no secret, so they need no key: a page asks for it."""
-    router = APIRouter(include_in_schema=False)
+    router, reader = APIRouter(include_in_schema=False), BodyReader()
     paths = {name: files("fastapi_offline") / "static" / name for name in _SWAGGER_UI}
     paths |= {path.name: path for path in _STATIC.iterdir() if path.suffix in _MEDIA_TYPES}
     contents = {name: path.read_bytes() for name, path in paths.items()}
@@ -55,8 +63,8 @@ def page_routes(needs_key: Sequence[params.Depends]) -> APIRouter:
 
     @router.post("/markdown", dependencies=needs_key)
     async def render(http: Request) -> Response:
-        if not isinstance(text := (await read_json(http)).get("text"), str):
-            raise RequestError("text must be a string.", param="text")
-        return json_response(await markdown.render(text))
+        with ExitStack() as held:
+            body = await reader.read(http, MarkdownBody, held)
+            return json_response(await markdown.render(body.text))
 
     return router
