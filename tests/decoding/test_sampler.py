@@ -16,7 +16,9 @@ from clover_serve.decoding.sampling.sampler import Chain, Sampler, leading
 def test_a_verify_keeps_no_draft_after_a_rejected_or_a_dead_one(accepted, data):
     live = data.draw(st.integers(1, len(accepted) + 1))
     chain = Chain(mx.zeros(len(accepted) + 1, mx.int32), mx.array([live]))
-    count = leading(mx.array(accepted, mx.bool_), chain, SimpleNamespace(phase_ends=mx.array([-1, -1])))
+    count = leading(
+        mx.array(accepted, mx.bool_)[:, None], chain, SimpleNamespace(phase_ends=mx.array([-1, -1]))
+    )
     assert count.item() == min([*accepted, False].index(False) + 1, live)
 
 

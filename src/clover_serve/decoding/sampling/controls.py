@@ -102,11 +102,16 @@ class LogitsProcessor:
         metadata: SamplingMetadata,
         fed: mx.array,
     ) -> mx.array:
-        """A verify's logits, each row as plain decoding would see it had the drafts before it been accepted."""
-        thinking = mx.array(True)
-        if self.think_end_id is not None and fed.size > 1:
-            thinking = mx.cummax((fed == self.think_end_id) & after_first(fed.size)) == 0
-        return self._apply(logits, positions, counts, metadata, fed, thinking)
+        """A verify's logits, each row as plain decoding would see it had the drafts before it been accepted.
+
+        That holds as far as a draft that `ends_bonus`.
+        """
+        return self._apply(logits, positions, counts, metadata, fed, mx.array(True))
+
+    def ends_bonus(self, drafts: mx.array, metadata: SamplingMetadata) -> mx.array:
+        """Which drafts are a `</think>` that would end its own bonus."""
+        think_end = NO_TOKEN if self.think_end_id is None else self.think_end_id
+        return (metadata.think_end.bonus != 0) & (drafts == think_end)
 
     def frozen(
         self, logits: mx.array, positions: mx.array, counts: mx.array, metadata: SamplingMetadata

@@ -54,7 +54,9 @@ class Sampler:
         drawn = self.draw(
             self.controls.causal(logits, positions, counts, metadata, chain.tokens), positions, metadata
         )
-        return finalize(drawn, leading(chain.tokens[1:] == drawn[:-1], chain, metadata), counts)
+        drafts = chain.tokens[1:, None]
+        accepted = (drafts == drawn[:-1, None]) & ~self.controls.ends_bonus(drafts, metadata)
+        return finalize(drawn, leading(accepted, chain, metadata), counts)
 
     def threshold(
         self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
@@ -62,7 +64,7 @@ class Sampler:
         """DiffuSpace's lossy rule: keep a draft that is likely enough, given how unsure the target is."""
         positions = following(position, logits.shape[0])
         logits = self.controls.frozen(logits, positions, counts, metadata)
-        count = leading(self.plausible(logits[:-1], chain.tokens[1:]), chain, metadata)
+        count = leading(self.plausible(logits[:-1], chain.tokens[1:])[:, None], chain, metadata)
         drafts = mx.roll(chain.tokens, -1)
         tokens = mx.where(ordinals(drafts.size) < count, drafts, self.draw(logits, positions, metadata))
         return finalize(tokens, count, counts)
@@ -91,12 +93,14 @@ def following(position: mx.array, rows: int) -> mx.array:
 
 
 def leading(accepted: mx.array, chain: Chain, metadata: SamplingMetadata) -> mx.array:
-    """How many tokens a verify gives: up to the first draft that is rejected, dead, or ends the phase."""
+    """How many tokens a verify gives: up to the first draft that is rejected, dead, or ends the phase.
+
+    `accepted` is a column, [drafts, 1]. A reshape here would split the fused comparisons into two launches.
+    """
     live = chain.live
     if accepted.size == 0:
         return live
-    # A column for each of the phase's ends. The comparisons fuse, and the one reduction takes both axes.
-    goes_on = accepted[:, None] & (chain.tokens[1:, None] != metadata.phase_ends)
+    goes_on = accepted & (chain.tokens[1:, None] != metadata.phase_ends)
     return mx.where(goes_on, live, mx.minimum(ordinals(accepted.size)[:, None], live)).min().reshape(1)
 
 
