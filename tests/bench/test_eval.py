@@ -107,7 +107,7 @@ def test_a_model_that_makes_no_mistake_gets_every_case(evaluate):
     assert skipped == [("recall", "32,768 tokens"), ("modes", "all")]
     counted = [row["figures"] for row in rows.values() if "total" in row["figures"]]
     assert [(each["right"], each["total"]) for each in counted] == [
-        (n, n) for n in (20, 20, 20, 8, 12, 12, 8, 8, 3, 3, 3)
+        (n, n) for n in (20, 20, 20, 20, 8, 12, 12, 8, 8, 3, 3, 3)
     ]
 
 
@@ -142,9 +142,13 @@ def test_flags_that_would_have_no_effect_are_refused(server, capsys, flag, words
 
 @pytest.mark.parametrize(("gap", "theirs", "tied"), [(0.1, 8, True), (3.0, 8, False), (0.1, 9, False)])
 def test_modes_may_part_only_at_a_near_tie(gap, theirs, tied):
-    entry = {"logprob": -1.0, "top_logprobs": [{"token": "token_id:8", "logprob": -1.0 - gap}]}
-    causal = TimedReply(token_ids=[1, 7], logprobs=[entry, entry])
-    assert grading.is_near_tie(causal, TimedReply(token_ids=[1, theirs]), 1.0) == tied
+    """Token 1 is leading white space, which has no logprobs. Nor has the end token, 8 or 9."""
+    top = [{"token": "token_id:8", "logprob": -1.0 - gap}]
+    longer = TimedReply(
+        token_ids=[1, 7], logprobs=[{"token": "token_id:7", "logprob": -1.0, "top_logprobs": top}]
+    )
+    ended = TimedReply(token_ids=[1, theirs])
+    assert grading.is_near_tie(longer, ended, 1.0) == grading.is_near_tie(ended, longer, 1.0) == tied
 
 
 def test_a_mode_that_changes_the_reply_is_suspect():

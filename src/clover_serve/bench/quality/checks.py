@@ -70,7 +70,8 @@ class Evaluator:
         def graded(questions: Callable[[], Iterator[Question]], least: float | None = None) -> Any:
             return partial(self._grade, questions, least)
 
-        yield "copy", "in a reply", graded(self._copies)
+        yield "copy", "in a reply", graded(partial(self._copies, str))
+        yield "copy", "in a code block", graded(partial(self._copies, material.fenced))
         yield "copy", "under a schema", graded(self._copies_as_json, 0.5)
         yield "copy", "in a tool call", graded(self._copies_in_calls, 0.5)
         yield "edit", "in a reply", graded(self._edits)
@@ -101,9 +102,9 @@ class Evaluator:
             check, name, "ok" if right >= needed else "suspect", result, f">= {needed}", figures, misses
         )
 
-    def _copies(self) -> Iterator[Question]:
+    def _copies(self, form: Callable[[str], str]) -> Iterator[Question]:
         for text in self._cases("passages"):
-            yield Question(material.copying(text), partial(grading.is_text, text), len(text) + 16, {})
+            yield Question(material.copying(text, form), partial(grading.is_text, text), len(text) + 16, {})
 
     def _copies_as_json(self) -> Iterator[Question]:
         for text in self._cases("passages"):
@@ -111,7 +112,7 @@ class Evaluator:
                 partial(grading.is_json, {"text": text}),
                 material.response_format({"text": ""}),
             )
-            yield Question(material.copying(text, as_json=True), is_right, len(text) + 32, schema)
+            yield Question(material.copying(text, material.as_json), is_right, len(text) + 32, schema)
 
     def _copies_in_calls(self) -> Iterator[Question]:
         self._require_tools()
@@ -176,9 +177,8 @@ class Evaluator:
     def _write(self, mode: str) -> list[TimedReply]:
         """The penalties are off, since logprobs come before them and must show which tokens nearly tied."""
         settings: Json = {"decode": mode, "return_token_ids": True, **NO_PENALTIES}
-        if mode == "causal":
-            settings |= {"logprobs": True, "top_logprobs": 5, "return_tokens_as_token_ids": True}
-        elif mode != "auto":
+        settings |= {"logprobs": True, "top_logprobs": 5, "return_tokens_as_token_ids": True}
+        if mode not in ("causal", "auto"):
             settings["draft_width"] = DRAFT_WIDTH
         tasks, tokens = (MATERIAL["tasks"][:1], 32) if self.quick else (MATERIAL["tasks"], 96)
         return [self._send(material.chat(task), tokens, settings) for task in tasks]

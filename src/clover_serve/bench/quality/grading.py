@@ -1,5 +1,6 @@
 """Grades replies. They are compared with the answer, and never run."""
 
+import math
 import re
 
 from clover_serve.bench.client import Json, TimedReply
@@ -32,12 +33,29 @@ def is_call(name: str | None, arguments: Json | None, reply: TimedReply) -> bool
 
 
 def is_near_tie(causal: TimedReply, other: TimedReply, margin: float) -> bool:
-    """Whether the replies first part where the causal one rated both tokens within `margin` nats."""
-    for entry, ours, theirs in zip(causal.logprobs, causal.token_ids, other.token_ids, strict=False):
-        if ours != theirs:
+    """Whether the replies first part where both tokens were rated within `margin` nats.
+
+    The causal reply's rating decides, unless its token has none: logprobs cover only a reply's content.
+    """
+    pairs = enumerate(zip(causal.token_ids, other.token_ids, strict=False))
+    if (place := next((place for place, (ours, theirs) in pairs if ours != theirs), None)) is None:
+        return False
+    for reply, rival in ((causal, other), (other, causal)):
+        if entry := _logprobs_by_place(reply).get(place):
             rated = {top["token"]: top["logprob"] for top in entry["top_logprobs"]}
-            return bool(entry["logprob"] - rated.get(f"token_id:{theirs}", -float("inf")) <= margin)
+            return bool(
+                entry["logprob"] - rated.get(f"token_id:{rival.token_ids[place]}", -math.inf) <= margin
+            )
     return False
+
+
+def _logprobs_by_place(reply: TimedReply) -> dict[int, Json]:
+    """Each entry of the logprobs, under its token's place in the whole reply."""
+    found: dict[int, Json] = {}
+    for place, token in enumerate(reply.token_ids):
+        if len(found) < len(reply.logprobs) and reply.logprobs[len(found)]["token"] == f"token_id:{token}":
+            found[place] = reply.logprobs[len(found)]
+    return found
 
 
 def _parsed(text: str) -> object:

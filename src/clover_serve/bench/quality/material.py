@@ -3,6 +3,7 @@
 import json
 import random
 import tomllib
+from collections.abc import Callable
 from importlib.resources import files
 
 from clover_serve.bench import prompts
@@ -18,11 +19,19 @@ def chat(*turns: str) -> list[Json]:
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
 
 
-def copying(text: str, as_json: bool = False) -> list[Json]:
-    """Like the next two, it opens with a worked example, so that a small model knows the form."""
-    example, text = (json.dumps({"text": each}) if as_json else each for each in (_EXAMPLE, text))
+def copying(text: str, form: Callable[[str], str] = str) -> list[Json]:
+    """A request to repeat the text in some form. A worked example comes first, so that a small model knows the form."""
+    example, text = form(_EXAMPLE), form(text)
     ask = "Repeat this exactly, and add nothing:\n\n"
     return chat(ask + example, example, ask + text)
+
+
+def as_json(text: str) -> str:
+    return json.dumps({"text": text})
+
+
+def fenced(text: str) -> str:
+    return f"```\n{text}\n```"
 
 
 def editing(old: str, new: str, text: str) -> list[Json]:
@@ -37,9 +46,7 @@ def extracting(question: str) -> list[Json]:
 
 
 def saving(text: str) -> list[Json]:
-    return chat(
-        f"Use write_file to create copy.txt, holding exactly the text in this block:\n```\n{text}\n```"
-    )
+    return chat(f"Use write_file to create copy.txt, holding exactly the text in this block:\n{fenced(text)}")
 
 
 def recalling(room: str, characters: int) -> tuple[list[Json], str]:
