@@ -38,7 +38,8 @@ def write_model(folder: Path, config: plan.Config, seed: int) -> None:
     write_json(
         folder / "conversion.json", {"source": f"random, seed {seed}", "recipe": recipe, "files": files}
     )
-    write_json(folder / "generation_config.json", plan.generation_config())
+    if config["model_type"] == "clover_moe":
+        write_json(folder / "generation_config.json", plan.generation_config())
     write_json(
         folder / "config.json", config | {"quantization": quantization, "quantization_config": quantization}
     )

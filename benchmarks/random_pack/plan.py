@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from clover_serve.weights.catalogue import CATALOGUE
+
 Config = dict[str, Any]
 
 TRUE_LAYERS = 40
@@ -15,6 +17,22 @@ GROUP = 64
 PREFIX = "language_model."
 MASK, END_OF_TEXT, IM_END, THINK_END = 151669, 248044, 248046, 248069
 DAMPED = 0.3
+DFLASH_KEYS = (
+    "block_size",
+    "mask_token_id",
+    "target_layer_ids",
+    "conv_group_size",
+    "selector_rank",
+    "selector_top_k",
+)
+CLOVER_FIELDS = {
+    "architectures": ["CloverMoeModelLM"],
+    "num_shared_experts": 1,
+    "block_size": 32,
+    "denoising_config": {"algorithm": "low_confidence", "threshold": 0.95},
+    "moe_block_coreset_enabled": True,
+    "moe_block_coreset_top_p": 0.9,
+}
 
 
 @dataclass(frozen=True)
@@ -40,44 +58,26 @@ class Parameter:
         }
 
 
-def model_config(layers: int) -> Config:
+def model_config(layers: int | None = None, name: str = "clover") -> Config:
+    """A named model's, with fewer layers if so asked."""
+    shape = dict(CATALOGUE[name].pack.shape)
+    layers = layers or shape["num_hidden_layers"]
+    rope = {"partial_rotary_factor": 0.25, "rope_theta": shape.pop("rope_theta"), "rope_type": "default"}
     return {
-        "architectures": ["CloverMoeModelLM"],
-        "model_type": "clover_moe",
+        **(CLOVER_FIELDS if name == "clover" else {}),
         "dtype": "bfloat16",
-        "vocab_size": 248320,
-        "hidden_size": 2048,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
-        "max_position_embeddings": 131072,
-        "num_hidden_layers": layers,
-        "full_attention_interval": 4,
-        "layer_types": ["linear_attention" if (i + 1) % 4 else "full_attention" for i in range(layers)],
-        "num_attention_heads": 16,
-        "num_key_value_heads": 2,
-        "head_dim": 256,
         "attention_bias": False,
         "attn_output_gate": True,
         "partial_rotary_factor": 0.25,
-        "rope_parameters": {"partial_rotary_factor": 0.25, "rope_theta": 10_000_000, "rope_type": "default"},
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "linear_conv_kernel_dim": 4,
-        "num_experts": 256,
-        "num_experts_per_tok": 8,
-        "num_shared_experts": 1,
-        "moe_intermediate_size": 512,
-        "shared_expert_intermediate_size": 512,
-        "block_size": 32,
-        "denoising_config": {"algorithm": "low_confidence", "threshold": 0.95},
-        "moe_block_coreset_enabled": True,
-        "moe_block_coreset_top_p": 0.9,
-        "mask_token_id": MASK,
+        "rope_parameters": rope,
         "bos_token_id": END_OF_TEXT,
-        "eos_token_id": END_OF_TEXT,
+        **shape,
+        "num_hidden_layers": layers,
+        "full_attention_interval": 4,
+        "layer_types": ["linear_attention" if (i + 1) % 4 else "full_attention" for i in range(layers)],
     }
 
 
@@ -104,46 +104,39 @@ def generation_config() -> Config:
     }
 
 
-def drafter_config(target: Config) -> Config:
-    """DFlash2, its aux layers moved to the same depths of a shorter target. Under 8 layers, some coincide."""
-    layers = target["num_hidden_layers"]
-    aux_layers = sorted({layer * layers // TRUE_LAYERS for layer in (1, 6, 11, 16, 22, 27, 32, 37)})
+def drafter_config(target: Config, name: str = "clover") -> Config | None:
+    """The named model's drafter, its aux layers moved to the same depths of a shorter target."""
+    row = CATALOGUE[name]
+    if not row.drafter:
+        return None
+    shape, layers = dict(row.drafter.shape), target["num_hidden_layers"]
+    own = {key: shape.pop(key) for key in DFLASH_KEYS if key in shape}
+    own["target_layer_ids"] = sorted(
+        {n * layers // row.pack.shape["num_hidden_layers"] for n in own["target_layer_ids"]}
+    )
+    if shape.pop("use_swa", False):
+        shape["layer_types"] = ["sliding_attention"] * shape["num_hidden_layers"]
     return {
-        "architectures": ["DFlash2DraftModel"],
         "model_type": "qwen3",
         "dtype": "bfloat16",
         "vocab_size": target["vocab_size"],
-        "hidden_size": target["hidden_size"],
-        "intermediate_size": 3 * target["hidden_size"],
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 262144,
-        "num_hidden_layers": 6,
         "num_target_layers": layers,
-        "layer_types": ["sliding_attention"] * 6,
         "use_sliding_window": True,
-        "sliding_window": 2048,
-        "is_causal": False,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
         "attention_bias": False,
-        "rope_parameters": {"rope_theta": 10_000_000, "rope_type": "default"},
-        "dflash_config": {
-            "block_size": 8,
-            "mask_token_id": 248077,
-            "target_layer_ids": aux_layers,
-            "conv_group_size": 16,
-            "conv_kernel_size": 2,
-            "selector_rank": 256,
-            "selector_top_k": 16,
-        },
+        "rope_parameters": {"rope_theta": shape.pop("rope_theta"), "rope_type": "default"},
+        **shape,
+        "dflash_config": own | ({"conv_kernel_size": 2} if "selector_rank" in own else {}),
     }
 
 
 def model_parameters(config: Config) -> Iterator[Parameter]:
     vocab, hidden = config["vocab_size"], config["hidden_size"]
-    yield Parameter(f"{PREFIX}model.embed_tokens", (vocab, hidden), std=1.0, bits=4)
+    tied = config["tie_word_embeddings"]
+    # A tied head at the usual size would always choose the current token again.
+    yield Parameter(f"{PREFIX}model.embed_tokens", (vocab, hidden), std=hidden**-0.5 if tied else 1.0, bits=4)
     for index, kind in enumerate(config["layer_types"]):
         layer = f"{PREFIX}model.layers.{index}"
         yield _norm(f"{layer}.input_layernorm", hidden)
@@ -152,16 +145,20 @@ def model_parameters(config: Config) -> Iterator[Parameter]:
         else:
             yield from _delta_net(f"{layer}.linear_attn", config)
         yield _norm(f"{layer}.post_attention_layernorm", hidden)
-        yield from _moe(f"{layer}.mlp", config)
+        if "num_experts" in config:
+            yield from _moe(f"{layer}.mlp", config)
+        else:
+            yield from _mlp(f"{layer}.mlp", config["intermediate_size"], hidden)
     yield _norm(f"{PREFIX}model.norm", hidden)
-    yield _matrix(f"{PREFIX}lm_head", vocab, hidden, gain=3.0)
+    if not tied:
+        yield _matrix(f"{PREFIX}lm_head", vocab, hidden, gain=3.0)
 
 
 def drafter_parameters(config: Config) -> Iterator[Parameter]:
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     dflash = config["dflash_config"]
-    taps, rank = dflash["conv_kernel_size"], dflash["selector_rank"]
+    taps, rank = dflash.get("conv_kernel_size"), dflash.get("selector_rank")
 
     def dense(name: str, rows: int, columns: int, gain: float = 1.0) -> Parameter:
         return Parameter(f"{name}.weight", (rows, columns), gain * columns**-0.5)
@@ -180,12 +177,14 @@ def drafter_parameters(config: Config) -> Iterator[Parameter]:
         yield dense(f"{layer}.mlp.gate_proj", inner, hidden)
         yield dense(f"{layer}.mlp.up_proj", inner, hidden)
         yield dense(f"{layer}.mlp.down_proj", hidden, inner)
-        for conv in (f"{layer}.attention_conv", f"{layer}.mlp_conv"):
+        for conv in (f"{layer}.attention_conv", f"{layer}.mlp_conv") if taps else ():
             yield Parameter(f"{conv}.base_kernel", (2, taps, hidden), std=0.2, mean=0.5)
             yield dense(
                 f"{conv}.kernel_projection", 2 * taps * hidden // dflash["conv_group_size"], hidden, 0.1
             )
     yield _norm("norm", hidden, mean=1.0)
+    if not rank:
+        return
     yield dense("candidate_selector.hidden_projection", rank, hidden)
     for name in ("predecessor_codebook", "successor_codebook"):
         yield Parameter(f"candidate_selector.{name}", (config["vocab_size"], rank), std=rank**-0.25)
@@ -216,6 +215,8 @@ def _delta_net(name: str, config: Config) -> Iterator[Parameter]:
     yield Parameter(f"{name}.conv1d.weight", (channels, 1, taps), std=0.3)
     yield Parameter(f"{name}.A_log", (heads,), std=1.0)
     yield Parameter(f"{name}.dt_bias", (heads,), std=1.0, mean=-2.0)
+    if config["model_type"] != "clover_moe":
+        return
     yield Parameter(f"{name}.conv_right_weight", (channels, 1, taps - 1), std=0.1)
     yield Parameter(f"{name}.bd_softmax_logit_scale", (heads,), std=1.0, mean=4.0)
     yield Parameter(f"{name}.bd_softmax_history_bias", (heads,), std=1.0, mean=3.0)
@@ -226,13 +227,14 @@ def _moe(name: str, config: Config) -> Iterator[Parameter]:
     hidden, experts = config["hidden_size"], config["num_experts"]
     yield _matrix(f"{name}.gate", experts, hidden, bits=8)
     yield _matrix(f"{name}.shared_expert_gate", 1, hidden, bits=8)
-    for module, stack, inner in (
-        ("switch_mlp", (experts,), config["moe_intermediate_size"]),
-        ("shared_expert", (), config["shared_expert_intermediate_size"]),
-    ):
-        yield _matrix(f"{name}.{module}.gate_proj", *stack, inner, hidden)
-        yield _matrix(f"{name}.{module}.up_proj", *stack, inner, hidden)
-        yield _matrix(f"{name}.{module}.down_proj", *stack, hidden, inner, gain=DAMPED)
+    yield from _mlp(f"{name}.switch_mlp", config["moe_intermediate_size"], hidden, experts)
+    yield from _mlp(f"{name}.shared_expert", config["shared_expert_intermediate_size"], hidden)
+
+
+def _mlp(name: str, inner: int, hidden: int, *stack: int) -> Iterator[Parameter]:
+    yield _matrix(f"{name}.gate_proj", *stack, inner, hidden)
+    yield _matrix(f"{name}.up_proj", *stack, inner, hidden)
+    yield _matrix(f"{name}.down_proj", *stack, hidden, inner, gain=DAMPED)
 
 
 def _matrix(name: str, *shape: int, gain: float = 1.0, bits: int = 4) -> Parameter:

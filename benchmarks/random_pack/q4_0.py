@@ -1,4 +1,4 @@
-"""The pack's causal network as a `qwen35moe` GGUF for llama.cpp. Every weight has the same value in both."""
+"""The pack's causal network as a GGUF for llama.cpp. Every weight has the same value in both."""
 
 import math
 import re
@@ -38,6 +38,7 @@ NAMES = {
     "linear_attn.out_proj": "ssm_out.weight",
     "mlp.gate": "ffn_gate_inp.weight",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp.weight",
+    **{f"mlp.{part}_proj": f"ffn_{part}.weight" for part in ("gate", "up", "down")},
     **{f"mlp.switch_mlp.{part}_proj": f"ffn_{part}_exps.weight" for part in ("gate", "up", "down")},
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp.weight" for part in ("gate", "up", "down")},
 }
@@ -45,7 +46,7 @@ NAMES = {
 
 def write_gguf(path: Path, config: plan.Config, tokenizer: plan.Config, template: str, seed: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path, "qwen35moe")
+    writer = gguf.GGUFWriter(path, "qwen35moe" if "num_experts" in config else "qwen35")
     _describe_network(writer, config)
     _describe_tokenizer(writer, tokenizer, config["vocab_size"])
     writer.add_chat_template(template)
@@ -118,7 +119,7 @@ def _tile_value_heads(array: np.ndarray, role: str, config: plan.Config) -> np.n
 
 def _describe_network(writer: gguf.GGUFWriter, config: plan.Config) -> None:
     rotated = int(config["head_dim"] * config["partial_rotary_factor"])
-    writer.add_name("Clover-shaped random weights")
+    writer.add_name("Random weights")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -132,10 +133,13 @@ def _describe_network(writer: gguf.GGUFWriter, config: plan.Config) -> None:
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
     writer.add_rope_dimension_count(rotated)
     writer.add_rope_dimension_sections([len(range(axis, rotated // 2, 3)) for axis in range(3)] + [0])
-    writer.add_expert_count(config["num_experts"])
-    writer.add_expert_used_count(config["num_experts_per_tok"])
-    writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-    writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])
+    if "num_experts" in config:
+        writer.add_expert_count(config["num_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+        writer.add_expert_shared_feed_forward_length(config["shared_expert_intermediate_size"])
+    else:
+        writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
     writer.add_ssm_state_size(config["linear_key_head_dim"])
     writer.add_ssm_group_count(config["linear_num_key_heads"])

@@ -210,3 +210,26 @@ def test_the_24gb_recipe_leaves_room_for_the_drafter_and_a_long_context():
     sequence = Footprint(token=20_480, point=recurrent + window, fixed=2 * recurrent + window).alone(32_768)
     two_thirds = 16 * 2**30
     assert true_size_bytes(RECIPES["24gb"]) + drafter + LEAST_SCRATCH + sequence <= two_thirds
+
+
+@pytest.mark.parametrize("slice_values", [source.SLICE, 6400])
+def test_the_24gb_recipe_starts_from_the_4_bit_pack_and_changes_only_its_experts(
+    tmp_path, monkeypatch, slice_values
+):
+    monkeypatch.setattr(source, "SLICE", slice_values)
+    assert main(["convert", str(PACK), str(tmp_path / "out"), "--recipe", "24gb"]) == 0
+    convert(CLOVER, tmp_path / "from-bf16", RECIPES["24gb"])
+    before, after, direct = map(open_tensors, (PACK, tmp_path / "out", tmp_path / "from-bf16"))
+    assert {name: a.shape for name, a in after.items()} == {name: a.shape for name, a in direct.items()}
+    assert all(mx.array_equal(after[name], before[name]) for name in before if "switch_mlp" not in name)
+    for module in {name.rpartition(".")[0] for name in before if "switch_mlp" in name}:
+        parts = [after[f"{module}.{part}"] for part in ("weight", "scales", "biases")]
+        wanted = dense(before, module, 4)
+        found = mx.dequantize(*parts, wanted.shape[-1] // parts[1].shape[-1], 3)
+        assert (found - wanted).square().sum() < 0.05 * wanted.square().sum()  # 3 bits leave about 0.035
+    formats = [
+        json.loads((tmp_path / name / "config.json").read_text())["quantization"]
+        for name in ("out", "from-bf16")
+    ]
+    assert formats[0] == formats[1]
+    open_checkpoint(tmp_path / "out")

@@ -15,37 +15,28 @@ from clover_serve.cli.parsing import parse
 from clover_serve.convert.gguf import import_once, vocabulary
 from clover_serve.engine.startup.kernel_times import load_times, record_file
 from clover_serve.frontend.loading import load_template
-from clover_serve.store import drafters, external, hub, tuned
-from clover_serve.store.inventory import entries, remove
+from clover_serve.store import hub, tuned
+from clover_serve.store.inventory import entries
 from clover_serve.store.locate import locate, locate_mmproj
-from clover_serve.store.names import DFLASH2, NAMED_MODELS
+from clover_serve.store.names import NAMED_MODELS
 from clover_serve.store.receipts import Receipt
+from clover_serve.store.removal import remove
 from clover_serve.store.resolve import ResolvedModel, resolve
 from clover_serve.store.stored import find_stored, stored_models
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
+from clover_serve.weights.catalogue import CATALOGUE, NamedModel, Published
 from tests.released.stored import STORED
-from tests.support.gguf_files import target_file, write_gguf
+from tests.support.gguf_files import target_file, text_config, write_gguf
 from tests.support.stack import CLOVER, PACK, QWEN
 from tests.support.stack import DFLASH2 as DRAFTER
 
+DFLASH2 = NAMED_MODELS["clover"].drafter.source
 COMMIT = "c" * 40
 NESTED = "[" * 100_000 + "]" * 100_000
 
 
-@pytest.fixture(autouse=True)
-def machine(tmp_path, monkeypatch):
-    """One with nothing on it, and no network."""
-
-    def offline(repo, *_):
-        raise CloverError(f"Asked the Hub for {repo}.")
-
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
-    monkeypatch.setattr(external.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(hub, "look_up", offline)
-    monkeypatch.setattr(hub, "read_file", offline)
+pytestmark = pytest.mark.usefixtures("machine")
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +112,7 @@ def test_what_list_shows_is_served_with_no_download_and_never_changed(gguf):
 
 def test_a_named_model_uses_another_programs_copy():
     model, drafter = (
-        in_lm_studio(NAMED_MODELS["clover"][0].partition("@")[0], PACK),
+        in_lm_studio(NAMED_MODELS["clover"].pack.source.partition("@")[0], PACK),
         in_hub_cache(DFLASH2, DRAFTER),
     )
     assert resolve("clover", None) == ResolvedModel("clover", model, drafter)
@@ -138,8 +129,10 @@ def test_a_tower_is_found_beside_another_programs_model(gguf):
 def test_a_local_model_gets_the_drafter_only_if_it_is_stored_and_fits(gguf, monkeypatch, caplog, tmp_path):
     assert resolve(str(QWEN), None).drafter is None
     assert not caplog.text
-    config = json.loads((DRAFTER / "config.json").read_text())
-    monkeypatch.setattr(drafters, "PUBLISHED_FOR", {key: config[key] for key in drafters.PUBLISHED_FOR})
+    shape = text_config(QWEN) | {"model_type": "qwen3_5_moe"}
+    monkeypatch.setitem(
+        CATALOGUE, "mini", NamedModel(Published("a/mini", shape=shape), CATALOGUE["clover"].drafter)
+    )
     assert resolve(str(QWEN), None).drafter is None
     assert caplog.text.endswith(f"clover-serve pull {DFLASH2}\n") and "Asked the Hub" not in caplog.text
 
@@ -149,7 +142,9 @@ def test_a_local_model_gets_the_drafter_only_if_it_is_stored_and_fits(gguf, monk
         assert {"dflash", "mtp"} <= set(model._loaded.engine.info.modes)
     flags = child_flags(parse(["bench"]), resolve(str(QWEN), None))
     assert flags == [f"--model={QWEN}", "--decode=auto"]  # so it does under `bench` and `eval` too
-    assert resolve(str(QWEN), "none").drafter is resolve(NAMED_MODELS["demo"][0], None).drafter is None
+    assert (
+        resolve(str(QWEN), "none").drafter is resolve(NAMED_MODELS["demo"].pack.source, None).drafter is None
+    )
     tuned.install(
         shutil.copytree(DRAFTER, tmp_path / "built"), folder := tuned.tuned_folder(QWEN, drafter), {}
     )
@@ -201,7 +196,7 @@ def test_a_clover_gguf_gets_clovers_template_once(clover_gguf, monkeypatch, capl
     assert "could not be fetched" in caplog.text
     monkeypatch.setattr(hub, "read_file", lambda *where: asked.append(where) or source.read_bytes())
     assert load_template(pack, tokenizer) and load_template(pack, tokenizer)
-    assert asked == [(*NAMED_MODELS["clover"][0].split("@"), "chat_template.jinja")]
+    assert asked == [(*NAMED_MODELS["clover"].pack.source.split("@"), "chat_template.jinja")]
 
 
 def test_clovers_import_splits_words_as_clover_does_even_if_the_release_made_it(

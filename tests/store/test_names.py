@@ -79,7 +79,11 @@ def test_a_tower_is_chosen_by_type_or_by_name(text, file):
 
 def test_every_name_but_the_demo_is_a_repository():
     assert all(
-        Reference.parse(text) for name, pair in NAMED_MODELS.items() if name != "demo" for text in pair
+        Reference.parse(each.source)
+        for name, row in NAMED_MODELS.items()
+        if name != "demo"
+        for each in (row.pack, row.drafter)
+        if each
     )
 
 

@@ -17,11 +17,13 @@ from clover_serve.store import tuned
 from clover_serve.store.names import NAMED_MODELS
 from clover_serve.store.resolve import ResolvedModel, check_memory, resolve
 from clover_serve.util.errors import CloverError
+from clover_serve.weights.catalogue import NamedModel, Published
 from tests.support.fake_hub import FakeHub, Repo
 from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI, with_built_kernels
 from tests.support.serving import serve
 
-PACK, DRAFTER = (source.partition("@")[0] for source in NAMED_MODELS["clover"])
+CLOVER = NAMED_MODELS["clover"]
+PACK, DRAFTER = (each.source.partition("@")[0] for each in (CLOVER.pack, CLOVER.drafter))
 SHARD = "model-00001-of-00002.safetensors"
 SCRIPT = """
 import json, sys
@@ -40,8 +42,8 @@ assert "mlx" not in sys.modules
 @pytest.fixture
 def hub():
     hub = FakeHub()
-    hub.publish(NAMED_MODELS["clover"][0], DRAFTERS_MINI / "target")
-    hub.publish(NAMED_MODELS["clover"][1], DRAFTERS_MINI / "dflash2")
+    hub.publish(CLOVER.pack.source, DRAFTERS_MINI / "target")
+    hub.publish(CLOVER.drafter.source, DRAFTERS_MINI / "dflash2")
     yield hub
     hub.stop()
 
@@ -244,7 +246,7 @@ def test_a_mistyped_model_says_what_to_give(model, words):
 def demo(monkeypatch, tmp_path):
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "home"))
     folders = DRAFTERS_MINI / "target", DRAFTERS_MINI / "dflash2"
-    monkeypatch.setitem(NAMED_MODELS, "demo", tuple(map(str, folders)))
+    monkeypatch.setitem(NAMED_MODELS, "demo", NamedModel(*(Published(str(folder)) for folder in folders)))
     return folders
 
 

@@ -13,14 +13,15 @@ from gguf import GGMLQuantizationType
 from huggingface_hub import scan_cache_dir
 
 from clover_serve.store.in_use import InUse
-from clover_serve.store.names import DFLASH2, NAMED_MODELS
+from clover_serve.store.names import NAMED_MODELS
 from clover_serve.store.resolve import resolve
 from tests.support.fake_hub import FakeHub, Repo
 from tests.support.gguf_files import drafter_file, target_file, write_gguf
 from tests.support.paths import CLOVER_MINI, DRAFTERS_MINI
 from tests.support.stack import open_checkpoint
 
-CLOVER, QWEN = (NAMED_MODELS[name][0] for name in ("clover", "qwen3.6-35b-a3b"))
+DFLASH2 = NAMED_MODELS["clover"].drafter.source
+CLOVER, QWEN = (NAMED_MODELS[name].pack.source for name in ("clover", "qwen3.6-35b-a3b"))
 PACK, DRAFTER = CLOVER.partition("@")[0], DFLASH2.partition("@")[0]
 SHARD = "model-00001-of-00002.safetensors"
 
@@ -250,6 +251,9 @@ def test_receipts_of_other_versions_and_damaged_ones(hub, cli, cache, tmp_path):
 def test_convert_reads_the_hub_but_fetches_no_weights_that_it_cannot_use(hub, cli, tmp_path):
     assert "already quantized" in cli("convert", PACK, tmp_path / "out", status=1)
     assert SHARD not in dict(hub.downloads)
+    (tmp_path / "text.txt").write_text("The bees return to the hive at dusk. " * 8)
+    cli("convert", "clover", tmp_path / "small", "--recipe", "24gb", "--calibrate", tmp_path / "text.txt")
+    assert json.loads((tmp_path / "small" / "conversion.json").read_text())["source"] == PACK
     hub.publish("a/b", CLOVER_MINI / "hf").files |= {"LICENSE": b"terms", "ATTRIBUTIONS.md": b"thanks"}
     cli("convert", "a/b", tmp_path / "out")
     record = json.loads((tmp_path / "out" / "conversion.json").read_text())
@@ -267,11 +271,12 @@ def test_a_split_gguf_and_its_drafter_are_fetched_imported_and_removed(hub, cli,
     cli("pull", "a/b:F32")
     assert len(parts) > 1
     assert dict(hub.downloads).keys() == parts.keys()
-    cli("pull", "a/b:f32", "--drafter", "a/b:DFlash")
-    assert cli("list").count(" import ") == 2
+    cli("pull", "a/b:m-f32", "--drafter", "a/b:DFlash")
+    assert len(list(tmp_path.glob("home/imports/*"))) == 2
+    assert " import " not in cli("list")  # each is in its download's row
     cli("rm", "a/b:DFlash", "a/b:F32")
-    assert "imports/m-F32" in cli("list")
-    cli("rm", "a/b:f32")
+    assert len(list(tmp_path.glob("home/imports/*"))) == 1
+    cli("rm", "a/b:m-f32")
     assert not [*cache.glob("models*"), *tmp_path.glob("home/imports/*")]
 
 

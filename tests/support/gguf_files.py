@@ -52,6 +52,11 @@ RENAMES = [
     (r"candidate_selector\.([a-z]+)_.*", r"selector_\1.weight"),
 ]
 
+FUSED = {
+    "attn_qkv.weight": ("attn_gate.weight", "attn_qkv_gate.weight"),
+    "ssm_beta.weight": ("ssm_alpha.weight", "ssm_beta_alpha.weight"),
+}
+
 # Where a block keeps its float16 scales, and a size for them that gives weights of about 0.05.
 HALVES = {
     Type.Q4_0: ((0,), 1e-2),
@@ -153,6 +158,9 @@ def converted(hub, config, upstream=True, fused=False):
         elif name.endswith("attn_q.weight") and fused:
             parts = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
             tensors[name.replace("_q.", "_qkv.")] = np.concatenate(parts)
+        elif fused and (first := name.split(".", 2)[-1]) in FUSED:
+            second, both = (name.replace(first, each) for each in FUSED[first])
+            tensors[both] = np.concatenate([tensors.pop(name), tensors.pop(second)])
     return tensors
 
 
@@ -175,17 +183,19 @@ def shared_keys(config):
 
 def target_metadata(config, folder=CLOVER):
     """With the tokenizer and the template of `folder`."""
-    architecture = "clover_moe" if config["model_type"] == "clover_moe" else "qwen35moe"
+    kind = config["model_type"].removesuffix("_text")
+    architecture = {"qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}.get(kind, kind)
     mtp = config.get("mtp_num_hidden_layers", 0)
     keys = shared_keys(config) | {
         "block_count": config["num_hidden_layers"] + mtp,
         "nextn_predict_layers": mtp or None,
         "full_attention_interval": config["full_attention_interval"],
         "rope.dimension_count": config["head_dim"] // 4,
-        "expert_count": config["num_experts"],
-        "expert_used_count": config["num_experts_per_tok"],
-        "expert_feed_forward_length": config["moe_intermediate_size"],
-        "expert_shared_feed_forward_length": config["shared_expert_intermediate_size"],
+        "feed_forward_length": config.get("intermediate_size"),
+        "expert_count": config.get("num_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
         "ssm.conv_kernel": config["linear_conv_kernel_dim"],
         "ssm.state_size": config["linear_key_head_dim"],
         "ssm.group_count": config["linear_num_key_heads"],

@@ -1,4 +1,4 @@
-"""`clover-serve convert`: a bf16 checkpoint to a quantized MLX pack."""
+"""`clover-serve convert`: a bf16 checkpoint or a wider pack to a quantized MLX pack."""
 
 import argparse
 from functools import partial
@@ -10,12 +10,12 @@ WIDTHS = (3, 4, 5, 6, 8)
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    summary = "quantize a bf16 checkpoint into an MLX pack"
+    summary = "quantize a bf16 checkpoint, or an MLX pack further, into a new pack"
     parser = subparsers.add_parser(
         "convert", help=summary, description=summary, epilog="If it is stopped, the same command carries on."
     )
     for name, metavar, meaning in (
-        ("source", "SRC", "a folder, or a repository as OWNER/REPO[@REVISION]"),
+        ("source", "SRC", "a name from `list`, a folder, or a repository as OWNER/REPO[@REVISION]"),
         ("out", "OUT", "the new folder"),
     ):
         parser.add_argument(name, metavar=metavar, help=meaning).required = False  # `run` checks

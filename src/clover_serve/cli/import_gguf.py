@@ -50,16 +50,35 @@ def add_parser(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> None:
     from clover_serve.convert.gguf import Import
     from clover_serve.store.external import find_external
-    from clover_serve.store.imports import mend_tokenizer, missing_template
-    from clover_serve.store.names import short_form
+    from clover_serve.store.imports import (
+        import_manifest,
+        imported,
+        listed_name,
+        mend_tokenizer,
+        missing_template,
+    )
+    from clover_serve.store.names import named_model, short_form
+    from clover_serve.store.ollama import tensor_manifest
+    from clover_serve.store.receipts import Receipt
     from clover_serve.util.disk import as_path
+    from clover_serve.util.errors import CloverError
 
-    path = as_path(args.file)
-    external = None if os.path.exists(path) else find_external(short_form(args.file), "model")  # noqa: PTH110
-    job = Import.open(external.path if external else path)
-    print(job.menu(), file=sys.stderr)
-    asking = job.requantized_types and sys.stdin.isatty() and sys.stderr.isatty()
-    pack = job.write(args.choice or (ask() if asking else "default"), args.out and args.out.expanduser())
+    path, out = as_path(args.file), args.out and args.out.expanduser()
+    if not os.path.exists(path):  # noqa: PTH110
+        source = named_model(short_form(args.file)).pack.source
+        if (receipt := Receipt.read(source)) and receipt.whole:
+            path = receipt.entry
+        elif external := find_external(source, "model"):
+            path = external.path
+    if manifest := tensor_manifest(path):
+        if isinstance(args.choice, int):
+            raise CloverError(f"{args.file} is in MLX's formats, and is imported as it is. Leave out --bits.")
+        pack = import_manifest(manifest, out) if out else imported(path)
+    else:
+        job = Import.open(path, listed_name(path))
+        print(job.menu(), file=sys.stderr)
+        asking = job.requantized_types and sys.stdin.isatty() and sys.stderr.isatty()
+        pack = job.write(args.choice or (ask() if asking else "default"), out)
     mend_tokenizer(pack)
     missing_template(pack)  # now, so that a start needs no network
     print(pack)

@@ -13,7 +13,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from clover_serve.store.inventory import remove
+    from clover_serve.store.removal import remove
 
     for name in args.names:
         remove(name, print)

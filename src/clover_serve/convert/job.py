@@ -21,7 +21,7 @@ from clover_serve.weights.checkpoint import Checkpoint
 from .activations import Calibrator
 from .plan import QuantizedModule, make_plan
 from .recipe import GROUP_SIZE, ROUTER_BITS, QuantizationRecipe
-from .source import stored_tensors
+from .source import not_convertible, stored_tensors
 from .writing import as_json, check_destination, write_pack
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ CARRIED = re.compile(
 
 @dataclass(frozen=True)
 class KindSummary:
-    """The size and error of one kind of matrix in the pack. `error` is the RMS error over the RMS weight."""
+    """The size of one kind of matrix in the pack, and the RMS error added to it, over the RMS weight."""
 
     kind: str
     bits: int
@@ -54,7 +54,7 @@ def convert(
     `passages` are the tokens to calibrate on, if any.
     """
     check_destination(destination, 0)
-    config = unquantized_config(folder)
+    config = convertible_config(folder, recipe)
     stored = stored_tensors(folder)
     Checkpoint.open(EngineOptions(folder), Kernels(REFERENCE))  # refuses now what a server would refuse later
     plan = make_plan(stored, recipe, Calibrator(folder, stored, passages).hessians if passages else None)
@@ -90,15 +90,24 @@ def convert(
     return _summaries(plan.modules)
 
 
-def unquantized_config(folder: Path) -> JsonFields:
+def convertible_config(folder: Path, recipe: QuantizationRecipe) -> JsonFields:
+    """That of a bf16 checkpoint, or of an MLX pack that the recipe would make smaller. It needs no weights."""
     config = JsonFields.read(folder / "config.json")
-    TargetConfig.read(config)
-    if (
-        config.get("quantization")
-        or config.get("quantization_config")
-        or (folder / "hf_quant_config.json").exists()
-    ):
-        raise CloverError(f"{folder} is already quantized. Serve it as it is, or give the bf16 checkpoint.")
+    target = TargetConfig.read(config)
+    if (formats := config.section("quantization")).values and formats.get("mode", "affine") == "affine":
+        widths = [
+            recipe.bits,
+            recipe.head_bits,
+            recipe.embedding_bits,
+            *([recipe.expert_bits] if target.moe else []),
+        ]
+        if min(widths) >= (bits := formats.integer("bits")):
+            raise CloverError(
+                f"{folder} is already quantized to {bits} bits, and this recipe would not make it smaller. "
+                "Serve it as it is, or give the bf16 checkpoint."
+            )
+    elif formats.values or config.get("quantization_config") or (folder / "hf_quant_config.json").exists():
+        raise not_convertible(folder)
     return config
 
 

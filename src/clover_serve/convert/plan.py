@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, repeat
+from itertools import chain, groupby, repeat
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,11 +14,12 @@ from clover_serve.weights.target import PREFIX
 from .gptq import Gptq, Hessian
 from .quantize import GROUP_SIZES, FloatType, quantize
 from .recipe import Kind, QuantizationRecipe
-from .source import SourceTensor
+from .source import AffineTensor, SourceTensor
 from .writing import Piece, TensorSpec, affine_specs
 
 VISION = ("visual.", "vision_tower.")
-ONE_EXPERT = re.compile(r"(?P<mlp>.+)\.experts\.(?P<index>\d+)\.(?P<part>\w+\.weight)")
+ONE_EXPERT = re.compile(r"(?P<mlp>.+)\.experts\.(?P<index>\d+)\.(?P<part>\w+\.\w+)")
+EXPERT_BANK = re.compile(r"(?P<mlp>.+)\.experts\.(?P<matrix>[a-z_]+)(\.(?P<part>\w+))?")
 KINDS: dict[str, Kind] = {
     r"\.switch_mlp\.\w+": "experts",
     r"\.shared_expert\.\w+": "shared expert",
@@ -74,12 +75,19 @@ def make_plan(
         tensors.sort(key=lambda tensor: tensor.name.startswith(EMBEDDING if tied else HEAD))
     plan = PackPlan([], [])
     # A gate and its up projection are made together, since each expert's Hessian is costly to build and factor.
-    for _, neighbours in groupby(tensors, lambda tensor: tensor.name.replace(".up_proj.", ".gate_proj.")):
+    for _, neighbours in groupby(tensors, _pair_key):
         group = list(neighbours)
         if module := _quantized(group, recipe, tied, hessians):
             plan.modules.append(module)
-        plan.pieces.extend([module.piece] if module else map(_copied, group))
+        plan.pieces.extend([module.piece] if module else map(copied, group))
     return plan
+
+
+def _pair_key(tensor: PackTensor) -> object:
+    """Equal for a gate and its up projection, if they are stored alike."""
+    run = tensor.runs[0]
+    stored_as = (run.bits, run.group_size) if isinstance(run, AffineTensor) else None
+    return tensor.name.replace(".up_proj.", ".gate_proj."), stored_as
 
 
 def pack_tensors(stored: Mapping[str, SourceTensor]) -> Iterator[PackTensor]:
@@ -93,18 +101,20 @@ def pack_tensors(stored: Mapping[str, SourceTensor]) -> Iterator[PackTensor]:
         name = (
             "language_model." if name.startswith(("lm_head.", "mtp.")) else "language_model.model."
         ) + name
-        mlp, _, part = name.rpartition(".experts.")
         if expert := ONE_EXPERT.fullmatch(name):
-            apart.setdefault(f"{mlp}.switch_mlp.{expert['part']}", []).append(tensor)
-        elif part == "gate_up_proj" and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
+            apart.setdefault(f"{expert['mlp']}.switch_mlp.{expert['part']}", []).append(tensor)
+            continue
+        if bank := EXPERT_BANK.fullmatch(name):
+            name = f"{bank['mlp']}.switch_mlp.{bank['matrix']}.{bank['part'] or 'weight'}"
+        if ".switch_mlp." not in name or len(tensor.shape) != 3:
+            yield PackTensor(name, tensor.shape, [tensor])
+        elif ".gate_up_proj." in name and tensor.shape[1] % 2 == 0:
             experts, rows, width = tensor.shape
             halves = tensor.split(2 * experts)
-            yield PackTensor(f"{mlp}.switch_mlp.gate_proj.weight", (experts, rows // 2, width), halves[0::2])
-            yield PackTensor(f"{mlp}.switch_mlp.up_proj.weight", (experts, rows // 2, width), halves[1::2])
+            for half, runs in (("gate", halves[0::2]), ("up", halves[1::2])):
+                yield PackTensor(name.replace("gate_up", half), (experts, rows // 2, width), runs)
         else:
-            name = f"{mlp}.switch_mlp.{part}.weight" if part == "down_proj" else name
-            stacked = ".switch_mlp." in name and len(tensor.shape) == 3
-            yield PackTensor(name, tensor.shape, tensor.split(tensor.shape[0]) if stacked else [tensor])
+            yield PackTensor(name, tensor.shape, tensor.split(tensor.shape[0]))
     for name, runs in apart.items():
         if len({(run.dtype, run.shape) for run in runs}) > 1:
             raise CloverError(f"The experts that make {name!r} differ in shape or type. {AGAIN}")
@@ -116,11 +126,28 @@ def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
-def _copied(tensor: PackTensor) -> Piece:
+def copied(tensor: PackTensor) -> Piece:
     return Piece(
         {tensor.name: TensorSpec(tensor.runs[0].dtype, tensor.shape)},
         lambda: ({tensor.name: values} for run in tensor.runs for values in run.slices()),
     )
+
+
+def _kept(group: Sequence[PackTensor], kind: Kind) -> QuantizedModule:
+    """Matrices that are already as narrow as the recipe asks keep their bytes."""
+    pieces, names = [], [tensor.name.removesuffix(".weight") for tensor in group]
+    for name, tensor in zip(names, group, strict=True):
+        runs = [run for run in tensor.runs if isinstance(run, AffineTensor)]
+        for part, field in (("weight", "codes"), ("scales", "scales"), ("biases", "biases")):
+            stored = [getattr(run, field) for run in runs]
+            pieces.append(
+                copied(PackTensor(f"{name}.{part}", (*tensor.shape[:-1], stored[0].shape[-1]), stored))
+            )
+    specs = {name: spec for piece in pieces for name, spec in piece.specs.items()}
+    whole = Piece(
+        specs, lambda: chain.from_iterable(piece.rows() for piece in pieces), {"error": 0, "norm": 0}
+    )
+    return QuantizedModule(names, kind, runs[0].bits, runs[0].group_size, whole)
 
 
 def _quantized(
@@ -130,9 +157,14 @@ def _quantized(
     kind = next(
         (kind for ending, kind in KINDS.items() if re.search(rf"{ending}\.weight$", tensor.name)), None
     )
-    if kind is None or len(tensor.shape) < 2 or not tensor.name.startswith("language_model."):
-        return None
     kind = "head" if tied and kind == "embedding" else kind
+    if len(tensor.shape) < 2 or not tensor.name.startswith("language_model."):
+        kind = None
+    source = tensor.runs[0]
+    if isinstance(source, AffineTensor) and (kind is None or source.bits <= recipe.format_of(kind)[0]):
+        return _kept(group, kind or "other")
+    if kind is None:
+        return None
     bits, largest = recipe.format_of(kind)
     group_size = max(
         (size for size in GROUP_SIZES if size <= largest and tensor.shape[-1] % size == 0), default=0
@@ -140,7 +172,7 @@ def _quantized(
     if not group_size:
         return None
     names = [each.name.removesuffix(".weight") for each in group]
-    stored: FloatType = "F16" if tensor.runs[0].dtype == "F16" else "BF16"
+    stored: FloatType = "F16" if source.dtype == "F16" else "BF16"
     specs = [
         affine_specs(name, each.shape, bits, group_size, stored)
         for name, each in zip(names, group, strict=True)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["experts", "shared expert", "attention", "deltanet", "mlp", "router", "embedding", "head"]
+Kind = Literal[
+    "experts", "shared expert", "attention", "deltanet", "mlp", "router", "embedding", "head", "other"
+]
 
 GROUP_SIZE = 64
 ROUTER_BITS = 8  # a small error here picks another expert

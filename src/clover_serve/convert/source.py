@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from clover_serve.util.errors import CloverError
+from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.files import AGAIN, checked_header
 from clover_serve.weights.index import weight_files
 from .quantize import Floats
@@ -36,11 +38,11 @@ class SourceTensor:
             SourceTensor(self.path, self.start + n * size, self.dtype, (rows, width)) for n in range(count)
         ]
 
-    def slices(self) -> Iterator[NDArray[Any]]:
+    def slices(self, values: int | None = None) -> Iterator[NDArray[Any]]:
         """Flat and as stored, with bf16 as its bits."""
         total, dtype = math.prod(self.shape), np.dtype(DTYPES[self.dtype])
         width = math.prod(self.shape[-1:])
-        step = max(SLICE // width, 1) * width
+        step = max((values or SLICE) // width, 1) * width
         try:
             with self.path.open("rb") as file:
                 file.seek(self.start)
@@ -75,18 +77,79 @@ class SourceTensor:
 
 
 def stored_tensors(folder: Path) -> dict[str, SourceTensor]:
-    tensors = {}
-    for path in weight_files(folder):
-        header = checked_header(path)
-        for name, entry in json.loads(header).items():
-            if name == "__metadata__":
-                continue
-            if entry["dtype"] not in ("BF16", "F16", "F32"):
-                raise CloverError(
-                    f"{folder} is already quantized: {name!r} holds {entry['dtype']}. Give the bf16 checkpoint."
-                )
-            if not math.prod(entry["shape"]):
-                raise CloverError(f"{path}: tensor {name!r} is empty. {AGAIN}")
-            start = 8 + len(header) + entry["data_offsets"][0]
-            tensors[name] = SourceTensor(path, start, entry["dtype"], tuple(entry["shape"]))
+    """A quantized matrix is one AffineTensor, under the name of its codes."""
+    tensors = {name: tensor for path in weight_files(folder) for name, tensor in tensors_in(path).items()}
+    formats = JsonFields.read(folder / "config.json").section("quantization")
+    for module in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
+        own = formats.section(module) if isinstance(formats.get(module), dict) else formats
+        codes, scales, biases = (
+            tensors.pop(f"{module}.{part}", None) for part in ("weight", "scales", "biases")
+        )
+        if not (codes and scales and biases and own.get("group_size")):
+            raise not_convertible(folder)
+        tensors[f"{module}.weight"] = matrix = AffineTensor.of(
+            codes, scales, biases, own.integer("group_size")
+        )
+        own.require(own.get("bits") == matrix.bits, "bits", f"{matrix.bits}, as {module} has")
+    if any(tensor.dtype.startswith("U") for tensor in tensors.values()):
+        raise not_convertible(folder)
     return tensors
+
+
+def not_convertible(folder: Path) -> CloverError:
+    return CloverError(
+        f"{folder} is already quantized, in another format than MLX's affine one. "
+        "Serve it as it is, or give the bf16 checkpoint."
+    )
+
+
+def tensors_in(path: Path) -> dict[str, SourceTensor]:
+    tensors, header = {}, checked_header(path)
+    for name, entry in json.loads(header).items():
+        if name == "__metadata__":
+            continue
+        if entry["dtype"] not in DTYPES:
+            raise CloverError(
+                f"{path} is already quantized: {name!r} holds {entry['dtype']}. Give the bf16 checkpoint."
+            )
+        if not math.prod(entry["shape"]):
+            raise CloverError(f"{path}: tensor {name!r} is empty. {AGAIN}")
+        start = 8 + len(header) + entry["data_offsets"][0]
+        tensors[name] = SourceTensor(path, start, entry["dtype"], tuple(entry["shape"]))
+    return tensors
+
+
+@dataclass(frozen=True)
+class AffineTensor(SourceTensor):
+    """A matrix in MLX's affine format. `shape` and `dtype` are those of its values, which `floats` decodes."""
+
+    codes: SourceTensor
+    scales: SourceTensor
+    biases: SourceTensor
+
+    @classmethod
+    def of(
+        cls, codes: SourceTensor, scales: SourceTensor, biases: SourceTensor, group_size: int
+    ) -> "AffineTensor":
+        shape = (*scales.shape[:-1], scales.shape[-1] * group_size)
+        return cls(codes.path, codes.start, scales.dtype, shape, codes, scales, biases)
+
+    @property
+    def bits(self) -> int:
+        return 32 * self.codes.shape[-1] // self.shape[-1]
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[-1] // self.scales.shape[-1]
+
+    def split(self, count: int) -> list[SourceTensor]:
+        runs = zip(self.codes.split(count), self.scales.split(count), self.biases.split(count), strict=True)
+        return [AffineTensor.of(codes, scales, biases, self.group_size) for codes, scales, biases in runs]
+
+    def floats(self) -> Iterator[Floats]:
+        scales, biases, start = self.scales.matrix(), self.biases.matrix(), 0
+        for words in self.codes.slices(SLICE * self.bits // 32):
+            codes = words.reshape(-1, self.codes.shape[-1])
+            rows, start = slice(start, start + len(codes)), start + len(codes)
+            arrays = mx.array(codes), mx.array(scales[rows]), mx.array(biases[rows])
+            yield np.array(mx.dequantize(*arrays, self.group_size, self.bits))

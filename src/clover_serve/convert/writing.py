@@ -27,10 +27,10 @@ from clover_serve.util.errors import CloverError
 from clover_serve.util.files import locked
 from clover_serve.util.json_fields import parse_json
 from clover_serve.weights.index import INDEX
+from .imports import RECORD
 from .quantize import FloatType, rounded
 
 FORMAT = 1
-RECORD = "conversion.json"
 JOURNAL, LOCK = "journal.jsonl", "journal.lock"
 SHARD_BYTES = 5 * 2**30
 HEADER_BYTES = 2**14  # headers are padded to a multiple of a Mac's page

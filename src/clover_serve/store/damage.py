@@ -6,10 +6,11 @@ from pathlib import Path
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.index import weight_files
+from .ollama import tensor_manifest
 
 
 def damage_in(model: Path) -> str | None:
-    """What is wrong with a model's folder or GGUF file, if anything. No weights are read."""
+    """What is wrong with a model's folder or file, if anything. No weights are read."""
     try:
         files = [model]
         if model.is_dir():
@@ -44,7 +45,7 @@ def _damage_in_file(path: Path, _size: int, _changed: int) -> str | None:
             JsonFields.read(path)
         elif path.suffix == ".safetensors":
             checked_header(path)
-        else:
+        elif not tensor_manifest(path):
             GgufFile.open(path)
     except CloverError as error:
         return str(error)

@@ -4,8 +4,9 @@ import logging
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from clover_serve.util.disk import amount, file_size, free_space
 from clover_serve.util.errors import CloverError
@@ -17,6 +18,9 @@ from clover_serve.weights.index import INDEX, named_files
 from . import checksums, hub
 from .names import Reference, Role, is_gguf, is_weights
 from .receipts import Receipt, all_receipts
+
+if TYPE_CHECKING:
+    from clover_serve.convert.gguf import Import
 
 log = logging.getLogger(__name__)
 
@@ -71,24 +75,37 @@ class Download:
         checksums.check_listing(self.snapshot.repo, receipt.folder, receipt.hashes)
         return receipt
 
-    def check_header(self) -> None:
-        """Refuses a GGUF that could not be imported. Only its header is read, and nothing is stored."""
+    @cached_property
+    def gguf(self) -> "Import | None":
+        """The import that a GGUF will need, or a refusal of it. Only its header is read, and nothing is stored."""
         parts = {
             Path(self.snapshot.repo, file.name): file for file in self.snapshot.files if is_gguf(file.name)
         }
-        if any(file.bytes_on_disk < file.size for file in parts.values()):
-            from clover_serve.convert.gguf.contents import contents_of  # these load MLX
-            from clover_serve.convert.gguf.header import GgufFile, parse_header
+        if not any(file.bytes_on_disk < file.size for file in parts.values()):
+            return None
+        from clover_serve.convert.gguf import Import  # these load MLX
+        from clover_serve.convert.gguf.header import GgufFile, parse_header
 
-            def read_part(path: Path) -> GgufFile:
-                if not (file := parts.get(path)):
-                    raise CloverError(f"The Hub has no {path}. Choose another of the repository's files.")
-                return hub.read_start(self.snapshot.repo, file.url, partial(parse_header, path, file.size))
+        def read_part(path: Path) -> GgufFile:
+            if not (file := parts.get(path)):
+                raise CloverError(f"The Hub has no {path}. Choose another of the repository's files.")
+            return hub.read_start(self.snapshot.repo, file.url, partial(parse_header, path, file.size))
 
-            contents_of(GgufFile.open(min(parts), read_part))
+        return Import(GgufFile.open(min(parts), read_part))
+
+    @property
+    def pack_size(self) -> int:
+        """The bytes of what will be served."""
+        return self.gguf.size("default") if self.gguf else self.snapshot.size
+
+    def is_dense(self) -> bool:
+        """Only a model's config or header tells, so that is fetched."""
+        if self.gguf:
+            return self.gguf.contents.config.get("model_type") == "qwen3_5"
+        config = self.begin().folder / "config.json"
+        return config.is_file() and b'"num_experts"' not in config.read_bytes()
 
     def finish(self) -> Receipt:
-        self.check_header()
         receipt = replace(self.begin(), complete=True)
         if "config.json" in receipt.sizes:
             require_known_format(JsonFields.read(receipt.folder / "config.json"), self.snapshot.repo)

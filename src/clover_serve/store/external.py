@@ -15,17 +15,16 @@ from clover_serve.util.files import as_text
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.index import weight_files
 from .names import GGUF_FILE, NAMED_MODELS, Reference, Role, is_gguf, name_key
+from .ollama import Manifest, manifest_paths, tensor_manifest
 from .receipts import all_receipts
 
 HUB_CACHE, LM_STUDIO, OLLAMA = "Hugging Face", "LM Studio", "Ollama"
 
-MODEL_KINDS = ("clover_moe", "qwen3_5_moe", "qwen3_5", "qwen35moe")
+MODEL_KINDS = ("clover_moe", "qwen3_5_moe", "qwen3_5", "qwen35moe", "qwen35")
 DRAFTER_KINDS = ("dflash", "dflash-draft", "qwen3_5_mtp")
 """As a config.json or a GGUF names them."""
 
 ARCHITECTURE = re.compile(rb"general\.architecture\x08\0\0\0(?P<length>.)\0{7}", re.DOTALL)
-OLLAMA_LAYER = "application/vnd.ollama.image."
-OLLAMA_DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class ExternalModel:
 
     name: str
     holder: str
-    path: Path  # a folder, or a GGUF's first part
+    path: Path  # a folder, a GGUF's first part, or Ollama's manifest of tensors
     files: tuple[Path, ...]  # of weights
 
     @property
@@ -89,7 +88,8 @@ class LocalRepository:
 def external_models() -> Iterator[tuple[Role, ExternalModel]]:
     """All of this family."""
     ours = {receipt.entry for receipt in all_receipts()}
-    for model in (*(model for copy in _repositories() for model in copy.models()), *_ollama_models("model")):
+    in_ollama = (_ollama_model(name, path, "model") for name, path in manifest_paths().items())
+    for model in (*(model for copy in _repositories() for model in copy.models()), *filter(None, in_ollama)):
         if model.path not in ours and (kind := kind_of(model.path)) in (*MODEL_KINDS, *DRAFTER_KINDS):
             yield "model" if kind in MODEL_KINDS else "drafter", model
 
@@ -100,30 +100,35 @@ def find_external(source: str, role: Role, hub_cache: bool = True) -> ExternalMo
     LM Studio's is of an unknown commit. It serves for a named model's pinned one, but not for one that a user asks for.
     """
     if reference := Reference.parse(source):
-        pinned = any(source in pair for pair in NAMED_MODELS.values())
-        ours = {receipt.entry for receipt in all_receipts()}
-        for copy in _repositories():
+        pinned = any(
+            source == each.source for row in NAMED_MODELS.values() for each in (row.pack, row.drafter) if each
+        )
+        for copy in _repositories(reference.repo):
             fits = reference.revision in copy.revisions or (pinned and copy.holder == LM_STUDIO)
-            wanted = (
-                fits
-                and copy.repo.lower() == reference.repo.lower()
-                and (hub_cache or copy.holder != HUB_CACHE)
+            model = (
+                copy.take(reference.quant, role) if fits and (hub_cache or copy.holder != HUB_CACHE) else None
             )
-            if wanted and (model := copy.take(reference.quant, role)) and model.path not in ours:
+            if model and all(model.path != receipt.entry for receipt in all_receipts()):
                 return model
     return find_in_ollama(source, "model")
 
 
 def find_in_ollama(name: str, layer: str) -> ExternalModel | None:
     """`layer` is `model`, or `projector` for a vision tower that is kept apart."""
-    return next((model for model in _ollama_models(layer) if name_key(model.name) == name_key(name)), None)
+    for own_name, path in manifest_paths().items():
+        if name_key(own_name) == name_key(name):
+            return _ollama_model(own_name, path, layer)
+    return None
 
 
 def kind_of(path: Path) -> str | None:
-    """A folder's model type, or a GGUF's architecture. That comes early, and a whole header takes seconds to read."""
-    with suppress(CloverError, OSError):
-        if path.is_dir():
-            config = JsonFields.read(path / "config.json")
+    """The model type of a folder or of Ollama's manifest, or a GGUF's architecture, which comes early in its header."""
+    with suppress(CloverError, OSError, KeyError):
+        manifest = tensor_manifest(path)
+        if manifest or path.is_dir():
+            config = JsonFields.read(
+                manifest.layers("json")["config.json"] if manifest else path / "config.json"
+            )
             return (
                 "dflash"
                 if config.get("dflash_config")
@@ -136,15 +141,21 @@ def kind_of(path: Path) -> str | None:
     return None
 
 
-def _repositories() -> Iterator[LocalRepository]:
-    for snapshot in _below(Path(constants.HF_HUB_CACHE).absolute(), "models--*/snapshots/*/"):
-        storage = snapshot.parent.parent
-        refs = [ref.name for ref in _below(storage / "refs", "*") if _text_in(ref) == snapshot.name]
-        repo = storage.name.removeprefix("models--").replace("--", "/", 1)
-        yield LocalRepository(repo, HUB_CACHE, snapshot, (snapshot.name, *refs))
+def _repositories(only: str | None = None) -> Iterator[LocalRepository]:
+    """All, or the copies of one repository."""
+
+    def is_wanted(repo: str) -> bool:
+        return only is None or repo.lower() == only.lower()
+
+    for storage in _below(Path(constants.HF_HUB_CACHE).absolute(), "models--*"):
+        if is_wanted(repo := storage.name.removeprefix("models--").replace("--", "/", 1)):
+            for snapshot in _below(storage, "snapshots/*/"):
+                refs = [ref.name for ref in _below(storage / "refs", "*") if _text_in(ref) == snapshot.name]
+                yield LocalRepository(repo, HUB_CACHE, snapshot, (snapshot.name, *refs))
     for root in _lm_studio_roots():
         for folder in _below(root, "*/*/"):
-            yield LocalRepository(f"{folder.parent.name}/{folder.name}", LM_STUDIO, folder)
+            if is_wanted(repo := f"{folder.parent.name}/{folder.name}"):
+                yield LocalRepository(repo, LM_STUDIO, folder)
 
 
 def _lm_studio_roots() -> list[Path]:
@@ -166,19 +177,16 @@ def _lm_studio_roots() -> list[Path]:
     return list({os.path.realpath(root): root for root in roots if "\0" not in str(root)}.values())
 
 
-def _ollama_models(layer: str) -> Iterator[ExternalModel]:
-    usual = [Path.home() / ".ollama" / "models", Path("/usr/share/ollama/.ollama/models")]
-    for root in [as_path(chosen)] if (chosen := os.environ.get("OLLAMA_MODELS")) else usual:
-        for manifest in _below(root / "manifests", "*/*/*/*"):
-            name = f"{manifest.parent.relative_to(root / 'manifests').as_posix()}:{manifest.name}"
-            name = re.sub(r"^registry\.ollama\.ai/(library/)?", "", name)
-            with suppress(CloverError):
-                for entry in JsonFields.read(manifest).sections("layers"):
-                    digest = OLLAMA_DIGEST.fullmatch(str(entry.get("digest")))
-                    if digest and entry.get("mediaType") == OLLAMA_LAYER + layer:
-                        blob = root / "blobs" / f"sha256-{digest[1]}"
-                        if (size := file_size(blob)) and size == entry.get("size", size):
-                            yield ExternalModel(name, OLLAMA, blob, (blob,))
+def _ollama_model(name: str, path: Path, layer: str) -> ExternalModel | None:
+    """Its MLX tensors if it has both forms, as their import loses nothing."""
+    with suppress(CloverError):
+        variants = list(Manifest.read(path).variants())
+        for manifest in variants if layer == "model" else ():
+            if tensors := manifest.layers("tensor"):
+                return ExternalModel(name, OLLAMA, manifest.path, tuple(tensors.values()))
+        for blob in (blob for manifest in variants for blob in manifest.layers(layer).values()):
+            return ExternalModel(name, OLLAMA, blob, (blob,))
+    return None
 
 
 def _below(root: Path, pattern: str) -> list[Path]:

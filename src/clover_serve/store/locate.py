@@ -9,8 +9,10 @@ from clover_serve.util.errors import CloverError
 from clover_serve.weights.index import ADAPTER_CONFIG, adapter_alone, named_files_in
 from .download import Download
 from .external import ExternalModel, find_external, find_in_ollama, kind_of
+from .imports import import_named
 from .inventory import derived_folders
 from .names import NAMED_MODELS, Reference, Role, is_gguf, mmproj_source, short_form
+from .ollama import tensor_manifest
 from .receipts import Receipt
 
 Located = Path | ExternalModel | Receipt | Download
@@ -29,6 +31,8 @@ def locate(source: str, role: Role, hub_cache: bool = True) -> Located:
         return receipt
     if external := find_external(source, role, hub_cache):
         return external
+    if pack := import_named(source):
+        return pack
     if reference is None:
         names = ", ".join(f"`{name}`" for name in (NAMED_MODELS if role == "model" else ["none"]))
         raise CloverError(
@@ -76,7 +80,8 @@ def _reference(source: str) -> Reference | None:
 
 
 def _own_files(path: Path, source: str, role: Role) -> Path:
-    if os.path.isfile(path / "config.json") or (path.is_file() and is_gguf(source)) or _holds_gguf(path):  # noqa: PTH113
+    weights = (path.is_file() and is_gguf(source)) or _holds_gguf(path) or tensor_manifest(path)
+    if weights or os.path.isfile(path / "config.json"):  # noqa: PTH113
         return path
     if os.path.isfile(path / ADAPTER_CONFIG):  # noqa: PTH113
         raise adapter_alone(source)

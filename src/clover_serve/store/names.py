@@ -8,22 +8,14 @@ from typing import Literal
 
 from clover_serve.util.disk import LICENCE_FILE
 from clover_serve.util.errors import CloverError
+from clover_serve.weights.catalogue import CATALOGUE, NamedModel, Published
 from clover_serve.weights.index import ADAPTER_CONFIG, adapter_alone
 
 Role = Literal["model", "drafter"]
 
 DEMO = Path(__file__).parent.parent / "demo"
-DFLASH2 = "incoai/Qwen3.6-35B-A3B-DFlash2@51ef7b6923ad6c14cb1bb41c37a9041446496ab6"
-
-# name: (model, its drafter)
-NAMED_MODELS = {
-    "clover": (
-        "kapitsaprime/Clover-35B-A3B-Preview-MLX-4bit@5eb76824edaad168c420621feb9c6cb6648e47bf",
-        DFLASH2,
-    ),
-    "qwen3.6-35b-a3b": ("mlx-community/Qwen3.6-35B-A3B-4bit", DFLASH2),
-    "qwen3.6-35b-a3b-nvfp4": ("mudler/Qwen3.6-35B-A3B-NVFP4-GGUF:NVFP4", DFLASH2),
-    "demo": (str(DEMO / "model"), str(DEMO / "drafter")),
+NAMED_MODELS = CATALOGUE | {
+    "demo": NamedModel(Published(str(DEMO / "model")), Published(str(DEMO / "drafter")))
 }
 
 HUB_PREFIX = re.compile(r"^(https?://)?(hf|huggingface)\.co/", re.IGNORECASE)
@@ -115,6 +107,11 @@ def short_form(text: str) -> str:
     if not HUB_PREFIX.match(text):
         return text
     return HUB_PREFIX.sub("", text).rstrip("/").removesuffix("/tree/main").removesuffix(":latest")
+
+
+def named_model(text: str) -> NamedModel:
+    """The row of that name, in any case. Any other text stands for a pack with no drafter of its own."""
+    return NAMED_MODELS.get(text.lower()) or NamedModel(Published(text))
 
 
 def name_key(name: str) -> str:

@@ -12,16 +12,16 @@ from clover_serve.util import machine
 from clover_serve.util.disk import amount, same_disk
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import data_folder
+from clover_serve.weights.catalogue import NamedModel, identify
 from clover_serve.weights.index import weight_files
 from . import checksums
 from .download import Download, check_disk, discard_damaged, edited_files
-from .drafters import drafter_fits, stored_drafter
-from .external import ExternalModel
-from .imports import mend_tokenizer, missing_template
+from .drafters import default_drafter
+from .external import ExternalModel, kind_of
+from .imports import import_named, imported, mend_tokenizer, missing_template
 from .locate import Located, locate, locate_mmproj, locate_to_pull, path_of
-from .names import DFLASH2, NAMED_MODELS, Role, is_gguf
+from .names import NAMED_MODELS, Role, named_model
 from .receipts import Receipt, write_missing_refs
-from .tuned import tuned_drafter
 
 log = logging.getLogger(__name__)
 
@@ -50,57 +50,56 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
         # A download's memory check and an import use the GPU before the engine does.
         machine.raise_mac_limits(wired)
     write_missing_refs()
-    source, own_drafter = NAMED_MODELS.get(model, (model, None))
+    row = named_model(model)
     chosen = None if drafter in (None, "none") else locate(str(drafter), "drafter")
     with _offering_the_demo(model):
-        target = locate(source, "model")
+        target = locate(row.pack.source, "model")
         if isinstance(target, Download):
-            advice = check_memory(target.snapshot.repo, target.snapshot.size)
-            if not _fits(target.snapshot.size):
+            advice = check_memory(target.snapshot.repo, target.pack_size)
+            _require_fit_or_experts(target, row)
+            if not _fits(target.pack_size):
                 log.warning("%s is large. %s", target.snapshot.repo, advice)
         _check_disk(target, chosen)
-        _require_fit_or_experts(target)
         model_folder = _obtain(target)
     drafter_folder = _obtain(chosen) if chosen else None
-    if drafter is None and own_drafter:
-        drafter_folder = _or_tuned(_fetched_drafter(own_drafter), model_folder, own_drafter)
-    elif drafter is None:
-        drafter_folder = _fitting_drafter(model_folder, may_download=isinstance(target, Download))
-    if model not in NAMED_MODELS and isinstance(target, Path):
+    if drafter is None:
+        drafter_folder = _drafter_for(model_folder, row, may_download=isinstance(target, Download))
+    if model.lower() in NAMED_MODELS:
+        model = model.lower()
+    elif isinstance(target, Path) and target != import_named(model):
         model = target.stem if target.is_file() else target.name
-    by_shape = bool(drafter_folder) and drafter is None and not own_drafter
+    by_shape = bool(drafter_folder) and drafter is None and not row.drafter
     return ResolvedModel(model, model_folder, drafter_folder, by_shape)
 
 
 def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: bool = False) -> None:
     """Say what `resolve` would download and whether it fits; then fetch it, and check what was here before."""
     write_missing_refs()
-    source, own_drafter = NAMED_MODELS.get(model, (model, None))
-    sources: dict[Role, str] = {"model": source}
-    if (drafter := own_drafter if drafter is None else drafter) not in (None, "none"):
+    row = named_model(model)
+    sources: dict[Role, str] = {"model": row.pack.source}
+    if (drafter := row.drafter.source if drafter is None and row.drafter else drafter) not in (None, "none"):
         sources["drafter"] = str(drafter)
     with _offering_the_demo(model):
         found = {role: locate_to_pull(text, role) for role, text in sources.items()}
         for role, located in found.items():
             say(f"{role.capitalize()}: {_describe(located)}")
         if isinstance(target := found["model"], Download):
-            if drafter is None and not stored_drafter():
-                say("Drafter: the published one (1.1 GB), if this proves to be a model that it fits")
-            say(check_memory(target.snapshot.repo, target.snapshot.size))
+            if drafter is None and not row.pack.shape:
+                say("Drafter: the published one, if this proves to be a model that has one")
+            if row.pack.shape or not dry_run:
+                _require_fit_or_experts(target, row)
+            say(check_memory(target.snapshot.repo, target.pack_size))
         if room := _check_disk(*found.values()):
             say(room)
         if dry_run:
-            if isinstance(target, Download):
-                target.check_header()
             return
-        _require_fit_or_experts(target)
         folders = {
             role: _obtain(located if _verify(located, say) else locate_to_pull(sources[role], role))
             for role, located in found.items()
         }
     missing_template(folders["model"])
     if drafter is None:
-        _fitting_drafter(folders["model"], may_download=isinstance(target, Download | Receipt))
+        _drafter_for(folders["model"], row, may_download=isinstance(target, Download | Receipt))
     say(f"{model} is ready.")
 
 
@@ -121,12 +120,11 @@ def check_memory(name: str, size: int) -> str:
     )
 
 
-def _require_fit_or_experts(model: Located) -> None:
-    """Only the config tells a dense model, so that is fetched first. A GGUF has none."""
-    if isinstance(model, Download) and not _fits(model.snapshot.size):
-        config = model.begin().folder / "config.json"
-        if config.is_file() and b'"num_experts"' not in config.read_bytes():
-            raise _too_large(model.snapshot.repo, model.snapshot.size)
+def _require_fit_or_experts(model: Download, row: NamedModel) -> None:
+    if not _fits(model.pack_size) and (
+        "num_experts" not in row.pack.shape if row.pack.shape else model.is_dense()
+    ):
+        raise _too_large(model.snapshot.repo, model.pack_size)
 
 
 def _fits(weights: float) -> bool:
@@ -158,8 +156,8 @@ def _memory_limit() -> int:
 def _check_disk(*located: Located | None) -> str | None:
     if not (downloads := [item for item in located if isinstance(item, Download)]):
         return None
-    # An import is about as large as its GGUF. On another disk, it is left to the importer's own check.
-    imports = sum(file.size for item in downloads for file in item.snapshot.files if is_gguf(file.name))
+    # On another disk, an import is left to the importer's own check.
+    imports = sum(item.pack_size for item in downloads if item.gguf)
     return check_disk(
         downloads, imports if same_disk(downloads[0].snapshot.folder, data_folder("imports")) else 0
     )
@@ -172,38 +170,24 @@ def _obtain(located: Located) -> Path:
     if isinstance(located, ExternalModel):
         log.info("Using %s's copy of %s, in %s.", located.holder, located.name, located.path)
     if not (path := path_of(located)).is_dir():
-        from clover_serve.convert.gguf import import_once  # loads MLX
-
-        path = import_once(path)
+        path = imported(path)
     mend_tokenizer(path)
     return path
 
 
-def _fitting_drafter(model: Path, may_download: bool) -> Path | None:
-    """The published drafter, for any model of the shape that it was made for."""
-    if not drafter_fits(model, drafter := stored_drafter()):
-        return None
-    if not drafter and not may_download:
-        log.warning(
-            "Replies would be faster with this model's drafter (1.1 GB): clover-serve pull %s", DFLASH2
+def _drafter_for(model: Path, asked: NamedModel, may_download: bool) -> Path | None:
+    """A name brings its drafter. Any other model gets that of the row which it is a copy of."""
+    row = asked if asked.drafter else identify(model)
+    if row and row.drafter:
+        fetch = may_download or asked.drafter
+        return default_drafter(
+            model, row.drafter, (lambda source: _obtain(locate(source, "drafter"))) if fetch else None
         )
-        return None
-    return _or_tuned(drafter or _fetched_drafter(DFLASH2), model, DFLASH2)
-
-
-def _fetched_drafter(source: str) -> Path | None:
-    try:
-        return _obtain(locate(source, "drafter"))
-    except CloverError as error:
-        log.warning("Going on without the drafter, so replies will be slower. %s", error)
-        return None
-
-
-def _or_tuned(drafter: Path | None, model: Path, source: str) -> Path | None:
-    if drafter and (tuned := tuned_drafter(model, drafter)):
-        log.info("Using the tuned drafter in %s. For the published one, give --drafter %s.", tuned, source)
-        return tuned
-    return drafter
+    if kind_of(model) == "qwen3_5":
+        log.info(
+            "No drafter is known for this model. It drafts from the prompt, and with its MTP head if it has one."
+        )
+    return None
 
 
 def _describe(located: Located) -> str:
@@ -256,6 +240,6 @@ def _offering_the_demo(model: str) -> Iterator[None]:
     try:
         yield
     except CloverError as error:
-        if model == "demo" or model not in NAMED_MODELS:
+        if model == "demo" or model.lower() not in NAMED_MODELS:
             raise
         raise CloverError(f"{error} To try the server with no download, use `--model demo`.") from error

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from clover_serve.core import EngineOptions
+from clover_serve.core import EngineOptions, SamplingAdvice
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.config import TargetConfig
@@ -16,6 +16,7 @@ from clover_serve.model.draft.mtp import Mtp
 from clover_serve.model.target import Target
 from clover_serve.util.errors import CloverError
 from clover_serve.util.json_fields import JsonFields
+from .catalogue import identify
 from .dflash import build_dflash, drafter_tensors
 from .files import open_tensors
 from .formats import require_known_format
@@ -40,6 +41,7 @@ class Checkpoint:
     unread: dict[str, Tensors]
     tokenizer: Path | None = None
     mtp: Mtp | None = None
+    advice: SamplingAdvice | None = None  # the catalogue's
 
     @classmethod
     def open(cls, options: EngineOptions, kernels: Kernels) -> "Checkpoint":
@@ -56,6 +58,7 @@ class Checkpoint:
             generation_settings(options.model, config.vocabulary),
             {"model": tensors},
             options.model / "tokenizer.json",
+            advice=row.advice if (row := identify(options.model)) else None,
         )
         if options.drafter:
             checkpoint._open_drafter(options.drafter)

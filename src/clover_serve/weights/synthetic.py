@@ -1,63 +1,22 @@
-"""Clover and its drafter at their true widths, with random weights: for checks that need no download."""
+"""Models and drafters at their true widths, with random weights: for checks that need no download."""
 
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.config import TargetConfig
-from clover_serve.model.draft.dflash_config import DFlash2Config
+from clover_serve.model.draft.dflash_config import read_drafter_config
 from clover_serve.util.json_fields import JsonFields
 from .checkpoint import Checkpoint
 from .dflash import build_dflash
+from .shapes import CLOVER, DFLASH2, Shape
 from .target import build_target
 from .tensors import Tensors
 
-CLOVER: dict[str, Any] = {
-    "model_type": "clover_moe",
-    "vocab_size": 248320,
-    "hidden_size": 2048,
-    "max_position_embeddings": 131072,
-    "num_hidden_layers": 40,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "rope_theta": 10_000_000,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_conv_kernel_dim": 4,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "mask_token_id": 151669,
-    "eos_token_id": 248044,
-}
-DFLASH2: dict[str, Any] = {
-    "architectures": ["DFlash2DraftModel"],
-    "hidden_size": 2048,
-    "num_hidden_layers": 6,
-    "intermediate_size": 6144,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "rope_theta": 10_000_000,
-    "use_swa": True,
-    "sliding_window": 2048,
-    "is_causal": False,
-    "block_size": 8,
-    "mask_token_id": 248077,
-    "target_layer_ids": [1, 6, 11, 16, 22, 27, 32, 37],
-    "conv_group_size": 16,
-    "selector_rank": 256,
-    "selector_top_k": 16,
-}
 CONTROLS = {"eos_token_id": [248046, 248044], "dllm_think_end_token_id": 248069}
 
 SHALLOW_CLOVER = CLOVER | {"num_hidden_layers": 2, "full_attention_interval": 2}
@@ -86,12 +45,14 @@ def tied_checkpoint(kernels: Kernels) -> Checkpoint:
     return checkpoint
 
 
-def build(kernels: Kernels, target_fields: dict[str, Any], drafter_fields: dict[str, Any]) -> Checkpoint:
-    config = TargetConfig.read(JsonFields(target_fields, "Clover"))
-    drafter_config = DFlash2Config.read(JsonFields(drafter_fields, "DFlash2"), config)
-    unread: dict[str, Tensors] = {"model": RandomTensors(), "drafter": RandomTensors()}
-    target = build_target(config, unread["model"], kernels, history_decay=False)
-    drafter = build_dflash(drafter_config, unread["drafter"], target)
+def build(kernels: Kernels, shape: Shape, drafter_shape: Shape | None) -> Checkpoint:
+    config = TargetConfig.read(JsonFields(shape, "the model's shape"))
+    unread: dict[str, Tensors] = {"model": RandomTensors()}
+    target, drafter = build_target(config, unread["model"], kernels, history_decay=False), None
+    if drafter_shape:
+        unread["drafter"] = RandomTensors()
+        drafter_config = read_drafter_config(JsonFields(drafter_shape, "the drafter's shape"), config)
+        drafter = build_dflash(drafter_config, unread["drafter"], target)
     return Checkpoint(target, drafter, JsonFields(CONTROLS, "Clover"), unread)
 
 

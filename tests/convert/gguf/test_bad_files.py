@@ -87,7 +87,7 @@ ROW = np.ones(128, np.float32)
         ({"tokenizer.ggml.eos_token_id": 512}, {}, "eos_token_id is 512"),
         ({}, {"blk.1.attn_norm.weight": None}, "input_layernorm.weight is missing"),
         ({}, {"blk.4.nextn.enorm.weight": None}, "pre_fc_norm_embedding.weight is missing"),
-        ({}, {"blk.0.ssm_beta_alpha.weight": ROW}, "'blk.0.ssm_beta_alpha.weight'"),
+        ({}, {"blk.0.ssm_gamma.weight": ROW}, "'blk.0.ssm_gamma.weight'"),
         ({}, {"blk.0.ffn_up_exps.scale": ROW}, "'blk.0.ffn_up_exps.scale' has shape [128]"),
         ({}, {"blk.0.ffn_gate_up_exps.weight": np.ones((8, 128, 128), np.float32)}, "under two names"),
         ({}, {"blk.2.attn_norm.weight": ROW * np.nan}, "not a number"),

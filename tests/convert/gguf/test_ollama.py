@@ -9,6 +9,7 @@ from clover_serve.convert.gguf import Import
 from clover_serve.core import EngineOptions
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.vision import TowerFiles
+from tests.support.dense_models import write_dense
 from tests.support.gguf_files import (
     gguf_name,
     hub_tensors,
@@ -131,3 +132,21 @@ def test_a_tensor_stored_in_pieces_can_be_read_in_slices(tmp_path):
     np.testing.assert_array_equal(
         np.concatenate(pieces), tower_weights()["blocks.0.attn.qkv.weight"].tolist()
     )
+
+
+def test_a_dense_file_brings_its_head_and_tower_too(tmp_path):
+    folder = write_dense(tmp_path / "hub", "3-untied")
+    metadata, tensors = target_file(folder)
+    keys = {"block_count": 4, "nextn_predict_layers": None} | {
+        f"vision.{key}": value for key, value in VISION.items()
+    }
+    tensors = {name: values for name, values in tensors.items() if not name.startswith("blk.4.")} | tower()
+    own_head = {name: values for name, values in hub_tensors(folder).items() if name.startswith("mtp.")}
+    for name, values in own_head.items():
+        tensors[gguf_name(name, CONFIG).replace("blk.4", "mtp.layers.0") if "layers" in name else name] = (
+            values
+        )
+    pack = imported(tmp_path, metadata | {f"qwen35.{key}": value for key, value in keys.items()}, tensors)
+    checkpoint, found = open_checkpoint(pack), pack_values(pack)
+    assert checkpoint.mtp and TowerFiles.find(EngineOptions(pack), checkpoint.target)
+    assert all(np.array_equal(found[name], values) for name, values in own_head.items())

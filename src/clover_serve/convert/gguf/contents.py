@@ -47,7 +47,7 @@ def contents_of(file: GgufFile) -> GgufContents:
     if file.fields.get("general.type") == "adapter":
         raise adapter_alone(file.path)
     match architecture := file.fields.get("general.architecture"):
-        case "qwen35moe" | "clover_moe":
+        case "qwen35" | "qwen35moe" | "clover_moe":
             contents = with_ollamas_extras(target_contents(ollama.trunk_of(file), architecture), file)
         case "dflash" | "dflash-draft":
             config = dflash_config(file, architecture)
@@ -59,7 +59,7 @@ def contents_of(file: GgufFile) -> GgufContents:
         case _:
             raise CloverError(
                 f"{file.path} has the architecture {str(architecture)[:80]!r}. "
-                "Give a GGUF of Clover (clover_moe), Qwen3.6 (qwen35moe) or their drafter (dflash)."
+                "Give a GGUF of Clover (clover_moe), Qwen3.5 to 3.8 (qwen35, qwen35moe) or their drafter (dflash)."
             )
     if len({part.name for part in contents.parts}) < len(contents.parts):
         raise inconsistent(file.path, "it holds the same weights under two names")
@@ -82,7 +82,7 @@ def target_contents(file: GgufFile, architecture: str) -> GgufContents:
     check_trunk(file, shapes, parts)
     warnings = [CAUSAL_ONLY] if config.get("causal_only") else []
     warnings += [UNKNOWN_CONVENTION] if shapes.preview and not names.positive_decay else []
-    generation = generation_config(file.fields, architecture == "clover_moe", vocabulary)
+    generation = generation_config(file.fields, architecture, vocabulary)
     return GgufContents(config, parts, generation, vocabulary, warnings)
 
 

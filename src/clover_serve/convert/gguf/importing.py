@@ -2,18 +2,16 @@
 
 import logging
 import math
-import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from clover_serve.convert.writing import RECORD, as_json, write_pack
+from clover_serve.convert.imports import FORMAT, RECORD, check_whole, home_folder, whole_imports
+from clover_serve.convert.writing import as_json, write_pack
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
-from clover_serve.util.home import data_folder
-from clover_serve.util.json_fields import JsonFields
 from .contents import contents_of
 from .formats import WIDTHS, ImportChoice, TensorFormat, choose_formats, piece_of, sampled_error, specs_of
 from .header import GgufFile
@@ -21,9 +19,6 @@ from .settings import Json
 from .views import TensorView
 
 log = logging.getLogger(__name__)
-
-FORMAT = 1
-"""Raise it when the same file and choice would give another pack. Earlier imports are then not reused."""
 
 CHOICES: tuple[ImportChoice, ...] = ("default", *WIDTHS, "exact")
 SAMPLED_TENSORS = 4  # of each type and form
@@ -44,14 +39,19 @@ class ImportEstimate:
 class Import:
     """The import of one GGUF file."""
 
-    def __init__(self, file: GgufFile) -> None:
-        self.file = file
+    def __init__(self, file: GgufFile, name: str | None = None) -> None:
+        """`name` is what the source is called, if not by its file's name."""
+        self.file, self.name = file, name or file.path.stem
         self.contents = contents_of(file)
         self.estimate = cache(self._estimate)
 
     @classmethod
-    def open(cls, path: Path) -> "Import":
-        return cls(GgufFile.open(path))
+    def open(cls, path: Path, name: str | None = None) -> "Import":
+        return cls(GgufFile.open(path), name)
+
+    def size(self, choice: ImportChoice) -> int:
+        """That of the pack. It needs only the header."""
+        return sum(spec.nbytes for part, form in self.plan(choice) for spec in specs_of(part, form).values())
 
     def plan(self, choice: ImportChoice) -> list[tuple[TensorView, TensorFormat]]:
         return list(zip(self.contents.parts, choose_formats(self.contents.parts, choice), strict=True))
@@ -85,7 +85,7 @@ class Import:
         for warning in self.contents.warnings:
             log.warning("%s", warning)
         if out is None:
-            out = home_folder(self.file, choice)
+            out = home_folder(self.name, self.file.fingerprint, choice)
             if out.exists():
                 check_whole(out)
                 with suppress(OSError):
@@ -102,7 +102,14 @@ class Import:
             "recipe": {"choice": choice, "norms": "zero-centred"},
         }
         pieces, errors = [piece_of(part, form) for part, form in plan], self.estimate(choice).errors
-        write_pack(out, pieces, self._files(plan), record, lambda: {"sampled_error": errors}, "Importing")
+        write_pack(
+            out,
+            pieces,
+            self._files(plan),
+            record,
+            lambda: {"name": self.name, "sampled_error": errors},
+            "Importing",
+        )
         return out
 
     def _estimate(self, choice: ImportChoice) -> ImportEstimate:
@@ -117,9 +124,8 @@ class Import:
             count = sum(part.size for part in parts)
             squares[kind] += count * sum(sampled_error(part, form) for part in largest) / len(largest)
             counts[kind] += count
-        size = sum(spec.nbytes for part, form in plan for spec in specs_of(part, form).values())
         return ImportEstimate(
-            size, {kind: math.sqrt(squares[kind] / counts[kind]) for kind in sorted(counts)}
+            self.size(choice), {kind: math.sqrt(squares[kind] / counts[kind]) for kind in sorted(counts)}
         )
 
     def _files(self, plan: list[tuple[TensorView, TensorFormat]]) -> dict[str, bytes]:
@@ -144,50 +150,12 @@ def flag(choice: ImportChoice) -> str:
     return {"default": "default", "exact": "--exact"}.get(str(choice), f"--bits {choice}")
 
 
-def imports_folder() -> Path:
-    return data_folder("imports")
-
-
-def pack_suffix(file: GgufFile, choice: ImportChoice) -> str:
-    return f"-{file.fingerprint[:12]}-v{FORMAT}-{choice}"
-
-
-def packs_of(file: GgufFile, choice: ImportChoice) -> list[Path]:
-    """They are found by content, so a file may be moved or renamed."""
-    return sorted(imports_folder().glob(f"*{pack_suffix(file, choice)}"))
-
-
-def home_folder(file: GgufFile, choice: ImportChoice) -> Path:
-    name = re.sub(r"[^\w.-]+", "_", file.path.stem, flags=re.ASCII)[:100].lstrip(".-")
-    return next(iter(packs_of(file, choice)), imports_folder() / (name + pack_suffix(file, choice)))
-
-
-def check_whole(folder: Path) -> None:
-    """Refuses an import that has lost a file, or part of one."""
-    with suppress(CloverError, OSError):
-        files = JsonFields.read(folder / RECORD).section("files")
-        sizes = {name: files.section(name).get("size") for name in files.values}
-        # The small files are there to be edited.
-        if sizes and all(
-            (folder / name).stat().st_size == size or not name.endswith(".safetensors")
-            for name, size in sizes.items()
-        ):
-            return
-    raise CloverError(
-        f"The earlier import in {folder} is damaged. Delete that folder, and it will be made again."
-    )
-
-
-def import_once(path: Path) -> Path:
+def import_once(path: Path, name: str | None = None) -> Path:
     """The pack for a model's or a drafter's GGUF: the one last imported or chosen, or else a new default one."""
     file = GgufFile.open(path)
-    if packs := [pack for choice in CHOICES for pack in packs_of(file, choice)]:
-        latest = max(
-            packs, key=lambda pack: (pack / RECORD).stat().st_mtime_ns if (pack / RECORD).exists() else 0
-        )
-        check_whole(latest)
-        return latest
-    job = Import(file)
+    if packs := whole_imports(file.fingerprint):
+        return check_whole(packs[0])
+    job = Import(file, name)
     log.info("%s", job.menu())
     log.info("Importing it once, by the default. To choose otherwise, run `clover-serve import` on it.")
     return job.write("default")

@@ -35,6 +35,7 @@ ATTENTION = {
     "attn_output": "self_attn.o_proj",
 }
 MLP_PARTS = ("gate", "up", "down")
+DENSE_MLP = {f"ffn_{part}": f"mlp.{part}_proj" for part in MLP_PARTS}
 
 TARGET_TOP = weights(
     {"token_embd": f"{TRUNK}embed_tokens", "output_norm": f"{TRUNK}norm", "output": "language_model.lm_head"}
@@ -50,6 +51,7 @@ TARGET_LAYER = weights(
         "ssm_conv1d": "linear_attn.conv1d",
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
+        **DENSE_MLP,
         "ffn_gate_inp": "mlp.gate",
         "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
         **{f"ffn_{part}_exps": f"mlp.switch_mlp.{part}_proj" for part in MLP_PARTS},
@@ -71,11 +73,11 @@ MTP_TOP = weights(
         "nextn.shared_head_norm": f"{MTP}norm",
     }
 )
+MTP_COPIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
+"""Some files repeat the embedding and the output layer for the head, which shares the trunk's."""
 
 DFLASH_TOP = weights({"fc": "fc", "enc.output_norm": "hidden_norm", "output_norm": "norm"})
-DFLASH_LAYER = weights(
-    {**ATTENTION, "ffn_norm": "post_attention_layernorm"} | {f"ffn_{p}": f"mlp.{p}_proj" for p in MLP_PARTS}
-)
+DFLASH_LAYER = weights({**ATTENTION, **DENSE_MLP, "ffn_norm": "post_attention_layernorm"})
 DFLASH2_TOP = DFLASH_TOP | {
     "selector_hidden.weight": "candidate_selector.hidden_projection.weight",
     "selector_predecessor.weight": "candidate_selector.predecessor_codebook",
@@ -159,6 +161,8 @@ class TargetNames:
                 yield self.restored(replace(part, name=TARGET_TOP[part.name]))
             elif not block or (index := int(block[1])) >= blocks:
                 raise unknown(part.stored)
+            elif index == layers and block[2] in MTP_COPIES:
+                continue
             elif index == layers and block[2] in MTP_TOP:
                 yield self.restored(replace(part, name=MTP_TOP[block[2]]))
             else:
@@ -170,7 +174,13 @@ class TargetNames:
                     yield self.restored(replace(each, name=f"{prefix}.{TARGET_LAYER[each.name]}"))
 
     def unfused(self, part: TensorView, full_attention: bool) -> Iterator[TensorView]:
-        if part.name == "ffn_gate_up_exps.weight":
+        delta = self.config.delta
+        if part.name == "attn_qkv_gate.weight":
+            values = delta.value_heads * delta.value_dim
+            sizes = {"attn_qkv": 2 * delta.key_heads * delta.key_dim + values, "attn_gate": values}
+        elif part.name == "ssm_beta_alpha.weight":
+            sizes = dict.fromkeys(("ssm_beta", "ssm_alpha"), delta.value_heads)
+        elif part.name == "ffn_gate_up_exps.weight":
             sizes = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), self.config.mlp_width)
         elif part.name == "attn_qkv.weight" and full_attention:
             shape = self.config.attention
@@ -198,18 +208,23 @@ class TargetNames:
         by_head = HeadPermutation(delta.key_heads, delta.value_heads, 1)
         by_value = replace(by_head, size=delta.value_dim)
         after_keys = replace(by_value, start=2 * delta.key_heads * delta.key_dim)
+
+        def moved(heads: HeadPermutation) -> TensorView:
+            """Its rows may be a run of a fused tensor's."""
+            return replace(part, rows=lambda indices: part.rows(heads(indices)))
+
         match name:
             case "norm":
                 return part
             case "in_proj_qkv":
-                return replace(part, rows=after_keys)
+                return moved(after_keys)
             case "conv1d" | "conv_right_weight":
                 shape = (part.size // part.width, 1, part.width)
                 return replace(part, rows=after_keys, shape=shape, matrix=False)
             case "in_proj_z":
-                return replace(part, rows=by_value)
+                return moved(by_value)
             case "in_proj_a" | "in_proj_b":
-                return replace(part, rows=by_head)
+                return moved(by_head)
             case "out_proj":
                 return replace(part, columns=by_value)
             case "A_log" if not self.raw_decay:

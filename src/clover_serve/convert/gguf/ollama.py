@@ -1,4 +1,4 @@
-"""Ollama's own `qwen35moe` files. One holds the trunk, the MTP head and the vision tower, partly under other names."""
+"""Ollama's own files. One holds the trunk, the MTP head and the vision tower, partly under other names."""
 
 import math
 import re
@@ -34,7 +34,8 @@ def section(file: GgufFile, prefixes: tuple[str, ...]) -> GgufFile:
 def trunk_of(file: GgufFile) -> GgufFile:
     """The file as llama.cpp's converter would have written it. One that it did write stays the same."""
     keys, values = PrefixedMetadata(file, file.fields.get("general.architecture")), dict(file.fields.values)
-    if values.get(keys("ssm.v_head_reordered")) is False:
+    one_to_one = values.get(keys("ssm.group_count")) == values.get(keys("ssm.time_step_rank"))
+    if values.get(keys("ssm.v_head_reordered")) is False and not one_to_one:
         raise unsupported(file.path, "keeps its value heads in another order than llama.cpp's")
     if isinstance(values.get(key := keys("attention.head_count_kv")), list):
         counts = file.fields.integers(key, below=2**16)

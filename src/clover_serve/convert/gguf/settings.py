@@ -11,6 +11,7 @@ from .vocabulary import Vocabulary
 Json = dict[str, Any]
 
 MAX_LAYERS = 1024
+QWEN_TYPES = {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}
 
 SIZES = {
     "hidden_size": "embedding_length",
@@ -19,11 +20,14 @@ SIZES = {
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
 }
-TARGET_SIZES = {
+DENSE_SIZES = {"intermediate_size": "feed_forward_length"}
+MOE_SIZES = {
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+}
+DELTA_SIZES = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
     "linear_key_head_dim": "ssm.state_size",
@@ -109,7 +113,9 @@ def target_config(file: GgufFile, architecture: str, vocabulary: Vocabulary) -> 
     recurrent = keys.for_each_block(
         "attention.recurrent_layers", [(i + 1) % interval > 0 for i in range(blocks)]
     )
-    config = keys.shared_settings() | keys.sizes(TARGET_SIZES)
+    config = keys.shared_settings() | keys.sizes(
+        DELTA_SIZES | (DENSE_SIZES if architecture == "qwen35" else MOE_SIZES)
+    )
     rope, share = config["rope_parameters"], fields.integer(keys("rope.dimension_count")) / config["head_dim"]
     rope["partial_rotary_factor"] = share
     if sections := fields.integers(keys("rope.dimension_sections"), below=config["head_dim"]):
@@ -125,9 +131,11 @@ def target_config(file: GgufFile, architecture: str, vocabulary: Vocabulary) -> 
         "tie_word_embeddings": "output.weight" not in file.tensors,
         "eos_token_id": stop_ids(vocabulary),
     }
-    if architecture == "qwen35moe":
-        text = config | {"model_type": "qwen3_5_moe_text", "mtp_num_hidden_layers": mtp}
-        return {"model_type": "qwen3_5_moe", "text_config": text}
+    if kind := QWEN_TYPES.get(architecture):
+        return {
+            "model_type": kind,
+            "text_config": config | {"model_type": f"{kind}_text", "mtp_num_hidden_layers": mtp},
+        }
     masks = vocabulary.find("mask", "<|mask|>")
     fields.require(bool(masks), "tokenizer.ggml.mask_token_id", "a token")
     config |= {"model_type": "clover_moe", "mask_token_id": masks[0]}
@@ -142,15 +150,19 @@ def stop_ids(vocabulary: Vocabulary) -> list[int]:
     return vocabulary.find("eos", "<|im_end|>", "<|endoftext|>")
 
 
-def generation_config(fields: JsonFields, clover: bool, vocabulary: Vocabulary) -> Json:
-    config = dict(CLOVER_GENERATION if clover else QWEN_GENERATION)
-    if clover and "</think>" in vocabulary.ids:
+def generation_config(fields: JsonFields, architecture: str, vocabulary: Vocabulary) -> Json:
+    """A dense model's holds only what the file says, which leaves the rest to the catalogue's advice."""
+    config = dict({"clover_moe": CLOVER_GENERATION, "qwen35moe": QWEN_GENERATION}.get(architecture, {}))
+    if architecture == "clover_moe" and "</think>" in vocabulary.ids:
         config |= CLOVER_THINKING | {"dllm_think_end_token_id": vocabulary.ids["</think>"]}
     for name, key, most in (("temperature", "temp", 100), ("top_p", "top_p", 1), ("min_p", "min_p", 1)):
         if fields.get(f"general.sampling.{key}") is not None:
             config[name] = fields.number(f"general.sampling.{key}", most=most)
     if fields.get("general.sampling.top_k") is not None:
         config["top_k"] = fields.integer("general.sampling.top_k", least=-1)
+    if not config:
+        return {}
+    config.setdefault("do_sample", True)
     padding = vocabulary.find("padding", "<|endoftext|>")
     return config | {"eos_token_id": stop_ids(vocabulary), "pad_token_id": padding[0] if padding else None}
 
