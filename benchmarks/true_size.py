@@ -3,7 +3,8 @@
     python benchmarks/make_pack.py OUT [--tokenizer FILE --template FILE]
     python -m benchmarks.true_size OUT
 
-Each request declares a tool and uses the default controls. In each mode, a second one must call the tool.
+Each request declares a tool, attaches a PDF and uses the default controls.
+In each mode, a second one must call the tool.
 The second table sets `auto` beside `causal`. The random drafter is useless, so `auto` should stop using it.
 """
 
@@ -14,9 +15,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tests.support.documents import file_part, pdf
 from tests.support.serving import Endpoint, serve
 
-QUESTION = [{"role": "user", "content": "Explain how a hash table works."}]
+NOTES = file_part(pdf("A hash table maps keys to buckets."), "notes.pdf")
+QUESTION = [{"role": "user", "content": [NOTES, {"type": "text", "text": "Explain these notes."}]}]
 PARAMETERS = {
     "type": "object",
     "properties": {"topic": {"enum": ["tables", "trees"]}},
@@ -30,7 +33,7 @@ def chat(server: Endpoint, mode: str, tokens: int, seed: int = 0) -> tuple[str, 
     """The reply's text, and the server's timings."""
     chunks = list(
         server.client.chat.completions.create(
-            model="clover",
+            model="any",
             messages=QUESTION,
             max_tokens=tokens,
             tools=TOOLS,
@@ -49,7 +52,7 @@ def chat(server: Endpoint, mode: str, tokens: int, seed: int = 0) -> tuple[str, 
 def call(server: Endpoint, mode: str) -> dict[str, Any]:
     """The arguments of a forced call, made after a little thinking."""
     reply = server.client.chat.completions.create(
-        model="clover",
+        model="any",
         messages=QUESTION,
         tools=TOOLS,
         tool_choice="required",
@@ -60,7 +63,7 @@ def call(server: Endpoint, mode: str) -> dict[str, Any]:
 
 
 def rate(timings: dict[str, Any]) -> float:
-    return timings["predicted_n"] / timings["predicted_ms"] * 1000
+    return (timings["predicted_n"] - timings["first_n"]) / timings["predicted_ms"] * 1000
 
 
 def peak_gb(server: Endpoint) -> float:
@@ -85,6 +88,9 @@ def main() -> None:
     with serve("--model", pack / "model", "--drafter", pack / "drafter") as server:
         health = server.http.get("/health").json()
         print(f"Ready in {time.perf_counter() - start:.0f} s on the {health['kernels']} kernels.")
+        tokens = server.http.post("/tokenize", json={"messages": QUESTION}).json()
+        prompt = server.http.post("/detokenize", json=tokens).json()["prompt"]
+        print(f"The PDF's text is {'in' if 'keys to buckets' in prompt else 'MISSING from'} the prompt.")
         chat(server, "causal", 8)  # which puts the prompt in the cache for all
         for mode in health["modes"]:
             text, timings = chat(server, mode, 16)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from codecs import BOM_UTF8
+from encodings import utf_8_sig  # now: a busy server may have no file to spare when it is first needed
 from itertools import chain
 from typing import Any
 
@@ -42,8 +42,7 @@ def load_json(raw: bytes | bytearray, *, strict: bool = True) -> Any:
     """Parse UTF-8 JSON that is within the limits. A ValueError's message completes "The text ..."."""
     _check_values(raw)
     try:
-        # Not utf-8-sig: that codec is read at its first use, and stays unknown if no file could be opened then.
-        text = str(memoryview(raw)[len(BOM_UTF8) * raw.startswith(BOM_UTF8) :], "utf-8")
+        text, _ = utf_8_sig.decode(raw)
         return shallow_json(text, strict=strict, parse_float=_finite, parse_constant=_finite)
     except ValueError as error:
         raise ValueError(f"cannot be read as JSON: {error}") from error

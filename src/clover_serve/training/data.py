@@ -1,5 +1,6 @@
 """Reads a user's prompts: JSON Lines in its common layouts, a JSON array, or plain text."""
 
+import io
 import json
 import logging
 import re
@@ -71,23 +72,15 @@ def unanswered(conversation: Conversation) -> Conversation:
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        text = as_text(path.read_bytes())
     except OSError as error:
         raise CloverError(f"Cannot read {path}: {error.strerror}. Give a file of text.") from None
-    other_kind = data.startswith((b"{\\rtf", b"%PDF")) or path.suffix.lower() in TABLE_SUFFIXES
-    if other_kind or "\0" in as_text(data, errors="replace"):
-        raise CloverError(f"{path} is not plain text or JSON Lines. Save it as one of those, in UTF-8.")
-    try:
-        return unix_lines(as_text(data)).removesuffix("\x1a")
     except UnicodeDecodeError as error:
-        line = unix_lines(error.object[: error.start].decode(error.encoding)).count("\n") + 1
-        raise CloverError(
-            f"{path}, line {line}: not {error.encoding.upper()} text. Save the file as UTF-8."
-        ) from None
-
-
-def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        line = len(error.object[: error.end].splitlines())
+        raise CloverError(f"{path}, line {line}: not UTF-8 text. Save it as plain text, in UTF-8.") from None
+    if "\0" in text or text.startswith(("{\\rtf", "%PDF")) or path.suffix.lower() in TABLE_SUFFIXES:
+        raise CloverError(f"{path} is not plain text or JSON Lines. Save it as one of those, in UTF-8.")
+    return io.StringIO(text, newline=None).read().removesuffix("\x1a")
 
 
 def text_records(path: Path, text: str) -> Iterator[tuple[int, str]]:
