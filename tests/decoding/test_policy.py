@@ -6,8 +6,6 @@ import random
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from clover_serve.decoding.causal import decode_causal
 from clover_serve.decoding.output import CycleResult
@@ -15,8 +13,7 @@ from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock
 from clover_serve.decoding.speculative.calibration import Calibration
 from clover_serve.decoding.speculative.costs import Costs
-from clover_serve.decoding.speculative.policy import CopyPolicy, WidthPolicy
-from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS, LONGEST_MATCH, find_copy
+from clover_serve.decoding.speculative.policy import COPY_WIDTHS, CopyPolicy, WidthPolicy
 from clover_serve.model.state import int32
 from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes, make_request
 
@@ -122,15 +119,18 @@ def test_a_passage_that_repeats_is_copied(pipelined):
     )
     drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq)
     assert seq.reply.tokens == truth
-    history = seq.reply.history
-    offers = [(find_copy(history[:end], 1), history[end]) for end in range(len(prompt), len(history))]
-    copyable = sum(copy is not None and copy.tokens == [token] for copy, token in offers)
+    history, followers, copyable = seq.reply.history.tolist(), {}, 0
+    for end in range(3, len(history)):
+        run = tuple(history[end - 3 : end])
+        copyable += end >= len(prompt) and followers.get(run) == history[end]
+        followers[run] = history[end]
     assert seq.reply.accepted > copyable / 2 > 10
 
 
 @both_paths
 @pytest.mark.parametrize("drafts", [False, True])
-def test_a_long_match_is_copied_16_rows_at_a_time_with_or_without_a_drafter(pipelined, drafts):
+@pytest.mark.parametrize("widest", COPY_WIDTHS)
+def test_a_long_match_is_copied_in_wide_verifies_with_or_without_a_drafter(pipelined, drafts, widest):
     """The lines differ in one token of 20, and the model is made to repeat them."""
     passage = [token for line in range(10) for token in (32 + line, *range(64, 83))]
     modes = load_modes(CLOVER)
@@ -143,7 +143,7 @@ def test_a_long_match_is_copied_16_rows_at_a_time_with_or_without_a_drafter(pipe
         return exact(1000.0 * (mx.arange(logits.shape[1]) == mx.array(due)[:, None]), chain, position, *rest)
 
     modes.sampler.exact = repeating
-    costs = FixedCosts(np.tile(1 + ROW * np.arange(COPY_ROWS), (COPY_ROWS, 1)), DRAFT)
+    costs = FixedCosts(np.tile(1 + ROW * np.arange(widest), (widest, 1)), DRAFT)
     inner = Scripted(passage, lambda _: 3, 0.9, 0.1)
     if drafts:
         drafter = AdaptiveDrafter(inner, WidthPolicy(costs, 8), True)
@@ -155,8 +155,8 @@ def test_a_long_match_is_copied_16_rows_at_a_time_with_or_without_a_drafter(pipe
     assert seq.reply.cycles <= len(passage) / 10
     assert inner.passes < seq.reply.cycles / 2  # no draft is made while a copy goes on
     widths = {segment.tokens.size for segment in segments if segment.kind == "step"}
-    assert COPY_ROWS in widths
-    assert not pipelined or widths <= {*range(1, 9), COPY_ROWS}
+    assert widest in widths
+    assert not pipelined or widths <= {*range(1, 9), *COPY_WIDTHS}
 
 
 @pytest.mark.parametrize("measured", [True, False])
@@ -180,19 +180,6 @@ def test_short_and_long_requests_in_turn_each_get_their_best_width(measured):
         rates = yields / ((verify + context * attention).diagonal() + 0.1)
         assert rates[np.array(chosen[-200:]) - 1].mean() > 0.97 * rates.max()
     assert np.median(widths[1000][-200:]) >= 2 * np.median(widths[128_000][-200:])
-
-
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
-def test_a_copy_follows_the_latest_longest_match(history):
-    def matched(end):
-        return next(n for n in range(LONGEST_MATCH) if n > end or history[end - n] != history[-1 - n])
-
-    length, end = max(((matched(end), end) for end in range(len(history) - 1)), default=(0, 0))
-    copy = find_copy(np.array(history, dtype=np.int32), 7)
-    if length < 3:
-        assert copy is None
-    else:
-        assert (copy.matched, copy.tokens) == (length, (history[end + 1 :] * 7)[:7])
 
 
 def test_calibration_learns_the_true_rates():

@@ -1,8 +1,6 @@
 """Adaptive speculation: only as many drafts are verified as are worth their rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import mlx.core as mx
 
@@ -14,27 +12,25 @@ from clover_serve.model.segment import Passes
 from clover_serve.model.state import DrafterState, int32
 from .base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from .calibration import CONFIDENCE_LIMIT
+from .lookup import Copier, Copy
 from .policy import VerifyPlan, WidthPolicy
-from .prompt_lookup import LONG_MATCH, Copy, find_copy
-
-WAITING_MATCH = 8
-"""A copy starts from the last cycle's tokens. After a shorter match it gains too little on a draft to wait for them."""
+from .prompt_lookup import find_copy  # noqa: F401
 
 
 @dataclass
 class Proposal:
-    """Drafts that were offered. The reply does not depend on them, so it grades even those never verified."""
+    """A block that was drafted. The reply does not depend on it, so it grades even drafts never verified."""
 
     start: int  # in the reply
     tokens: list[int]
-    learn: Callable[[int, bool], None]  # takes a depth, and whether the draft there was right
+    confidence: list[float]
     depth: int = 0
 
-    def grade(self, reply: list[int]) -> bool:
-        """Learn from as much as the reply shows. Returns whether some of it is still ungraded."""
+    def grade(self, reply: list[int], policy: WidthPolicy) -> bool:
+        """Teach the policy as much as the reply shows. Returns whether some of the block is still ungraded."""
         while self.depth < len(self.tokens) and self.start + self.depth < len(reply):
             right = self.tokens[self.depth] == reply[self.start + self.depth]
-            self.learn(self.depth, right)
+            policy.learn(self.confidence, self.depth, right)
             self.depth = self.depth + 1 if right else len(self.tokens)
         return self.depth < len(self.tokens)
 
@@ -47,6 +43,7 @@ class AdaptiveDrafter(Drafter):
         self.reads_final_rows = inner.reads_final_rows
         self.policy = policy
         self.optional = optional
+        self._copier: Copier | None = None
         self._proposals: list[Proposal] = []
         self._drafts: list[tuple[int, DraftBlock]] = []  # with where in the reply each starts; not yet read
         self._verifying: DraftBlock | None = None  # this cycle's, whose start is known after the wait
@@ -55,7 +52,6 @@ class AdaptiveDrafter(Drafter):
         self._reviewed = self._known = 0  # the reply's cycles and tokens at the last review
         self._skipping = False
         self._copying = False  # whether the last verify was a copy, and wider than the drafter's
-        self._found: tuple[int, Copy | None] = 0, None  # the last lookup, and the history's length then
         self._unabsorbed: list[TargetRows] = []  # the latest plain cycles, which the drafter has yet to see
 
     def wait_for_draft(self) -> None:
@@ -90,7 +86,9 @@ class AdaptiveDrafter(Drafter):
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
         self.policy.set_context(seq.min_position)
-        draft, self._skipping = None, self.optional and (self.still_copying(seq) or self.policy.skips_draft())
+        if self._copying and (chain := self.copy_on(seq)):
+            return chain
+        draft, self._skipping = None, self.optional and self.policy.skips_draft()
         if not self._skipping and isinstance(self.inner, BlockDrafter):
             if self._unabsorbed:
                 seq.reply.collect()
@@ -98,21 +96,28 @@ class AdaptiveDrafter(Drafter):
             draft = yield from self.inner.queue_draft(seq)
         self.review(seq)
         self._drafted.append(draft is not None)
-        self._verifying, copy = draft, self.copy(seq)
+        self._verifying, copier = draft, self.copier(seq)
         # Unless a copy is in sight, the last cycle stays unread until this one is built, so the device never idles.
-        if draft is None and copy is None:
+        if draft is None and not (copier and (copier.promising or copier.copy(self.policy.costs.rows - 1))):
             return Chain(seq.anchor, int32(1))
-        if draft is not None and seq.reply.max_unread and (copy is None or copy.matched < WAITING_MATCH):
+        if draft is not None and seq.reply.max_unread and not (copier and copier.promising):
             return self.draft_ahead(seq, draft)
 
-        seq.reply.collect()
-        self.review(seq)
-        start, copy = len(seq.reply.tokens), self.copy(seq)
-        if copy is not None:
-            self._proposals.append(Proposal(start, copy.tokens, partial(self.policy.copy_rates.learn, copy)))
+        copy = self.latest_copy(seq)
         plan = self.policy.plan(draft is not None, copy, must_draft=not self.optional)
         self._copying = plan.rows > self.policy.rows
         return self.assemble(seq, plan, None if self._copying else draft, copy)
+
+    def copy_on(self, seq: Sequence) -> Chain | None:
+        """The next verify of a wide copy, while that still beats the drafter, which then need not run."""
+        copy = self.latest_copy(seq)
+        plan = self.policy.plan(True, copy, must_draft=False)
+        self._copying = plan.rows > self.policy.rows
+        if not self._copying:
+            return None
+        self._skipping, self._verifying = True, None
+        self._drafted.append(False)
+        return self.assemble(seq, plan, None, copy)
 
     def draft_ahead(self, seq: Sequence, draft: DraftBlock) -> Chain:
         """A verify that is planned from the cycles before the last. The plan stands until the policy is revised."""
@@ -126,21 +131,24 @@ class AdaptiveDrafter(Drafter):
             seq.kernels.compiled(choose_chain)(draft, terms, anchor_alone, gain) if rows > 1 else anchor_alone
         )
 
-    def copy(self, seq: Sequence) -> Copy | None:
-        if self.optional and self._found[0] != (history := seq.reply.history).size:
-            self._found = history.size, find_copy(history, self.policy.costs.rows - 1)
-        return self._found[1]
+    def copier(self, seq: Sequence) -> Copier | None:
+        """The reply's prompt lookup, which has seen the cycles that have been read."""
+        history = seq.reply.history
+        if self.optional and not self._copier:
+            self._copier = self.policy.lookup.copier(history[: history.size - len(seq.reply.tokens)])
+        if self._copier:
+            self._copier.follow(history)
+        return self._copier
 
-    def still_copying(self, seq: Sequence) -> bool:
-        """Whether a wide copy goes on, in which case a draft would be wasted."""
-        copying, self._copying = self._copying, False
-        if not copying:
-            return False
+    def latest_copy(self, seq: Sequence) -> Copy | None:
+        """A copy starts from the last cycle's tokens, so this waits for them."""
         seq.reply.collect()
-        return (copy := self.copy(seq)) is not None and copy.matched >= LONG_MATCH
+        self.review(seq)
+        copier = self.copier(seq)
+        return copier.copy(self.policy.costs.rows - 1) if copier else None
 
     def assemble(self, seq: Sequence, plan: VerifyPlan, draft: DraftBlock | None, copy: Copy | None) -> Chain:
-        copied = copy.tokens if copy else [0] * plan.rows
+        copied = (copy.tokens if copy else []) + [0] * plan.rows
         chain = Chain(int32(int(seq.reply.history[-1]), *copied[: plan.rows - 1]), int32(plan.fallback_rows))
         if draft is not None and plan.rows > 1:
             terms = mx.array(plan.terms, dtype=mx.float32)
@@ -163,9 +171,12 @@ class AdaptiveDrafter(Drafter):
         while self._drafts and self._drafts[0][0] < len(reply.tokens):
             start, draft = self._drafts.pop(0)
             confidences.append(to_list(draft.confidence))
-            learn = partial(self.policy.learn, confidences[-1])
-            self._proposals.append(Proposal(start, to_list(draft.tokens)[1 : self.policy.rows], learn))
-        self._proposals = [proposal for proposal in self._proposals if proposal.grade(reply.tokens)]
+            self._proposals.append(
+                Proposal(start, to_list(draft.tokens)[1 : self.policy.rows], confidences[-1])
+            )
+        self._proposals = [
+            proposal for proposal in self._proposals if proposal.grade(reply.tokens, self.policy)
+        ]
         for confidence in confidences:
             self.policy.remember(confidence)
 

@@ -15,7 +15,10 @@ from clover_serve.decoding.output import CycleResult
 from clover_serve.kernels.buckets import context_bucket
 from .calibration import Calibration, Floats
 from .costs import Costs
-from .prompt_lookup import LONG_MATCH, Copy, CopyRates
+from .lookup import Copy, PromptLookup
+
+COPY_WIDTHS = (16, 32)
+"""The rows of a verify that only a copy can fill. They are few, since each shape needs traces of its own."""
 
 REMEMBERED_DRAFTS = 24
 HALF_LIFE = 48
@@ -42,11 +45,11 @@ class VerifyPlan:
 class WidthPolicy:
     """The choice of how many drafts to verify. There is one for each drafter, shared by all requests."""
 
-    def __init__(self, costs: Costs, rows: int) -> None:
+    def __init__(self, costs: Costs, rows: int, lookup: PromptLookup | None = None) -> None:
         self.costs = costs
+        self.lookup = lookup or PromptLookup()
         self.rows = rows
         self.calibration = Calibration(rows - 1)
-        self.copy_rates = CopyRates()
         self._impossible = np.triu(np.full((rows, rows), math.inf), 1)  # more live rows than rows
         self._clock = 0  # tokens so far
         self._drafts = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_DRAFTS)
@@ -100,21 +103,24 @@ class WidthPolicy:
 
     def plan(self, drafted: bool, copy: Copy | None, must_draft: bool) -> VerifyPlan:
         price = self._prices(self.rate)
-        copied = expected_tokens(self.copy_rates.acceptance_rates(copy) if copy else np.zeros(self.rows - 1))
+        copied = np.full(self.costs.rows, -math.inf)  # [live]
+        rates = np.array(copy.rates if copy else [])
+        copied[: rates.size + 1] = expected_tokens(rates)
         sure = copied[: self.rows] - price
-        if copy is None:
-            sure[:, 1:] = -math.inf
         best = sure.max(axis=-1)
         if drafted:
             best = self._weights @ np.maximum(best, (self._expected[:, None] - price).max(axis=-1))
         if must_draft:
             best[0] = -math.inf
         row = int(best.argmax())
-        if copy and copy.matched >= LONG_MATCH and copied.size == self.costs.rows:
-            # Only the widest shape is offered beyond the drafter's, since each shape needs traces of its own.
-            wide = copied - self.rate * self.costs.verify[-1]
-            if (live := int(wide.argmax())) >= self.rows and wide[live] > best[row]:
-                return VerifyPlan(wide.size, np.zeros((3, 0)), live + 1, math.inf)
+        wide, most = None, best[row]
+        for rows in COPY_WIDTHS:
+            if self.rows < rows <= self.costs.rows and rates.size >= self.rows:
+                gains = copied[:rows] - self.rate * self.costs.verify[rows - 1, :rows]
+                if (live := int(gains.argmax())) >= self.rows and gains[live] > most:
+                    wide, most = VerifyPlan(rows, np.zeros((3, 0)), live + 1, math.inf), gains[live]
+        if wide:
+            return wide
         live = int(sure[row].argmax())
         terms = np.vstack([self.calibration.terms[:, :row], price[row, 1 : row + 1] - price[row, 0]])
         return VerifyPlan(
