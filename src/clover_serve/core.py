@@ -45,7 +45,6 @@ class EngineOptions:
     controls: ControlsName | None = None  # for requests that name none. None: as suits each request
     keep_mtp: bool = False  # load the model's own MTP head even beside a DFlash drafter
     chat_template: Path | None = None  # a file, in place of the model's own template
-    advice: "SamplingAdvice | None" = None  # from the catalogue
 
 
 @dataclass(frozen=True)

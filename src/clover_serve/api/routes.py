@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel
 
 from clover_serve.api.bodies import BodyReader
 from clover_serve.api.exchange import Translation, answer, json_response
@@ -233,7 +234,7 @@ def _embeddings(manager: ModelManager) -> list[Route]:
         return handle
 
     about = "Vectors of unit length, from the server's --embedding-model."
-    routes = [
+    routes: list[tuple[str, Callable[[Embedder, Any], JsonObject], type[BaseModel], str, str]] = [
         ("/v1/embeddings", embeddings.openai_embeddings, embeddings.EmbeddingsBody, "input", "OpenAI's form"),
         ("/api/embed", embeddings.ollama_embed, embeddings.EmbedBody, "input", "Ollama's form"),
         (
@@ -248,7 +249,7 @@ def _embeddings(manager: ModelManager) -> list[Route]:
         Route(
             "POST",
             path,
-            embedding(cast(Any, compute)),
+            embedding(compute),
             f"Embed texts, in {form}",
             about,
             body,

@@ -23,6 +23,8 @@ SAMPLING_DEFAULTS = (
     "top_k",
     "top_p",
     "min_p",
+    "top_n_sigma",
+    "repeat_last_n",
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
