@@ -94,7 +94,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _leaves_out_serve(first: str) -> bool:
     if first.startswith("-"):
         return first not in ("-h", "--help", "--version")
-    return first in NAMED_MODELS or "/" in first or is_gguf(first)
+    return first.lower() in NAMED_MODELS or "/" in first or ":" in first or is_gguf(first)
 
 
 def _flags_from_file(args: argparse.Namespace, verb: str) -> list[str]:
