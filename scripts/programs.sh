@@ -17,6 +17,13 @@ use_chromium() {
     promise chromium
 }
 
+# use_webkit: likewise, for Safari's engine and the virtual screen that it needs.
+use_webkit() {
+    { command -v WebKitWebDriver && command -v xvfb-run; } >/dev/null ||
+        debian_install webkit2gtk-driver xvfb xauth || return 0
+    promise WebKitWebDriver
+}
+
 # use_haproxy: likewise.
 use_haproxy() {
     PATH="$PATH:/usr/sbin"
@@ -26,7 +33,7 @@ use_haproxy() {
 
 debian_install() {
     [ "$(id -u)" = 0 ] && [ -f /etc/debian_version ] || return
-    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$1"; } >&2 ||
+    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"; } >&2 ||
         fail "$1 could not be installed; see above."
 }
 

@@ -1,4 +1,6 @@
-"""Chromium, kept off the network. As a script, it takes the README's picture of a real reply:
+"""Chromium, kept off the network, and the steps of a chat in it.
+
+As a script, it takes the README's picture of a real reply:
 
 python -m tests.support.browser docs/images/chat.png "Who are you?" --model demo
 """
@@ -8,11 +10,21 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
+from clover_serve.core import Timings, Tokens
+from tests.support.images import in_base64
 from tests.support.programs import program
+from tests.support.scripted_engine import STOP, TOKENIZER
 from tests.support.serving import serve
 
 QUIET = ["--disable-quic", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+TIMINGS = Timings(10, 5.0, 13, 100.0, 4, 9, 8, cache_n=30, first_n=1)
+OFFER = """([kind, name, type, data]) => {
+  const transfer = new DataTransfer();
+  transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt())], name, { type }));
+  const options = { clipboardData: transfer, dataTransfer: transfer, bubbles: true, cancelable: true };
+  document.getElementById("message").dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
 
 expect.set_options(timeout=60_000)
 
@@ -26,7 +38,42 @@ def chromium():
 
 def say(page, text):
     page.get_by_label("Message").fill(text)
-    page.get_by_role("button", name="Send").click()
+    button(page, "Send").click()
+
+
+def start(server, page, text="Hello"):
+    """Send a message that the engine leaves open, and return its job."""
+    server.engine.say("", finish=None)
+    with page.expect_response("**/chat/completions"):
+        say(page, text)
+    return server.engine.jobs[-1]
+
+
+def write(job, text, drafted=False):
+    ids = tuple(TOKENIZER.encode(text))
+    job.listener(Tokens(ids, None, TIMINGS, drafted=(drafted,) * len(ids)))
+
+
+def prompt_of(job):
+    return b"".join(map(TOKENIZER.spelling, job.request.prompt)).decode()
+
+
+def offer(page, kind, raw, name="shot.png", media_type="image/png"):
+    page.evaluate(OFFER, [kind, name, media_type, in_base64(raw)])
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def answered(server, page, text, reply):
+    server.engine.say(f"</think>{reply}")
+    say(page, text)
+    expect(page.locator("article.assistant[aria-busy=false]").last).to_contain_text(reply)
+
+
+def finish(job, text=""):
+    job.listener(Tokens((*TOKENIZER.encode(text), STOP), None, TIMINGS, "stop"))
 
 
 def take_picture(path, message, *flags):

@@ -1,41 +1,55 @@
 """The pages in real Chromium, on the real HTTP server. Each test plays the engine's part."""
 
+import base64
+import re
 from dataclasses import replace
 
-import pytest
 from playwright.sync_api import expect
 
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.core import BlockProgress, Failed, Timings, Tokens
+from clover_serve.core import BlockProgress, EngineStats, Failed, PrefillProgress, Timings, Tokens
 from clover_serve.frontend.defaults import RequestDefaults
-from clover_serve.util.errors import RequestError, too_long
-from tests.support.browser import PHONE, chromium, say
-from tests.support.images import RULES, in_base64, noise, picture, saved, seeing_model
-from tests.support.scripted_engine import STOP, TOKENIZER, scripted_server
+from clover_serve.util.errors import RequestError
+from tests.support.browser import (
+    PHONE,
+    TIMINGS,
+    answered,
+    button,
+    offer,
+    prompt_of,
+    say,
+    start,
+    write,
+)
+from tests.support.images import RULES, noise, picture, saved, seeing_model
+from tests.support.scripted_engine import STOP, TOKENIZER, chat, scripted_server
+from tests.support.serving import serve, wait_for
 
-TIMINGS = Timings(10, 5.0, 12, 100.0, 4, 9, 8, cache_n=30)
 RENDER = """async ([text, step]) => {
   const { MarkdownView } = await import("./static/markdown.js");
-  const { Source } = await import("./static/source.js");
   const view = new MarkdownView();
-  for (let end = step; end < text.length + step; end += step) view.show(new Source(text.slice(0, end)));
+  const wait = window.setTimeout;
+  window.setTimeout = (then, ms) => wait(then, ms < 1000 ? 0 : ms); // no pauses between requests
+  for (let end = step; end < text.length + step; end += step) {
+    view.show(text.slice(0, end), "");
+    while (view.node.querySelector(".plain")) await new Promise((resume) => wait(resume));
+  }
+  window.setTimeout = wait;
   for (const node of view.node.querySelectorAll("figcaption")) node.remove();
   for (const node of view.node.querySelectorAll("*"))
-    for (const name of ["title", "target", "rel", "tabindex", ...(node.className ? [] : ["class"])])
-      node.removeAttribute(name);
+    for (const name of ["title", "target", "rel", "tabindex"]) node.removeAttribute(name);
   return view.node.innerHTML;
 }"""
-OFFER = """([kind, name, data]) => {
-  const transfer = new DataTransfer();
-  transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt())], name, { type: "image/png" }));
-  const options = { clipboardData: transfer, dataTransfer: transfer, bubbles: true, cancelable: true };
-  document.getElementById("message").dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
-}"""
-WATCH_BLOCK = """() => {
-  const block = [...document.querySelectorAll(".block")].at(-1);
+WATCH = """() => {
   window.seen = [];
-  new MutationObserver(() => seen.push(block.textContent)).observe(block, { childList: true });
+  const look = () => {
+    const reply = [...document.querySelectorAll(".assistant")].at(-1);
+    const cells = [...(reply?.querySelectorAll(".block span") ?? [])].map((cell) => cell.textContent);
+    const state = JSON.stringify([cells, reply?.querySelector(":scope > .markdown").textContent]);
+    if (cells.length && state !== JSON.stringify(seen.at(-1))) seen.push(JSON.parse(state));
+  };
+  new MutationObserver(look).observe(document.querySelector("main"), { childList: true, subtree: true });
 }"""
 MARKDOWN = {
     "# A *b*\ntext\n\n---": "<h2>A <em>b</em></h2><p>text</p><hr>",
@@ -53,6 +67,7 @@ MARKDOWN = {
     '<th class="right">b</th></tr></thead><tbody>'
     '<tr><td>1</td><td class="right">x|y</td></tr></tbody></table></div>',
     "(https://a.example/x_(y)), ok": '<p>(<a href="https://a.example/x_(y)">https://a.example/x_(y)</a>), ok</p>',
+    "main.py, <b>x</b> [a](javascript:b)": "<p>main.py, &lt;b&gt;x&lt;/b&gt; [a](javascript:b)</p>",
     "$5 or **more** than $6": "<p>$5 or <strong>more</strong> than $6</p>",
     "[a](https://a.example/x_(y)) https://b.example.": '<p><a href="https://a.example/x_(y)">a</a> '
     '<a href="https://b.example">https://b.example</a>.</p>',
@@ -65,62 +80,6 @@ VERBATIM = [
     "\\[\n- x\n\\]",
 ]
 MARKDOWN |= {text: f"<p>{text}</p>" for text in VERBATIM}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def running():
-    with scripted_server() as endpoint:
-        endpoint.engine.info = replace(endpoint.engine.info, modes=("auto", "causal", "diffusion"))
-        yield endpoint
-
-
-@pytest.fixture
-def server(running):
-    running.engine.reset()
-    return running
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens pages, and fails the test if one throws, breaks its policy or asks another host for anything."""
-    pages, faults = [], []
-
-    def open_page(server, path="/", **options):
-        root = server.base_url.removesuffix("/v1")
-        pages.append(page := browser.new_page(**options))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: request.url.startswith(root) or faults.append(request.url))
-        page.goto(root + path)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert faults == []
-
-
-def start(server, page, text="Hello"):
-    """Send a message that the engine leaves open, and return its job."""
-    server.engine.say("", finish=None)
-    with page.expect_response("**/chat/completions"):
-        say(page, text)
-    return server.engine.jobs[-1]
-
-
-def write(job, text, drafted=False):
-    ids = tuple(TOKENIZER.encode(text))
-    job.listener(Tokens(ids, None, TIMINGS, drafted=(drafted,) * len(ids)))
-
-
-def prompt_of(job):
-    return b"".join(map(TOKENIZER.spelling, job.request.prompt)).decode()
 
 
 def test_a_reply_streams_with_its_thinking_its_drafts_and_its_figures(server, visit):
@@ -145,7 +104,7 @@ def test_a_reply_streams_with_its_thinking_its_drafts_and_its_figures(server, vi
     page.reload()
     expect(page.locator("article .drafted")).to_have_text(["honey"])
     assert "Let me see.\n</think>\n\nBees **make honey**.<|im_end|>" in prompt_of(start(server, page, "More"))
-    page.get_by_role("button", name="New chat").click()
+    button(page, "New chat").click()
     assert "Bees" not in prompt_of(start(server, page))
 
 
@@ -224,6 +183,8 @@ def test_what_the_model_writes_never_becomes_html(server, visit):
     page = visit(server)
     say(page, markup)
     expect(page.locator("pre")).to_have_text(markup)
+    page.get_by_text("Thoughts").click()
+    expect(page.locator(".thinking p")).to_have_text(markup)
     assert page.locator("main").text_content().count(markup) == 4
     assert page.locator("main :is(img, script, i)").count() == 0
     assert page.locator("main a").evaluate_all("links => links.map(a => a.href)") == [
@@ -236,21 +197,25 @@ def test_what_the_model_writes_never_becomes_html(server, visit):
 
 def test_markdown_comes_out_the_same_however_it_is_cut(server, visit):
     page = visit(server)
-    for text, html in MARKDOWN.items():
-        assert [page.evaluate(RENDER, [text, step]) for step in (len(text), 1)] == [html, html]
-    everything = "\n\n".join(MARKDOWN).replace("# c", "# c\n```")
-    assert page.evaluate(RENDER, [everything, 1]) == page.evaluate(RENDER, [everything, len(everything)])
-    for unit in (
-        "> ",
-        "- x ",
-        "**a ",
-        "[a](",
-        "`",
-        "$a ",
-        "\\(",
-        "http://(a).",
-    ):  # a model that repeats itself
-        assert page.evaluate(RENDER, [unit * 5000, 20000])
+    assert {text: page.evaluate(RENDER, [text, len(text)]) for text in MARKDOWN} == MARKDOWN
+    everything = "\n\n".join(MARKDOWN).replace("# c", "# c\n```") + "\r\n\r\n1. a\r\n\r\n2. b\r\n\r\nc"
+    assert page.evaluate(RENDER, [everything, 13]) == page.evaluate(RENDER, [everything, len(everything)])
+    for unit in ("> ", "- ", "**a ", "[a](", "`", "$a ", "\\(", "http://(a)."):  # a model that repeats itself
+        assert page.evaluate(RENDER, [unit * 300 + "b" + " a**" * 300, 20000])
+
+
+def test_a_long_reply_is_parsed_only_at_its_end_and_shows_without_the_server(server, visit):
+    page = visit(server)
+    job = start(server, page)
+    write(job, "</think>" + "An old paragraph.\n\n" * 20 + "One.\n\n```py\nif x:")
+    expect(page.locator("pre .keyword")).to_have_text("if")
+    with page.expect_request("**/markdown") as sent:
+        write(job, " return 1", drafted=True)
+    assert sent.value.post_data_json["text"] == "One.\n\n```py\nif x: return 1"
+    expect(page.locator("pre .keyword .drafted")).to_have_text("return")
+    page.route("**/markdown", lambda route: route.abort())
+    write(job, " + 2")
+    expect(page.locator("pre")).to_have_text("if x: return 1 + 2")
 
 
 def test_it_fits_a_phone_and_follows_the_colour_scheme(server, visit):
@@ -277,29 +242,25 @@ def test_a_first_call_can_be_made_from_the_reference(server, visit):
     expect(chat.locator(".curl-command")).to_contain_text('"messages"')
 
 
-def offer(page, kind, raw, name="shot.png"):
-    page.evaluate(OFFER, [kind, name, in_base64(raw)])
-
-
 def test_images_are_pasted_dropped_and_picked(server, visit, monkeypatch):
     page = visit(server)
     expect(page.get_by_label("Mode")).not_to_be_empty()
     offer(page, "paste", saved(noise(32, 32)))
-    expect(page.get_by_role("alert")).to_have_text("This model reads text only.")
-    expect(page.get_by_role("button", name="Add image")).to_be_hidden()
+    expect(page.get_by_role("alert")).to_contain_text("this model reads text only.")
 
     template = ChatTemplate.load(seeing_model(), Tokenizer.load(seeing_model()))
     monkeypatch.setattr(server.manager, "loaded", replace(server.manager.loaded, template=template))
     monkeypatch.setattr(server.engine, "info", replace(server.engine.info, images=RULES))
     page.reload()
     with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Add image").click()
+        expect(page.get_by_label("Mode")).not_to_be_empty()
+        button(page, "Attach").click()
     chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": saved(noise(32, 32))})
     offer(page, "paste", saved(noise(64, 96)))
     offer(page, "drop", saved(noise(400, 1600)))  # large enough for the page to scale it
     offer(page, "drop", b"text", "<b>.txt")
     expect(page.get_by_role("alert")).to_contain_text("<b>.txt cannot be read")
-    page.get_by_role("button", name="Remove image 1").click()
+    page.get_by_role("button", name="Remove a.png").click()
     job = start(server, page, "")
     pasted, dropped = (span.image for span in job.request.images)
     assert (pasted, dropped.rows, dropped.columns) == (picture(2, 3), 4, 16)
@@ -307,19 +268,10 @@ def test_images_are_pasted_dropped_and_picked(server, visit, monkeypatch):
 
     job.listener(Tokens((*TOKENIZER.encode("</think>Hi"), STOP), None, TIMINGS, "stop"))
     expect(page.get_by_role("status")).to_have_text("Clover has answered.")
-    page.reload()
+    page = visit(server, beside=page)
+    page.get_by_role("link", name="shot.png").click()
     expect(page.locator("article img")).to_have_count(2)
     assert start(server, page).request.images == job.request.images
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def answered(server, page, text, reply):
-    server.engine.say(f"</think>{reply}")
-    say(page, text)
-    expect(page.locator("article.assistant[aria-busy=false]").last).to_contain_text(reply)
 
 
 def test_each_reply_names_its_mode_and_diffusion_can_be_replayed(server, visit):
@@ -329,19 +281,19 @@ def test_each_reply_names_its_mode_and_diffusion_can_be_replayed(server, visit):
     page.get_by_label("Mode").select_option("diffusion")
     job = start(server, page)
     a, b = (TOKENIZER.encode(letter)[0] for letter in "ab")
-    for block in ((None, None), (None, b), (a, b)):  # all within one frame
+    for block in ((None, b, None), (a, b, None), (a, b, STOP)):  # all within one frame
         job.listener(BlockProgress(block))
     job.listener(Tokens((a, b, STOP), None, TIMINGS, "stop"))
     expect(page.get_by_text("pass 3 of 3")).to_be_visible()
 
     page.reload()
     expect(page.locator(".mode")).to_have_text(["causal", "diffusion"])
-    page.evaluate(WATCH_BLOCK)
+    page.evaluate(WATCH)
     button(page, "Replay").click()
-    page.wait_for_function("() => seen.length === 3")
-    assert page.evaluate("seen") == ["", "b", "ab"]
-    page.get_by_label("Pass").last.fill("1")
-    expect(page.locator(".block span")).to_have_text(["", "b"])
+    page.wait_for_function("() => seen.at(-1)?.[0][2] && seen.length > 3")
+    assert ["".join(cells) for cells, _ in page.evaluate("seen")][-4:] == ["", "b", "ab", "abend"]
+    page.get_by_label("Pass").last.fill("0")
+    expect(page.locator(".block span")).to_have_text(["", "b", ""])
 
 
 def test_the_page_follows_the_server_and_a_failed_reply_is_retried(visit):
@@ -351,15 +303,23 @@ def test_the_page_follows_the_server_and_a_failed_reply_is_retried(visit):
         expect(page.get_by_text("Half")).to_be_visible()
     state = page.locator("#state")
     expect(state).to_contain_text("cannot be reached")
+    expect(page.get_by_role("alert")).not_to_be_empty()
     with scripted_server(port=port, name="other") as server:
         server.engine.info = replace(server.engine.info, modes=("auto", "mtp"), images=RULES)
         expect(page.locator("#mode option")).to_have_text(["auto", "mtp"])
         expect(page.locator("#model")).to_contain_text("other")
-        expect(button(page, "Add image")).to_be_visible()
         expect(state).to_be_empty()
+        expect(page.get_by_role("alert")).to_be_empty()
+        expect(page.locator(".divider").last).to_have_text("The model changed from mini to other.")
         button(page, "Retry").click()
         expect(page.locator("article.assistant")).to_contain_text(["Hi."])
         expect(page.get_by_role("alert")).to_be_empty()
+    with scripted_server(port=port, name="third") as server:
+        expect(page.locator("#model")).to_contain_text("third")
+        answered(server, page, "And you?", "Me too.")
+        page.reload()
+        changed = page.locator(".turn", has_text="The model changed from other to third.")
+        expect(changed).to_contain_text("And you?")
 
 
 def test_the_page_says_when_the_model_loads_and_sleeps(server, visit):
@@ -384,20 +344,6 @@ def test_a_double_click_sends_once_and_a_stop_is_announced(server, visit):
     expect(page.get_by_role("status")).to_have_text("The reply was stopped.")
 
 
-def test_the_switches_and_a_cleared_chat_survive_a_reload(server, visit):
-    page = visit(server)
-    answered(server, page, "Hello", "Bees")
-    page.get_by_label("Think").uncheck()
-    button(page, "Settings").click()
-    page.get_by_label("Tint").uncheck()
-    button(page, "New chat").dblclick()
-    expect(page.get_by_text("Bees")).to_have_count(0)
-    page.reload()
-    expect(page.locator("#think:checked, #tint:checked")).to_have_count(0)
-    page.get_by_role("button", name="Undo").click()
-    assert "Bees" in prompt_of(start(server, page))
-
-
 def test_the_right_key_sends_the_waiting_message(visit):
     with scripted_server(api_key="sesame") as server:
         for name in ("Send", "Unlock"):
@@ -409,55 +355,6 @@ def test_the_right_key_sends_the_waiting_message(visit):
             button(page, name).click()
             expect(page.get_by_text("Hi.")).to_be_visible()
         assert len(server.engine.jobs) == 2
-
-
-def test_a_full_context_offers_a_way_on(server, visit):
-    page = visit(server)
-    answered(server, page, "Oldest", "First")
-    answered(server, page, "Newer", "Second")
-    server.engine.refusal = too_long(5000, 4096)
-    say(page, "Newest")
-    expect(page.get_by_role("alert")).to_contain_text("filled the model's context")
-    server.engine.reset()
-    page.get_by_role("button", name="Forget the older half").click()
-    expect(page.get_by_text("Hi.")).to_be_visible()
-    prompt = prompt_of(server.engine.jobs[-1])
-    assert [word in prompt for word in ("Oldest", "Newer", "Newest")] == [False, True, True]
-
-
-def test_the_last_turn_is_regenerated_edited_and_copied(server, visit):
-    page = visit(server, permissions=["clipboard-read", "clipboard-write"])
-    answered(server, page, "Hello", "First")
-    server.engine.refusal = RequestError("No.")
-    button(page, "Regenerate").click()
-    expect(page.get_by_role("alert")).to_have_text("No.")
-    expect(page.get_by_text("First")).to_be_visible()
-    server.engine.reset()
-    button(page, "Regenerate").click()
-    expect(page.locator("article")).to_contain_text(["Hello", "Hi."])
-    server.engine.say("</think>**Third**")
-    button(page, "Edit message").click()
-    page.get_by_label("Edited text").fill("Goodbye")
-    button(page, "Ask again").click()
-    button(page, "Copy").click()
-    expect(button(page, "Copied")).to_be_visible()
-    assert page.evaluate("navigator.clipboard.readText()") == "**Third**"
-    expect(page.locator("article")).to_have_count(2)
-    prompt = prompt_of(server.engine.jobs[-1])
-    assert [word in prompt for word in ("Hello", "First", "Hi.", "Goodbye")] == [False, False, False, True]
-
-
-def test_images_that_the_tab_cannot_keep_are_said_to_be_gone(server, visit, monkeypatch):
-    monkeypatch.setattr(server.engine, "info", replace(server.engine.info, images=RULES))
-    page = visit(server)
-    expect(button(page, "Add image")).to_be_visible()
-    page.evaluate("sessionStorage.setItem('other', 'x'.repeat(5 * 2 ** 20 - 5000))")
-    page.get_by_label("Message").fill("Look")
-    offer(page, "paste", saved(noise(64, 96)))
-    expect(page.locator("#attached img")).to_have_count(1)
-    page.reload()
-    expect(page.get_by_role("alert")).to_contain_text("The images did not fit")
-    expect(page.get_by_label("Message")).to_have_value("Look")
 
 
 def test_the_view_follows_a_fast_reply_unless_the_reader_scrolls_up(server, visit):
@@ -473,17 +370,149 @@ def test_the_view_follows_a_fast_reply_unless_the_reader_scrolls_up(server, visi
     assert page.locator("main").evaluate("main => main.scrollTop") == 0
 
 
-def test_nothing_overflows_a_narrow_screen(server, visit):
-    for path, last in (("/", "#mode option"), ("/docs", ".opblock")):
+def test_nothing_overflows_a_narrow_screen_and_every_page_can_be_dark(server, visit):
+    chat(server)
+    for path, last in (("/", "#mode option"), ("/docs", ".opblock"), ("/activity", "#rows tr")):
         page = visit(server, path)
         expect(page.locator(last).first).to_be_attached()
         for width in (320, 390):
             page.set_viewport_size({"width": width, "height": 640})
             widths = page.locator("html, body > header").evaluate_all("all => all.map(n => n.scrollWidth)")
             assert widths == [width, width]
+        page.emulate_media(color_scheme="dark")
+        expect(page.locator("body")).to_have_css("background-color", "rgb(19, 22, 20)")
+        if path == "/docs":
+            expect(page.locator(".info .title")).to_have_css("color", re.compile(r"rgb\(2\d\d, 2\d\d, 2\d\d"))
 
 
 def test_think_takes_effect_on_a_server_whose_default_is_not_to(server, visit, monkeypatch):
     unthinking = replace(server.manager.loaded, defaults=RequestDefaults(reasoning_effort="none"))
     monkeypatch.setattr(server.manager, "loaded", unthinking)
     assert not start(server, visit(server)).request.thinking_off
+
+
+def test_a_file_is_sent_as_a_file_part_and_comes_back_if_it_is_refused(server, visit):
+    page = visit(server)
+    offer(page, "drop", b"", "empty.txt", "text/plain")
+    expect(page.get_by_role("alert")).to_have_text("empty.txt is empty.")
+    offer(page, "drop", b"Total: 4711", "<i>bill.txt", "text/plain")
+    server.engine.refusal = RequestError("No.")
+    say(page, "How much?")
+    expect(page.get_by_role("alert")).to_have_text("No.")
+    server.engine.reset()
+    wait_for(lambda: page.evaluate("async () => (await import('./static/store.js')).readDraft('', 'files')"))
+    page.reload()
+    expect(button(page, "Remove <i>bill.txt")).to_be_visible()
+    with page.expect_request("**/chat/completions") as sent:
+        button(page, "Send").click()
+    data = "data:text/plain;base64," + base64.b64encode(b"Total: 4711").decode()
+    assert sent.value.post_data_json["messages"][0]["content"] == [
+        {"type": "file", "file": {"filename": "<i>bill.txt", "file_data": data}},
+        {"type": "text", "text": "How much?"},
+    ]
+    expect(page.locator("article")).to_contain_text(["<i>bill.txt", "Hi."])
+    assert "Total: 4711" in prompt_of(server.engine.jobs[-1])
+
+
+def test_a_long_prompt_shows_how_far_it_has_been_read(server, visit):
+    page = visit(server)
+    job = start(server, page)
+    job.listener(PrefillProgress(35_000, 5000, 15_000, 10_000.0))
+    expect(page.get_by_text("Reading the prompt: 15,000 of 35,000 tokens, about 20 s left")).to_be_visible()
+    assert page.get_by_role("progressbar").evaluate("bar => bar.position") == 15 / 35
+    write(job, "Hm")
+    expect(page.get_by_role("progressbar")).to_be_hidden()
+
+
+def test_a_send_while_the_model_loads_leaves_no_notice_once_it_is_ready(server, visit, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(server.manager, "loaded", None)
+        page = visit(server)
+        say(page, "Hello")
+        expect(page.get_by_role("alert")).to_have_text(
+            "The model is not ready yet. Try again when it has loaded."
+        )
+    expect(page.get_by_role("alert")).to_be_empty()
+    expect(page.get_by_label("Message")).to_have_value("Hello")
+
+
+def test_a_new_key_takes_no_typing_sends_no_draft_and_serves_a_retry(visit):
+    with scripted_server("old") as server:
+        page, port = visit(server), server.http.base_url.port
+        page.get_by_label("API key").fill("old")
+        job = start(server, page)
+        write(job, "Half")
+        job.listener(Failed("Memory ran out."))
+        expect(button(page, "Retry")).to_be_visible()
+        expect(visit(server, beside=page).get_by_label("API key")).to_be_visible()  # it is this tab's alone
+    page.get_by_label("Message").press_sequentially("Half a")
+    with scripted_server("new", port) as server:
+        expect(page.get_by_role("alert")).to_contain_text("new API key")
+        page.keyboard.type(" sentence")
+        page.get_by_label("API key").fill("new")
+        button(page, "Unlock").click()
+        expect(page.get_by_label("API key")).to_be_hidden()
+        expect(page.get_by_label("Message")).to_have_value("Half a sentence")
+    with scripted_server("newer", port) as server:
+        page.get_by_label("API key").fill("newer")
+        button(page, "Retry").click()
+        expect(page.get_by_text("Hi.")).to_be_visible()
+        expect(page.get_by_role("alert")).to_be_empty()
+        expect(page.get_by_label("Message")).to_have_value("Half a sentence")
+
+
+def test_the_activity_page_needs_the_key_and_follows_a_request(visit):
+    with scripted_server("sesame") as server:
+        page = visit(server, "/activity")
+        expect(page.get_by_role("alert")).to_contain_text("needs its API key")
+        expect(page.locator("#report")).to_be_hidden()
+        page.get_by_label("API key").fill("sesame")
+        page.keyboard.press("Enter")
+        server.engine.say("", finish=None)
+        server.engine.stats = EngineStats(running=1, queued=5)
+        with chat(
+            server, [{"role": role, "content": "Aardvark"} for role in ("system", "user")], stream=True
+        ):
+            [job] = server.engine.jobs
+            total = len(job.request.prompt)
+            cached = job.request.prompt.index(job.request.prompt[0], 1)
+            job.listener(PrefillProgress(total, cached, total, 10.0))
+            expect(page.locator("#rows")).to_contain_text("prefill 100%")
+            expect(page.locator("#tiles")).to_contain_text("1 running5 queued")
+            job.listener(
+                Tokens((STOP,), None, Timings(total - cached, 10.0, 7, 60.0, 4, 0, 0, cached, 1), "stop")
+            )
+            expect(page.locator("#rows")).to_contain_text("done")
+        row = dict(
+            zip(page.locator("th").all_inner_texts(), page.locator("td").all_inner_texts(), strict=True)
+        )
+        assert [row[name] for name in ("Cached", "Miss began at", "tok/s", "Tokens a cycle")] == [
+            f"{100 * cached // total}%",
+            f"token {cached}, turn 2 of 2 (user)",
+            "100.0",
+            "1.50",
+        ]
+        assert (page.locator("polyline").count(), "Aardvark" in page.content()) == (3, False)
+
+
+def test_on_the_demo_causal_makes_a_token_a_cycle_and_diffusion_fills_its_cells_first(visit):
+    with serve("--model", "demo") as server:
+        page = visit(server)
+        page.get_by_label("Think").uncheck()
+        page.get_by_label("Mode").select_option("causal")
+        say(page, "Who are you?")
+        expect(page.get_by_role("status")).to_have_text("Clover has answered.")
+        expect(page.locator(".stats").last).to_contain_text("1.00 tokens per cycle")
+
+        button(page, "New chat").click()
+        page.get_by_label("Mode").select_option("diffusion")
+        page.evaluate(WATCH)
+        say(page, "Sort: pear, fig, apple")
+        expect(page.locator(".assistant[aria-busy=false]", has=page.locator(".block span"))).to_contain_text(
+            "fig"
+        )
+        seen = page.evaluate("seen")
+    (first_cells, first_text), (last_cells, _) = seen[0], seen[-1]
+    assert (any(first_cells), first_text) == (False, "")
+    assert any(all(cells) and not text for cells, text in seen)
+    assert all(cell.strip() for cell in last_cells) and "end" in last_cells

@@ -1,95 +1,110 @@
-// What the page knows of the server: its state and its model, which it keeps asking for, and the API key.
-import { byId, element } from "./dom.js";
+// What a page knows of the server: its state and its model, which it keeps asking for, and the API key.
+import { byId, count, setText } from "./dom.js";
 import * as server from "./server.js";
+import { tab } from "./settings.js";
 
 const POLL_MS = 1000;
-const MODES = {
-  auto: "Drafts ahead while that pays",
-  causal: "One token a pass",
-  dflash: "The drafter guesses ahead in every cycle",
-  mtp: "The model's multi-token head guesses ahead",
-  spec: "Clover guesses ahead with its own preview pass",
-  diffusion: "Fills in a block of tokens at a time",
-};
 const STATES = {
   gone: "The server cannot be reached. Check that it is running.",
+  stopping: "The server is stopping.",
   loading: "The model is loading…",
   asleep: "The model is asleep. The next message wakes it.",
   failed: "The engine has stopped. Restart the server.",
 };
 
-export class Connection {
-  context = Infinity;
-  thinking = true; // whether the server's default is to think
-  #state = "gone";
-  #described = "";
-  #firstPoll;
-  #notify;
-  #onModel;
+let outage = false; // whether the notice is of the server's own fault, and so goes when the server is back
 
-  /** `onModel` is given /health's report whenever that describes another model. */
-  constructor({ key = "", mode }, notify, onModel) {
-    Object.assign(this, { key, mode });
-    [this.#notify, this.#onModel] = [notify, onModel];
-    byId("mode").addEventListener("change", ({ target }) => (this.mode = target.value));
-    this.#firstPoll = this.#poll();
+export function notify(text, ...actions) {
+  outage = false;
+  byId("notice").replaceChildren(text, ...actions);
+}
+
+export class Connection {
+  model = null; // the latest report from /health that described a model
+  #health = { status: "gone" };
+  #firstPoll;
+  #onReady;
+
+  /** `onReady` is called when the server is back, has another model, or has taken a key. */
+  constructor(onReady = () => {}) {
+    this.#onReady = onReady;
+    this.#firstPoll = this.#poll(true);
   }
 
-  /** Whether a message may go: no key is being asked for, or the one in the box is right. */
+  get locked() {
+    return !byId("unlock").hidden;
+  }
+
+  /** Whether a request may go: no key is being asked for, or the one in the box is right. */
   async unlock() {
     await this.#firstPoll; // which brings the modes
-    if (byId("unlock").hidden) return true;
+    if (!this.locked) return true;
     const typed = byId("key").value.trim();
-    if (/[^ -~]/.test(typed)) return void this.#notify("An API key has only ASCII letters, digits and punctuation.");
-    this.key = typed;
-    return this.#checkKey();
+    if (/[^ -~]/.test(typed)) return void notify("An API key has only ASCII letters, digits and punctuation.");
+    const error = await this.#try(typed);
+    if (error?.status === 401) this.#askForKey(true, typed && "That key is wrong. Enter the server's API key.");
+    else if (error) await this.explain(error);
+    return !error;
   }
 
-  /** Says why a request failed. The line of the server's state speaks for one that got no answer. */
-  explain(error) {
-    if (!(error instanceof server.Refusal)) return this.#show("gone");
-    if (error.status !== 401) return this.#notify(error.message);
-    this.#notify(this.key ? "That key is wrong. Enter the server's API key." : "This server needs its API key.");
+  /** Says why a request failed. */
+  async explain(error) {
+    if (error.status === 401) return this.#askForKey(true);
+    if (error.status < 500) return notify(error.message);
+    await this.#look();
+    if (this.#health.status === "loading") notify("The model is not ready yet. Try again when it has loaded.");
+    else notify(error instanceof server.Refusal ? error.message : "The connection to the server was lost.");
+    outage = true;
+  }
+
+  /** A box that appears by itself must not take the focus, or it would take what is being typed. */
+  #askForKey(focus, why) {
+    const fresh = tab.get("key") ? "The server has a new API key. Enter it to go on." : "This server needs its API key.";
+    notify(why || fresh);
     byId("unlock").hidden = false;
-    byId("key").select();
+    if (!focus) return;
     byId("key").focus();
+    byId("key").select();
   }
 
-  async #checkKey() {
-    const error = await server.checkKey(this.key).then(() => null, (error) => error);
-    if (error && error.status !== 503) return void this.explain(error); // 503: the key passed, and the model is loading
-    if (!byId("unlock").hidden) {
-      this.#notify("");
-      byId("unlock").hidden = true;
-      byId("message").focus();
+  /** Keeps the key if it is right. Returns the error if not. */
+  async #try(key) {
+    const error = await server.checkKey(key).then(() => null, (error) => error);
+    if (error && error.status !== 503) return error; // 503: the key passed, and the model is loading
+    tab.set("key", key);
+    if (this.locked) {
+      if (byId("unlock").contains(document.activeElement)) document.querySelector("[autofocus]")?.focus();
+      [byId("unlock").hidden, byId("key").value] = [true, ""];
+      notify("");
+      this.#onReady();
     }
-    return true;
+    return null;
   }
 
-  async #poll() {
+  async #poll(first) {
+    try {
+      await this.#look(first);
+    } finally {
+      setTimeout(() => this.#poll(), POLL_MS);
+    }
+  }
+
+  async #look(first = false) {
     const health = await server.health().catch(() => ({ status: "gone" }));
-    const back = this.#state === "gone" && health.status !== "gone";
-    this.#show(health.state ?? health.status);
-    if (health.modes) this.#describe(health);
-    if (back) await this.#checkKey();
-    setTimeout(() => this.#poll(), POLL_MS);
-  }
-
-  #show(state) {
-    this.#state = state;
-    // Written again, the same words would be read out again.
-    if (byId("state").textContent !== (STATES[state] ?? "")) byId("state").textContent = STATES[state] ?? "";
-  }
-
-  #describe(health) {
-    const { model, context, modes, decode, images } = health;
-    this.thinking = health.thinking;
-    const described = JSON.stringify([model, context, modes, decode, images]);
-    if (described === this.#described) return;
-    [this.#described, this.context] = [described, context];
-    byId("model").textContent = `${model} · ${context.toLocaleString("en")} tokens of context`;
-    byId("mode").replaceChildren(...modes.map((mode) => element("option", { title: MODES[mode] ?? "" }, [mode])));
-    byId("mode").value = modes.includes(this.mode) ? this.mode : decode;
-    this.#onModel(health);
+    const before = this.#health;
+    const restarted = health.status !== "gone" && health.started !== before.started;
+    this.#health = health;
+    setText(byId("state"), STATES[health.state ?? health.status] ?? "");
+    if (health.modes) {
+      this.model = health;
+      setText(byId("model"), `${health.model} · ${count(health.context)} tokens of context`);
+    }
+    if (health.status === "ok" && (restarted || before.status !== "ok" || before.model !== health.model)) {
+      if (outage) notify("");
+      this.#onReady();
+    }
+    if (restarted && (await this.#try(tab.get("key")))?.status === 401) {
+      this.#askForKey(first && !document.activeElement.value);
+    }
   }
 }

@@ -1,113 +1,141 @@
-// The conversation: its turns, on the page and as a request's messages. A turn is { text, images, reply, forgotten }.
-import { button, byId, element } from "./dom.js";
-import { content, thumbnails } from "./images.js";
-import { Reply } from "./reply.js";
+// A conversation: a tree of messages, in which an edit or another answer is a sibling of the earlier version.
+//
+// A message is { id, parent, created, role, text, files }. A reply also has the fields of `emptyReply`.
+import { content } from "./attachments.js";
+import { notify } from "./connection.js";
+import * as store from "./store.js";
+
+const TITLE_LENGTH = 80;
+const UNSAVED = "The browser could not save this chat: its storage is full or switched off. Export it to keep it.";
+
+// crypto.randomUUID is missing from a page that came over plain HTTP from another machine.
+const newId = () => Array.from(crypto.getRandomValues(new Uint32Array(3)), (part) => part.toString(36)).join("");
+
+/** Each of the marks is "1" for a character of an accepted draft, and "0" for any other. */
+export const emptyReply = (mode) => ({
+  role: "assistant",
+  mode,
+  model: null,
+  text: "",
+  marks: "",
+  reasoning: "",
+  reasoningMarks: "",
+  passes: [],
+  timings: null,
+  ending: null,
+});
 
 export class Conversation {
-  #turns = [];
-  #cleared = []; // what New chat took away, until the next message
-  #nodes = new WeakMap();
-  #redo;
-  #follow = follower(byId("scroller"), byId("turns"));
+  messages = new Map();
+  stored = false;
+  #unsaved = new Set(); // ids of messages that were added, changed or removed
 
-  /** `redo(turn, text)` is to answer the last turn again, with this text as its message. */
-  constructor(redo) {
-    this.#redo = redo;
-    byId("undo").addEventListener("click", () => this.#cleared.forEach((turn) => this.add(turn)));
+  /** `leaf` chooses the versions on show. `dropped` is the last message that the model is no longer sent. */
+  constructor({ id = newId(), title = "", leaf = null, dropped = null, updated = 0 } = {}) {
+    Object.assign(this, { id, title, leaf, dropped, updated });
   }
 
-  /** The turns that the model is still shown. */
-  get remembered() {
-    return this.#turns.filter((turn) => !turn.forgotten);
+  static async load(id) {
+    const found = await store.read(id).catch(() => null);
+    if (!found) return null;
+    const conversation = Object.assign(new Conversation(found.summary), { stored: true });
+    for (const message of found.messages) conversation.messages.set(message.id, message);
+    return conversation;
   }
 
-  /** Up to the last turn's message, whose reply is yet to come. */
-  get messages() {
-    const pair = ({ text, images, reply }) => [{ role: "user", content: content(text, images) }, reply.message];
-    return this.remembered.flatMap(pair).slice(0, -1);
+  /** The messages on show: down to `leaf`, and from there the latest version of each. */
+  get thread() {
+    const thread = this.upTo(this.messages.get(this.leaf));
+    for (let next; (next = this.#after(thread.at(-1)?.id ?? null).at(-1)); ) thread.push(next);
+    return thread;
   }
 
-  add(turn) {
-    const asked = element("article", { className: "user", ariaLabel: "You" }, [thumbnails(turn.images), turn.text]);
-    const actions = element("p", { className: "actions" }, [
-      button("Regenerate", () => this.#redo(turn, turn.text), "regenerate"),
-      button("Retry", () => this.#redo(turn, turn.text), "retry"),
-      button("Edit message", () => this.#edit(turn, asked)),
-    ]);
-    const node = element("div", { className: turn.forgotten ? "forgotten" : "" }, [asked, turn.reply.node, actions]);
-    this.#nodes.set(turn, node);
-    this.#turns.push(turn);
-    this.#setCleared([]);
-    byId("turns").append(node);
-    this.#follow();
-    return turn;
+  upTo(last) {
+    const thread = [];
+    for (let message = last; message; message = this.messages.get(message.parent)) thread.push(message);
+    return thread.reverse();
   }
 
-  /** Returns whether it was there. */
-  remove(turn) {
-    if (this.#turns.at(-1) !== turn) return false;
-    this.#nodes.get(this.#turns.pop()).remove();
+  /** Of the messages up to `last`, those that the model is sent. */
+  remembered(last) {
+    const thread = this.upTo(last);
+    return thread.slice(thread.findIndex(({ id }) => id === this.dropped) + 1);
+  }
+
+  /** A message and its other versions, oldest first. */
+  versions(message) {
+    return this.#after(message.parent);
+  }
+
+  /** Shows the new message, and does not save it. */
+  add(fields, parent) {
+    const created = Math.max(Date.now(), this.updated + 1); // so that versions keep their order if the clock is set back
+    const message = { files: [], ...fields, id: newId(), parent, created };
+    this.messages.set(message.id, message);
+    [this.leaf, this.updated] = [message.id, created];
+    this.title ||= [...(message.text.trim() || message.files[0]?.name || "Chat").split("\n")[0]].slice(0, TITLE_LENGTH).join("");
+    return message;
+  }
+
+  /** Takes back a message that came to nothing. If it was on show, `leaf` is shown instead. */
+  remove(message, leaf) {
+    this.messages.delete(message.id);
+    if (this.leaf === message.id) this.leaf = leaf;
+    if (this.messages.size) return this.save(message);
+    Object.assign(this, { title: "", stored: false });
+    return store.remove(this.id).catch(() => {});
+  }
+
+  /** Sets and saves some of title, leaf and dropped. */
+  update(fields) {
+    Object.assign(this, fields);
+    return this.#write(fields);
+  }
+
+  /** Returns whether the browser has it now. What could not be saved is tried again with the next message. */
+  save(...messages) {
+    for (const { id } of messages) this.#unsaved.add(id);
+    return this.#write({ leaf: this.leaf, updated: this.updated });
+  }
+
+  /** Takes in what another tab did to these messages. Returns false if it has deleted the conversation. */
+  async refresh(ids) {
+    const found = await store.read(this.id, ids);
+    if (!found) return false;
+    const { title, dropped, updated } = found.summary;
+    Object.assign(this, { title, dropped, updated });
+    for (const id of ids) {
+      const message = found.messages.find((each) => each.id === id);
+      if (message) this.messages.set(id, Object.assign(this.messages.get(id) ?? {}, message));
+      else this.messages.delete(id);
+    }
     return true;
   }
 
-  clear() {
-    if (this.#turns.length) this.#setCleared(this.#turns.splice(0));
-    byId("turns").replaceChildren();
+  #after(parent) {
+    return [...this.messages.values()].filter((each) => each.parent === parent).sort((a, b) => a.created - b.created);
   }
 
-  /** They stay on the page, dimmed. `kept` is the turn being answered. */
-  forgetOlderHalf(kept) {
-    const older = this.remembered.filter((turn) => turn !== kept);
-    for (const turn of older.slice(0, Math.ceil(older.length / 2))) {
-      turn.forgotten = true;
-      this.#nodes.get(turn).className = "forgotten";
+  async #write(fields) {
+    const { id, title, leaf, dropped, updated, stored } = this;
+    const ids = [...this.#unsaved];
+    const written = ids.map((id) => this.messages.get(id)).filter(Boolean);
+    const removed = ids.filter((id) => !this.messages.has(id));
+    this.#unsaved.clear();
+    try {
+      await store.write(id, stored ? fields : { title, leaf, dropped, updated }, written, removed, !stored);
+      this.stored = this.messages.size > 0;
+      return true;
+    } catch {
+      for (const id of ids) this.#unsaved.add(id);
+      notify(UNSAVED);
+      return false;
     }
   }
-
-  toJSON() {
-    return { turns: this.#turns, cleared: this.#cleared };
-  }
-
-  restore({ turns = [], cleared = [] }) {
-    const restored = (turn) => ({ images: [], ...turn, reply: Reply.restore(turn.reply) });
-    for (const turn of turns) this.add(restored(turn));
-    this.#setCleared(cleared.map(restored));
-  }
-
-  #setCleared(turns) {
-    this.#cleared = turns;
-    byId("undo").hidden = !turns.length;
-  }
-
-  #edit(turn, asked) {
-    const box = element("textarea", { value: turn.text, rows: 4, ariaLabel: "Edited text" });
-    const form = element("div", { className: "editing" }, [
-      box,
-      button("Cancel", () => form.replaceWith(asked)),
-      button("Ask again", () => (box.value.trim() || turn.images.length) && this.#redo(turn, box.value), "primary"),
-    ]);
-    asked.replaceWith(form);
-    box.focus();
-  }
 }
 
-/** Keeps `scroller` at its end as `inside` grows, until the reader scrolls up. Returns a function that resumes that. */
-function follower(scroller, inside) {
-  let [following, top] = [true, 0];
-  const stick = () => {
-    if (following) scroller.scrollTop = scroller.scrollHeight;
-    top = scroller.scrollTop;
-  };
-  // Distance from the end cannot tell, since a fast reply opens any distance between two frames. Direction can.
-  scroller.addEventListener("scroll", () => {
-    if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 2) following = true;
-    else if (scroller.scrollTop < top) following = false;
-    top = scroller.scrollTop;
-  });
-  const observer = new ResizeObserver(stick);
-  for (const node of [scroller, inside]) observer.observe(node);
-  return () => {
-    following = true;
-    stick();
-  };
-}
+/** Messages as Chat Completions takes them. */
+export const asRequest = (messages) =>
+  messages.map(({ role, text, files, reasoning }) =>
+    role === "user" ? { role, content: content(text, files) } : { role, content: text, reasoning_content: reasoning },
+  );

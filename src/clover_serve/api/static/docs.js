@@ -1,4 +1,8 @@
 // The API's reference page: Swagger UI, on this server's own OpenAPI document.
+const dark = matchMedia("(prefers-color-scheme: dark)");
+dark.onchange = () => document.documentElement.classList.toggle("dark-mode", dark.matches); // Swagger UI's own switch
+dark.onchange();
+
 SwaggerUIBundle({
   url: "openapi.json",
   dom_id: "#reference",

@@ -1,6 +1,7 @@
-// The chat page is built only from these. A string always becomes a text node, so nothing is ever parsed as HTML.
+// The pages are built only from these. A string always becomes a text node, so nothing is ever parsed as HTML.
 
 export const byId = (id) => document.getElementById(id);
+export const count = (number) => Math.round(number).toLocaleString("en");
 
 export function element(tag, properties = {}, children = []) {
   const node = Object.assign(document.createElement(tag), properties);
@@ -11,19 +12,34 @@ export function element(tag, properties = {}, children = []) {
 export const button = (label, onclick, className = "") =>
   element("button", { type: "button", className, onclick }, [label]);
 
-/** `head` is a row of cells and `rows` a list of them. A wide table scrolls by itself. */
-export function table(head, rows) {
-  const thead = element("thead", {}, [element("tr", {}, head)]);
-  const tbody = element("tbody", {}, rows.map((cells) => element("tr", {}, cells)));
-  return element("div", { className: "table" }, [element("table", {}, [thead, tbody])]);
+/** Written again, the same words would be read out again, and would lose their selection. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
 }
 
-/** Browsers offer no clipboard to a page that came over plain HTTP from another machine. */
+/** Makes `nodes` the children of `parent`. Those that are there already stay in place, and keep the focus. */
+export function setChildren(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  nodes.forEach((node, at) => parent.children[at] === node || parent.insertBefore(node, parent.children[at] ?? null));
+}
+
+/** `text` gives what to copy. Browsers offer no clipboard to a page that came over plain HTTP from another machine. */
 export function copyButton(text) {
-  if (!navigator.clipboard) return null;
   const copy = async ({ target }) => {
-    target.textContent = await navigator.clipboard.writeText(text).then(() => "Copied", () => "Not copied");
+    target.textContent = await navigator.clipboard.writeText(text()).then(() => "Copied", () => "Not copied");
     setTimeout(() => (target.textContent = "Copy"), 1500);
   };
-  return button("Copy", copy, "copy");
+  return Object.assign(button("Copy", copy), { hidden: !navigator.clipboard });
+}
+
+/** Whether a key is Enter itself. An input method's Enter picks a word, and Safari marks that only by this key code. */
+export const isEnter = (event) => event.key === "Enter" && !event.isComposing && event.keyCode !== 229;
+
+/** Whether a key sends what a text box holds. A phone has no Shift+Enter, so its Enter starts a line. */
+export const isSend = (event) => isEnter(event) && !event.shiftKey && !matchMedia("(pointer: coarse)").matches;
+
+export function fitToText(box) {
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
 }

@@ -1,138 +1,111 @@
-// Markdown's blocks, built straight into DOM nodes. It must make sense of text that is cut at any point.
-import { codeBlock } from "./code.js";
-import { element, table } from "./dom.js";
-import { inline } from "./inline.js";
-import { Source } from "./source.js";
+// A growing text as Markdown. The server parses it, and the page builds nodes from the marks that come back.
+import { copyButton, element, setChildren } from "./dom.js";
+import * as server from "./server.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
-const MATH = /^\s*(\$\$|\\\[|\\begin\{(?:align|equation|gather)\*?\})\s*$/;
-const MATH_END = /\$\$|\\\]|\\end\{(?:align|equation|gather)/;
-const HEADING = /^ {0,3}(#{1,6}) +/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,}\s*$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) /;
-const TABLE_RULE = /^(?=[^|]*\|)(?=[^-]*-)[\s|:-]+$/;
+const PAUSE_MS = 80;
+const MAX_DEPTH = 40;
+const TAGS = { pre: "code", s: "del", h1: "h2", h2: "h3", h3: "h4", h4: "h5", h5: "h6" }; // the page's title is the only h1
 
-const blank = (line) => !line.text.trim();
-const indent = (line) => line.text.search(/[^ ]|$/);
-const outdent = (line, width) => line.slice(Math.min(width, indent(line)));
+let turn = Promise.resolve(); // one request at a time, so that a long chat leaves connections for the others
 
-/** Shows a growing text. Blocks that can no longer change stay as they are, and so does a selection in them. */
+/**
+ * New text shows at once as it is, and takes its form when the server has answered. So nothing waits for the server,
+ * or is lost without it. Blocks that can no longer change are not sent again, and a selection in them stays.
+ */
 export class MarkdownView {
   node = element("div", { className: "markdown" });
-  #shown = 0;
-  #settled = 0; // characters
-  #open = []; // the nodes of the text after them
+  #text = "";
+  #marks = "";
+  #settled = { length: 0, nodes: [] };
+  #open = new Map(); // the nodes of the blocks after those, by what they were built from
+  #parsed = 0; // characters
+  #plain = element("span", { className: "plain" });
+  #parsing = false;
 
-  show(source) {
-    if (source.text.length === this.#shown) return;
-    this.#shown = source.text.length;
-    const lines = source.slice(this.#settled).split("\n");
-    const found = blocks(lines, 0);
-    for (const node of this.#open) node.remove();
-    for (const { node } of found) this.node.append(node);
-    // The last block may yet turn out to continue the one before it, as "2" does once it is "2. ".
-    const open = found.slice(-2);
-    this.#open = open.map(({ node }) => node);
-    for (const line of lines.slice(0, open[0]?.start ?? 0)) this.#settled += line.text.length + 1;
+  show(text, marks) {
+    const grown = text.trimEnd().length > this.#text.length;
+    [this.#text, this.#marks] = [text.trimEnd(), marks];
+    if (grown) this.#showPlain();
+    if (!this.#parsing) this.#catchUp();
   }
-}
 
-function blocks(lines, depth) {
-  const found = [];
-  for (let start = 0; start < lines.length; ) {
-    if (blank(lines[start])) {
-      start++;
-      continue;
+  #showPlain() {
+    const from = this.#parsed + /^(\s*\n\s*\n)?/.exec(this.#text.slice(this.#parsed))[0].length;
+    if (from === this.#text.length) return this.#plain.remove();
+    const continued = from === this.#parsed && [...this.#open.values()].at(-1);
+    const inner = continued && ([...continued.querySelectorAll("p, td, pre > code")].at(-1) ?? continued);
+    this.#plain.replaceChildren(...tinted(this.#text.slice(from), this.#marks.slice(from)));
+    (inner || this.node).append(this.#plain);
+  }
+
+  async #catchUp() {
+    this.#parsing = true;
+    while (this.#parsed < this.#text.length) {
+      const ms = await (turn = turn.then(() => this.#parse()).catch(() => null));
+      await new Promise((resume) => setTimeout(resume, ms === null ? 1000 : Math.max(PAUSE_MS, 3 * ms)));
+      if (ms === null) break; // the next `show` tries again
     }
-    const read = (depth < MAX_DEPTH && readerFor(lines, start)) || paragraph;
-    const [node, end] = read(lines, start, depth);
-    found.push({ node, start });
-    start = end;
+    this.#parsing = false;
   }
-  return found;
-}
 
-/** A reader returns its block's node, and the index of the first line after it. */
-function readerFor(lines, at) {
-  const { text } = lines[at];
-  if (FENCE.test(text)) return fenced;
-  if (MATH.test(text)) return math;
-  if (HEADING.test(text)) return heading;
-  if (RULE.test(text)) return () => [element("hr"), at + 1];
-  if (QUOTE.test(text)) return quote;
-  if (ITEM.test(text)) return list;
-  if (text.includes("|") && TABLE_RULE.test(lines[at + 1]?.text ?? "")) return grid;
-  return null;
-}
-
-/** The index of the first line after `start` that does not belong. */
-function extent(lines, start, belongs) {
-  let end = start + 1;
-  while (end < lines.length && belongs(lines[end], end)) end++;
-  return end;
-}
-
-const nested = (tag, lines, depth) => element(tag, {}, blocks(lines, depth + 1).map(({ node }) => node));
-
-function paragraph(lines, start) {
-  const end = extent(lines, start, (line, at) => !blank(line) && !readerFor(lines, at));
-  return [element("p", {}, inline(Source.join(lines.slice(start, end)).trim())), end];
-}
-
-function fenced(lines, start) {
-  const [, margin, fence, language] = FENCE.exec(lines[start].text);
-  const closing = new RegExp(`^ {0,${margin.length + 3}}${fence[0]}{${fence.length},}\\s*$`);
-  const end = extent(lines, start, (line) => !closing.test(line.text));
-  const code = Source.join(lines.slice(start + 1, end).map((line) => outdent(line, margin.length)));
-  return [codeBlock(code, language), end + 1];
-}
-
-/** LaTeX is shown as it was written. Its lines may look like lists or tables. */
-function math(lines, start) {
-  const end = extent(lines, start, (line) => !MATH_END.test(line.text)) + 1;
-  return [element("p", {}, Source.join(lines.slice(start, end)).nodes()), end];
-}
-
-function heading(lines, start) {
-  const [prefix, hashes] = HEADING.exec(lines[start].text);
-  const level = Math.min(hashes.length + 1, 6); // the page's title is the only h1
-  return [element(`h${level}`, {}, inline(lines[start].slice(prefix.length))), start + 1];
-}
-
-function quote(lines, start, depth) {
-  const end = extent(lines, start, (line) => QUOTE.test(line.text));
-  const inner = lines.slice(start, end).map((line) => line.slice(QUOTE.exec(line.text)[0].length));
-  return [nested("blockquote", inner, depth), end];
-}
-
-function list(lines, start, depth) {
-  const [, margin, number] = ITEM.exec(lines[start].text);
-  const node = number ? element("ol", { start: Number(number) }) : element("ul");
-  while (start < lines.length) {
-    const item = ITEM.exec(lines[start].text);
-    if (!item || !item[2] !== !number || RULE.test(lines[start].text)) break;
-    const width = item[0].length;
-    const end = extent(lines, start, (line) => blank(line) || indent(line) > margin.length + 1);
-    const rest = lines.slice(start + 1, end).map((line) => outdent(line, width));
-    node.append(nested("li", [lines[start].slice(width), ...rest], depth));
-    start = end;
+  /** Returns how long that took. */
+  async #parse() {
+    const [began, from, to] = [performance.now(), this.#settled.length, this.#text.length];
+    const text = this.#text.slice(from);
+    const blocks = await server.markdown(text);
+    const lines = [0, ...Array.from(text.matchAll(/\r\n?|\n/g), (end) => end.index + end[0].length)];
+    const built = blocks.map(({ line, marks }, at) => {
+      const [start, end] = [from + lines[line], from + (lines[blocks[at + 1]?.line] ?? text.length)];
+      const key = JSON.stringify([start, marks]);
+      return { key, start, node: this.#open.get(key) ?? build(marks, this.#text.slice(start, end), this.#marks.slice(start, end)) };
+    });
+    // The last block may yet turn out to continue the one before it, as "2" does once it is "2. ".
+    const open = built.splice(-2);
+    this.#settled = { length: open[0]?.start ?? from, nodes: [...this.#settled.nodes, ...built.map(({ node }) => node)] };
+    this.#open = new Map(open.map(({ key, node }) => [key, node]));
+    this.#parsed = to;
+    setChildren(this.node, [...this.#settled.nodes, ...this.#open.values()]);
+    this.#showPlain();
+    return performance.now() - began;
   }
-  return [node, start];
 }
 
-function grid(lines, start) {
-  const end = extent(lines, start + 1, (line) => line.text.includes("|"));
-  const [head, rule, ...rows] = lines.slice(start, end).map(cells);
-  const sides = rule.map(({ text }) => (!text.endsWith(":") ? "" : text.startsWith(":") ? "center" : "right"));
-  const row = (tag, row) => row.map((cell, n) => element(tag, { className: sides[n] ?? "" }, inline(cell)));
-  return [table(row("th", head), rows.map((cells) => row("td", cells))), end];
+/** One block's node. Each piece of its text is looked up in the source, to learn which characters were drafts. */
+function build(marks, source, drafts) {
+  const root = element("div");
+  const parents = [root];
+  let cursor = 0;
+  for (const mark of marks) {
+    const parent = parents.at(-1);
+    if (mark === null) parents.pop();
+    else if (mark.tag) parents.push(parents.length > MAX_DEPTH ? parent : opened(mark, parent));
+    else {
+      for (const line of mark.match(/.+|[^]/g) ?? []) {
+        const at = line.trim() || source.startsWith(line, cursor) ? source.indexOf(line, cursor) : -1;
+        parent.append(...tinted(line, at < 0 ? "" : drafts.slice(at, (cursor = at + line.length))));
+      }
+    }
+  }
+  root.normalize();
+  return root.firstChild;
 }
 
-function cells(line) {
-  const parts = line.trim().split(/(?<!\\)\|/);
-  return parts.slice(parts[0].text ? 0 : 1, parts.at(-1).text ? undefined : -1).map(unescaped);
+/** Adds an element to `parent`, and returns the node that takes its content. */
+function opened({ tag, language, href, start, style, class: className }, parent) {
+  const node = element(TAGS[tag] ?? tag);
+  if (href) Object.assign(node, { href, title: href, target: "_blank", rel: "noopener noreferrer" });
+  if (start !== undefined) node.start = start;
+  if (className || style) node.className = className ?? style.replace("text-align:", "");
+  if (tag === "pre") {
+    const caption = element("figcaption", {}, [element("span", {}, [language]), copyButton(() => node.textContent)]);
+    parent.append(element("figure", {}, [caption, element("pre", { tabIndex: 0 }, [node])]));
+  } else parent.append(tag === "table" ? element("div", { className: "table" }, [node]) : node);
+  return node;
 }
 
-const unescaped = (cell) => Source.join(cell.trim().split(/\\(?=\|)/), "");
+function tinted(text, marks) {
+  return Array.from(marks.slice(0, text.length).padEnd(text.length, "0").matchAll(/0+|1+/g), ({ 0: run, index }) => {
+    const part = text.slice(index, index + run.length);
+    return run[0] === "1" ? element("span", { className: "drafted" }, [part]) : part;
+  });
+}
