@@ -27,8 +27,12 @@ jobs:
 
   # Apple's own compiler builds every kernel here. The GPU is virtual, so its timings mean nothing.
   metal:
-    runs-on: macos-15
-    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, macos-26] # Metal 3.2 and Metal 4
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v7
       - uses: astral-sh/setup-uv@v8.2.0
@@ -39,3 +43,9 @@ jobs:
       - name: Test
         if: ${{ !cancelled() }}
         run: scripts/test --numprocesses 2 # the runner has 7 GB
+      - name: Serve real weights, against mlx-lm, causal decoding and eval
+        if: ${{ !cancelled() }}
+        run: .venv-dev/bin/python -m benchmarks.check_model qwen3.5-0.8b --kernels metal
+      - name: The same in float32, where the tokens must match
+        if: ${{ !cancelled() }}
+        run: .venv-dev/bin/python -m benchmarks.check_model qwen3.5-0.8b --kernels metal --dtype float32 --only perplexity
