@@ -1,6 +1,7 @@
 """The protocol against a scripted server that knows only OpenAI's API."""
 
 import json
+import re
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -13,6 +14,10 @@ from clover_serve.bench.client import Client
 from clover_serve.bench.protocol import QUICK, BenchPlan, measure
 from clover_serve.bench.report import Report
 from clover_serve.util.errors import CloverError
+
+
+def numbered_words(body):
+    return [f"w{i}\u2028" for i in range(body["max_tokens"])]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -32,7 +37,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(400, '{"error": {"message": "Too long"}}')
         if body["max_tokens"] == QUICK.reply:
             server.together.wait(60)
-        chunks = [{"choices": [{"delta": {server.field: f"w{i}\u2028"}}]} for i in range(body["max_tokens"])]
+        chunks = [{"choices": [{"delta": {server.field: piece}}]} for piece in server.write(body)]
         usage = {"prompt_tokens": prompt, "completion_tokens": len(chunks)}
         chunks.append(server.ending or {"usage": usage | {"prompt_tokens_details": server.cache}})
         events = "".join(f"data: {json.dumps(chunk, ensure_ascii=False)}\r\n\r\n" for chunk in chunks)
@@ -51,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(bodies=[], context=10**5, strict=False, field="content", ending=None, cache=None)
-        server.together = threading.Barrier(1)
+        server.together, server.write = threading.Barrier(1), numbered_words
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -65,7 +70,7 @@ def bench(server, plan=QUICK, key="key", modes=()):
 
 
 def test_the_full_protocol_asks_what_kapitsa_asks(server):
-    rows = bench(server, BenchPlan()).rows
+    rows = bench(server, BenchPlan(edit_file=0)).rows
     assert [(row.test, row.size, {len(runs) for runs in row.runs.values()}, row.notes) for row in rows] == [
         ("sampled", 0, {5}, []),
         ("greedy", 0, {5}, []),
@@ -85,6 +90,18 @@ def test_the_full_protocol_asks_what_kapitsa_asks(server):
             "none",
         )
         assert not body.keys() & {"decode", "ignore_eos", "repetition_penalty"}
+
+
+@pytest.mark.parametrize("obeys", [True, False])
+def test_the_edit_shows_a_numbered_file_and_notes_a_reply_that_is_not_its_edit(server, obeys):
+    def rewritten(body):
+        lines = re.findall(r"^\d+: (.*\n)", body["messages"][-1]["content"], re.MULTILINE)
+        return [line.replace("limit", "most") for line in lines] if obeys and lines else numbered_words(body)
+
+    server.write = rewritten
+    (row,) = [row for row in bench(server, replace(QUICK, runs=2, edit_file=300)).rows if row.test == "edit"]
+    assert len(row.runs["decode_tps"]) == 2
+    assert any("not the edit" in note for note in row.notes) != obeys
 
 
 def test_no_two_conversations_start_alike(server):

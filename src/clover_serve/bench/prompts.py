@@ -19,6 +19,10 @@ TOOL_TASK = "Open setup.cfg and tell me what it configures."
 EDIT_TASK = (
     "Open {path}. Then reply with the whole file, with every `limit` renamed to `most`, and nothing else."
 )
+REWRITE_TASK = (
+    "That is a file, with line numbers. Reply with the whole file, without the numbers, "
+    "with every `limit` renamed to `most`, and nothing else."
+)
 TOOL = {
     "type": "function",
     "function": {
@@ -55,6 +59,19 @@ def conversation(task: str, characters: int = 0) -> list[Json]:
     tag = f"{secrets.randbelow(10**6):06}"  # digits cost the same tokens every time
     system = f"{tag}\n{source_code(characters) if characters else CODE_ONLY}"
     return [{"role": "system", "content": system}, {"role": "user", "content": task}]
+
+
+def edit(characters: int) -> list[Json]:
+    """A request to rewrite that much source code, which is shown as an agent's read tool shows it."""
+    listing = "".join(f"{n}: {line}\n" for n, line in enumerate(source_code(characters).splitlines(), 1))
+    return conversation(f"{listing}\n{REWRITE_TASK}")
+
+
+def is_edit(reply: str, characters: int) -> bool:
+    """Whether most of a reply's lines are those that `edit` asked for."""
+    wanted = set(source_code(characters).replace("limit", "most").splitlines())
+    lines = [line for line in reply.splitlines() if line.strip()]
+    return 2 * sum(line in wanted for line in lines) > len(lines)
 
 
 def agent_turns(system: Json, stream: int, characters: int) -> tuple[list[Json], list[Json]]:

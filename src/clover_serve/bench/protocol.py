@@ -41,6 +41,7 @@ class BenchPlan:
     runs: int = 5
     warm_up_prompt: int = 2900  # 0: none
     warm_up_runs: int = 3
+    edit_file: int = 2560  # 0: none. Its start is then out of the sight of a drafter with a window
     prefills: tuple[int, ...] = (4133, 16286)
     prefill_reply: int = 256
     follow_ups: tuple[str, ...] = prompts.FOLLOW_UPS
@@ -67,6 +68,7 @@ QUICK = BenchPlan(
     runs=1,
     warm_up_prompt=0,
     warm_up_runs=0,
+    edit_file=0,
     prefills=(256,),
     prefill_reply=1,
     follow_ups=(),
@@ -126,6 +128,8 @@ class _Run:
         yield from [(f"{subject}: warm-up", partial(self._write, mode, SAMPLED))] * plan.warm_up_runs
         yield from test("sampled", 0, self._decode, plan.runs)
         yield from test("greedy", 0, self._decode, plan.runs)
+        if plan.edit_file:
+            yield from test("edit", plan.edit_file, self._edit, plan.runs)
         for size in plan.prefills:
             # The shortest prefill shrinks to fit a small context; the others are skipped.
             fitted = self._fitted(size, self._prefill_room) if size == min(plan.prefills) else size
@@ -167,6 +171,21 @@ class _Run:
 
     def _decode(self, row: Row, mode: str | None) -> None:
         self._add_decode(row, mode, self._write(mode, GREEDY if row.test == "greedy" else SAMPLED))
+
+    def _edit(self, row: Row, mode: str | None) -> None:
+        if not self._fits(row, row.size + self.plan.reply):  # line numbers can double a listing
+            return
+        characters = self.sizer.characters_for(self.sizer.overhead + row.size)
+        settings = SAMPLED | ({"return_token_ids": True} if mode else {})
+        reply = self._chat(mode, prompts.edit(characters), settings, self.plan.reply)
+        if not reply.pieces:
+            row.note("A reply held no text where the edit was due. That run is left out.")
+            return
+        self._add_decode(row, mode, reply)
+        if not prompts.is_edit(reply.text, characters):
+            row.note(
+                "A reply was mostly not the edit that was asked for, so its rate says little about edits."
+            )
 
     def _prefill(self, row: Row, mode: str | None) -> None:
         if not self._fits(row, self._prefill_room):

@@ -6,11 +6,12 @@ from typing import Literal
 
 from clover_serve.bench.client import Json
 
-Test = Literal["sampled", "greedy", "prefill", "follow-up", "context", "concurrency", "agent"]
+Test = Literal["sampled", "greedy", "edit", "prefill", "follow-up", "context", "concurrency", "agent"]
 
 TITLES: dict[Test, str] = {
     "sampled": "decode, T 0.6",
     "greedy": "decode, greedy",
+    "edit": "edit, T 0.6",
     "prefill": "prefill {:,}",
     "follow-up": "follow-up at {:,}",
     "context": "decode at {:,}",

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from numpy.lib.stride_tricks import sliding_window_view
 
 from .spellings import Spellings, Tokens
 
@@ -22,7 +21,7 @@ WINDOW = 8
 WORDS_WITHIN = 48
 """How many tokens back a run of words may start."""
 
-LAG = 96
+LAG = 128
 """A reply's tokens are indexed in batches of this many."""
 
 _FACTORS: list[int] = (np.random.default_rng(0).integers(2**32, size=WINDOW) | 1).tolist()
@@ -39,7 +38,7 @@ class Occurrence(NamedTuple):
 def _hashes(values: npt.NDArray[np.uint32], runs: tuple[int, ...]) -> npt.NDArray[np.uint32]:
     """[values, runs]: the hash of each run that ends at each value."""
     padded = np.concatenate([np.zeros(WINDOW, np.uint32), values])
-    latest_first = sliding_window_view(padded, WINDOW)[1:, ::-1]
+    latest_first = np.ndarray((values.size, WINDOW), np.uint32, padded, offset=4 * WINDOW, strides=(4, -4))
     return np.asarray(latest_first @ _factors(runs))
 
 
