@@ -32,7 +32,7 @@ FORMS: dict[str, tuple[Callable[[str], str], Callable[[str], str]]] = {
     "`    12→` (older Claude Code)": (numbered("{:6}→"), str),
     "`nl -ba`, `cat -n`": (numbered("{:6}\t"), str),
     "`L12: ` (Codex)": (numbered("L{}: "), str),
-    "`00012| ` (older opencode)": (numbered("{:05}| "), str),
+    "`00012` and a bar (older opencode)": (numbered("{:05}| "), str),
     "`path:12:` (grep, rg)": (numbered("src/v2/core.py:{}:"), str),
     "`path-12- ` (Pi's grep)": (numbered("src/core.py-{}- "), str),
     "`  Line 12: ` (opencode's grep)": (numbered("  Line {}: "), str),

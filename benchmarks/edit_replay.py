@@ -275,7 +275,7 @@ def main() -> None:
     parser.add_argument("test", choices=tests)
     parser.add_argument("tokenizer", type=Path)
     parser.add_argument("repositories", nargs="+", metavar="repository")
-    parser.add_argument("--count", type=int, default=24, help="commits from each repository")
+    parser.add_argument("--count", type=int, default=16, help="commits from each repository")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as clones:

@@ -8,8 +8,8 @@ A token has four features, and each picks one weight:
 - the three tokens before it, which learn where copies end, such as at the start of a tool's argument.
 """
 
-import math
 from collections.abc import Sequence
+from math import exp
 
 Features = tuple[int, int, int, int]
 
@@ -17,12 +17,15 @@ Features = tuple[int, int, int, int]
 WITHIN_LINE = (0.0, 0.6, 1.0, 1.3, 2.0, 2.6, 2.9, 3.8)
 AT_LINE_START = (0.0, 0.6, 0.8, 0.8, 1.1, 1.1, 1.1, 2.0)
 COPIED = (-1.1, -0.5, -0.3, -0.2, 0.0, 0.3, 0.5, 0.7)
-LONGEST = len(COPIED) - 1
 
 HASHED_WEIGHTS = 2**16
 LEARNING_RATES = (0.05, 0.03, 0.7, 1.0)
 LEAST_CHANCE = 0.05
 """A copy is cut where it has become this unlikely."""
+
+_IN_LINE, _LINE_START, _COPIED = (HASHED_WEIGHTS + table * len(COPIED) for table in range(3))
+_SATURATED = 2 ** (len(COPIED) - 2)
+_BIT_LENGTHS = [min(count, _SATURATED).bit_length() for count in range(2 * _SATURATED)]
 
 
 class CopyRates:
@@ -36,17 +39,16 @@ class CopyRates:
     ) -> tuple[list[float], list[Features]]:
         """The chance and the features of each token after the first three, if those before it are right."""
         weights, chance, rates, features = self._weights, 1.0, [], []
-        for depth, (a, b, c, token) in enumerate(
-            zip(tokens, tokens[1:], tokens[2:], tokens[3:], strict=False)
+        matches, runs = _BIT_LENGTHS[min(matched, _SATURATED) :], _BIT_LENGTHS[min(copied, _SATURATED) :]
+        for a, b, c, token, match, run in zip(
+            tokens, tokens[1:], tokens[2:], tokens[3:], matches, runs, strict=False
         ):
-            match = HASHED_WEIGHTS + min((matched + depth).bit_length(), LONGEST) + ends_line[c] * len(COPIED)
-            run = HASHED_WEIGHTS + min((copied + depth).bit_length(), LONGEST) + 2 * len(COPIED)
+            match, run = match + (_LINE_START if ends_line[c] else _IN_LINE), run + _COPIED
             pair, context = hash((c, token)) % HASHED_WEIGHTS, hash((a, b, c)) % HASHED_WEIGHTS
-            rates.append(
-                1 / (1 + math.exp(-weights[match] - weights[run] - weights[pair] - weights[context]))
-            )
+            rate = 1 / (1 + exp(-weights[match] - weights[run] - weights[pair] - weights[context]))
+            rates.append(rate)
             features.append((match, run, pair, context))
-            if (chance := chance * rates[-1]) < LEAST_CHANCE:
+            if (chance := chance * rate) < LEAST_CHANCE:
                 break
         return rates, features
 
