@@ -91,6 +91,30 @@ def attend_batch(shape: Shape, rows: tuple[int, ...], lengths: tuple[int, ...], 
     return queries, (0, *accumulate(rows)), fresh, caches, mx.array(lengths), *rest
 
 
+def attend_shared(shape: Shape, rows: tuple[int, ...], lengths: tuple[int, ...], dtype: mx.Dtype) -> tuple:
+    """`lengths` has the prefix's, and then each tail's."""
+    queries, offsets, fresh, (prefix, *tails), _, gates, *_ = attend_batch(shape, rows, lengths, dtype)
+    return (
+        queries,
+        offsets,
+        fresh,
+        prefix,
+        lengths[0],
+        tuple(tails),
+        mx.array(lengths[1:]),
+        gates,
+        shape.causal,
+    )
+
+
+def attend_packed_shared(bits: int) -> tuple:
+    queries, offsets, fresh, prefix, length, tails, *rest = attend_shared(
+        SMALL["small-target"], (3, 1), (512, 64, 300), mx.float32
+    )
+    tails = tuple(pack(tail, bits) for tail in tails)
+    return queries, offsets, pack(fresh, bits), pack(prefix, bits), length, tails, *rest
+
+
 def attend_packed_batch() -> tuple:
     queries, offsets, fresh, caches, *rest = attend_batch(
         SMALL["small-target"], (3, 1), (64, 300), mx.float32
@@ -170,6 +194,20 @@ CASES = [
         )
     ),
     Case("packed", "attend_batch", attend_packed_batch),
+    *(
+        Case(
+            f"{name}-{len(rows)}",
+            "attend_shared",
+            partial(attend_shared, SHAPES[name], rows, lengths, DTYPES[dtype]),
+        )
+        for name, rows, lengths, dtype in (
+            ("small-target", (2, 32, 1, 3, 5), (1024, 70, 3, 700, 0, 256), "f32"),
+            ("small-target", (1,), (4700, 0), "f32"),
+            ("small-preview", (8,), (70, 9), "f16"),
+            ("target", (1, 5, 3), (512, 300, 70, 9), "bf16"),
+        )
+    ),
+    *(Case(f"{bits}-bits", "attend_shared", partial(attend_packed_shared, bits)) for bits in (8, 4)),
     Case("a-full-cache", "attend", attend_full_cache),
     *(Case(f"keys-grow-by-{g}", "attend", partial(attend_with_growing_keys, g)) for g in (0.05, 0.5)),
     *(case(attend, "target", rows, 60 + 9 * rows, "bf16") for rows in (*range(1, 9), 13, 16, 32)),

@@ -157,7 +157,6 @@ class Engine:
             )
         modes, plan = startup.load(checkpoint, self.options, room)
         images = tower.rules(self.options.image_tokens, plan.context) if tower else None
-        modes.grammars.load()
         with self._watchdog.watching():
             self._autotuner = startup.warm_up(modes)
         self._tower = encoder.identity if encoder else b""

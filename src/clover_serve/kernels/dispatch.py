@@ -45,6 +45,7 @@ class Kernels:
         self.pack_heads = self._bind(reference.pack_heads)
         self.attend = self._bind(reference.attend)
         self.attend_batch = self._bind(reference.attend_batch)
+        self.attend_shared = self._bind(reference.attend_shared)
         self.attend_chunk = self._bind(reference.attend_chunk)
         self.route = self._bind(reference.route)
         self.experts = self._bind(reference.experts)

@@ -1,12 +1,13 @@
-"""Softmax attention for one segment."""
+"""Softmax attention."""
 
-from ctypes import CDLL, byref
+from ctypes import CDLL, addressof, byref, c_int, c_void_p
+from itertools import pairwise
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import HeadWeights
+from clover_serve.kernels.operands import HeadWeights, Offsets
 from clover_serve.kernels.packed import packed_bits, packed_width
-from .arrays import address, checked, finish, float_type, require, zeros
+from .arrays import Address, address, checked, finish, float_type, require, zeros
 from .structs import MAX_HEAD_DIM, HeadStruct, head_struct
 
 NO_WINDOW = 2**31 - 1
@@ -22,6 +23,17 @@ def split_heads(
     fresh = zeros((1, 2, heads.kv_heads, rows, dim), projected.dtype)
     inputs = (address(projected), kind, rows, 1, checked(position, mx.int32, 1))
     library.split_heads(address(queries), address(fresh), *inputs, byref(struct))
+    return queries, fresh
+
+
+def split_batch(
+    library: CDLL, projected: mx.array, offsets: Offsets, positions: mx.array, heads: HeadWeights
+) -> tuple[mx.array, mx.array]:
+    cuts = [
+        split_heads(library, projected[first:last], positions[stream : stream + 1], heads)
+        for stream, (first, last) in enumerate(pairwise(offsets))
+    ]
+    queries, fresh = (mx.concatenate(list(parts), axis=-2) for parts in zip(*cuts, strict=True))
     return queries, fresh
 
 
@@ -83,6 +95,49 @@ def attend(
     sizes = (gate_width, kind, bits, heads, rows, dim, kv_heads, capacity)
     out = zeros((rows, heads * dim), dtype)
     finish(library.attend(address(out), *inputs, *sizes, layer, start, causal, window or NO_WINDOW))
+    return out
+
+
+def attend_shared(
+    library: CDLL,
+    queries: mx.array,
+    offsets: Offsets,
+    fresh: mx.array,
+    prefix: mx.array,
+    prefix_length: int,
+    tails: tuple[mx.array, ...],
+    lengths: mx.array,
+    gates: mx.array | None,
+    causal: bool,
+) -> mx.array:
+    kind, dtype, bits = float_type(queries, 3), queries.dtype, packed_bits(prefix)
+    require(bits or float_type(prefix, 5) == kind)
+    (heads, rows, dim), (_, _, kv_heads, capacity, _), streams = queries.shape, prefix.shape, len(tails)
+    require(heads % kv_heads == 0 and dim <= MAX_HEAD_DIM and 0 < prefix_length <= capacity)
+    require(len(offsets) == streams + 1 and (offsets[0], offsets[-1]) == (0, rows))
+    require(all(first < last for first, last in pairwise(offsets)))
+    used, capacities = checked(lengths, mx.int32, streams), [tail.shape[3] for tail in tails]
+    require(all(0 <= length <= most for length, most in zip(memoryview(lengths), capacities, strict=True)))
+    gate_width = 0 if gates is None else gates.size // rows
+    require(gates is None or gate_width >= 2 * heads * dim)
+
+    def rows_of(cache: mx.array, count: int) -> Address:
+        return checked(cache, prefix.dtype, 1, 2, kv_heads, count, packed_width(dim, bits) if bits else dim)
+
+    held = list(map(rows_of, tails, capacities))
+    inputs = (
+        address(queries),
+        rows_of(fresh, rows),
+        rows_of(prefix, capacity),
+        None if gates is None else checked(gates, dtype, rows, gate_width),
+        (c_void_p * streams)(*map(addressof, held)),
+        (c_int * streams)(*capacities),
+        used,
+        (c_int * len(offsets))(*offsets),
+    )
+    sizes = (streams, gate_width, kind, bits, heads, dim, kv_heads, capacity, prefix_length)
+    out = zeros((rows, heads * dim), dtype)
+    finish(library.attend_shared(address(out), *inputs, *sizes, causal))
     return out
 
 

@@ -148,53 +148,124 @@ def attend_batch(
     causal: bool,
     window: int | None,
 ) -> mx.array | None:
-    """The grid cannot depend on `lengths`, so a short cache leaves some splits with nothing to read."""
-    (heads, rows, dim), kv_heads, streams = queries.shape, fresh.shape[2], len(caches)
-    widest, capacities = max(map(sub, offsets[1:], offsets)), [cache.shape[3] for cache in caches]
-    bits = packed_bits(caches[0])
-    readable = (bits or caches[0].dtype == queries.dtype) and all(capacities)
-    if widest > MAX_STEP_ROWS or streams > MAX_STREAMS or dim not in HEAD_DIMS or not readable:
+    if not serves(queries, offsets, caches):
         return None
+    splits = attend_splits(launch, queries, offsets, caches, lengths, layer, window)
+    return merge_splits(launch, queries, offsets, fresh, lengths, splits, None, gates, causal, window)
+
+
+def attend_shared(
+    launch: Launcher,
+    queries: mx.array,
+    offsets: Offsets,
+    fresh: mx.array,
+    prefix: mx.array,
+    prefix_length: int,
+    tails: tuple[mx.array, ...],
+    lengths: mx.array,
+    gates: mx.array | None,
+    causal: bool,
+) -> mx.array | None:
+    """To the prefix, all the streams' rows are one stream."""
+    if not serves(queries, offsets, tails):
+        return None
+    shared = attend_splits(launch, queries, (0, offsets[-1]), (prefix,), mx.array([prefix_length]), 0, None)
+    splits = attend_splits(launch, queries, offsets, tails, lengths, 0, None)
+    return merge_splits(launch, queries, offsets, fresh, lengths, splits, shared, gates, causal, None)
+
+
+def serves(queries: mx.array, offsets: Offsets, caches: tuple[mx.array, ...]) -> bool:
+    readable = packed_bits(caches[0]) or caches[0].dtype == queries.dtype
+    fits = max(map(sub, offsets[1:], offsets)) <= MAX_STEP_ROWS and len(caches) <= MAX_STREAMS
+    return bool(readable) and fits and queries.shape[2] in HEAD_DIMS and all(cache.size for cache in caches)
+
+
+def attend_splits(
+    launch: Launcher,
+    queries: mx.array,
+    offsets: Offsets,
+    caches: tuple[mx.array, ...],
+    lengths: mx.array,
+    layer: int,
+    window: int | None,
+) -> list[mx.array]:
+    """Each split's sums and softmax statistics. The grid cannot depend on `lengths`, so some splits may be empty."""
+    (heads, _, dim), kv_heads, streams = queries.shape, caches[0].shape[2], len(caches)
+    capacities, bits = [cache.shape[3] for cache in caches], packed_bits(caches[0])
     group, longest = heads // kv_heads, max(capacities)
-    query_groups, tiles = query_tiling(widest, group, queries.dtype, bool(bits))
+    query_groups, tiles = query_tiling(max(map(sub, offsets[1:], offsets)), group, queries.dtype, bool(bits))
     # Caches of one size share the GPU equally. One that is far longer than the others gets all of it.
     busy = BUSY_GROUPS * longest // sum(capacities)
     splits = max(1, min(busy // (kv_heads * query_groups), MAX_SPLITS, longest // BLOCK_KEYS))
     slots = (streams * kv_heads, splits, query_groups * tiles * 8)
     # The first cache stands in for absent ones, so that one variant of the kernel serves any company.
     bound = 1 if streams == 1 else MAX_STREAMS
-    numbered = dict(zip(CACHE_NAMES[:bound], chain(caches, repeat(caches[0])), strict=False))
-    layout = {"queries": queries, "offsets": mx.array(offsets), "cache_lengths": lengths}
-    template: dict[str, int | mx.Dtype] = {
-        "T": queries.dtype,
-        "DIM": dim,
-        "BITS": bits,
-        "GROUP": group,
-        "WINDOW": window or 0,
-    }
-
-    sums, softmax_stats = launch(
+    return launch(
         "attend_split",
         headers=["attend", "packed"],
-        inputs={**layout, **numbered, "capacities": mx.array(capacities), "layer": mx.array([layer])},
+        inputs={
+            "queries": queries,
+            "offsets": mx.array(offsets),
+            "cache_lengths": lengths,
+            **dict(zip(CACHE_NAMES[:bound], chain(caches, repeat(caches[0])), strict=False)),
+            "capacities": mx.array(capacities),
+            "layer": mx.array([layer]),
+        },
         outputs={"sums": ((*slots, dim), mx.float32), "softmax_stats": ((*slots, 2), mx.float32)},
-        template={**template, "TILES": tiles, "KV_HEADS": kv_heads, "STREAMS": bound},
+        template={
+            "T": queries.dtype,
+            "DIM": dim,
+            "BITS": bits,
+            "GROUP": group,
+            "WINDOW": window or 0,
+            "TILES": tiles,
+            "KV_HEADS": kv_heads,
+            "STREAMS": bound,
+        },
         groups=(query_groups, splits, streams * kv_heads),
         threads=THREADS,
         streams=bound,
     )
+
+
+def merge_splits(
+    launch: Launcher,
+    queries: mx.array,
+    offsets: Offsets,
+    fresh: mx.array,
+    lengths: mx.array,
+    splits: list[mx.array],
+    prefix_splits: list[mx.array] | None,
+    gates: mx.array | None,
+    causal: bool,
+    window: int | None,
+) -> mx.array:
+    heads, rows, dim = queries.shape
     return launch(
         "attend_merge",
         headers=["attend", "packed", "streams"],
         inputs={
-            **layout,
+            "queries": queries,
+            "offsets": mx.array(offsets),
+            "cache_lengths": lengths,
             "fresh": fresh,
-            "sums": sums,
-            "softmax_stats": softmax_stats,
+            "sums": splits[0],
+            "softmax_stats": splits[1],
+            "prefix_sums": (prefix_splits or splits)[0],
+            "prefix_stats": (prefix_splits or splits)[1],
             "gates": queries if gates is None else gates,
         },
         outputs={"joined": ((rows, heads * dim), queries.dtype)},
-        template={**template, "CAUSAL": int(causal), "GATED": int(gates is not None)},
+        template={
+            "T": queries.dtype,
+            "DIM": dim,
+            "BITS": packed_bits(fresh),
+            "GROUP": heads // fresh.shape[2],
+            "WINDOW": window or 0,
+            "CAUSAL": int(causal),
+            "GATED": int(gates is not None),
+            "PREFIX": int(prefix_splits is not None),
+        },
         groups=(rows, heads, 1),
         threads=dim,
     )[0]
@@ -263,5 +334,14 @@ def unpack_rows(launch: Launcher, cache: mx.array, used: int, dim: int, dtype: m
     )[0]
 
 
-OPERATIONS = (split_heads, split_batch, split_context, pack_heads, attend, attend_batch, attend_chunk)
+OPERATIONS = (
+    split_heads,
+    split_batch,
+    split_context,
+    pack_heads,
+    attend,
+    attend_batch,
+    attend_shared,
+    attend_chunk,
+)
 VARIANTS = {"attend_chunk": {FUSED: attend_chunk_fused}}

@@ -69,8 +69,21 @@ def attend(
     Row r stands at index length + r. With a `window`, it sees only keys fewer than that many rows away.
     `gates` is the projection that `split_heads` cut, if its heads are gated. Returns [rows, heads * head dim].
     """
-    heads, rows, dim = queries.shape
-    kv_heads, capacity = cache.shape[2:4]
+    out, _ = attend_own(queries, fresh, cache, length, layer, causal, window)
+    return join_heads(out, gates)
+
+
+def attend_own(
+    queries: mx.array,
+    fresh: mx.array,
+    cache: mx.array,
+    length: mx.array,
+    layer: int,
+    causal: bool,
+    window: int | None,
+) -> tuple[mx.array, mx.array]:
+    """As `attend`, with the heads not yet joined. It also returns the scores' log-sum-exp [heads, rows, 1]."""
+    (_, rows, dim), capacity = queries.shape, cache.shape[3]
     own = length + mx.arange(rows)
     distance = own[:, None] - mx.concatenate([mx.arange(capacity), own])
     visible = mx.concatenate([mx.arange(capacity) < length, mx.ones(rows, dtype=mx.bool_)])
@@ -79,27 +92,26 @@ def attend(
     if window is not None:
         visible = visible & (mx.abs(distance) < window)
 
-    # The query heads of one KV head are the rows of one product, so the cache is read once.
-    grouped, fresh = queries.reshape(kv_heads, -1, dim), unpacked(fresh, queries.dtype)
-    scores = mx.concatenate(
-        [times_cache(grouped, cache, layer, keys=True), grouped @ fresh[0, 0].swapaxes(1, 2)], axis=-1
-    )
-    scores = scores.reshape(heads, rows, -1).astype(mx.float32) * dim**-0.5
-    share = mx.softmax(mx.where(visible, scores, -mx.inf), axis=-1).astype(queries.dtype)
-    share = share.reshape(kv_heads, -1, capacity + rows)
-    out = times_cache(share[..., :capacity], cache, layer, keys=False) + share[..., capacity:] @ fresh[0, 1]
-    return join_heads(out.reshape(heads, rows, dim), gates)
+    fresh = unpacked(fresh, queries.dtype)
+    products = [times_cache(queries, cache, layer, keys=True), times_cache(queries, fresh, 0, keys=True)]
+    scores = mx.where(visible, mx.concatenate(products, axis=-1).astype(mx.float32) * dim**-0.5, -mx.inf)
+    old, new = mx.split(mx.softmax(scores, axis=-1).astype(queries.dtype), [capacity], axis=-1)
+    out = times_cache(old, cache, layer, keys=False) + times_cache(new, fresh, 0, keys=False)
+    return out, mx.logsumexp(scores, axis=-1, keepdims=True)
 
 
 def times_cache(x: mx.array, cache: mx.array, layer: int, keys: bool) -> mx.array:
-    """x times a layer's transposed keys, or times its values. Packed rows are multiplied as codes."""
+    """x [heads, rows, n] times a layer's transposed keys, or times its values. Packed rows are multiplied as codes."""
     side = 0 if keys else 1
-    if not packed_bits(cache):
-        return x @ (cache[layer, side].swapaxes(1, 2) if keys else cache[layer, side])
-    matrix = as_matrix(cache[layer : layer + 1, side : side + 1])
-    codes, scales, biases = (array.squeeze((0, 1)) for array in matrix.arrays)
-    product = mx.quantized_matmul(x, codes, scales, biases, keys, matrix.group_size, matrix.bits)
-    return product.astype(x.dtype)
+    # The query heads of one KV head are the rows of one product, so the cache is read once.
+    grouped = x.reshape(cache.shape[2], -1, x.shape[2])
+    if packed_bits(cache):
+        matrix = as_matrix(cache[layer : layer + 1, side : side + 1])
+        codes, scales, biases = (array.squeeze((0, 1)) for array in matrix.arrays)
+        product = mx.quantized_matmul(grouped, codes, scales, biases, keys, matrix.group_size, matrix.bits)
+    else:
+        product = grouped @ (cache[layer, side].swapaxes(1, 2) if keys else cache[layer, side])
+    return product.astype(x.dtype).reshape(*x.shape[:2], -1)
 
 
 def attend_chunk(queries: mx.array, cache: mx.array, start: int, gates: mx.array | None) -> mx.array:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import mlx.core as mx
 
 from clover_serve.kernels.operands import DeltaWeights, HeadWeights, Offsets, Recurrent
-from .attention import attend, split_heads
+from .attention import attend, attend_own, join_heads, split_heads, times_cache
 from .recurrence import delta_step
 
 
@@ -50,6 +50,33 @@ def attend_batch(
         own = queries[:, rows], fresh[..., rows, :], caches[i], lengths[i : i + 1]
         attended.append(attend(*own, None if gates is None else gates[rows], layer, causal, window))
     return mx.concatenate(attended)
+
+
+def attend_shared(
+    queries: mx.array,
+    offsets: Offsets,
+    fresh: mx.array,
+    prefix: mx.array,
+    prefix_length: int,
+    tails: tuple[mx.array, ...],
+    lengths: mx.array,
+    gates: mx.array | None,
+    causal: bool,
+) -> mx.array:
+    """`attend` for streams whose first `prefix_length` keys and values lie in one cache, which is read once.
+
+    Each stream's others are the first `lengths` rows of its tail. All these caches have one layer.
+    """
+    prefix = prefix[:, :, :, :prefix_length]
+    scores = times_cache(queries, prefix, 0, keys=True).astype(mx.float32) * queries.shape[2] ** -0.5
+    shared = times_cache(mx.softmax(scores, axis=-1).astype(queries.dtype), prefix, 0, keys=False)
+    parts = [
+        attend_own(queries[:, rows], fresh[..., rows, :], tails[i], lengths[i : i + 1], 0, causal, None)
+        for i, rows in streams(offsets)
+    ]
+    own, own_total = (mx.concatenate(list(each), axis=1) for each in zip(*parts, strict=True))
+    own_share = mx.sigmoid(own_total - mx.logsumexp(scores, axis=-1, keepdims=True))
+    return join_heads((own_share * own + (1 - own_share) * shared).astype(queries.dtype), gates)
 
 
 def streams(offsets: Offsets) -> list[tuple[int, slice]]:

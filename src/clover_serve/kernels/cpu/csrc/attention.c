@@ -67,13 +67,16 @@ EXPORT int split_heads(
 typedef struct {
     void *out;
     const void *queries, *gates;
-    const uint8_t *cache, *fresh;  // [2, KV heads, capacity or rows, row_bytes]
+    const uint8_t *cache, *fresh;  // [2, KV heads, capacity or all_rows, row_bytes]
     int type, heads, rows, dim, kv_heads, capacity, gate_width;
     int bits;    // of packed keys and values, else 0
     int cached;  // keys before this position are in the cache, and the others are fresh
     int start;   // the position of row 0
+    int keys;    // the position after the last key
+    int all_rows;  // of `queries` and `fresh`, which may hold other streams' too
     int causal, window;
-    int span, spans, batches;
+    int span, batches;
+    int own_spans, spans;  // of these keys, and of all that the rows see
     float *partials;  // [rows, heads, spans, PARTIAL], if there are several spans
 } Attention;
 
@@ -121,14 +124,14 @@ static const uint8_t *gather(const Attention *a, long plane, int first, int coun
     const uint8_t *cache = a->cache + (plane * a->capacity + MIN(first, a->cached)) * bytes;
     if (old == count && !a->bits) return cache;
     uint8_t *rest = stage(a, staging, cache, old);
-    if (old < count) stage(a, rest, a->fresh + (plane * a->rows + first + old - a->cached) * bytes, count - old);
+    if (old < count) stage(a, rest, a->fresh + (plane * a->all_rows + first + old - a->cached) * bytes, count - old);
     return staging;
 }
 
 // The positions that a row sees.
 INLINE int first_seen(const Attention *a, int row) { return MAX(0, a->start + row + 1 - a->window); }
 INLINE int end_seen(const Attention *a, int row) {
-    return a->start + (a->causal ? row + 1 : MIN(a->rows, row + (long)a->window));
+    return MIN(a->keys, a->start + row + (a->causal ? 1 : (long)a->window));
 }
 
 // Turns one query's scores into weights, of which keys `from` to `to` are visible, and updates its highest
@@ -154,9 +157,9 @@ static float softmax_block(
 // n / repeats, so a batch holds neighbouring rows.
 static void attend_item(const void *job, int item, int next) {
     const Attention *a = job;
-    int span = item % a->spans, kv = item / a->spans % a->kv_heads, dim = a->dim;
+    int span = item % a->own_spans, kv = item / a->own_spans % a->kv_heads, dim = a->dim;
     int type = a->bits ? FLOAT32 : a->type;  // of the keys and values that `gather` gives
-    int batch = a->batches - 1 - item / a->spans / a->kv_heads;  // the longest work goes first
+    int batch = a->batches - 1 - item / a->own_spans / a->kv_heads;  // the longest work goes first
     int repeats = a->heads / a->kv_heads, start = batch * MAX_INPUTS, tiles = CEIL_DIV(dim, TILE);
     int count = MIN(MAX_INPUTS, a->rows * repeats - start);
 
@@ -168,7 +171,7 @@ static void attend_item(const void *job, int item, int next) {
     memset(sums, 0, sizeof sums), memset(weights, 0, sizeof weights);
     for (int i = 0; i < count; i++) {
         long head = kv * repeats + (start + i) % repeats;
-        load_row(queries[i], a->queries, a->type, (head * a->rows + (start + i) / repeats) * dim, dim);
+        load_row(queries[i], a->queries, a->type, (head * a->all_rows + (start + i) / repeats) * dim, dim);
         query_rows[i] = queries[i], weight_rows[i] = weights[i], highest[i] = -INFINITY, total[i] = 0;
     }
 
@@ -216,6 +219,11 @@ static void attend_item(const void *job, int item, int next) {
     }
 }
 
+static void attend_spans(Attention a) {
+    a.batches = CEIL_DIV(a.rows * (a.heads / a.kv_heads), MAX_INPUTS);
+    share_work(attend_item, &a, a.batches * a.kv_heads * a.own_spans);
+}
+
 // Without `fresh`, the cache holds the rows already, from `start` on. They are then many, so their keys are
 // not cut into spans.
 EXPORT int attend(
@@ -224,17 +232,47 @@ EXPORT int attend(
     int start, int causal, int window
 ) {
     Attention a = {out, queries, gates, cache, fresh, type, heads, rows, dim, kv_heads, capacity, gate_width};
-    a.bits = bits;
+    a.bits = bits, a.all_rows = rows, a.keys = start + rows;
     a.cache += row_bytes(&a) * layer * 2 * kv_heads * capacity;
     a.cached = fresh ? start : start + rows, a.start = start, a.causal = causal, a.window = window;
-    a.span = fresh ? KEY_SPAN : start + rows, a.spans = CEIL_DIV(start + rows, a.span);
-    a.batches = CEIL_DIV(rows * (heads / kv_heads), MAX_INPUTS);
+    a.span = fresh ? KEY_SPAN : start + rows, a.spans = a.own_spans = CEIL_DIV(start + rows, a.span);
     if (a.spans > 1) {
         a.partials = malloc(sizeof(float) * rows * heads * a.spans * PARTIAL(&a));
         if (!a.partials) return DECLINED;
     }
-    share_work(attend_item, &a, a.batches * kv_heads * a.spans);
+    attend_spans(a);
     if (a.partials) share_work(join_item, &a, rows * heads);
+    free(a.partials);
+    return DONE;
+}
+
+// All the rows meet the prefix together, and then each stream's meet its tail. If the prefix is a whole number of
+// spans, the result is exactly that of `attend` on one cache.
+EXPORT int attend_shared(
+    void *out, const void *queries, const uint8_t *fresh, const uint8_t *prefix, const void *gates,
+    const uint8_t *const *tails, const int *capacities, const int *lengths, const int *offsets, int streams,
+    int gate_width, int type, int bits, int heads, int dim, int kv_heads, int capacity, int length, int causal
+) {
+    int rows = offsets[streams], longest = 0;
+    for (int i = 0; i < streams; i++) longest = MAX(longest, lengths[i] + offsets[i + 1] - offsets[i]);
+    Attention a = {out, queries, gates, prefix, fresh, type, heads, rows, dim, kv_heads, capacity, gate_width};
+    a.bits = bits, a.all_rows = rows, a.cached = a.start = a.keys = length, a.causal = causal, a.window = 1 << 30;
+    a.span = KEY_SPAN, a.own_spans = CEIL_DIV(length, KEY_SPAN), a.spans = a.own_spans + CEIL_DIV(longest, KEY_SPAN);
+    a.partials = malloc(sizeof(float) * rows * heads * a.spans * PARTIAL(&a));
+    if (!a.partials) return DECLINED;
+    attend_spans(a);
+    for (int i = 0; i < streams; i++) {
+        Attention tail = a;
+        long first = offsets[i];
+        tail.queries = (const uint8_t *)queries + first * dim * size_of(type);
+        tail.fresh += first * row_bytes(&a);
+        tail.partials += (first * heads * a.spans + a.own_spans) * PARTIAL(&a);
+        tail.cache = tails[i], tail.capacity = capacities[i], tail.rows = offsets[i + 1] - first;
+        tail.cached = tail.start = lengths[i], tail.keys = lengths[i] + tail.rows;
+        tail.own_spans = a.spans - a.own_spans;
+        attend_spans(tail);
+    }
+    share_work(join_item, &a, rows * heads);
     free(a.partials);
     return DONE;
 }
