@@ -35,22 +35,23 @@ from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.decoding.sampling.sampler import Chain
-from clover_serve.decoding.sequence import ChunkLimits, Sequence
-from clover_serve.decoding.speculative import adaptive
+from clover_serve.decoding.sequence import Sequence
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter, choose_chain
 from clover_serve.decoding.speculative.base import DraftBlock, Drafter, TargetRows
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.dflash import DFlashDrafter
+from clover_serve.decoding.speculative.lookup import Copier
 from clover_serve.decoding.speculative.mtp import MtpDrafter
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.engine.job import Job
 from clover_serve.engine.memory import MemoryPlan, plan_memory
 from clover_serve.engine.scheduler import Scheduler
+from clover_serve.engine.startup import new_scheduler
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
 from clover_serve.model.draft.dflash_config import DFlashConfig
-from clover_serve.model.segment import run_alone
+from clover_serve.model.segment import PrefillLimits, run_alone
 from clover_serve.model.state import int32
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.dflash import build_dflash
@@ -98,7 +99,7 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
         checkpoint.dflash = build_dflash(DFlashConfig.read(fields, target.config), RandomTensors(), target)
     defaults = GenerationConfig.read(checkpoint.generation, target.config)
     hollow((target, checkpoint.dflash, checkpoint.mtp))
-    return hollow(Modes.of(checkpoint, defaults, 131072, ChunkLimits(4224, 10**9)))
+    return hollow(Modes.of(checkpoint, defaults, 131072, PrefillLimits(4224, 10**9)))
 
 
 def sequence(modes: Modes) -> Sequence:
@@ -118,7 +119,7 @@ def fork(seq: Sequence) -> Sequence:
     """Counting builds each graph twice, so it must leave the sequence as it was."""
     twin = copy.copy(seq)
     twin.state = copy.copy(seq.state)
-    twin.state.caches = list(seq.state.caches)
+    twin.state.kv = seq.state.kv.alias()
     return twin
 
 
@@ -171,7 +172,7 @@ def large_mac() -> MemoryPlan:
 def prefill_chunks(length: int) -> int:
     start = chunks = 0
     while start < length:
-        start, chunks = large_mac().chunking.end(start, length), chunks + 1
+        start, chunks = large_mac().prefill.end(start, length), chunks + 1
     return chunks
 
 
@@ -246,14 +247,16 @@ _EVAL = mx.eval
 @contextmanager
 def unrepeated_text() -> Iterator[None]:
     """The stand-in device says one token for ever. Prompt lookup searches a text with no repeats instead."""
-    lookup, text = adaptive.find_copy, np.arange(CONTEXT, dtype=np.int32)
-    with mock.patch.object(adaptive, "find_copy", lambda _, most: lookup(text, most)):
+    follow = Copier.follow
+    with mock.patch.object(
+        Copier, "follow", lambda self, history: follow(self, np.arange(history.size, dtype=np.int32))
+    ):
         yield
 
 
 def serving(modes: Modes, settings: list[dict[str, Any]]) -> Scheduler:
     """A scheduler with a request for each of the settings."""
-    scheduler = Scheduler(modes, large_mac())
+    scheduler = new_scheduler(modes, large_mac())
     for index, own in enumerate(settings):
         request = Request((10 + index,) * 7, SamplingParams(temperature=0.6, ignore_eos=True, **own))
         scheduler.add(Job(modes.resolve(request, "auto"), raise_failure))

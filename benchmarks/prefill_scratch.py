@@ -22,11 +22,10 @@ from benchmarks.mlx_lm_graph import seeming_metal
 from clover_serve.core import Request, SamplingParams
 from clover_serve.decoding.causal import LAST_ROW
 from clover_serve.decoding.prefill import prefill
-from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.device import CACHE_THRESHOLD
-from clover_serve.engine.memory import GB, MemoryPlan, best_plan
+from clover_serve.engine.memory import GB, MemoryPlan, plan_memory
 from clover_serve.kernels import Kernels
-from clover_serve.model.segment import run_alone
+from clover_serve.model.segment import PrefillLimits, run_alone
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.synthetic import synthetic_checkpoint
@@ -48,14 +47,16 @@ def unread(kv_bits: int | None) -> Checkpoint:
 
 
 def mac_plan(working_set: float, context: int | None = None, kv_bits: int | None = None) -> MemoryPlan:
-    return best_plan(unread(kv_bits), int(working_set), int(CACHE_THRESHOLD * working_set), context, True)
+    return plan_memory(
+        unread(kv_bits), int(working_set), context, True, threshold=int(CACHE_THRESHOLD * working_set)
+    )
 
 
 def chunks(plan: MemoryPlan) -> Iterator[tuple[int, int]]:
     """The start and end of each chunk of a prompt that fills the context."""
     start = 0
     while start < plan.context:
-        yield start, (start := plan.chunking.end(start, plan.context))
+        yield start, (start := plan.prefill.end(start, plan.context))
 
 
 def short_chunks(plan: MemoryPlan) -> list[tuple[int, int]]:
@@ -84,7 +85,7 @@ def chunk_scratch(plan: MemoryPlan, start: int, end: int, kv_bits: int | None = 
         seq = modes.sequence(
             modes.resolve(Request((1,) * end, SamplingParams(max_tokens=1)), "auto").settings
         )
-        seq.chunking, seq.restore_positions = ChunkLimits(end - start, end * end), [end]
+        seq.prefill_limits, seq.restore_positions = PrefillLimits(end - start, end * end), [end]
         seq.reach(start)
         drafter = modes.drafter("dflash", seq, 8)
         hollow((seq.state, drafter.windows))
@@ -150,7 +151,7 @@ def main() -> None:
             continue
         whole = list(chunks(plan))
         most = max(chunk_scratch(plan, *each, args.kv_bits) for each in whole + short_chunks(plan))
-        sizes = f"{plan.context:7}  {len(whole):6}  {plan.chunking.rows:4}"
+        sizes = f"{plan.context:7}  {len(whole):6}  {plan.prefill.tokens:4}"
         print(
             f"{memory:3} GB  {working_set / GB:8.1f} GB  {sizes}  {plan.scratch / GB:12.2f} GB  {most / GB:6.2f} GB",
             flush=True,

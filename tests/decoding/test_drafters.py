@@ -39,7 +39,7 @@ def proposals(rig, request):
     call, chains = rig.send(request), []
     while not call.job.finished:
         rig.step()
-        segment = call.job.waiting_for
+        segment = call.job.segment
         if segment and segment.network is rig.modes.target and segment.kind == "step":
             chains.append(segment.tokens.tolist())
     return chains, call

@@ -7,21 +7,19 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.batching import next_batch
-from clover_serve.model.segment import Segment
+from clover_serve.model.segment import PrefillLimits, Segment
 
 TARGET, DRAFTER = object(), object()
-PLAN = SimpleNamespace(
-    chunking=ChunkLimits(400, 400_000), shared_rows=200, shared_area=100_000, logit_rows=40
-)
+PLAN = SimpleNamespace(prefill=PrefillLimits(400, 400_000), mixed=PrefillLimits(200, 100_000), logit_rows=40)
 
 
 @dataclass(eq=False)
 class WaitingJob:
-    waiting_for: Segment
+    segment: Segment
     last_pass: int
     blocked_on: bool
+    entry = SimpleNamespace(kv=SimpleNamespace(prefix=None, start=0))
 
 
 def waiting(network, kind, rows):
@@ -48,26 +46,26 @@ def area(segments):
 @given(anywhere)
 def test_a_batch_is_of_one_network_and_drafters_go_first(jobs):
     ready, batch = [job for job in jobs if not job.blocked_on], next_batch(jobs, TARGET, PLAN)
-    drafting = any(job.waiting_for.network is DRAFTER for job in ready)
+    drafting = any(job.segment.network is DRAFTER for job in ready)
     assert bool(batch) == bool(ready)
-    for job, segment in batch.items():
-        assert job in ready and segment is job.waiting_for
-        assert segment.network is (DRAFTER if drafting else TARGET)
+    for job in batch:
+        assert job in ready
+        assert job.segment.network is (DRAFTER if drafting else TARGET)
 
 
 @settings(max_examples=150)
 @given(at_target)
 def test_a_batch_keeps_to_its_limits_and_leaves_out_only_what_would_break_them(jobs):
     batch = next_batch(jobs, TARGET, PLAN)
-    short = [segment for segment in batch.values() if segment.tokens.size <= 32]
-    long = [segment for segment in batch.values() if segment.tokens.size > 32]
+    short = [job.segment for job in batch if job.segment.tokens.size <= 32]
+    long = [job.segment for job in batch if job.segment.tokens.size > 32]
     most_rows, most_area = (max(200 - rows(short), 100), 100_000) if short else (400, 400_000)
 
     def fit(chunks):
         return len(chunks) <= 1 or (rows(chunks) <= most_rows and area(chunks) <= most_area)
 
     assert rows(short) <= 40 and fit(long)
-    for left in (job.waiting_for for job in jobs if job not in batch and not job.blocked_on):
+    for left in (job.segment for job in jobs if job not in batch and not job.blocked_on):
         assert rows([*short, left]) > 40 if left.tokens.size <= 32 else not fit([*long, left])
 
 

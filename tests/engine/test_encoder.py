@@ -9,12 +9,11 @@ import mlx.core as mx
 import pytest
 
 from clover_serve.core import EngineOptions, Failed, Image, ImageSpan
-from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine import encoder
 from clover_serve.engine.engine import Engine
 from clover_serve.engine.job import Job
 from clover_serve.model.batch import SegmentInputs
-from clover_serve.model.segment import Segment
+from clover_serve.model.segment import PrefillLimits, Segment
 from clover_serve.model.state import int32
 from clover_serve.model.vision import VisionTower
 from clover_serve.weights.vision import TowerFiles
@@ -38,14 +37,10 @@ def showing(*pieces, tokens=6, **settings):
 
 class Seeing(Rig):
     def __init__(self, modes=None, chunk=128, **options):
-        super().__init__("qwen", **options)
-        self.modes = self.scheduler.modes = modes or self.modes
-        self.scheduler.plan = replace(self.plan, chunking=ChunkLimits(chunk, 10**9))
+        super().__init__("qwen", modes=modes, **options)
+        self.scheduler.plan = replace(self.plan, prefill=PrefillLimits(chunk, 10**9))
         files = TowerFiles.find(EngineOptions(seeing_model()), self.modes.target)
-        self.encoder = self.scheduler.encoder = encoder.EncoderRunner(files)
-
-    def budget(self, nbytes):
-        self.scheduler.plan = replace(self.scheduler.plan, sequences=nbytes)
+        self.encoder = self.scheduler.runner.encoder = encoder.EncoderRunner(files)
 
     def finished(self, *requests):
         calls = [self.send(request) for request in requests]
@@ -125,7 +120,7 @@ def test_a_point_within_or_after_an_image_is_lent_and_restored(position):
         showing(text(9), WIDE, text(20), text(80, seed), restore_positions=(position,)) for seed in (1, 2)
     ]
     donor = rig.send(requests[0])
-    while not (rig.scheduler.running and donor.job.seq.points):
+    while not (rig.scheduler.running and donor.job.entry.points):
         rig.step()
     assert rig.run(requests[1]).timings.cache_n == position
     assert rig.run(showing(text(9), WIDE, text(20), text(5, 4))).timings.cache_n >= position
@@ -158,7 +153,7 @@ def test_others_decode_while_the_tower_works(short_turns):
     assert (len(talker.tokens), looker.tokens) == (7, [])
     looker.job.cancel()
     rig.step()
-    assert rig.encoder.encoded.size == 0
+    assert not rig.encoder.encoded
     rig.run(showing(CAT))
     assert_as_alone(talker)
 
@@ -171,10 +166,15 @@ def test_a_request_that_is_preempted_and_loses_everything_resumes_rightly(steps,
         rig.send(showing(WIDE, text(9), tokens=12)),
     ]
     rig.step(steps)
-    rig.budget(rig.scheduler.running[0].nbytes(rig.plan.footprint))
+    whole = rig.plan.sequences
+    rig.budget(rig.plan.states(1) + calls[0].job.entry.kv.capacity * rig.plan.footprint.token)
     rig.step()
-    assert (rig.scheduler.stats.preemptions, rig.cache.nbytes, rig.encoder.nbytes([])) == (1, 0, 0)
-    rig.budget(rig.plan.sequences)
+    assert (rig.scheduler.stats.preemptions, rig.scheduler.stats.cached_bytes, rig.encoder.nbytes([])) == (
+        1,
+        0,
+        0,
+    )
+    rig.budget(whole)
     rig.drain()
     for call in calls:
         assert_as_alone(call)
@@ -183,7 +183,7 @@ def test_a_request_that_is_preempted_and_loses_everything_resumes_rightly(steps,
 def test_the_tower_evicts_the_cache_or_says_that_it_cannot_fit():
     rig = Seeing()
     rig.run(showing(text(200)))
-    needed = rig.plan.footprint.fixed + 256 * rig.plan.footprint.token + rig.encoder.nbytes([CAT])
+    needed = rig.plan.states(1) + 256 * rig.plan.footprint.token + rig.encoder.nbytes([CAT])
     rig.budget(needed - 1)
     [call] = rig.finished(showing(CAT))
     assert isinstance(call.events[0], Failed)
@@ -194,7 +194,7 @@ def test_the_tower_evicts_the_cache_or_says_that_it_cannot_fit():
     rig.budget(needed)
     call = rig.send(showing(CAT))
     rig.step()
-    assert (rig.scheduler.stats.live_bytes, rig.cache.nbytes) == (needed, 0)
+    assert rig.scheduler.stats.cached_bytes == 0 < rig.scheduler.stats.live_bytes <= needed
     rig.drain()
     assert_as_alone(call)
 
@@ -204,7 +204,7 @@ def test_the_engine_keeps_room_for_the_tower_and_its_largest_image(monkeypatch):
     engine = Engine(EngineOptions(seeing_model(), image_tokens=WIDE.tokens))
     engine.start()
     try:
-        assert engine._scheduler.plan.tower > engine._scheduler.encoder.nbytes([WIDE]) > 0
+        assert engine._scheduler.plan.tower > engine._scheduler.runner.encoder.nbytes([WIDE]) > 0
     finally:
         engine.close()
 

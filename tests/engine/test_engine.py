@@ -99,7 +99,7 @@ def test_a_cancelled_request_stops(engine):
     heard = events.qsize()
     outcome(submit(engine, make_request((1,), max_tokens=3))[1])
     assert events.qsize() == heard < 3000
-    assert job.waiting_for is None
+    assert job.segment is None
 
 
 @pytest.mark.parametrize("error", [RuntimeError, RequestError])

@@ -20,5 +20,5 @@ def test_a_prompt_keeps_to_short_chunks_while_diffusion_commits_a_block():
     long = rig.send(ask(text(900, 1)))
     for _ in range(6):
         rig.step()
-        assert long.job.waiting_for.tokens.size <= rig.plan.shared_rows
+        assert long.job.segment.tokens.size <= rig.plan.mixed.tokens
     assert len(stream.tokens) >= 4

@@ -99,11 +99,10 @@ def test_rows_can_be_cut_out_and_written_into_another_cache(bits):
     target = rounding(loaded(CLOVER, "cpu"), bits).target
     state = prefilled(target, TOKENS)
     expected = run(target, state, "step", [5, 6], len(TOKENS)).logits
-    [old], [new] = state.caches, target.new_state(4096).caches
-    moved = replace(state, caches=[new])
+    [old], moved = state.caches, replace(state, kv=target.new_state(4096).kv)
     for start, end in ((0, 13), (13, len(TOKENS))):
-        moved.write_rows(0, old.copy(start, end), start)
-    moved.reserve(300)
+        moved.kv.write(0, old.copy(start, end), start)
+    moved.kv.reserve(300)
     assert mx.array_equal(run(target, moved, "step", [5, 6], len(TOKENS)).logits, expected)
 
 

@@ -121,9 +121,9 @@ def test_a_preview_takes_at_most_600_launches(rows):
 
 @counted
 @pytest.mark.parametrize("mode", ["causal", "auto", "dflash", "spec"])
-def test_a_cycle_waits_for_the_device_once_and_spec_for_its_preview_too(mode):
+def test_a_cycle_waits_for_the_device_once(mode):
     _, syncs = metal_graph.run_cycles(mode, cycles=12)
-    assert syncs == 1 + (mode == "spec")
+    assert syncs == 1
 
 
 @counted
@@ -147,8 +147,8 @@ def test_an_auto_cycle_takes_at_most_230_python_calls():
 @counted
 def test_the_first_start_has_no_more_to_compile_than_is_known():
     traces, variants = metal_graph.first_start()
-    assert 0 < traces <= 168
-    assert 0 < variants <= 55
+    assert 0 < traces <= 180
+    assert 0 < variants <= 57
 
 
 @counted

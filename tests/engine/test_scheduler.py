@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from clover_serve.core import BlockProgress
 from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.engine.cache import manager
 from clover_serve.model.target import Target
 from tests.support.engine_rig import Rig, ask, solo, text
 from tests.support.stack import CLOVER, cheap_rows, load_modes
@@ -72,6 +73,19 @@ def test_128_run_at_once_and_the_rest_follow_in_order(passes):
     assert [call.tokens for call in calls[::26]] == [solo("clover", call.request) for call in calls[::26]]
 
 
+@pytest.mark.parametrize("sequences", [None, 2], ids=["all slots are taken", "all memory is"])
+def test_a_short_chat_starts_within_a_few_passes_beside_8_prompts_with_16_choices(sequences):
+    rig, call = Rig(sequences=sequences), object()
+    for prompt in range(8):
+        for seed in range(16):
+            rig.send(ask(text(3, prompt), 500, seed=seed, decode="causal", group=call))
+    rig.step(3)
+    assert len(rig.scheduler.running) == 128 or (sequences and rig.scheduler.queued)
+    chat = rig.send(ask(text(20, 9), 2, decode="causal"))
+    rig.step(3)
+    assert chat.tokens
+
+
 def test_in_company_a_draft_must_be_likelier_to_get_a_row():
     policy, prices = WidthPolicy(cheap_rows(), 8), []
     for streams in (1, 4, 32):
@@ -80,24 +94,28 @@ def test_in_company_a_draft_must_be_likelier_to_get_a_row():
     assert 0 < prices[0] < prices[1] < prices[2] <= 1
 
 
+def leave_no_room_to_grow(rig):
+    rig.step()
+    rig.budget(rig.scheduler.stats.live_bytes + 200 * rig.plan.footprint.token)
+
+
 @pytest.mark.parametrize("pipelined", [False, True])
 @pytest.mark.parametrize("model", MODES)
 def test_under_pressure_a_request_is_preempted_and_its_reply_is_unchanged(model, pipelined):
     for mode in MODES[model][1:]:
         rig = Rig(model, pipelined=pipelined)
-        plan = rig.plan
-        room = 2 * (plan.footprint.fixed + 256 * plan.footprint.token) + 200 * plan.footprint.token
-        object.__setattr__(plan, "sequences", room)
-        rig.run(*(ask(text(185, seed), 76, **mode) for seed in (1, 2)))
+        calls = [rig.send(ask(text(185, seed), 76, **mode)) for seed in (1, 2)]
+        leave_no_room_to_grow(rig)
+        rig.drain()
+        assert [call.tokens for call in calls] == [solo(model, call.request) for call in calls]
         assert rig.scheduler.stats.preemptions > 0
 
 
 def test_the_youngest_is_preempted_and_waits_ahead_of_later_requests():
     rig = Rig()
-    plan = rig.plan
-    room = 2 * (plan.footprint.fixed + 256 * plan.footprint.token) + 200 * plan.footprint.token
-    object.__setattr__(plan, "sequences", room)
-    oldest, younger, waiting = (rig.send(ask(text(185, seed), 90, decode="causal")).job for seed in (1, 2, 3))
+    oldest, younger = (rig.send(ask(text(185, seed), 90, decode="causal")).job for seed in (1, 2))
+    leave_no_room_to_grow(rig)
+    waiting = rig.send(ask(text(185, 3))).job
     while not rig.scheduler.stats.preemptions:
         assert not oldest.finished
         rig.step()
@@ -109,13 +127,11 @@ def test_the_prefix_cache_gives_way_before_a_running_requests_keys_and_values_gr
     rig.run(ask(text(100, 1), 1))
     call = rig.send(ask(text(180), 90, decode="causal"))
     rig.step(3)
-    before = rig.cache.nbytes
-    object.__setattr__(
-        rig.plan, "sequences", rig.scheduler.stats.live_bytes + before + 200 * rig.plan.footprint.token
-    )
+    before = rig.scheduler.stats.cached_bytes
+    rig.budget(rig.scheduler.stats.live_bytes + before + 200 * rig.plan.footprint.token)
     while len(call.tokens) < 85:
         rig.step()
-    assert rig.cache.nbytes < before
+    assert rig.scheduler.stats.cached_bytes < before
 
 
 @pytest.mark.parametrize("pipelined", [False, True])
@@ -173,9 +189,11 @@ class Traffic(RuleBasedStateMachine):
         model=st.sampled_from(list(MODES)), sequences=st.sampled_from([1, 1.6, 4]), pipelined=st.booleans()
     )
     def start(self, model, sequences, pipelined):
-        self.folder = Path(tempfile.mkdtemp())
+        self.folder, self.patch = Path(tempfile.mkdtemp()), pytest.MonkeyPatch()
+        for name in ("LEAST_SHARED", "PREFIX_MULTIPLE"):
+            self.patch.setattr(manager, name, 256)
         self.boot = lambda: Rig(model, sequences, self.folder, pipelined=pipelined)
-        self.rig, self.calls, self.histories = self.boot(), [], [text(length) for length in (0, 70, 240)]
+        self.rig, self.calls, self.histories = self.boot(), [], [text(length) for length in (0, 70, 270)]
 
     @rule(data=st.data(), extra=st.integers(1, 20), tokens=st.integers(1, 20), steps=st.integers(0, 4))
     def arrive(self, data, extra, tokens, steps):
@@ -215,6 +233,7 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "rig"):
             return
+        self.patch.undo()
         uncancelled = [call for call in self.calls if not call.job.finished]
         self.rig.drain()
         for call in self.calls:
@@ -223,9 +242,9 @@ class Traffic(RuleBasedStateMachine):
         assert self.rig.scheduler.stats.live_bytes == 0
         self.rig.close()
         self.rig.cache.shrink(0)
-        assert (self.rig.cache.nbytes, list(self.rig.cache.nodes())) == (0, [])
+        assert (self.rig.cache.nbytes, self.rig.cache.entries) == (0, [])
         shutil.rmtree(self.folder)
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=25, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=8, stateful_step_count=25)

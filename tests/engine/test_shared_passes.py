@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import metal_graph
 from clover_serve.engine.memory import plan_memory
-from clover_serve.engine.scheduler import Scheduler
+from clover_serve.engine.startup import new_scheduler
 from clover_serve.kernels import reference
 from clover_serve.kernels.backend import Backend
 from clover_serve.model.batch import SegmentInputs, live_ends, stream_groups
@@ -23,7 +23,7 @@ BATCHED = ("attend_batch", "delta_batch")
 
 def assert_replies_equal_those_alone(modes, requests):
     checkpoint = Checkpoint(modes.target, modes.dflash, JsonFields({}, ""), {})
-    scheduler = Scheduler(modes, plan_memory(checkpoint, 10**11, modes.context, False))
+    scheduler = new_scheduler(modes, plan_memory(checkpoint, 10**11, modes.context, False))
     calls = [Call(modes, request) for request in requests]
     for call in calls:
         scheduler.add(call.job)
@@ -49,7 +49,7 @@ def test_compiled_shared_passes_give_the_replies_made_alone():
     target = modes.target
     target.kernels.compiling = target.kernels.pipelined = True
     compiled = target.kernels.compiled  # the pieces alone: g++ takes seconds for each of the others
-    target.kernels.compiled = lambda each: compiled(each) if each in target.shared_pieces else each
+    target.kernels.compiled = lambda each: compiled(each) if each in target.pieces else each
     requests = [ask(text(length), 8, draft_width=3) for length in (5, 9)]
     assert_replies_equal_those_alone(modes, requests)
     assert target.kernels.traces == len(target.layers)

@@ -14,14 +14,13 @@ from mlx_lm.utils import load_model
 from clover_serve.bench.quality.material import MATERIAL
 from clover_serve.bench.quality.scoring import token_logprobs
 from clover_serve.chat.tokenizer import Tokenizer
-from clover_serve.decoding.sequence import ChunkLimits
-from clover_serve.decoding.speculative.policy import WidthPolicy
-from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
+from clover_serve.decoding.speculative.policy import COPY_WIDTHS, WidthPolicy
 from clover_serve.engine.memory import plan_memory
-from clover_serve.engine.scheduler import Scheduler
+from clover_serve.engine.startup import new_scheduler
 from clover_serve.kernels import metal, reference
 from clover_serve.kernels.check import disagreement
 from clover_serve.kernels.operands import SamplingArrays
+from clover_serve.model.segment import PrefillLimits
 from clover_serve.model.state import int32
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
@@ -75,7 +74,9 @@ def llama(smollm2):
 def serve(modes):
     """Runs requests together on one scheduler, which keeps its prefix cache between calls."""
     plan = plan_memory(Checkpoint(modes.target, None, JsonFields({}, ""), {}), 10**11, CONTEXT, False)
-    scheduler = Scheduler(modes, replace(plan, chunking=ChunkLimits(128, 10**9), shared_rows=96), None)
+    scheduler = new_scheduler(
+        modes, replace(plan, prefill=PrefillLimits(128, 10**9), mixed=PrefillLimits(96, 10**9)), None
+    )
 
     def together(*prompts):
         calls = [Call(modes, make_request(prompt, decode="causal", **SAMPLED)) for prompt in prompts]
@@ -142,7 +143,7 @@ def test_accepted_drafts_leave_the_reply_as_it_was(modes, turn):
 
 def test_auto_repeats_code_whose_lines_are_alike_at_ten_tokens_a_cycle(standin, tokenizer, turn):
     modes = load_modes(standin, dtype="auto", chunk=512, context=CONTEXT)
-    modes.policies = {"spec": WidthPolicy(cheap_rows(COPY_ROWS), 8)}
+    modes.policies = {"spec": WidthPolicy(cheap_rows(COPY_WIDTHS[0]), 8)}
     code = "".join(
         f"def scale_{i}(values):\n    return [value * {i + 2} for value in values]\n\n" for i in range(8)
     )

@@ -13,7 +13,7 @@ from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineOptions, ImageRules, ImageSpan
 from clover_serve.engine import Engine
-from clover_serve.frontend.inputs.messages import History
+from clover_serve.frontend.inputs.messages import ChatFields
 from clover_serve.model.positions import lag_at, positions
 from clover_serve.model.vision import cut_patches, pixel_values
 from clover_serve.store.resolve import resolve_mmproj
@@ -39,9 +39,9 @@ def request_of(case, model, rules):
     content = [
         part | {"image_url": next(urls)} if part["type"] == "image" else part for part in message["content"]
     ]
-    conversation = History.model_validate({"messages": [message | {"content": content}]}).as_conversation()
+    conversation = ChatFields.model_validate({"messages": [message | {"content": content}]}).as_conversation()
     prompt = ChatTemplate.load(model, Tokenizer.load(model)).encode(conversation, rules=rules)
-    images = tuple(ImageSpan(start, ImageDecoder().decode(sent, 1, rules)) for start, sent in prompt.images)
+    images = tuple(ImageSpan(start, ImageDecoder().decode(sent, rules)) for start, sent in prompt.images)
     return make_request(
         prompt.tokens, images=images, max_tokens=8, temperature=0, logprobs=20, ignore_eos=True
     )

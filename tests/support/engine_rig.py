@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import cache
 
 from clover_serve.core import Failed, PrefillProgress, Tokens
-from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.engine.cache.disk import DiskCache
-from clover_serve.engine.cache.files import FileCache
+from clover_serve.engine.cache.files import CacheFolder, Store
 from clover_serve.engine.job import Job
 from clover_serve.engine.memory import plan_memory
-from clover_serve.engine.scheduler import Scheduler
+from clover_serve.engine.startup import new_scheduler
+from clover_serve.model.segment import PrefillLimits
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_modes, make_request
@@ -45,6 +45,16 @@ def without_progress(listener):
     return lambda event: isinstance(event, PrefillProgress) or listener(event)
 
 
+def cache_bytes(cache):
+    buffers = {
+        buffer for entry in cache.entries for buffer in (entry.kv, entry.kv.prefix, entry.prefix) if buffer
+    }
+    points = (point.state for entry in cache.entries for point in entry.points.values())
+    return sum(layer.nbytes for buffer in buffers for layer in buffer.layers) + sum(
+        each.nbytes for each in points
+    )
+
+
 class Call:
     def __init__(self, modes, request):
         self.request, self.events, self.progress = request, [], []
@@ -65,20 +75,36 @@ class Call:
 
 class Rig:
     def __init__(
-        self, name="clover", sequences=None, disk=None, cap=10**9, identity=b"model", pipelined=False
+        self,
+        name="clover",
+        sequences=None,
+        disk=None,
+        cap=10**9,
+        identity=b"model",
+        pipelined=False,
+        modes=None,
     ):
-        """`sequences` is the budget, in sequences that fill the context."""
-        self.name, self.modes = name, small(name)
+        """`sequences` is the budget, in sequences that fill the context. `disk` is a store, or its folder."""
+        self.name, self.modes = name, modes or small(name)
         self.modes.target.kernels.pipelined = pipelined
         checkpoint = Checkpoint(
             self.modes.target, self.modes.dflash, JsonFields({}, ""), {}, mtp=self.modes.mtp
         )
-        plan = plan_memory(checkpoint, 10**11, CONTEXT, False)
+        plan = plan_memory(checkpoint, 10**11, self.modes.context, False)
         budget = int(sequences * plan.footprint.alone(CONTEXT)) if sequences else plan.sequences
-        self.plan = replace(plan, sequences=budget, chunking=ChunkLimits(128, 10**9), shared_rows=96)
-        self.disk = disk and DiskCache(FileCache(disk, cap), identity)
-        self.scheduler = Scheduler(self.modes, self.plan, self.disk)
-        self.cache = self.scheduler.caches.cache
+        plan = replace(
+            plan, sequences=budget, prefill=PrefillLimits(128, 10**9), mixed=PrefillLimits(96, 10**9)
+        )
+        self.disk = disk and DiskCache(disk if isinstance(disk, Store) else CacheFolder(disk, cap), identity)
+        self.scheduler = new_scheduler(self.modes, plan, self.disk)
+        self.cache = self.scheduler.cache
+
+    @property
+    def plan(self):
+        return self.scheduler.plan
+
+    def budget(self, nbytes):
+        self.scheduler.plan = replace(self.plan, sequences=nbytes)
 
     def send(self, request):
         call = Call(self.modes, request)
@@ -88,22 +114,15 @@ class Rig:
     def step(self, count=1):
         for _ in range(count):
             self.scheduler.step()
-            if self.disk:
-                self.disk.work()
-            assert self.cache.nbytes == sum(node.nbytes for node in self.cache.nodes())
-            assert self.held_bytes() <= self.plan.sequences
+            assert self.cache.nbytes >= cache_bytes(self.cache)
+            assert self.held_bytes() <= self.plan.sequences or self.cache.writing
 
     def held_bytes(self):
         """Counted from the arrays themselves, and not from the scheduler's accounts."""
-        held = sum(node.nbytes for node in self.cache.nodes())
-        for seq in (job.seq for job in self.scheduler.running):
-            held += sum(cache.nbytes for cache in seq.state.caches) + sum(
-                point.nbytes for point in seq.points
-            )
-            held += 2 * sum(
-                array.nbytes for layer in seq.state.recurrent for array in layer
-            )  # before and after
-        return held
+        states = (job.seq.state.recurrent for job in self.scheduler.running)
+        return cache_bytes(self.cache) + sum(
+            array.nbytes for each in states for layer in each for array in layer
+        )
 
     def drain(self):
         while self.scheduler.running or self.scheduler.queued:
@@ -120,5 +139,7 @@ class Rig:
 
     def close(self):
         self.scheduler.stop("stopped")
+        while self.cache.save_next():
+            self.cache.finish_write(None)
         if self.disk:
             self.disk.close()

@@ -11,13 +11,12 @@ import pytest
 from clover_serve.core import EngineOptions, Request, SamplingParams
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.sampling.params import GenerationConfig
-from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.kernels import Kernels, cpu
 from clover_serve.kernels.backend import Backend
 from clover_serve.kernels.dispatch import REFERENCE
-from clover_serve.model.segment import Segment
+from clover_serve.model.segment import PrefillLimits, Segment, Wait
 from clover_serve.model.state import int32
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
@@ -73,8 +72,8 @@ class FixedCosts(Costs):
 def load_modes(model, backend="cpu", controls=None, chunk=64, context=4096, **options):
     checkpoint = open_checkpoint(model, backend, **options)
     generation = JsonFields({**checkpoint.generation.values, **(controls or {})}, "test")
-    defaults = GenerationConfig.read(generation, checkpoint.target.config)
-    modes = Modes.of(checkpoint, defaults, context, ChunkLimits(chunk, 10**9))
+    defaults = GenerationConfig.read(generation, checkpoint.target.config, checkpoint.advice)
+    modes = Modes.of(checkpoint, defaults, context, PrefillLimits(chunk, 10**9))
     modes.policies = {
         source: WidthPolicy(cheap_rows(), modes.adaptive_rows(source)) for source in modes.widths
     }
@@ -117,9 +116,12 @@ def drive(decoder, seq, segments=None):
     output = None
     while not seq.reply.finish:
         try:
-            segment = decoder.send(output)
+            segment, output = decoder.send(output), None
         except StopIteration:
             return
+        if not isinstance(segment, Segment):
+            (mx.eval if isinstance(segment, Wait) else mx.async_eval)(segment.arrays)
+            continue
         if segments is not None:
             segments.append(replace(segment, state=None))
         [output] = segment.network.run([segment])

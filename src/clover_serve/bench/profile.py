@@ -65,7 +65,7 @@ def profile_cycle(warmup: Warmup, context: int) -> Profile:
 
 def profile_prefill(warmup: Warmup) -> Profile:
     modes = warmup.modes
-    rows = min(GPU_PROMPT if on_gpu() else CPU_PROMPT, modes.chunking.rows)
+    rows = min(GPU_PROMPT if on_gpu() else CPU_PROMPT, modes.prefill_limits.tokens)
 
     def prefill() -> None:
         seq = warmup.sequence(rows)

@@ -135,12 +135,7 @@ class Calibrator:
             mixed.append(
                 np.array(mixer(target.kernels, mx.array(projected[start:end]), ForwardBatch([inputs])))
             )
-            state.recurrent, state.caches, state.length, start = (
-                inputs.recurrent,
-                inputs.caches,
-                int32(end),
-                end,
-            )
+            state.recurrent, state.length, start = inputs.recurrent, int32(end), end
         return np.concatenate(mixed)
 
     def _mlp(self, name: str, layer: Layer, x: Floats) -> dict[str, Hessians]:

@@ -1,6 +1,6 @@
 """Left-to-right decoding, with or without drafts: every mode but `diffusion`."""
 
-from clover_serve.model.segment import Passes
+from clover_serve.model.segment import Launch, Passes
 from clover_serve.model.state import int32
 from .prefill import LAST_ROW, prefill
 from .sampling.sampler import Chain, Rule
@@ -21,20 +21,21 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     """Draft, verify, and keep what the target agrees with."""
     chain = yield from drafter.propose(seq)
     output = yield seq.verify(chain)
-    drafter.wait_for_draft()
-    # So far this cycle is only a graph. The last one must end before it starts: MLX would copy a whole
+    # So far the verify is only a graph. The last cycle must end before it starts: MLX would copy a whole
     # KV cache rather than write to one that the device is still reading.
-    seq.reply.collect()
+    yield from seq.reply.collect(seq.before_verify(chain))
     if not seq.reply.finish:
+        yield Launch(output.logits)
         acceptance = seq.accept(rule, output, chain, seq.state.length)
         absorbed = drafter.on_verify(seq, TargetRows.of(chain.tokens, output), acceptance.size)
         seq.state.commit_step(output, acceptance.size)
-        seq.advance(output, chain, acceptance, absorbed)
+        yield from seq.advance(output, chain, acceptance, absorbed)
 
 
 def first_token(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     output = yield from prefill(seq, drafter, seq.reply.history.size, LAST_ROW)
     assert output is not None
     chain = Chain(seq.anchor, int32(1))
-    seq.advance(output, chain, seq.accept(rule, output, chain, int32(seq.min_position)))
-    seq.reply.collect()
+    yield from seq.advance(output, chain, seq.accept(rule, output, chain, int32(seq.min_position)))
+    yield from seq.reply.collect()
+    yield Launch([point.arrays for point in seq.points])  # the first token is sent meanwhile

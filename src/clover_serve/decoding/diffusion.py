@@ -1,10 +1,9 @@
 """Block diffusion: fill a block of masks pass by pass, the most confident rows first."""
 
-import mlx.core as mx
 import numpy as np
 
 from clover_serve.core import Logprobs
-from clover_serve.model.segment import Passes
+from clover_serve.model.segment import Passes, evaluate
 from clover_serve.model.state import int32
 from .output import LogprobArrays, to_list
 from .prefill import prefill
@@ -33,7 +32,7 @@ def next_block(seq: Sequence, mask_id: int, size: int, threshold: float) -> Pass
         seq.counts = seq.counts.at[int32(*block)].add(1)
         output = yield seq.segment("chunk", int32(*block), start, None)
         seq.state.commit_chunk(output, start + size)
-        mx.eval(seq.state.arrays, seq.counts)
+        yield from evaluate(seq.state.arrays, seq.counts)
 
 
 def denoise(
@@ -58,7 +57,7 @@ def denoise(
         scores = (
             None if seq.settings.logprobs is None else LogprobArrays.of(seq.kernels, output.logits, drawn)
         )
-        mx.eval(drawn, probabilities, scores)
+        yield from evaluate(drawn, probabilities, scores)
         seq.reply.cycles += 1
 
         tokens, confidence = to_list(drawn), to_list(probabilities)

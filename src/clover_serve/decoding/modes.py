@@ -9,7 +9,7 @@ from clover_serve.model.config import BLOCK_SIZES
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.dflash2 import DFlash2
 from clover_serve.model.draft.mtp import Mtp
-from clover_serve.model.segment import Passes
+from clover_serve.model.segment import Passes, PrefillLimits
 from clover_serve.model.target import Target
 from clover_serve.util.errors import RequestError
 from clover_serve.weights.checkpoint import Checkpoint
@@ -20,13 +20,15 @@ from .sampling.constraints import Grammars, LogitConstraints
 from .sampling.controls import LogitsProcessor
 from .sampling.params import GenerationConfig, ResolvedParams
 from .sampling.sampler import Sampler
-from .sequence import ChunkLimits, Sequence
+from .sequence import Sequence
 from .speculative.adaptive import AdaptiveDrafter
 from .speculative.base import BlockDrafter, Drafter
+from .speculative.costs import Costs
 from .speculative.dflash import DFlashDrafter
 from .speculative.dflash2 import EdgeSelector
+from .speculative.lookup import PromptLookup
 from .speculative.mtp import MOST_ROWS, MtpDrafter
-from .speculative.policy import WidthPolicy
+from .speculative.policy import CopyPolicy, WidthPolicy
 from .speculative.prefill_only import PrefillOnlyDrafter
 from .speculative.preview import PreviewDrafter, PreviewReader
 from .speculative.selector import Selector
@@ -57,6 +59,7 @@ class ResolvedRequest:
     decoder: Callable[[Sequence], Passes[None]]
     restore_positions: tuple[int, ...]
     progress: bool
+    group: object
 
 
 class Modes:
@@ -68,14 +71,14 @@ class Modes:
         dflash: DFlash | None,
         defaults: GenerationConfig,
         context: int,
-        chunking: ChunkLimits,
+        prefill_limits: PrefillLimits,
         tokenizer: Path | None = None,
         mtp: Mtp | None = None,
     ) -> None:
         self.target = target
         self.defaults = defaults
         self.context = context
-        self.chunking = chunking
+        self.prefill_limits = prefill_limits
         self.preview = target.config.preview
         controls = LogitsProcessor(target.kernels, defaults, target.config.mask_id)
         self.sampler = Sampler(target.kernels, controls)
@@ -83,6 +86,7 @@ class Modes:
         self.dflash, self.mtp = dflash, mtp
         self.selectors: dict[Mode, Selector] = {}  # for each drafter that has a network of its own
         self.reader = PreviewReader(self.sampler)
+        self.lookup = PromptLookup()
         # Filled at warm-up, once the costs are known. With no drafter there is one for copies, under "auto".
         self.policies: dict[Mode, WidthPolicy] = {}
 
@@ -103,14 +107,14 @@ class Modes:
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, defaults: GenerationConfig, context: int, chunking: ChunkLimits
+        cls, checkpoint: Checkpoint, defaults: GenerationConfig, context: int, prefill_limits: PrefillLimits
     ) -> "Modes":
         return cls(
             checkpoint.target,
             checkpoint.dflash,
             defaults,
             context,
-            chunking,
+            prefill_limits,
             checkpoint.tokenizer,
             checkpoint.mtp,
         )
@@ -127,7 +131,7 @@ class Modes:
             raise RequestError('accept "threshold" is lossy, and only for decode "spec".', param="accept")
         one_of("block_size", settings.block_size, BLOCK_SIZES)
         decoder = self._diffusion(settings) if mode == "diffusion" else self._causal(settings, mode)
-        return ResolvedRequest(settings, decoder, request.restore_positions, request.progress)
+        return ResolvedRequest(settings, decoder, request.restore_positions, request.progress, request.group)
 
     def sequence(self, settings: ResolvedParams, reply: SequenceOutput | None = None) -> Sequence:
         constraints = LogitConstraints(settings, self.grammars)
@@ -137,8 +141,17 @@ class Modes:
             constraints,
             reply or SequenceOutput(settings),
             self.context,
-            self.chunking,
+            self.prefill_limits,
         )
+
+    def set_costs(self, costs: dict[Mode, Costs]) -> None:
+        """Make a policy for each drafter."""
+        self.policies = {
+            source: CopyPolicy(own, ADAPTIVE_ROWS, self.lookup)
+            if source == "auto"
+            else WidthPolicy(own, self.adaptive_rows(source), self.lookup)
+            for source, own in costs.items()
+        }
 
     def share(self, streams: int) -> None:
         """Told how many sequences are decoding together."""

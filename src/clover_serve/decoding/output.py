@@ -1,4 +1,4 @@
-"""The reply as the host knows it. This is the one place where causal decoding waits for the device."""
+"""The reply as the host knows it."""
 
 import time
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from clover_serve.core import MAX_LOGPROBS, FinishReason, Logprobs, Timings
 from clover_serve.kernels import Kernels
+from clover_serve.model.segment import Passes, Wait
 from .sampling.loops import CHECK_INTERVAL, LoopGuard
 from .sampling.params import ResolvedParams
 from .sampling.phases import PhaseTracker
@@ -102,23 +103,13 @@ class SequenceOutput:
         assert self._unread is None
         self._unread = cycle
 
-    def collect(self) -> None:
-        """Wait for the queued cycle, if there is one, and add its tokens."""
-        if self._unread is not None:
-            self.collect_all([self])
-
-    @staticmethod
-    def collect_all(replies: "list[SequenceOutput]") -> None:
-        """Add the tokens of several replies' queued cycles, with one wait for them all."""
-        unread = {reply: reply._unread for reply in replies if reply._unread is not None}
-        for reply in unread:
-            reply._unread = None
-        if unread:
-            mx.eval(list(unread.values()))
-        for reply, cycle in unread.items():
-            reply._read(cycle)
-
-    def _read(self, cycle: PendingCycle) -> None:
+    def collect(self, arrays: object = None) -> Passes[None]:
+        """Wait for any queued cycle and for these arrays, and add the cycle's tokens."""
+        cycle, self._unread = self._unread, None
+        if cycle is not None or arrays is not None:
+            yield Wait((cycle, arrays))
+        if cycle is None:
+            return
         [count], [live] = to_list(cycle.size), to_list(cycle.live)
         logprobs = cycle.scores.read(self.settings.logprobs or 0) if cycle.scores else []
         before, first = self._updated, not self.tokens

@@ -5,7 +5,7 @@ from itertools import pairwise
 import mlx.core as mx
 
 from clover_serve.core import MAX_WIDTH
-from clover_serve.model.segment import ForwardOutput, Passes, Segment
+from clover_serve.model.segment import ForwardOutput, Launch, Passes, Segment, evaluate
 from clover_serve.model.state import RestorePoint
 from .output import LogprobArrays
 from .sequence import Sequence
@@ -22,8 +22,7 @@ def prefill(
     seq.drafter_state, seq.get_drafter_state = {}, drafter.drafter_state
     output = None
     while (start := seq.prefilled) < end:
-        stop = seq.chunking.end(start, end)
-        cuts = tuple(position - start for position in seq.restore_positions if start < position < stop)
+        stop = seq.prefill_limits.end(start, end)
         tokens, logit_rows = mx.array(seq.reply.history[start:stop]), last_logits if stop == end else None
         output = yield Segment(
             seq.target,
@@ -32,16 +31,18 @@ def prefill(
             tokens,
             start,
             logit_rows,
-            cuts=cuts,
+            cuts=cuts_between(seq, start, stop),
             embeddings=seq.embeddings(start, stop),
             last_row_only=logit_rows in (None, LAST_ROW)
             and not (drafter.reads_final_rows or seq.reply.unscored),
         )
         seq.state.commit_chunk(output, stop)
+        yield Launch(seq.state.arrays)
         seq.reach(stop)
-        score_prompt(seq, output, start, stop)
+        yield from score_prompt(seq, output, start, stop)
 
         # A restore point costs no pass: the chunk is cut there only for the recurrence and the drafter.
+        cuts = cuts_between(seq, start, stop)  # the scheduler may have changed them
         pieces = zip(pairwise((0, *cuts, tokens.size)), (*output.at_cuts, output.recurrent), strict=True)
         for (first, last), recurrent in pieces:
             rows = TargetRows.of(tokens, output).between(first, last)
@@ -52,13 +53,17 @@ def prefill(
                 length = seq.restore_positions.pop(0)
                 seq.points.append(RestorePoint(length, recurrent, 0, drafter.drafter_state(length)))
         if stop < end or last_logits is None:
-            mx.eval(seq.state.arrays, [point.arrays for point in seq.points])
+            yield from evaluate(seq.state.arrays, [point.arrays for point in seq.points])
             output = None
             del rows  # lazy, they would hold the last layer's cache, and the next chunk might copy it
     return output
 
 
-def score_prompt(seq: Sequence, output: ForwardOutput, start: int, stop: int) -> None:
+def cuts_between(seq: Sequence, start: int, stop: int) -> tuple[int, ...]:
+    return tuple(position - start for position in seq.restore_positions if start < position < stop)
+
+
+def score_prompt(seq: Sequence, output: ForwardOutput, start: int, stop: int) -> Passes[None]:
     """Read a chunk's prompt logprobs, if they were asked for. A whole chunk's logits would take gigabytes."""
     reply = seq.reply
     while rows := range(reply.unscored.start, min(reply.unscored.stop, stop))[:MAX_WIDTH]:
@@ -67,4 +72,5 @@ def score_prompt(seq: Sequence, output: ForwardOutput, start: int, stop: int) ->
         scores = LogprobArrays.of(
             seq.kernels, logits, mx.array(reply.history[rows.start + 1 : rows.stop + 1])
         )
+        yield from evaluate(scores)
         reply.prompt_logprobs += scores.read(seq.settings.logprobs or 0)

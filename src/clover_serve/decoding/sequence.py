@@ -1,14 +1,21 @@
 """One request on its way through the target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
 from clover_serve.core import Image
 from clover_serve.model.positions import ImageEmbeddings, lag_at
-from clover_serve.model.segment import ALL_ROWS, ForwardOutput, Kind, Segment
+from clover_serve.model.segment import (
+    ALL_ROWS,
+    ForwardOutput,
+    Kind,
+    Launch,
+    Passes,
+    PrefillLimits,
+    Segment,
+)
 from clover_serve.model.state import DrafterState, RestorePoint, int32
 from clover_serve.model.target import Target
 from .output import LogprobArrays, PendingCycle, SequenceOutput, to_list
@@ -16,18 +23,6 @@ from .sampling.constraints import MASK_SECONDS, Allowed, LogitConstraints
 from .sampling.controls import SamplingMetadata, after_first, floats
 from .sampling.penalties import PenaltyScope
 from .sampling.sampler import Acceptance, Chain, Rule, Sampler
-
-
-@dataclass(frozen=True)
-class ChunkLimits:
-    """Limits on a prompt chunk. Attention's time grows with its area: rows times context."""
-
-    rows: int
-    area: int
-
-    def end(self, start: int, total: int) -> int:
-        rows = min(self.rows, total - start)
-        return start + max(min(rows, self.area // (start + rows)), 1)
 
 
 class Sequence:
@@ -47,7 +42,7 @@ class Sequence:
         constraints: LogitConstraints,
         reply: SequenceOutput,
         context: int,
-        chunking: ChunkLimits,
+        prefill_limits: PrefillLimits,
     ) -> None:
         self.target = target
         self.kernels = target.kernels
@@ -55,10 +50,12 @@ class Sequence:
         self.constraints = constraints
         self.reply = reply  # not empty if the request was preempted
         self.settings = reply.settings
-        self.chunking = chunking
+        self.prefill_limits = prefill_limits
         self.state = target.new_state(context, reply.history.size)
         self.anchor = int32(int(reply.history[-1]))
-        self.unqueued: object = None  # see `advance`
+        self.preview: object = (
+            None  # a draft that reads the target's KV caches, while the device may be on it
+        )
         self._scope = PenaltyScope(self.settings, target.config.vocabulary, sampler.controls.think_end_id)
         self._phase = reply.phases.phase
         self.metadata = SamplingMetadata.of(self.settings, self._phase)
@@ -67,7 +64,7 @@ class Sequence:
         self.prefilled = 0  # how much of the history the prefill has behind it
         self.drafter_state: DrafterState = {}  # from its restore point, until its drafter has read it
         self.restore_positions: list[int] = []  # rising; where the prefill has yet to leave a point
-        self.points: list[RestorePoint] = []
+        self.points: list[RestorePoint] = []  # new ones, until the cache takes them
         self.get_drafter_state: Callable[[int], DrafterState] = lambda length: {}
         self.encoded: dict[bytes, mx.array] = {}  # by digest: the images that the prefill has reached
 
@@ -94,8 +91,10 @@ class Sequence:
         return [image for image in ahead if image.digest not in self.encoded]
 
     def last_point(self) -> RestorePoint:
-        """Where the sequence stands. Drafts that were accepted after the reply's end are left out."""
-        self.reply.collect()
+        """Where the sequence stands. Drafts that were accepted after the reply's end are left out.
+
+        No cycle may be unread.
+        """
         [length], [kept] = to_list(self.state.length), to_list(self.state.kept)
         excess = min(max(length - self.min_position, 0), kept)
         return RestorePoint(
@@ -104,7 +103,7 @@ class Sequence:
 
     @property
     def min_position(self) -> int:
-        return self.reply.history.size - 1
+        return len(self.settings.prompt) + len(self.reply.tokens) - 1
 
     @property
     def max_position(self) -> int:
@@ -165,24 +164,25 @@ class Sequence:
         if not self.constraints.binds(len(reply.tokens) + chain.tokens.size):
             return None
         drafts = to_list(chain.tokens)[1:]
-        mx.async_eval(output.logits)
         return self.constraints.allowed(reply.tokens, drafts, MASK_SECONDS)
+
+    def before_verify(self, chain: Chain) -> object:
+        """What must be computed before a verify starts, beside the last cycle.
+
+        A preview reads the KV caches that the verify writes. A grammar needs the drafts on the host.
+        """
+        reply, preview, self.preview = self.reply, self.preview, None
+        guided = self.constraints.binds(len(reply.tokens) + reply.max_unread + chain.tokens.size)
+        return (preview, chain.tokens) if guided else preview
 
     def advance(
         self, output: ForwardOutput, chain: Chain, acceptance: Acceptance, drafter_arrays: object = None
-    ) -> None:
-        """Start the device on a cycle, and on whatever else outlives it: lazy state would grow without end.
-
-        After a shared pass that is left in `unqueued`, for the scheduler to queue with the other streams' work.
-        """
+    ) -> Passes[None]:
+        """Start the device on an acceptance, and on whatever else outlives it: lazy state would grow without end."""
         wants_scores = self.settings.logprobs is not None
         scores = LogprobArrays.of(self.kernels, output.logits, acceptance.tokens) if wants_scores else None
         self.anchor, self.counts = acceptance.anchor, acceptance.counts
         self.reply.expect(PendingCycle(acceptance.tokens, acceptance.size, chain.live, scores, output.alone))
-        work = acceptance, scores, self.state.arrays, drafter_arrays
-        if self.kernels.pipelined and not output.alone:
-            self.unqueued = work
-            return
-        mx.async_eval(*work)
+        yield Launch((acceptance, scores, self.state.arrays, drafter_arrays))
         if not self.kernels.pipelined:
-            self.reply.collect()
+            yield from self.reply.collect()

@@ -20,6 +20,9 @@ CACHE_THRESHOLD = 0.95
 WIRED_SLACK = 16 * 2**20
 """Metal counts MLX's heap too, and whole pages for small buffers. Without this, some weight would be left out."""
 
+HOST_BYTES = 800 * 10**6
+"""What the process takes after planning, outside the plan: the token trie, the kernels' buffers and request bodies."""
+
 _spare_streams: list[mx.Stream] = []
 
 
@@ -36,11 +39,15 @@ def device_name() -> str:
 
 
 def memory_limit() -> int:
-    """What the weights, sequences and scratch may take together."""
+    """What the weights, sequences and scratch may take together, beside the interpreter and HOST_BYTES."""
     if not on_gpu():
-        return machine.free_memory() + mx.get_active_memory()
+        free = machine.free_memory() + mx.get_active_memory()
+        return free - min(HOST_BYTES, free // 4)
     info = mx.device_info()
-    return int(info.get("max_recommended_working_set_size") or info["total_memory"])
+    if working_set := int(info.get("max_recommended_working_set_size", 0)):
+        # The rest of a Mac's memory has room for the host, unless iogpu.wired_limit_mb has given it away.
+        return min(working_set, int(info.get("memory_size", sys.maxsize)) - 3 * HOST_BYTES)
+    return int(info["total_memory"])
 
 
 def on_metal() -> bool:
@@ -90,11 +97,16 @@ def reused_cpu_stream() -> Iterator[None]:
             _spare_streams.append(stream)
 
 
-def release_memory() -> None:
-    """Give the system the buffers that MLX keeps for reuse, and wire none of those that come later."""
-    drain()
+def free_spare_buffers() -> None:
+    """Give the system the buffers that MLX and the heap keep for reuse."""
     mx.clear_cache()
     machine.trim_heap()
+
+
+def release_memory() -> None:
+    """At the engine's end. Nothing that comes later is wired."""
+    drain()
+    free_spare_buffers()
     if on_metal():
         mx.set_wired_limit(0)
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from time import monotonic
 
 import mlx.core as mx
+from cachetools import LRUCache
 
 from clover_serve.core import Image
 from clover_serve.model.positions import ImageEmbeddings
 from clover_serve.model.vision import Encoding, VisionTower
-from clover_serve.util.lru import LRUCache
 from clover_serve.weights.tensors import arrays_in
 from clover_serve.weights.vision import TowerFiles
 from .cache.disk import identity
@@ -29,7 +29,7 @@ class EncoderRunner:
         self.files = files
         self._borrowed = borrowed
         self.identity = identity([files.folder])
-        self.encoded: LRUCache[mx.array] = LRUCache(KEPT_BYTES)
+        self.encoded: LRUCache[bytes, mx.array] = LRUCache(KEPT_BYTES, getsizeof=lambda rows: rows.nbytes)
         self._unread = files.tower()  # for its sizes
         self._weight_bytes = sum(array.nbytes for array in arrays_in(self._unread))
         self._tower: VisionTower | None = None
@@ -40,7 +40,7 @@ class EncoderRunner:
         """What it holds, and will need for images that have yet to be encoded."""
         largest = max((each.tokens for each in coming if each.digest not in self.encoded), default=0)
         weights = self._weight_bytes if largest or self._tower else 0
-        return self.encoded.size + weights + self._scratch(largest)
+        return int(self.encoded.currsize) + weights + self._scratch(largest)
 
     def room(self, tokens: int) -> int:
         """What it needs to encode an image of that many tokens, and hand over its rows."""
@@ -57,9 +57,10 @@ class EncoderRunner:
             log.info("Memory is short, so the vision tower is unloaded until the next image.")
             self._tower = self._work = None
             return True
-        before = self.encoded.size
-        self.encoded.shrink(sum(rows.nbytes for rows in map(self.encoded.get, wanted) if rows is not None))
-        return self.encoded.size < before
+        spare = [digest for digest in self.encoded if digest not in wanted]
+        for digest in spare:
+            del self.encoded[digest]
+        return bool(spare)
 
     def fill_from_cache(self, embeddings: ImageEmbeddings) -> None:
         for span in embeddings.missing:
@@ -85,7 +86,8 @@ class EncoderRunner:
                 next(self._work[1])
         except StopIteration as end:
             embeddings.encoded[image.digest], self._work = end.value, None
-            self.encoded.put(image.digest, end.value)
+            if end.value.nbytes <= KEPT_BYTES:
+                self.encoded[image.digest] = end.value
         except BaseException:
             self._tower = self._work = None  # a weight may be half read
             raise

@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
@@ -13,15 +14,14 @@ from llguidance import LLMatcher
 
 from clover_serve.core import EngineInfo, EngineOptions, EngineStats, Request
 from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.speculative.lookup import TextCodec
 from clover_serve.util.errors import BusyError, CloverError, UnavailableError
 from clover_serve.util.machine import SleepGuard
-from clover_serve.weights.checkpoint import Checkpoint
-from clover_serve.weights.vision import TowerFiles
 from . import startup
-from .device import device_name, gpu_fault, release_memory, reused_cpu_stream
-from .encoder import EncoderRunner
+from .carryover import Carryover
+from .device import gpu_fault, release_memory, reused_cpu_stream
+from .idle import CHECK_SECONDS, Housekeeper
 from .job import Job, Listener
-from .memory import smallest_scratch
 from .scheduler import Scheduler
 from .startup.autotune import Autotuner
 from .watchdog import Watchdog
@@ -30,20 +30,25 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED = 256
 RETRY_SECONDS = 5
-DISK_POLL_SECONDS = 0.005
 STALLED = "The engine has stopped making progress. Restart the server."
 
 
 class Engine:
     """A model that serves requests on a thread of its own, since MLX's streams and traces belong to one thread."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self.options = options
+    def __init__(
+        self, options: EngineOptions, codec: TextCodec | None = None, carryover: Carryover | None = None
+    ) -> None:
+        """`codec` lets prompt lookup copy text into another form."""
+        self.options, self._codec = options, codec
+        self.carryover = carryover or Carryover()
+        # Called on the engine's thread when it is idle and other programs want its memory. It must not wait.
+        self.on_memory_pressure: Callable[[], None] = lambda: None
         self._info: Future[EngineInfo] = Future()
         self._scheduler: Scheduler | None = None
         self._modes: Modes | None = None  # set while requests are taken
-        self._autotuner: Autotuner | None = None
         self._tower = b""  # its identity
+        self._unloading = False
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
         # No job enters the inbox after it has been emptied for the last time.
         self._inbox_lock = threading.Lock()
@@ -69,7 +74,8 @@ class Engine:
 
     @property
     def stats(self) -> EngineStats:
-        stats = self._scheduler.stats if self._scheduler else EngineStats()
+        scheduler = self._scheduler
+        stats = scheduler.stats if scheduler else EngineStats()
         return replace(stats, queued=stats.queued + self._inbox.qsize())
 
     def compile(self, grammar: str) -> LLMatcher | None:
@@ -91,6 +97,11 @@ class Engine:
                 raise BusyError(f"The server is busy: {MAX_QUEUED} requests are waiting.", RETRY_SECONDS)
             self._inbox.put(job)
         return job
+
+    def unload(self) -> None:
+        """As `close`, but the conversations are spilled first, for a later engine with the same `carryover`."""
+        self._unloading = True
+        self.close()
 
     def close(self) -> None:
         """End every request with an error. It waits neither for a load in progress nor for a stuck thread."""
@@ -127,79 +138,64 @@ class Engine:
 
     def _load_and_serve(self) -> None:
         try:
-            scheduler = self._load()
+            scheduler, autotuner, info = startup.start(
+                self.options, self.carryover, self._codec, self._watchdog
+            )
         except BaseException as error:
             self._info.set_exception(explained(error))
             return
+        runner = scheduler.runner
+        self._tower = runner.encoder.identity if runner.encoder else b""
+        self._scheduler, self._modes = scheduler, runner.modes
+        self._info.set_result(info)
         try:
-            self._serve(scheduler)
-        except BaseException:
+            self._serve(scheduler, autotuner)
+        except BaseException as error:
             log.exception("The engine stopped.")
-            for running in scheduler.running:
-                running.failed = True
+            runner.fail(scheduler.running, CloverError(f"The engine failed: {error}"))
+            scheduler.running.clear()
+            scheduler.cache.clear()
         self._take_inbox(scheduler)
-        self._scheduler = self._autotuner = None
-        with self._watchdog.watching():
-            scheduler.stop("The engine has stopped.")
-            if disk := scheduler.caches.disk:
-                disk.close()
-        scheduler.modes.target.kernels.forget_traces()
+        self._scheduler = None
+        try:
+            with self._watchdog.watching():
+                scheduler.stop("The engine has stopped.")
+            self._save_conversations(scheduler)
+        finally:
+            runner.target.kernels.forget_traces()
 
-    def _load(self) -> Scheduler:
-        kernels = startup.start_kernels(self.options)
-        checkpoint = Checkpoint.open(self.options, kernels)
-        tower = TowerFiles.find(self.options, checkpoint.target)
-        encoder, room = None, 0
-        if tower:
-            encoder = EncoderRunner(tower, smallest_scratch(checkpoint) // 2)
-            room = encoder.room(
-                tower.rules(self.options.image_tokens, checkpoint.target.config.context).max_tokens
-            )
-        modes, plan = startup.load(checkpoint, self.options, room)
-        images = tower.rules(self.options.image_tokens, plan.context) if tower else None
-        with self._watchdog.watching():
-            self._autotuner = startup.warm_up(modes)
-        self._tower = encoder.identity if encoder else b""
-        scheduler = Scheduler(modes, plan, startup.open_disk_cache(modes, self.options), encoder)
-        gc.collect()
-        self._scheduler = scheduler
-        self._modes, target = modes, modes.target
-        dtype = str(target.dtype).rpartition(".")[2]
-        self._info.set_result(
-            EngineInfo(
-                plan.context,
-                target.config.vocabulary,
-                modes.available,
-                kernels.backend.name,
-                dtype,
-                device_name(),
-                images,
-            )
-        )
-        return scheduler
-
-    def _serve(self, scheduler: Scheduler) -> None:
-        disk, autotuner = scheduler.caches.disk, self._autotuner
+    def _serve(self, scheduler: Scheduler, autotuner: Autotuner | None) -> None:
+        housekeeper = Housekeeper(scheduler, lambda: self.on_memory_pressure())
         while True:
             idle = not (scheduler.running or scheduler.queued)
-            timeout = 0 if not idle else DISK_POLL_SECONDS if disk and disk.has_work else None
-            if timeout is None and autotuner:
-                timeout = autotuner.delay
-            if timeout is None and self._inbox.empty():
+            timeout = CHECK_SECONDS if idle and not scheduler.cache.writing else 0.0
+            if autotuner and (delay := autotuner.delay) is not None:
+                timeout = min(timeout, delay)
+            elif timeout and self._inbox.empty():
                 self._awake.release()
             with suppress(Empty):
                 while job := self._inbox.get(timeout=timeout):
                     scheduler.add(job)
+                    self._awake.hold()
                     idle, timeout = False, 0
                 return
-            self._awake.hold()
             with self._watchdog.watching():
-                with scheduler.surviving_gpu_faults():
-                    scheduler.step()
-                    if disk:
-                        disk.work()
+                scheduler.step()
+                housekeeper.work(idle)
                 if autotuner:
                     autotuner.work(scheduler.plan, scheduler.stats, idle)
+
+    def _save_conversations(self, scheduler: Scheduler) -> None:
+        """At an exit, only a disk cache that outlasts the process is worth writing to."""
+        cache = scheduler.cache
+        if not cache.disk:
+            return
+        with scheduler.using_cache():
+            while (self._unloading or cache.disk.store.persistent) and cache.save_next():
+                with self._watchdog.watching():
+                    cache.finish_write(None)
+        with self._watchdog.watching():
+            cache.disk.close()
 
 
 def explained(error: BaseException) -> BaseException:

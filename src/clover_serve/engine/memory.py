@@ -1,13 +1,12 @@
 """The memory plan: how memory is divided between weights, sequences and scratch, before anything is read."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import sys
 from dataclasses import dataclass
 
-from clover_serve.decoding.sequence import ChunkLimits
 from clover_serve.model.kv_cache import cache_capacity
 from clover_serve.model.scratch import score_bytes
-from clover_serve.offload.on_demand import ExpertSizes
+from clover_serve.model.segment import PrefillLimits
+from clover_serve.offload.on_demand import ExpertSizes, mixtures
 from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
@@ -21,19 +20,20 @@ SCRATCH_PER_LOGIT = 12
 """A row's logits, and their float32 copies in the sampler."""
 
 SMALLEST_CONTEXT = 2048
-GPU_CHUNK_ROWS, CPU_CHUNK_ROWS = 4224, 1024
-GPU_SHARED_ROWS, CPU_SHARED_ROWS = 512, 64
+GPU_PREFILL_TOKENS, CPU_PREFILL_TOKENS = 4224, 1024
+GPU_MIXED_TOKENS, CPU_MIXED_TOKENS = 512, 64
 CACHED_CONTEXTS = 4
 """The prefix cache stops at this many whole contexts, however large the machine: others need memory too."""
 
 AGENT_CONTEXT = 65536
-"""A coding agent needs this much, so an expert cache of our choosing gets only what it leaves."""
-
-LEAST_BESIDE_TOWER = 8192
-"""Room for the vision tower is not worth a context shorter than this."""
+"""A coding agent needs this much, so it comes before resident experts, the vision tower and MLX's threshold."""
 
 BREATHING_ROOM = 2 * GB
-"""Kept from that cache too, for scratch and the prefix cache: every chunk of a prompt reads most experts."""
+"""Kept from an expert cache, for scratch and the prefix cache: every pass of a prompt reads most experts."""
+
+
+class TooLargeError(CloverError):
+    """The model does not fit in the memory that it may have."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Footprint:
     token: int  # its keys and values, with those of a drafter that sees the whole context
     point: int  # a restore point: the recurrent state and the drafter's window
     fixed: int  # while it runs: those, the recurrent state again for after a pass, and its token counts
+    recurrent: int = 0  # that second state
+    draft_token: int = 0  # the drafter's part of `token`, which is never shared
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Footprint":
@@ -51,9 +53,9 @@ class Footprint:
         state = target.new_state(SMALLEST_CONTEXT)
         recurrent = sum(array.nbytes for layer in state.recurrent for array in layer)
         point = recurrent + sum(group.saved_bytes for group in groups)
-        token = sum(cache.row_bytes for cache in state.caches)
-        token += sum(group.row_bytes for group in groups if group.sliding_window is None)
-        return cls(token, point, point + recurrent + 8 * target.config.vocabulary)
+        draft_token = sum(group.row_bytes for group in groups if group.sliding_window is None)
+        fixed = point + recurrent + 12 * target.config.vocabulary
+        return cls(state.kv.token_bytes + draft_token, point, fixed, recurrent, draft_token)
 
     def alone(self, context: int) -> int:
         """A sequence that fills the context, and one restore point in it."""
@@ -85,9 +87,8 @@ class MemoryPlan:
     sequences: int  # what running requests and the prefix cache may hold together
     footprint: Footprint
     context: int
-    chunking: ChunkLimits  # the most prompt that a pass may take
-    shared_rows: int  # the rows of a pass in which someone decodes, beyond which no prompt joins it
-    shared_area: int  # the rows times context of the prompts in such a pass
+    prefill: PrefillLimits  # the most prompt that a pass may take
+    mixed: PrefillLimits  # the same for a pass in which someone decodes, whose tokens count too
     logit_rows: int  # the most rows with logits in one pass
     experts: ExpertPlan | None = None  # None: all are resident
     tower: int = 0  # the part of `sequences` that is kept for the vision tower, beside a whole context
@@ -101,6 +102,15 @@ class MemoryPlan:
         """A pass's intermediates between two evaluations. The rest of the scratch holds what outlasts them."""
         return self.scratch // 2
 
+    def states(self, requests: int) -> int:
+        """What that many running requests take of `sequences`, beside keys and values.
+
+        A pass's new recurrent states are among what outlasts it, so scratch holds those of the first few.
+        """
+        return requests * self.footprint.fixed - min(
+            requests * self.footprint.recurrent, state_scratch(self.scratch)
+        )
+
     @property
     def most_cached(self) -> int:
         return min(
@@ -112,6 +122,15 @@ def smallest_scratch(checkpoint: Checkpoint) -> int:
     return min(LEAST_SCRATCH, max(checkpoint.nbytes // 16, 64 * SCRATCH_PER_ROW))
 
 
+def state_scratch(scratch: int) -> int:
+    return min(scratch, LEAST_SCRATCH) // 3
+
+
+def mac_working_set(gib: int) -> int:
+    """What Metal recommends on a Mac with that much memory."""
+    return gib * 2**30 * 2 // 3 if gib <= 32 else gib * 2**30 * 3 // 4
+
+
 def plan_memory(
     checkpoint: Checkpoint,
     limit: int,
@@ -119,96 +138,103 @@ def plan_memory(
     on_gpu: bool,
     expert_cache: int | None = None,
     tower: int = 0,
+    threshold: int = sys.maxsize,
 ) -> MemoryPlan:
-    """Raises CloverError if the model, or the context or expert cache that was asked for, does not fit."""
-    config, weights, footprint = checkpoint.target.config, checkpoint.nbytes, Footprint.of(checkpoint)
+    """A plan within `limit`. Where it can, it also keeps `tower` bytes free, and stays below MLX's `threshold`.
+
+    More memory never gives less context. Raises CloverError if the model, or what was asked for, does not fit.
+    """
+    config, footprint, sizes = (
+        checkpoint.target.config,
+        Footprint.of(checkpoint),
+        ExpertSizes.of(checkpoint.target),
+    )
     if context is not None and not 2 <= context <= config.longest_context:
         raise CloverError(
             f"--context must be from 2 to this model's {config.longest_context}, not {context}."
         )
-    least_context = min(context or SMALLEST_CONTEXT, SMALLEST_CONTEXT, config.context)
-    least_scratch = smallest_scratch(checkpoint)
-    spare, least = limit - weights - least_scratch - tower, footprint.alone(least_context)
+    shortest, least_scratch = (
+        min(context or SMALLEST_CONTEXT, SMALLEST_CONTEXT, config.context),
+        smallest_scratch(checkpoint),
+    )
+    weights, preferred = checkpoint.nbytes, min(limit, threshold)
 
-    experts, sizes = None, ExpertSizes.of(checkpoint.target)
+    def prefill_scratch(room: int) -> int:
+        """A default context leaves this much, so that a small model still prefills in long passes."""
+        return max(least_scratch, min(LEAST_SCRATCH, room // 3))
+
+    def longest(room: int) -> int:
+        return min(max(footprint.longest(room - prefill_scratch(room)), shortest), config.context)
+
+    def spare(tokens: int) -> int:
+        return limit - weights - least_scratch - footprint.alone(tokens)
+
+    experts = None
     if sizes and expert_cache is not None:
-        experts = asked_cache(sizes, expert_cache, spare - least)
-    elif sizes and spare < least and sizes.saved(sizes.top_k) > 0:
-        room = spare + sizes.saved(sizes.top_k)  # beside the smallest cache that is of any use
-        roomy = max(footprint.longest(room // 4), min(AGENT_CONTEXT, footprint.longest(room)), least_context)
-        context = context or min(roomy, config.context)
-        room = max(room - footprint.alone(context), 0)
-        slots = sizes.top_k + (room - min(BREATHING_ROOM, room // 3)) // sizes.slot
-        experts = ExpertPlan(sizes, slots)
+        experts = asked_cache(sizes, expert_cache, spare(shortest))
+    elif sizes and sizes.saved(sizes.top_k) > 0:
+        enough = max(min(context or config.context, resident_context(checkpoint, sizes, footprint)), shortest)
+        if spare(enough) < 0 or (context is None and longest(limit - weights) < enough):
+            least = weights - sizes.saved(sizes.top_k)  # with the smallest cache that is of any use
+            context = context or min(enough, longest(limit - least))
+            room = max(preferred - least - least_scratch - tower - footprint.alone(context), 0)
+            slots = sizes.top_k + (room - min(BREATHING_ROOM, room // 3)) // sizes.slot
+            experts = ExpertPlan(sizes, min(slots, sizes.experts))
     if experts:
-        saved = experts.sizes.saved(experts.slots)
-        weights, spare = weights - saved, spare + saved
-    if spare < least:
-        raise CloverError(
-            f"This model needs {amount(limit - spare + least)} of memory"
+        weights -= experts.sizes.saved(experts.slots)
+    if spare(shortest) < 0:
+        raise TooLargeError(
+            f"This model needs {amount(limit - spare(shortest))} of memory"
             f"{' even with its experts on disk' if experts else ''}, "
             f"and may have {amount(limit)}. Raise --memory-limit if you set it, or use a smaller pack or a machine "
             "with more memory. `--model demo` is a toy that fits anywhere."
         )
-
-    fits = max(footprint.longest(spare), least_context)
-    if context is None:
-        context = min(config.context, fits)
-    elif context > fits:
+    context = context or max(
+        min(longest(limit - weights), AGENT_CONTEXT), longest(preferred - weights - tower)
+    )
+    if spare(context) < 0:
+        fits = max(footprint.longest(limit - weights - least_scratch), shortest)
         cache = ", or a smaller --expert-cache" if expert_cache else ", or --expert-cache GB"
         raise CloverError(
             f"A context of {context} tokens does not fit in memory. Use --context {fits} or less, or --kv-bits 8"
             f"{cache if sizes and (expert_cache or not experts) else ''}."
         )
 
-    scratch = min(least_scratch + (spare - footprint.alone(context)) // 2, MOST_SCRATCH)
-    rows = min(GPU_CHUNK_ROWS if on_gpu else CPU_CHUNK_ROWS, scratch // 2 // SCRATCH_PER_ROW)
-    # One tile of attention. To keep a pass short, a chunk is no larger on a CPU, or while others decode.
+    tower = tower if spare(context) >= tower else 0
+    total = preferred if spare(context) - tower >= limit - preferred else limit
+    room = total - weights - footprint.alone(context) - tower  # for scratch, other requests and the cache
+    base = min(prefill_scratch(total - weights), room)
+    scratch = min(base + max(room - base - 2 * footprint.fixed, 0) // 2, MOST_SCRATCH)
+    tokens = min(GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS, scratch // 2 // SCRATCH_PER_ROW)
+    # One tile of attention. To keep a pass short, a prefill is no larger on a CPU, or while others decode.
     area = scratch // 2 // score_bytes(config.attention.heads, checkpoint.target.dtype)
     return MemoryPlan(
         weights=weights,
         scratch=scratch,
-        sequences=limit - weights - scratch,
+        sequences=total - weights - scratch,
         footprint=footprint,
         context=context,
-        chunking=ChunkLimits(rows, rows * context if on_gpu else area),
-        shared_rows=min(rows, GPU_SHARED_ROWS if on_gpu else CPU_SHARED_ROWS),
-        shared_area=area,
-        logit_rows=scratch // 2 // (SCRATCH_PER_LOGIT * config.vocabulary),
+        prefill=PrefillLimits(tokens, tokens * context if on_gpu else area),
+        mixed=PrefillLimits(min(tokens, GPU_MIXED_TOKENS if on_gpu else CPU_MIXED_TOKENS), area),
+        logit_rows=(scratch // 2 - state_scratch(scratch)) // (SCRATCH_PER_LOGIT * config.vocabulary),
         experts=experts,
         tower=tower,
     )
 
 
-def unless_worse(plan: MemoryPlan, other: Callable[[], MemoryPlan], least_context: int) -> MemoryPlan:
-    """The other plan, if there is one, it has that much context, and it sends no resident expert to disk."""
-    with suppress(CloverError):
-        made = other()
-        if made.context >= min(least_context, plan.context) and (plan.experts or not made.experts):
-            return made
-    return plan
+def resident_context(checkpoint: Checkpoint, sizes: ExpertSizes, footprint: Footprint) -> int:
+    """The context below which experts go to disk, and so the default while they are there.
+
+    Experts of under 4 bits were squeezed in order to stay in memory, so they stay for half of an agent's context.
+    """
+    squeezed = any(0 < moe.gate_up.bits < 4 for moe in mixtures(checkpoint.target).values())
+    return min(AGENT_CONTEXT // (2 if squeezed else 1), footprint.longest(sizes.saved(sizes.top_k) // 4))
 
 
 def best_plan(
-    checkpoint: Checkpoint,
-    limit: int,
-    threshold: int,
-    context: int | None,
-    on_gpu: bool,
-    expert_cache: int | None = None,
-    tower: int = 0,
+    checkpoint: Checkpoint, limit: int, threshold: int, context: int | None, on_gpu: bool
 ) -> MemoryPlan:
-    """A plan within `limit`. Where it can, it also keeps `tower` bytes free, and stays below MLX's `threshold`."""
-
-    def within(nbytes: int, reserved: int) -> MemoryPlan:
-        return plan_memory(checkpoint, nbytes, context, on_gpu, expert_cache, reserved)
-
-    plan = within(limit, 0)
-    if tower:
-        plan = unless_worse(plan, lambda: within(limit, tower), LEAST_BESIDE_TOWER)
-    if threshold < limit:
-        plan = unless_worse(plan, lambda: within(threshold, plan.tower), AGENT_CONTEXT)
-    return plan
+    return plan_memory(checkpoint, limit, context, on_gpu, threshold=threshold)
 
 
 def asked_cache(sizes: ExpertSizes, nbytes: int, spare: int) -> ExpertPlan | None:

@@ -1,33 +1,38 @@
-"""The scheduler: it decides which requests run, and keeps them and the prefix cache within one budget."""
+"""The scheduler: it decides which requests run, and keeps them and the prefix cache within one budget.
+
+It handles queues, counts and bytes. The runner and the cache do all that touches the device.
+"""
 
 import logging
 import math
-from collections import deque
+import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-import mlx.core as mx
-
 from clover_serve.core import EngineStats, Image
-from clover_serve.decoding.modes import Modes
-from clover_serve.decoding.output import SequenceOutput
-from clover_serve.model.kv_cache import cache_capacity
-from clover_serve.model.segment import ForwardOutput
-from clover_serve.util.errors import CloverError, RequestError
-from . import device
-from .batching import next_batch, prompt_limit
-from .cache.disk import DiskCache
-from .cache.manager import CacheManager
-from .encoder import EncoderRunner
+from .batching import limits_beside, next_batch
+from .cache.entry import common_length
+from .cache.manager import CacheManager, Match
+from .cache.positions import SHORT, last_turn, restore_positions, system_end
 from .job import Job
 from .memory import MemoryPlan
+from .runner import ModelRunner
 
 log = logging.getLogger(__name__)
 
 MAX_RUNNING = 128
 HEADROOM = 64
 """A request is admitted if it has room for this many tokens beyond its history."""
+
+LOOKAHEAD = 512
+"""Eviction starts this many tokens before a KV cache must grow, so that its writes are done by then."""
+
+ALONE_PASSES = 8
+"""A request that has been alone for this long gets one buffer again."""
+
+DISK_POLL_SECONDS = 0.005
 
 TOWER_TOO_LARGE = (
     "Memory is {} MB short of holding the vision tower beside this prompt. Send a shorter one, or start the "
@@ -36,253 +41,283 @@ TOWER_TOO_LARGE = (
 
 
 class Scheduler:
-    """The queue of waiting requests and the list of running ones. Each `step` runs one pass."""
+    """The queue of waiting requests and the list of running ones."""
 
-    def __init__(
-        self,
-        modes: Modes,
-        plan: MemoryPlan,
-        disk: DiskCache | None = None,
-        encoder: EncoderRunner | None = None,
-    ) -> None:
-        self.modes = modes
-        self.plan = plan
-        self.caches = CacheManager(plan, disk)
-        self.encoder = encoder
-        self.queued: deque[Job] = deque()
+    def __init__(self, runner: ModelRunner, cache: CacheManager, plan: MemoryPlan) -> None:
+        self.runner, self.cache, self.plan = runner, cache, plan
+        self.queued: list[Job] = []
         self.running: list[Job] = []  # the oldest first
         self.stats = EngineStats(budget_bytes=plan.sequences)  # for other threads to read
-        self._passes = self._preemptions = self._decoding_rows = 0
-        self._block_queued = False  # whether a block of the target's may still be reading caches
+        self._passes = self._preemptions = self._alone = 0
+        self._decoding: list[int] = []  # the tokens of each sequence that decoded in the target's last pass
+        self._changed = False  # whether anything has happened that could let a waiting request start
 
     def step(self) -> None:
         """One pass of one network."""
-        self._retire()
-        self._admit()
-        self._make_room()
+        ready = []
+        with self.using_cache():
+            self._changed |= self.cache.finish_write(0)
+            self._retire()
+            self._admit()
+            ready = self._make_room()
         self._publish()
-        self._encode_images()
-        self._retire()
-        self._run()
-        self._retire()
+        self.runner.encode_images(ready)
+        if batch := next_batch(ready, self.runner.target, self.plan):
+            self._run(batch)
+        else:
+            self._changed |= self.cache.finish_write(DISK_POLL_SECONDS)
+        with self.using_cache():
+            self._retire()
+        self._publish()
 
     def add(self, job: Job) -> None:
         self.queued.append(job)
+        self._changed = True
         self.stats = replace(self.stats, queued=len(self.queued))
 
     def stop(self, message: str) -> None:
         for job in [*self.running, *self.queued]:
             job.abort(message)
         self.queued.clear()
-        self._retire()
+        with self.using_cache():
+            self._retire()
 
-    def _publish(self) -> None:
-        cached, budget = self.caches.cache.nbytes, self.plan.sequences
-        live = budget - self._free()
-        self.stats = EngineStats(len(self.running), len(self.queued), self._preemptions, live, cached, budget)
+    def give_up_cache(self) -> None:
+        """Evict what can be. While the cache is `writing`, there is more to do."""
+        with self.using_cache():
+            self.cache.shrink(0)
+        self._publish()
 
-    def _encode_images(self) -> None:
-        """Give the vision tower a turn, for the oldest request that waits for it."""
-        if not (encoder := self.encoder):
-            return
-        for job in self.running:
-            if job.blocked_on:
-                encoder.fill_from_cache(job.blocked_on)
-        for job in self.running:
-            if embeddings := job.blocked_on:
-                with self._failing([job]):
-                    encoder.advance(embeddings)
-                return
-        encoder.drop_unfinished()
+    @contextmanager
+    def using_cache(self) -> Iterator[None]:
+        """A fault can leave a buffer half moved, so it fails every running request and empties the cache."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            self.runner.fail(self.running, error)
+            for job in self.running:
+                self.runner.stop(job)
+                vars(job).pop("entry", None)
+            self.running, self._changed = [], True
+            self.cache.clear()
 
-    def _run(self) -> None:
-        if not (batch := next_batch(self.running, self.modes.target, self.plan)):
-            return
-        jobs, segments = list(batch), list(batch.values())
-        self._passes += 1
-        kinds = {segment.kind for segment in segments if segment.network is self.modes.target}
-        if kinds:
-            decoding = [segment.tokens.size for job, segment in batch.items() if job.caught_up]
-            self._decoding_rows = sum(decoding)
-            self.modes.share(max(len(decoding), 1))
-        chunking = prompt_limit(self._decoding_rows, self.plan)
-        with self._failing(jobs):
-            outputs = segments[0].network.run(segments)
-            del batch, segments  # a segment may hold a cache that its decoder is about to update in place
-            if len(jobs) > 1 and kinds - {"block"}:
-                self._start_shared_pass(jobs, outputs)
-            self._block_queued |= "block" in kinds
-            for job, output in zip(jobs, outputs, strict=True):
-                if job.failed:  # by a fault of the GPU that another request met
-                    continue
-                job.last_pass, job.seq.chunking = self._passes, chunking
-                with self._failing([job]):
-                    job.resume(output)
-            self._queue_acceptances(jobs)
-
-    def _start_shared_pass(self, jobs: list[Job], outputs: list[ForwardOutput]) -> None:
-        """After one wait for everyone's last cycle: MLX would copy a KV cache rather than write to one being read.
-
-        Drafts that are queued behind the last cycle keep the device busy meanwhile.
-        """
-        if self._block_queued:
-            mx.synchronize()  # a block leaves no cycle to wait for
-            self._block_queued = False
-        SequenceOutput.collect_all([job.reply for job in jobs])
-        if self.modes.target.kernels.pipelined:  # the host builds the acceptances meanwhile
-            mx.async_eval([output.logits for output in outputs])
-
-    def _queue_acceptances(self, jobs: list[Job]) -> None:
-        """In one command buffer, the device samples and accepts for all streams side by side."""
-        if work := [job.seq.unqueued for job in jobs if job.seq.unqueued and not job.failed]:
-            mx.async_eval(work)
-        for job in jobs:
-            job.seq.unqueued = None
+    # Admission
 
     def _admit(self) -> None:
-        """First come, first served. Only a request that waits to share another's prefill is overtaken."""
-        waiting, self.queued = deque(job for job in self.queued if not job.finished), deque()
-        try:
-            self._admit_from(waiting)
-        finally:
-            self.queued += waiting
+        """First come, first served, but a call that has fewer requests running goes before one that has more."""
+        waiting = [job for job in self.queued if not job.finished]
+        if len(waiting) == len(self.queued) and self.running and not self._changed:
+            return
+        self.queued, self._changed = list(waiting), False
+        while waiting:
+            running = Counter(job.group for job in self.running)
+            job = min(waiting, key=lambda job: running[job.group])
+            match = self.cache.match(job.reusable)
+            if self._awaits_prefill(job, match):
+                waiting.remove(job)
+            elif self.running and not self._has_room(job, match):
+                if self._release_encoder(job, match):
+                    continue
+                if running[job.group] or max(running.values()) == 1:
+                    return
+                self._preempt(self._victim())
+            elif self.cache.is_busy(match):
+                return
+            elif self.cache.nbytes > self._room_for(job, match) and (
+                self.cache.writing or self.cache.evict(keep=match.point) or self._release_encoder(job, match)
+            ):
+                if self.cache.writing:
+                    return
+            elif self._start(job, match):
+                waiting.remove(job)
 
-    def _admit_from(self, waiting: deque[Job]) -> None:
-        while waiting and len(self.running) < MAX_RUNNING:
-            job = waiting[0]
-            coming = self._unencoded_images(job)
-            room = self._free(coming) - self._starting_bytes(job)
-            if room < 0 and (self._release_encoder(coming) or self._drop_points(-room)):
-                continue
-            if room < 0 and self.running:
-                break
-            waiting.popleft()
-            if self.caches.worth_waiting(job, self.running):
-                self.queued.append(job)
-                continue
-            with self._failing([job]), self.surviving_gpu_faults([job]):
-                self._start(job, room)
-            if job.failed:
-                self._retire()  # any that failed with it must not lend their state to the next
+    def _has_room(self, job: Job, match: Match) -> bool:
+        """Beside the running requests, once all else is evicted. One restore point must always fit too."""
+        needed = (
+            self.cache.running_bytes(match, job.reply.history.size + HEADROOM) + self.plan.footprint.point
+        )
+        return len(self.running) < MAX_RUNNING and needed <= self._cache_limit(job, match)
 
-    def _start(self, job: Job, room: int) -> None:
+    def _room_for(self, job: Job, match: Match) -> int:
+        """What the cache may hold just before the job starts."""
+        return self._cache_limit(job, match) - self.cache.added_bytes(
+            match, job.reply.history.size + HEADROOM
+        )
+
+    def _awaits_prefill(self, job: Job, match: Match) -> bool:
+        """Whether a running prefill will leave a point that spares this job much of its own. It may ask for one."""
+        tokens = job.reusable
+        for other in self.running:
+            if other.failed or other.seq.prefilled >= other.reply.history.size - 1:
+                continue
+            shared = min(common_length(tokens, other.keys), other.reply.history.size - 1)
+            coming = max((position for position in other.wanted if position <= shared), default=0)
+            if shared > max(coming, match.length, other.seq.prefilled) + SHORT:
+                other.wanted.insert(0, coming := shared)
+                self.runner.replan(other)
+            if coming - match.length > min(SHORT, tokens.size // 2):
+                return True
+        return False
+
+    def _start(self, job: Job, match: Match) -> bool:
+        """False if the disk could not give what it seemed to have."""
+        tokens, asked, length = job.reusable, job.request.restore_positions, len(job.sampling.prompt)
         job.reply.mark_started()
-        seq = self.modes.sequence(job.request.settings, job.reply)
-        seq.chunking = prompt_limit(self._decoding_rows if self.running else 0, self.plan)
-        self.caches.restore(job, seq, self.running, room)
-        job.start(seq)
+        started = time.perf_counter()
+        self.queued.remove(job)
+        self.running.append(job)  # so that a fault in the restoring fails it
+        if not (acquired := self.cache.acquire(match, tokens, job.reply.history.size + HEADROOM)):
+            self.queued.insert(0, self.running.pop())
+            return False
+        job.entry, point = acquired
+        job.entry.system_end, job.entry.last_turn = system_end(asked), last_turn(asked, length)
+        if not job.started:
+            job.started, job.reply.cached = started, match.length
+            if match.parted and match.shared >= match.length and tokens.size - match.length > SHORT:
+                message = (
+                    "Cache miss: the prompt departs from earlier ones at token %d of %d. Resuming from %d."
+                )
+                log.info(message, match.shared, length, match.length)
+        positions = restore_positions(asked, length, match.length, match.shared)
+        self.cache.want(job.entry, tokens, {match.length, *positions})
+        job.wanted = [position for position in positions if position > match.length]
         job.last_pass = self._passes - 1  # ahead of those just served, but not of any that were left out
-        self.running.append(job)
+        decode_tokens = sum(self._decoding) if len(self.running) > 1 else 0
+        self.runner.start(job, point, limits_beside(decode_tokens, self.plan))
+        self._retire()  # if the GPU failed meanwhile, nobody may start from what it made
+        return True
 
-    def _starting_bytes(self, job: Job) -> int:
-        rows = cache_capacity(
-            job.reply.history.size + HEADROOM, self.modes.target.smallest_cache, self.plan.context
+    # Memory
+
+    def _cache_limit(self, starting: Job | None = None, match: Match | None = None) -> int:
+        """What the running requests' own states and the vision tower leave for the cache, if one more starts."""
+        lengths = [max(job.entry.kv.end, job.entry.reach) for job in self.running]
+        lengths += [starting.reply.history.size + HEADROOM] if starting else []
+        own = self.plan.states(len(lengths))
+        if per_token := self.plan.footprint.draft_token:
+            own += per_token * sum(self.cache.empty.capacity_for(length, 0) for length in lengths)
+        if encoder := self.runner.encoder:
+            own += encoder.nbytes(self._images(starting, match))
+        return self.plan.sequences - own
+
+    def _images(self, starting: Job | None, match: Match | None) -> Sequence[Image]:
+        """Those that have yet to be encoded."""
+        coming = (
+            [span.image for span in starting.sampling.images if span.end > match.length]
+            if starting and match
+            else []
         )
-        return self.plan.footprint.fixed + rows * self.plan.footprint.token
-
-    def _free(self, coming: Sequence[Image] = ()) -> int:
-        """What the running requests and the vision tower leave for the cache, if it also has to encode `coming`."""
-        encoder_bytes = self.encoder.nbytes(self._with_running(coming)) if self.encoder else 0
-        return (
-            self.plan.sequences - encoder_bytes - sum(job.nbytes(self.plan.footprint) for job in self.running)
-        )
-
-    def _unencoded_images(self, job: Job) -> list[Image]:
-        """The images of a job that is about to start, but for those in its cached prefix."""
-        images = job.request.settings.images
-        cached = self.caches.cache.match(job.keys[:-1]).length if images else 0
-        return [span.image for span in images if span.end > cached]
-
-    def _with_running(self, coming: Sequence[Image]) -> list[Image]:
         return [*coming, *(image for job in self.running for image in job.seq.unencoded_images)]
 
-    def _release_encoder(self, coming: Sequence[Image] = ()) -> bool:
-        return self.encoder is not None and self.encoder.release(self._with_running(coming))
+    def _release_encoder(self, starting: Job | None = None, match: Match | None = None) -> bool:
+        encoder = self.runner.encoder
+        return encoder is not None and encoder.release(self._images(starting, match))
 
-    def _make_room(self) -> None:
-        """For the next pass: evict, unload an idle tower, drop running requests' points, and preempt the youngest."""
-        while not self.caches.cache.shrink(min(free := self._free(), self.plan.most_cached)):
-            if self._release_encoder() or self._drop_points(-free, even_if_too_few=True):
-                continue
-            job = self.running[-1]
-            if len(self.running) > 1:
-                self._preempt(job)
-            elif job.seq.unencoded_images:
-                job.abort(TOWER_TOO_LARGE.format(math.ceil(-free / 1e6)))
-                self._leave(job)
-            else:
-                return  # the plan has room for one alone
-
-    def _drop_points(self, nbytes: int, even_if_too_few: bool = False) -> bool:
-        """Give up the shallowest restore point that a running request holds. Returns whether that was done."""
-        holders = [job.seq for job in self.running if job.seq.points]
-        if not holders or (
-            not even_if_too_few and sum(p.nbytes for seq in holders for p in seq.points) < nbytes
+    def _make_room(self) -> list[Job]:
+        """Evict, unload an idle tower and preempt, until the next pass fits. Returns the jobs that can be in it."""
+        for job in self.running:
+            job.entry.reach = max(job.entry.reach, job.end)
+        while (
+            not self.cache.shrink(limit := self._cache_limit() - self._growth(0)) and not self.cache.writing
         ):
-            return False
-        min(holders, key=lambda seq: seq.points[0].length).points.pop(0)
+            if self._release_encoder():
+                continue
+            if len(self.running) > 1:
+                self._preempt(self._victim())
+            elif self.running and self.running[0].seq.unencoded_images:
+                self.running[0].abort(TOWER_TOO_LARGE.format(math.ceil((self.cache.nbytes - limit) / 1e6)))
+                self._retire()
+            else:
+                break  # the plan has room for one alone
+        if self.cache.nbytes <= limit or not self.cache.writing:
+            for job in self.running:
+                self.cache.grow(job.entry)
+        ready = [job for job in self.running if job.end <= job.entry.kv.end and self._hold_points(job)]
+
+        limit = self._cache_limit()
+        self._alone = (
+            self._alone + 1
+            if len(self.running) == 1 and not self.queued and not self.running[0].wanted
+            else 0
+        )
+        if self._alone == ALONE_PASSES:
+            self.cache.flatten(self.running[0].entry, limit)
+        most = self.cache.running_bytes() + self.plan.most_cached
+        self.cache.shrink(min(limit - self._growth(LOOKAHEAD), most), worth=math.inf)
+        return ready
+
+    def _growth(self, ahead: int) -> int:
+        """The bytes that the running requests' KV caches gain by their next pass, and that many tokens later."""
+        return sum(
+            job.entry.growth(
+                max(job.end, min(job.end + ahead, len(job.sampling.prompt) + job.sampling.max_tokens))
+            )
+            for job in self.running
+        )
+
+    def _hold_points(self, job: Job) -> bool:
+        """Find memory for the restore points of its next pass, or do without them. False if it must wait."""
+        for position in [position for position in job.wanted if position <= job.end]:
+            if position in job.entry.promised:
+                continue
+            limit = self._cache_limit() - self._growth(0) - self.plan.footprint.point
+            essential = position in (job.wanted[0], job.entry.system_end)
+            if self.cache.shrink(limit, worth=None if essential else position):
+                self.cache.promise(job.entry, position)
+            elif self.cache.writing:
+                return False
+            else:
+                job.wanted.remove(position)
+                self.runner.replan(job)
         return True
+
+    def _victim(self) -> Job:
+        """The youngest request of the call that has most running."""
+        running = Counter(job.group for job in self.running)
+        return max(reversed(self.running), key=lambda job: running[job.group])
 
     def _preempt(self, job: Job) -> None:
-        """Its state goes to the cache, where it may last. If not, its reply so far is prefilled again."""
-        log.info("Memory is short, so a request is preempted at %d tokens.", job.reply.history.size)
+        """Its state goes to the cache, from which it resumes."""
+        log.info("A request is preempted at %d tokens, to make room.", job.reply.history.size)
         self._preemptions += 1
+        job.entry.last_turn = (
+            job.reply.history.size
+        )  # so that no other choice of its prompt replaces its reply
         self._leave(job)
-        job.report()
-        self.queued.appendleft(job)
+        self.queued.insert(0, job)
+        self._retire()
+
+    # Running and leaving
+
+    def _run(self, batch: list[Job]) -> None:
+        self._passes += 1
+        if batch[0].segment and batch[0].segment.network is self.runner.target:
+            self._decoding = [job.segment.tokens.size for job in batch if job.segment and job.caught_up]
+        limits = limits_beside(sum(self._decoding), self.plan)
+        for job in batch:
+            job.last_pass, job.seq.prefill_limits = self._passes, limits
+        self.runner.run(batch, len(self._decoding))
+        for job in batch:
+            if job.seq.prefilled > job.entry.tokens.size and not job.failed:
+                self.cache.add_points(job.entry, job.keys[: job.seq.prefilled], job.seq.points)
+                job.seq.points, self._changed = [], True
+                job.wanted = [position for position in job.wanted if position > job.seq.prefilled]
 
     def _retire(self) -> None:
-        if finished := [job for job in self.running if job.finished]:
-            for job in finished:
-                self._leave(job)
-            self.caches.cache.shrink(min(self._free(), self.plan.most_cached))
-            self._publish()
+        while job := next((job for job in self.running if job.finished), None):
+            self._leave(job)
 
     def _leave(self, job: Job) -> None:
+        """Whether it finished, failed, was cancelled or is being preempted."""
+        last = self.runner.stop(job)
         self.running.remove(job)
-        if not job.failed:
-            try:
-                self.caches.store(job)
-            except Exception as error:
-                log.exception("A request's state could not be kept, so the prefix cache is emptied.")
-                self.caches.cache.clear()
-                if not self._abandon_all(error, [job]):
-                    job.fail(f"The engine failed: {error}")
-        job.release()
+        entry, self._changed = vars(job).pop("entry"), True
+        if job.corrupt:
+            self.cache.discard(entry)
+        else:
+            self.cache.release(entry, job.keys, last)
 
-    @contextmanager
-    def _failing(self, jobs: list[Job]) -> Iterator[None]:
-        """An error ends the requests that it touched, and no others."""
-        try:
-            yield
-        except Exception as error:
-            if self._abandon_all(error, jobs):
-                return
-            if not (expected := isinstance(error, CloverError)):
-                log.exception("A request failed inside the engine.")
-            for job in jobs:
-                message = str(error) if expected else f"The engine failed: {error}"
-                job.fail(message, bad_request=isinstance(error, RequestError))
-
-    @contextmanager
-    def surviving_gpu_faults(self, starting: Sequence[Job] = ()) -> Iterator[None]:
-        """For work on the prefix cache, which a fault may leave half changed, and so empties. Other errors pass."""
-        try:
-            yield
-        except Exception as error:
-            if not self._abandon_all(error, starting):
-                raise
-            self.caches.cache.clear()
-
-    def _abandon_all(self, error: Exception, also: Sequence[Job]) -> bool:
-        """If the error is the GPU's, fail every running request. Returns whether it was.
-
-        MLX reports a failed command buffer once, to whoever waits next, so it cannot be traced to a request.
-        """
-        if (message := device.gpu_fault(error)) is None:
-            return False
-        log.error("%s The running requests have failed, and the server goes on.", message)
-        for job in [*self.running, *also]:
-            job.fail(message)
-        device.drain()
-        return True
+    def _publish(self) -> None:
+        budget, rows = self.plan.sequences, min(self.cache.running_bytes(), self.cache.nbytes)
+        live, cached = budget - self._cache_limit() + rows, self.cache.nbytes - rows
+        self.stats = EngineStats(len(self.running), len(self.queued), self._preemptions, live, cached, budget)

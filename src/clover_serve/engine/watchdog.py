@@ -16,12 +16,12 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._started: float | None = None
-        self._slowest = 0.0
+        self.slowest = 0.0
 
     @property
     def stalled(self) -> bool:
         started = self._started
-        return started is not None and monotonic() - started > max(LEAST_PATIENCE, SLOWDOWN * self._slowest)
+        return started is not None and monotonic() - started > max(LEAST_PATIENCE, SLOWDOWN * self.slowest)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -29,4 +29,4 @@ class Watchdog:
         try:
             yield
         finally:
-            self._started, self._slowest = None, max(self._slowest, monotonic() - started)
+            self._started, self.slowest = None, max(self.slowest, monotonic() - started)

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import mlx.core as mx
 
-from clover_serve.kernels import Kernels
+from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.buckets import FUSED, Bucket
-from clover_serve.kernels.operands import HeadWeights, Matrix, Projection
+from clover_serve.kernels.operands import MAX_STEP_ROWS, HeadWeights, Matrix, Projection
 from clover_serve.kernels.reference.dense import rms_norm
 from .batch import ForwardBatch, SegmentInputs, StreamGroup
 from .kv_cache import ROWS, KVCache
@@ -36,19 +36,23 @@ class Attention:
         return KVCache.empty(1, self.heads.kv_heads, capacity, self.heads.key_norm.size, dtype, bits)
 
     def __call__(self, kernels: Kernels, projected: mx.array, batch: ForwardBatch) -> mx.array:
-        if batch.groups and kernels.tuned.keys() >= BATCHED:
+        if batch.groups:
             return batch.map_groups(partial(self.mix, kernels), partial(self.mix_group, kernels), projected)
         return batch.map(partial(self.mix, kernels), projected)
 
     def mix_group(self, kernels: Kernels, projected: mx.array, group: StreamGroup) -> mx.array:
         """Several verifies at once. Only the writes to their caches are apart."""
         offsets, slot, caches = group.offsets, self.slot, []
+        if not (group.segments[0].prefix or kernels.tuned.keys() >= BATCHED):
+            return ForwardBatch(group.segments).map(partial(self.mix, kernels), projected)
         queries, fresh = kernels.split_batch(projected, offsets, group.positions, self.heads)
         if bits := group.segments[0].caches[slot].bits:
             queries, fresh = kernels.pack_heads(queries, fresh, bits)
         for segment, own in zip(group.segments, mx.split(fresh, offsets[1:-1], ROWS), strict=True):
             segment.caches[slot] = cache = segment.caches[slot].written(KVCache(own), segment.length)
             caches.append(cache.array)
+        if group.segments[0].prefix:
+            return self.attend_shared(kernels, queries, fresh, projected, group)
         return kernels.attend_batch(
             queries, offsets, fresh, tuple(caches), group.lengths, projected, 0, True, None
         )
@@ -65,8 +69,15 @@ class Attention:
         if segment.kind != "block":
             segment.caches[self.slot] = segment.caches[self.slot].written(KVCache(fresh), segment.length)
         cache = segment.caches[self.slot]
+        if segment.prefix and segment.rows <= MAX_STEP_ROWS:
+            mixed = self.attend_shared(kernels, queries, fresh, projected, StreamGroup.of([segment], 0))
+            return mixed[first:] if first else mixed
         if segment.kind == "chunk":
             assert segment.budget is not None
+            if segment.prefix:  # stock attention takes one array, so this layer's are joined in scratch
+                tail = cache.view(0, segment.chunk_start + segment.rows - segment.prefix_length)
+                cache = KVCache.joined([*segment.prefix.pieces(self.slot, 0, segment.prefix_length), tail])
+                segment.budget.charge(cache.nbytes, cache)
             if first:
                 queries, projected = queries[:, first:], projected[first:]
             return attend_in_tiles(
@@ -76,6 +87,18 @@ class Attention:
             return kernels.attend_chunk(queries, cache.array, segment.host_length, projected)
         return kernels.attend(
             queries, fresh, cache.array, segment.length, projected, 0, segment.kind == "step", None
+        )
+
+    def attend_shared(
+        self, kernels: Kernels, queries: mx.array, fresh: mx.array, gates: mx.array, group: StreamGroup
+    ) -> mx.array:
+        """The tuned kernel is built on `attend`'s, so it is not used where that is switched off."""
+        first, tails = group.segments[0], tuple([each.caches[self.slot].array for each in group.segments])
+        assert first.prefix is not None
+        prefix = first.prefix.layers[self.slot].array, first.prefix_length
+        attend = kernels.attend_shared if "attend" in kernels.tuned else reference.attend_shared
+        return attend(
+            queries, group.offsets, fresh, *prefix, tails, group.lengths, gates, first.kind != "block"
         )
 
     def split_rotated(self, projected: mx.array, angles: RopeAngles) -> tuple[mx.array, mx.array]:

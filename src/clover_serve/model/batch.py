@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby, pairwise
-from operator import attrgetter
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -10,7 +9,7 @@ import numpy as np
 
 from clover_serve.kernels.operands import MAX_STREAMS, Offsets, Recurrent
 from .config import TargetConfig
-from .kv_cache import KVCache
+from .kv_cache import KVBuffer, KVCache
 from .positions import ImageEmbeddings, RopeAngles
 from .scratch import ScratchBudget
 from .segment import Kind, Segment, join_rows
@@ -24,7 +23,7 @@ class SegmentInputs(NamedTuple):
     tokens: mx.array
     live: mx.array | None
     chunk_start: int  # 0 unless this is a chunk, since a plain value is part of a trace's key
-    length: mx.array
+    length: mx.array  # of its own caches: without any prefix
     position: mx.array
     kept: mx.array
     recurrent: list[Recurrent]
@@ -34,6 +33,8 @@ class SegmentInputs(NamedTuple):
     embeddings: ImageEmbeddings | None  # only a chunk has these two, and no chunk is compiled
     angles: RopeAngles | None  # in place of `position`
     budget: ScratchBudget | None  # the whole pass's. A compiled pass is short, and has none
+    prefix: KVBuffer | None = None  # a pass with one is never compiled whole
+    prefix_length: int = 0
     last_row_only: bool = False
     host_length: int | None = None  # `length`, if this is a verify that attends to a slice of the cache
 
@@ -42,22 +43,25 @@ class SegmentInputs(NamedTuple):
         cls, segment: Segment, config: TargetConfig, budget: ScratchBudget | None = None
     ) -> "SegmentInputs":
         state: SequenceState = segment.state
-        state.reserve(segment.start + segment.tokens.shape[0])
+        kv = state.kv
+        kv.reserve(segment.start + segment.tokens.shape[0])
         return cls(
             kind=segment.kind,
             tokens=segment.tokens,
             live=segment.live,
             chunk_start=segment.start if segment.kind == "chunk" else 0,
-            length=state.length,
+            length=state.length - kv.start if kv.prefix else state.length,
             position=state.position,
             kept=state.kept,
             recurrent=list(state.recurrent),  # a copy: only a commit may change the state's
-            caches=state.caches,
+            caches=kv.layers,
             cuts=segment.cuts,
             at_cuts=[[] for _ in segment.cuts],
             embeddings=segment.embeddings,
             angles=segment.embeddings.angles(config) if segment.embeddings else None,
             budget=budget,
+            prefix=kv.prefix,
+            prefix_length=kv.start,
             last_row_only=segment.last_row_only,
         )
 
@@ -67,7 +71,7 @@ class SegmentInputs(NamedTuple):
 
 
 class StreamGroup(NamedTuple):
-    """Neighbouring segments that a batched operation takes together: a few verifies, or any other one alone."""
+    """Neighbouring segments that share a launch: a few verifies with the same prefix, or any other one alone."""
 
     segments: list[SegmentInputs]
     rows: slice  # of the pass
@@ -81,7 +85,7 @@ class StreamGroup(NamedTuple):
     def of(cls, segments: list[SegmentInputs], first_row: int) -> "StreamGroup":
         offsets = (0, *accumulate([segment.rows for segment in segments]))
         lengths = positions = join_rows([segment.length for segment in segments])
-        if any(segment.position is not segment.length for segment in segments):  # because of images
+        if any(segment.position is not segment.length for segment in segments):  # images, or a prefix
             positions = join_rows([segment.position for segment in segments])
         kept = join_rows([segment.kept for segment in segments])
         rows, recurrent = (
@@ -94,7 +98,7 @@ class StreamGroup(NamedTuple):
 def stream_groups(segments: list[SegmentInputs]) -> list[StreamGroup]:
     """As few groups as will do, of about one size."""
     groups: list[StreamGroup] = []
-    for kind, neighbours in groupby(segments, attrgetter("kind")):
+    for (kind, *_), neighbours in groupby(segments, lambda s: (s.kind, s.prefix, s.prefix_length)):
         run = list(neighbours)
         count = -(-len(run) // MAX_STREAMS) if kind == "step" else len(run)
         for first, last in pairwise([len(run) * index // count for index in range(count + 1)]):
@@ -149,3 +153,10 @@ class ForwardBatch(NamedTuple):
             rows = x[group.rows]
             results.append(several(rows, group) if len(group.segments) > 1 else one(rows, group.segments[0]))
         return join_rows(results)
+
+
+Forward = tuple[mx.array, mx.array | None, ForwardBatch]
+"""All rows after the final norm, their aux hidden states, and the batch with its layers' new states."""
+
+AfterLayer = Callable[[int, mx.array], None]
+"""Told of each layer that has been built, with its result."""

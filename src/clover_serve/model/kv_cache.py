@@ -1,6 +1,7 @@
 """The KV cache: the keys and values that attention layers keep of a sequence's tokens."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ from clover_serve.kernels.operands import MAX_STEP_ROWS
 from clover_serve.kernels.packed import packed_bits, packed_width
 
 CACHE_ROW_MULTIPLE = 256
+LARGEST_DOUBLING = 8192
 ROWS = 3  # the axis
 
 
@@ -74,13 +76,96 @@ class KVCache(NamedTuple):
         return KVCache(mx.roll(self.array, -rows, axis=ROWS))
 
 
+@dataclass(eq=False)
+class KVBuffer:
+    """A sequence's KV caches in all of the target's attention layers.
+
+    Its first `start` tokens may lie in a prefix: another buffer, which several sequences share and none writes.
+    Its own layers are then a private tail. Rows move a layer at a time, so only one layer is ever held twice.
+    """
+
+    layers: list[KVCache]
+    capacity: int  # of its own layers
+    token_bytes: int
+    smallest: int  # the least capacity without a prefix, which is the one that the warm-up has traced
+    context: int
+    prefix: "KVBuffer | None" = None
+    start: int = 0
+
+    @property
+    def end(self) -> int:
+        """The position after the last token that it has room for."""
+        return self.start + self.capacity
+
+    @property
+    def nbytes(self) -> int:
+        """Without its prefix."""
+        return self.capacity * self.token_bytes
+
+    def capacity_for(self, tokens: int, start: int) -> int:
+        """The capacity for a running sequence of that length, with `start` of its tokens in a prefix."""
+        return cache_capacity(
+            tokens - start, CACHE_ROW_MULTIPLE if start else self.smallest, self.context - start
+        )
+
+    def pieces(self, slot: int, start: int, end: int) -> list[KVCache]:
+        """Views of one layer's rows between two positions: those in the prefix, and those in the tail."""
+        pieces = self.prefix.pieces(slot, start, min(end, self.start)) if self.prefix else []
+        first, last = max(start, self.start), min(end, self.end)
+        return (
+            [*pieces, self.layers[slot].view(first - self.start, last - self.start)]
+            if first < last
+            else pieces
+        )
+
+    def write(self, slot: int, rows: KVCache, position: int) -> None:
+        self.layers[slot] = self.layers[slot].written(rows, mx.array([position - self.start]))
+
+    def reserve(self, tokens: int) -> None:
+        if tokens > self.end:
+            self.move(self.capacity_for(tokens, self.start), self.prefix, self.start)
+
+    def alias(self) -> "KVBuffer":
+        """Another buffer with the same arrays. Writing to either copies them, so `move` it first."""
+        return replace(self, layers=list(self.layers))
+
+    def move(self, capacity: int, prefix: "KVBuffer | None", start: int, consume: bool = False) -> None:
+        """Copy its rows from `start` on to new layers. If `consume`, its old prefix is freed along the way."""
+        for slot in range(len(self.layers)):
+            self.layers[slot] = self._copy(slot, start, capacity)
+            if consume and self.prefix:
+                self.prefix.layers[slot] = KVCache(mx.array([]))
+        self.capacity, self.prefix, self.start = capacity, prefix, start
+
+    def freeze(self, start: int, capacity: int) -> "KVBuffer":
+        """Move its first `start` tokens to a new prefix, and return that."""
+        prefix = replace(self, layers=[], capacity=start, prefix=None, start=0)
+        for slot in range(len(self.layers)):
+            prefix.layers.append(self._copy(slot, 0, start))
+            self.layers[slot] = self._copy(slot, start, capacity)
+        self.capacity, self.prefix, self.start = capacity, prefix, start
+        return prefix
+
+    def _copy(self, slot: int, start: int, rows: int) -> KVCache:
+        pieces, like = self.pieces(slot, start, start + rows), self.layers[slot].array
+        shape = (*like.shape[:ROWS], rows - sum(piece.capacity for piece in pieces), like.shape[-1])
+        zeros = KVCache(mx.broadcast_to(mx.array(0, like.dtype), shape))
+        copy = KVCache.joined([*pieces, zeros]) if pieces else KVCache(mx.zeros(shape, like.dtype))
+        mx.eval(copy)
+        return copy
+
+
 def whole_tiles(rows: int) -> int:
     return -(-rows // CACHE_ROW_MULTIPLE) * CACHE_ROW_MULTIPLE
 
 
 def cache_capacity(rows: int, smallest: int, context: int) -> int:
-    """Caches double, as each size needs its own traces. The largest has room for passes past the context's end."""
+    """One of a few sizes, as each needs its own traces. Caches double to 16K rows, then grow by 8K to 32K at a time.
+
+    The largest has room for passes past the context's end.
+    """
     capacity = max(smallest, 1)
     while capacity < rows:
-        capacity *= 2
+        quarter = 1 << max(capacity.bit_length() - 3, 0)
+        capacity += min(capacity, max(LARGEST_DOUBLING, quarter))
     return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_STEP_ROWS, rows))

@@ -1,9 +1,12 @@
-"""The one interface between decoders and networks: a decoder yields a segment, and is sent its output."""
+"""The one interface between decoders and networks: a decoder yields a segment, and is sent its output.
+
+It also yields what it wants of the device, so that requests can share each launch and each wait.
+"""
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import mlx.core as mx
 
@@ -56,17 +59,51 @@ class ForwardOutput:
     )
 
 
+class Launch(NamedTuple):
+    """A request to start the device on some arrays, in any tree of lists and tuples."""
+
+    arrays: object
+
+
+class Wait(NamedTuple):
+    """A request to be resumed once they have been computed."""
+
+    arrays: object
+
+
+class PrefillLimits(NamedTuple):
+    """Limits on the prompt in one pass. Attention's time grows with its area: tokens times context."""
+
+    tokens: int
+    area: int
+
+    def end(self, start: int, total: int) -> int:
+        tokens = min(self.tokens, total - start)
+        return start + max(min(tokens, self.area // (start + tokens)), 1)
+
+
 Result = TypeVar("Result")
-Passes = Generator[Segment, ForwardOutput, Result]
-"""Work that needs passes, and ends in a result."""
+Passes = Generator[Segment | Launch | Wait, Any, Result]
+"""Work that needs the device, and ends in a result. It is sent a ForwardOutput for each Segment."""
+
+
+def evaluate(*arrays: object) -> Passes[None]:
+    """For results of a pass. Others may share it, and a launch lets their last cycles end before it starts."""
+    yield Launch(arrays)
+    yield Wait(arrays)
 
 
 def run_alone(passes: Passes[Result]) -> Result:
     """Give each segment a pass of its own."""
+    output = None
     try:
-        segment = next(passes)
         while True:
-            segment = passes.send(segment.network.run([segment])[0])
+            asked, output = passes.send(output), None
+            if isinstance(asked, Segment):
+                [output] = asked.network.run([asked])
+            else:
+                (mx.eval if isinstance(asked, Wait) else mx.async_eval)(asked.arrays)
+            del asked  # it may hold a cache that is about to be updated in place
     except StopIteration as end:
         result: Result = end.value
         return result

@@ -8,7 +8,7 @@ from itertools import chain
 import mlx.core as mx
 
 from clover_serve.kernels.operands import Recurrent
-from .kv_cache import KVCache, cache_capacity, whole_tiles
+from .kv_cache import KVBuffer, KVCache
 from .segment import ForwardOutput
 
 
@@ -49,10 +49,9 @@ class SequenceState:
     """
 
     recurrent: list[Recurrent]  # per DeltaNet layer
-    caches: list[KVCache]  # per attention layer
+    kv: KVBuffer
     kept: mx.array  # int32 [1]: how many of the tapes' rows were accepted
     length: mx.array  # int32 [1]: the tokens committed, those rows included
-    context: int
     lag: int = 0  # how far the next row's position is behind `length`, because of images
 
     @property
@@ -71,19 +70,15 @@ class SequenceState:
         """The caches must already hold the point's keys and values."""
         self.recurrent, self.kept, self.length = list(point.recurrent), int32(point.kept), int32(point.length)
 
-    def write_rows(self, slot: int, rows: KVCache, start: int) -> None:
-        self.caches[slot] = self.caches[slot].written(rows, int32(start))
-
-    def reserve(self, rows: int) -> None:
-        for slot, cache in enumerate(self.caches):
-            if cache.capacity >= rows:
-                return
-            self.caches[slot] = cache.grown(cache_capacity(rows, cache.capacity, self.context))
-            mx.eval(self.caches[slot])  # so that only one layer at a time is held twice
+    @property
+    def caches(self) -> list[KVCache]:
+        """Those that it writes, one for each attention layer."""
+        return self.kv.layers
 
     @property
     def capacity(self) -> int:
-        return self.caches[0].capacity if self.caches else whole_tiles(self.context)
+        """The positions that it has room for, rounded up to a size of cache if it has a prefix."""
+        return self.kv.capacity_for(self.kv.end, 0) if self.kv.prefix else self.kv.capacity
 
     @property
     def arrays(self) -> list[object]:

@@ -74,7 +74,7 @@ class Teacher:
         target, start, aux_hidden = self.modes.target, 0, []
         state = target.new_state(len(tokens))
         while start < len(tokens):
-            end = self.modes.chunking.end(start, len(tokens))
+            end = self.modes.prefill_limits.end(start, len(tokens))
             [output] = target.run([Segment(target, state, "chunk", int32(*tokens[start:end]), start, None)])
             state.commit_chunk(output, end)
             assert output.aux_hidden is not None

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
 
@@ -26,6 +26,8 @@ RESIDENCY_RENEWAL = {"MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS": "1000"}
 """macOS lets go of wired buffers soon after the GPU idles, unless MLX keeps asking for them."""
 
 CAFFEINATE = "/usr/bin/caffeinate"
+
+Pressure = Literal["normal", "warning", "critical"]
 
 
 class MemoryUse(NamedTuple):
@@ -100,6 +102,23 @@ def total_memory() -> int:
 def free_memory() -> int:
     """Bytes that this process could still take without swapping."""
     return min(psutil.virtual_memory().available, total_memory() - memory_use().current)
+
+
+def memory_pressure() -> Pressure:
+    """How badly the machine wants memory: macOS's own level, or elsewhere by the share that is free."""
+    if platform.system() != "Darwin":
+        share = free_memory() / total_memory()
+        return "critical" if share < 0.02 else "warning" if share < 0.05 else "normal"
+    level, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    if sysctl := getattr(ctypes.CDLL(None), "sysctlbyname", None):
+        sysctl(
+            b"kern.memorystatus_vm_pressure_level",
+            ctypes.byref(level),
+            ctypes.byref(size),
+            None,
+            ctypes.c_size_t(0),
+        )
+    return "critical" if level.value >= 4 else "warning" if level.value >= 2 else "normal"
 
 
 def memory_use() -> MemoryUse:

@@ -4,9 +4,10 @@ import logging
 from functools import partial
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
-from clover_serve.engine.cache import manager
+from clover_serve.engine.cache import positions
 from clover_serve.kernels.cpu.recycling import RECYCLERS
 from tests.support.engine_rig import CONTEXT, Rig, ask, text
 from tests.support.stack import exact_sizes, qwen_sequence, resampled
@@ -60,7 +61,7 @@ def test_restore_positions_cost_no_pass_and_each_is_a_place_to_resume():
 
 
 def test_a_system_prompt_whose_end_changes_resumes_from_some_way_before_it(monkeypatch):
-    monkeypatch.setattr(manager, "BEFORE_SYSTEM_END", 50)
+    monkeypatch.setattr(positions, "BEFORE_SYSTEM_END", 50)
     rig = Rig()
     rig.run(ask(SYSTEM + text(20, 1), restore_positions=(300,)))
     assert rig.run(ask(SYSTEM[:280] + text(40, 2), restore_positions=(300,))).timings.cache_n == 250
@@ -73,13 +74,6 @@ def test_a_miss_is_logged_where_it_began_and_is_not_repeated(caplog):
         assert rig.run(ask(SYSTEM[:200] + text(100, 1))).timings.cache_n == 0
     assert "at token 200 of 300" in caplog.text
     assert rig.run(ask(SYSTEM[:200] + text(100, 2))).timings.cache_n == 200
-
-
-def test_conversations_store_their_common_prefix_once():
-    rig = Rig()
-    for seed in range(3):
-        rig.run(ask(SYSTEM + text(20, seed + 1), 1, restore_positions=(300,)))
-    assert sum(node.tokens.size for node in rig.cache.nodes()) == 300 + 3 * 20
 
 
 def test_choices_of_one_prompt_share_its_prefill():
@@ -98,22 +92,23 @@ def test_side_requests_do_not_evict_the_main_conversation():
     assert rig.run(ask((*text(700), *reply, 1, 2))).timings.cache_n == 705
 
 
-def test_a_conversation_that_fills_the_budget_is_moved_out_of_the_cache_not_copied():
+def test_a_follow_up_writes_on_in_its_conversations_buffer():
     rig = Rig(sequences=1)
     reply = rig.run(ask(text(900))).tokens
-    call = rig.send(ask((*text(900), *reply, 1, 2)))
-    rig.step()
-    assert (call.timings.cache_n, rig.cache.nbytes) == (905, 0)
+    address = np.asarray(rig.cache.entries[0].kv.layers[0].array).ctypes.data
+    assert rig.run(ask((*text(900), *reply, 1, 2))).timings.cache_n == 905
+    assert [np.asarray(entry.kv.layers[0].array).ctypes.data for entry in rig.cache.entries] == [address]
 
 
 @pytest.mark.parametrize("points_to_spare", [3, 4])
-def test_a_moved_conversation_keeps_its_system_prompt_and_the_point_that_it_resumed_from(points_to_spare):
+def test_a_conversation_that_fills_the_budget_keeps_its_system_prompt_and_the_point_that_it_resumed_from(
+    points_to_spare,
+):
     footprint = Rig().plan.footprint
     rig = Rig(sequences=1 + points_to_spare * footprint.point / footprint.alone(CONTEXT))
     history = (*text(700), *rig.run(ask(text(700), restore_positions=(100, 698))).tokens)
     taken_back = rig.send(ask(history + text(300, 1), restore_positions=(100, 1004)))
     rig.step()
-    assert rig.cache.nbytes == 0
     taken_back.job.cancel()
     assert rig.run(ask(history + text(200, 2), restore_positions=(100, 904))).timings.cache_n == 705
     assert rig.run(ask(text(100) + text(30, 3), restore_positions=(100,))).timings.cache_n == 100
@@ -122,7 +117,7 @@ def test_a_moved_conversation_keeps_its_system_prompt_and_the_point_that_it_resu
 def test_a_conversation_that_has_to_go_leaves_its_system_prompt():
     rig = Rig()
     rig.run(ask(SYSTEM + text(400, 1), restore_positions=(300, 698)))
-    assert rig.cache.shrink(sum(node.nbytes for node in rig.cache.nodes() if node.end <= 300))
+    assert rig.cache.shrink(512 * rig.plan.footprint.token + rig.plan.footprint.point)
     assert rig.run(ask(SYSTEM + text(30, 2))).timings.cache_n == 300
 
 

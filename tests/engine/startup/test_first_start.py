@@ -75,10 +75,16 @@ def test_only_the_weights_are_wired_once_they_are_read(mac, monkeypatch, flags):
 def test_a_verify_is_queued_only_after_the_preview_that_reads_its_caches(monkeypatch, width):
     rig, events = Rig(pipelined=True), []
 
+    def kinds_in(tree):
+        if isinstance(tree, list | tuple):
+            yield type(tree).__name__
+            for branch in tree:
+                yield from kinds_in(branch)
+
     def noting(name, real):
-        def call(first, *rest):
-            events.append((name, type(first).__name__))
-            real(first, *rest)
+        def call(*trees):
+            events.extend((name, kind) for kind in kinds_in(trees))
+            real(*trees)
 
         return call
 

@@ -124,7 +124,7 @@ def test_a_mac_gets_larger_command_buffers_and_a_refusal_to_wire_is_only_logged(
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
     monkeypatch.setattr(
-        mx, "device_info", lambda: {"max_recommended_working_set_size": 48, "memory_size": 64}
+        mx, "device_info", lambda: {"max_recommended_working_set_size": 48, "memory_size": 64 * 2**30}
     )
     monkeypatch.setattr(mx, "set_wired_limit", wired := mock.Mock(side_effect=[0, ValueError("no")]))
     device.configure("float32", wired=False)

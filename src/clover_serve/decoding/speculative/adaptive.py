@@ -14,7 +14,6 @@ from .base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from .calibration import CONFIDENCE_LIMIT
 from .lookup import Copier, Copy
 from .policy import VerifyPlan, WidthPolicy
-from .prompt_lookup import find_copy  # noqa: F401
 
 
 @dataclass
@@ -54,9 +53,6 @@ class AdaptiveDrafter(Drafter):
         self._copying = False  # whether the last verify was a copy, and wider than the drafter's
         self._unabsorbed: list[TargetRows] = []  # the latest plain cycles, which the drafter has yet to see
 
-    def wait_for_draft(self) -> None:
-        self.inner.wait_for_draft()
-
     def attach(self, seq: Sequence) -> None:
         self._reviewed, self._known = seq.reply.cycles, len(seq.reply.tokens)
         self.inner.attach(seq)
@@ -86,12 +82,12 @@ class AdaptiveDrafter(Drafter):
 
     def propose(self, seq: Sequence) -> Passes[Chain]:
         self.policy.set_context(seq.min_position)
-        if self._copying and (chain := self.copy_on(seq)):
+        if self._copying and (chain := (yield from self.copy_on(seq))):
             return chain
         draft, self._skipping = None, self.optional and self.policy.skips_draft()
         if not self._skipping and isinstance(self.inner, BlockDrafter):
             if self._unabsorbed:
-                seq.reply.collect()
+                yield from seq.reply.collect()
                 self.catch_up(seq.min_position)
             draft = yield from self.inner.queue_draft(seq)
         self.review(seq)
@@ -103,14 +99,14 @@ class AdaptiveDrafter(Drafter):
         if draft is not None and seq.reply.max_unread and not (copier and copier.promising):
             return self.draft_ahead(seq, draft)
 
-        copy = self.latest_copy(seq)
+        copy = yield from self.latest_copy(seq)
         plan = self.policy.plan(draft is not None, copy, must_draft=not self.optional)
         self._copying = plan.rows > self.policy.rows
         return self.assemble(seq, plan, None if self._copying else draft, copy)
 
-    def copy_on(self, seq: Sequence) -> Chain | None:
+    def copy_on(self, seq: Sequence) -> Passes[Chain | None]:
         """The next verify of a wide copy, while that still beats the drafter, which then need not run."""
-        copy = self.latest_copy(seq)
+        copy = yield from self.latest_copy(seq)
         plan = self.policy.plan(True, copy, must_draft=False)
         self._copying = plan.rows > self.policy.rows
         if not self._copying:
@@ -140,9 +136,9 @@ class AdaptiveDrafter(Drafter):
             self._copier.follow(history)
         return self._copier
 
-    def latest_copy(self, seq: Sequence) -> Copy | None:
+    def latest_copy(self, seq: Sequence) -> Passes[Copy | None]:
         """A copy starts from the last cycle's tokens, so this waits for them."""
-        seq.reply.collect()
+        yield from seq.reply.collect()
         self.review(seq)
         copier = self.copier(seq)
         return copier.copy(self.policy.costs.rows - 1) if copier else None

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import Sequence
-from clover_serve.model.segment import ForwardOutput, Passes, join_rows
+from clover_serve.model.segment import ForwardOutput, Launch, Passes, join_rows
 from clover_serve.model.state import DrafterState, int32
 
 
@@ -44,9 +44,6 @@ class Drafter:
         yield from ()
         return Chain(seq.anchor, int32(1))
 
-    def wait_for_draft(self) -> None:
-        """If the draft reads the target's caches, wait for it. A verify that began sooner would copy them."""
-
     def attach(self, seq: Sequence) -> None:
         """Told where the sequence starts: at `seq.prefilled`, with any `seq.drafter_state` that was saved there."""
 
@@ -82,7 +79,7 @@ class BlockDrafter(Drafter, ABC):
     def queue_draft(self, seq: Sequence) -> Passes[DraftBlock]:
         """The device drafts while the host reads the last cycle's tokens and builds the next verify."""
         draft = yield from self.draft(seq)
-        mx.async_eval(draft)
+        yield Launch(draft)
         return draft
 
     @abstractmethod

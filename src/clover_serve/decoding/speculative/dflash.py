@@ -40,13 +40,11 @@ class DFlashDrafter(BlockDrafter):
             cache.make_room(least, most)
 
     def draft(self, seq: Sequence) -> Passes[DraftBlock]:
-        self.make_room(seq.min_position, seq.max_position)
+        self.make_room(seq.min_position, latest := seq.max_position)
         config, head, position = self.network.config, self.selector.head_for(seq), seq.state.length
         rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
         block = seq.behind_anchor(config.mask_id, rows)
-        output = yield Segment(
-            self.network, DraftState(self.windows, position, head), "block", block, seq.max_position
-        )
+        output = yield Segment(self.network, DraftState(self.windows, position, head), "block", block, latest)
         draft, _ = seq.kernels.compiled(self.selector.select)(
             output.logits,
             output.hidden,

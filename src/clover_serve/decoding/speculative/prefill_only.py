@@ -24,9 +24,6 @@ class PrefillOnlyDrafter(Drafter):
     def propose(self, seq: Sequence) -> Passes[Chain]:
         return self.drafter.propose(seq)
 
-    def wait_for_draft(self) -> None:
-        self.drafter.wait_for_draft()
-
     def attach(self, seq: Sequence) -> None:
         self._absorbed = seq.prefilled
         self.drafter.attach(seq)

@@ -54,19 +54,10 @@ class PreviewDrafter(BlockDrafter):
         super().__init__(width)
         self.reading = reading
         self.mask_id = mask_id
-        self._running: DraftBlock | None = None
-
-    def queue_draft(self, seq: Sequence) -> Passes[DraftBlock]:
-        self._running = draft = yield from super().queue_draft(seq)
-        return draft
-
-    def wait_for_draft(self) -> None:
-        draft, self._running = self._running, None
-        if draft is not None:
-            mx.eval(draft)
 
     def draft(self, seq: Sequence) -> Passes[DraftBlock]:
         block = seq.behind_anchor(self.mask_id, self.width)
         output = yield seq.segment("block", block, seq.max_position, AFTER_ANCHOR)
         read = seq.kernels.compiled(self.reading)
-        return read(output.logits, seq.anchor, seq.state.length, seq.counts, seq.metadata)
+        seq.preview = draft = read(output.logits, seq.anchor, seq.state.length, seq.counts, seq.metadata)
+        return draft

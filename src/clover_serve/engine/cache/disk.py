@@ -1,15 +1,17 @@
-"""The disk cache: restore points that outlive the server.
+"""The disk cache: restore points that memory has no room for, or that must outlive the engine.
 
-A file is named by a digest of the model and of all tokens up to its end, so finding one needs no index, and
-conversations share the files of a common prefix. `END-DIGEST.rows` holds the keys and values of one whole
+A record is named by a digest of the model and of all tokens up to its end, so finding one needs no index, and
+conversations share the records of a common prefix. `END-DIGEST.rows` holds the keys and values of one whole
 block. `END-DIGEST.point` holds a restore point, and the rows since the last whole block. Each is safetensors.
 """
 
 import hashlib
 import io
 import json
+import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import cast
 
@@ -17,14 +19,18 @@ import mlx.core as mx
 import numpy as np
 
 from clover_serve.kernels.operands import Recurrent
-from clover_serve.model.kv_cache import KVCache
-from clover_serve.model.state import RestorePoint, SequenceState, int32
+from clover_serve.model.kv_cache import KVBuffer, KVCache
+from clover_serve.model.state import RestorePoint, int32
+from clover_serve.util.home import path_before_migration
 from clover_serve.weights.index import named_files_in
-from .files import FileCache
-from .prefix import Node, TokenIds
+from .entry import TokenIds
+from .files import Pieces, Store
+
+log = logging.getLogger(__name__)
 
 BLOCK_ROWS = 2048
 POINT_NAME = re.compile(r"([1-9][0-9]{0,8})-[0-9a-f]+\.point")
+DTYPE_NAMES = {mx.float32: "F32", mx.float16: "F16", mx.bfloat16: "BF16", mx.int32: "I32", mx.uint32: "U32"}
 
 Arrays = dict[str, mx.array]
 
@@ -37,90 +43,119 @@ def identity(folders: Iterable[Path | None], *settings: object) -> bytes:
         below = (folder / name for name in named_files_in(folder) if "/" in name)
         for path in sorted([*folder.glob("*.safetensors"), *filter(Path.exists, below)]):
             status = path.stat()
-            facts.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
+            facts.append((str(path_before_migration(path.resolve())), status.st_size, status.st_mtime_ns))
     return hashlib.sha256(json.dumps(facts).encode()).digest()
 
 
+class Record:
+    """Arrays on their way to a safetensors payload. It reads their memory in place, so any thread may finish it."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._header: dict[str, object] = {}
+        views, end = [], 0
+        for key, array in arrays.items():
+            start, end = end, end + array.nbytes
+            self._header[key] = {
+                "dtype": DTYPE_NAMES[array.dtype],
+                "shape": array.shape,
+                "data_offsets": (start, end),
+            }
+            views.append(array.view(mx.uint16 if array.itemsize == 2 else mx.uint32))  # numpy has no bfloat16
+        mx.eval(views)
+        self._views = [np.asarray(view) for view in views]
+
+    def payload(self) -> Pieces:
+        header = json.dumps(self._header).encode()
+        data = (view.ravel().view(np.uint8).data for view in self._views)
+        return [len(header).to_bytes(8, "little"), header, *data]
+
+
 class DiskCache:
-    """The prefix cache's restore points as files. It saves them between passes, a file at a time."""
+    """One model's restore points in a store. A thread of its own writes them, one point at a time."""
 
-    def __init__(self, file_cache: FileCache, identity: bytes) -> None:
-        self.file_cache = file_cache
+    def __init__(self, store: Store, identity: bytes) -> None:
+        self.store = store
         self._identity = identity
-        self._unsaved: list[Node] = []
-        self._saving: Iterator[None] | None = None
-
-    def load(self, tokens: TokenIds, beyond: int, state: SequenceState) -> RestorePoint | None:
-        """The deepest point past `beyond` that opens whole. Its keys and values are then in the state's caches."""
-        present = self.file_cache.names()
-        lengths = {int(match[1]) for name in present if (match := POINT_NAME.fullmatch(name))}
-        points = self._names(tokens, sorted(n for n in lengths if beyond < n <= tokens.size), "point")
-        for length, name in reversed(points.items()):
-            if name not in present:
-                continue
-            blocks = self._blocks(tokens[:length])
-            if present.issuperset(blocks.values()) and (arrays := self._read_all(name, blocks, state)):
-                self.file_cache.touch([name, *reversed(blocks.values())])
-                return unpack(length, arrays)
-            present &= self.file_cache.names()
-        return None
-
-    def save(self, nodes: list[Node]) -> None:
-        self._unsaved += nodes
+        self._suspect: set[str] = set()  # not read again until they have been written again
+        self._writer = ThreadPoolExecutor(1, "disk-cache")
+        self._write: Future[None] | None = None
 
     @property
-    def has_work(self) -> bool:
-        return bool(self._unsaved or self._saving)
+    def writing(self) -> bool:
+        """True until `finish_write` has seen the write end."""
+        return self._write is not None
 
-    def work(self) -> None:
-        """Hand the writer one file, if it is free. So the copies in flight never take more than one file."""
-        if self.has_work and not self.file_cache.busy:
-            self._saving = self._saving or self._save(self._unsaved.pop())
-            try:
-                next(self._saving)
-            except StopIteration:
-                self._saving = None
+    def finish_write(self, timeout: float | None) -> bool:
+        """Wait that long for a write in progress. Returns whether one has ended."""
+        if self._write is None or not (self._write.done() or wait([self._write], timeout).done):
+            return False
+        if error := self._write.exception():
+            log.error("A restore point could not be written.", exc_info=error)
+        self._write = None
+        return True
 
     def close(self) -> None:
-        while self.has_work:
-            self.file_cache.wait()
-            self.work()
-        self.file_cache.close()
+        self._writer.shutdown()
 
-    def _save(self, node: Node) -> Iterator[None]:
-        """The node may be evicted between any two files. A point is written last, so it is whole if it is there."""
-        if (
-            node.point is None
-            or node.superseded
-            or node.end * sum(layer.row_bytes for layer in node.rows) > self.file_cache.cap
-        ):
-            return
-        tokens = np.concatenate([each.tokens for each in node.path()])
-        [name], blocks = self._names(tokens, [node.end], "point").values(), self._blocks(tokens)
-        present = self.file_cache.names()
-        self.file_cache.touch(blocks.values())  # or making room for the new blocks could cost the old ones
-        for end, block in blocks.items():
-            if block not in present and node.point:
-                self.file_cache.write(block, serialized(rows_between(node, end - BLOCK_ROWS, end)))
-                yield
-        if name not in present and node.point:
-            self.file_cache.write(
-                name, serialized(pack(node.point) | rows_between(node, max(blocks, default=0), node.end))
-            )
-        # A block is then always newer than all that needs it, and so outlasts it.
-        self.file_cache.touch([name, *reversed(blocks.values())])
+    def deepest(self, tokens: TokenIds, beyond: int, in_memory: int) -> int:
+        """The length of the tokens' deepest point past `beyond`, or 0. Its blocks past `in_memory` must be here too."""
+        present = self.store.names() - self._suspect
+        lengths = {int(match[1]) for name in present if (match := POINT_NAME.fullmatch(name))}
+        if not (lengths := {length for length in lengths if beyond < length <= tokens.size}):
+            return 0
+        missing = [
+            end for end, name in self._blocks(tokens).items() if end > in_memory and name not in present
+        ]
+        points = self._names(tokens, sorted(n for n in lengths if not missing or n < missing[0]), "point")
+        return max((length for length, name in points.items() if name in present), default=0)
 
-    def _read_all(self, name: str, blocks: dict[int, str], state: SequenceState) -> Arrays | None:
-        arrays: Arrays = {}
-        for index, file in enumerate([*blocks.values(), name]):
-            if (payload := self.file_cache.read(file)) is None:
+    def load(self, tokens: TokenIds, in_memory: int, kv: KVBuffer) -> RestorePoint | None:
+        """The point at the tokens' end. Its keys and values from `in_memory` on are written to `kv`."""
+        name, blocks = self._point_name(tokens), self._blocks(tokens)
+        records = [(end - BLOCK_ROWS, block) for end, block in blocks.items() if end > in_memory]
+        records.append((max(blocks, default=0), name))
+        for index, (start, record) in enumerate(records):
+            if (payload := self.store.read(record)) is None:
+                # Whatever damaged it may have reached the later ones, and each would cost another miss.
+                self._suspect.update(later for _, later in records[index:])
                 return None
             arrays = cast(Arrays, mx.load(io.BytesIO(payload), format="safetensors"))
-            for slot in range(len(state.caches)):
+            for slot in range(len(kv.layers)):
                 if (rows := arrays.pop(f"rows.{slot}", None)) is not None:
-                    state.write_rows(slot, KVCache(rows), index * BLOCK_ROWS)
-            mx.eval(state.caches, arrays)
-        return arrays
+                    first = max(start, in_memory)
+                    kv.write(slot, KVCache(rows).view(first - start, BLOCK_ROWS), first)
+            mx.eval(kv.layers, arrays)
+        self.store.touch([name, *reversed(blocks.values())])
+        return unpack(tokens.size, arrays)
+
+    def save(self, tokens: TokenIds, point: RestorePoint, kv: KVBuffer, with_blocks: bool) -> None:
+        """Start writing what the store lacks. With blocks, `kv` is read in place, and must not change meanwhile."""
+        name, blocks = self._point_name(tokens), self._blocks(tokens)
+        present, records = self.store.names() - self._suspect, {}
+        for end, block in blocks.items() if with_blocks else ():
+            if block not in present:
+                records[block] = Record(rows_between(kv, end - BLOCK_ROWS, end))
+        if name not in present:
+            rows = rows_between(kv, max(blocks, default=0), tokens.size)
+            records[name] = Record(pack(point) | {key: mx.contiguous(array) for key, array in rows.items()})
+        nbytes = point.nbytes + tokens.size * kv.token_bytes
+        self._write = self._writer.submit(
+            self._write_all, records, [name, *reversed(blocks.values())], nbytes
+        )
+
+    def _write_all(self, records: dict[str, Record], needed: list[str], nbytes: int) -> None:
+        """A block is touched after all that needs it, and so outlasts it. Touching first spares the old blocks."""
+        if nbytes > self.store.cap():
+            return
+        self.store.touch(needed)
+        for name in list(records):
+            if not self.store.write(name, records.pop(name).payload()):
+                break
+            self._suspect.discard(name)
+        self.store.touch(needed)
+
+    def _point_name(self, tokens: TokenIds) -> str:
+        return self._names(tokens, [tokens.size], "point")[tokens.size]
 
     def _blocks(self, tokens: TokenIds) -> dict[int, str]:
         return self._names(tokens, range(BLOCK_ROWS, tokens.size + 1, BLOCK_ROWS), "rows")
@@ -134,14 +169,9 @@ class DiskCache:
         return names
 
 
-def rows_between(node: Node, start: int, end: int) -> Arrays:
-    runs = [each for each in node.path() if max(each.start, start) < min(each.end, end)]
-    return {
-        f"rows.{slot}": KVCache.joined(
-            [run.rows[slot].view(max(start - run.start, 0), end - run.start) for run in runs]
-        ).array
-        for slot in range(len(node.rows) if runs else 0)
-    }
+def rows_between(kv: KVBuffer, start: int, end: int) -> Arrays:
+    slots = range(len(kv.layers) if start < end else 0)
+    return {f"rows.{slot}": KVCache.joined(kv.pieces(slot, start, end)).array for slot in slots}
 
 
 def pack(point: RestorePoint) -> Arrays:
@@ -160,9 +190,3 @@ def unpack(length: int, arrays: Arrays) -> RestorePoint:
         key.removeprefix("notes."): array for key, array in arrays.items() if key.startswith("notes.")
     }
     return RestorePoint(length, recurrent, int(arrays["kept"].sum()), drafter_state)
-
-
-def serialized(arrays: Arrays) -> memoryview:
-    buffer = io.BytesIO()
-    mx.save_safetensors(buffer, arrays)
-    return buffer.getbuffer()

@@ -1,166 +1,299 @@
-"""The cache manager: it starts each sequence from the longest cached prefix, and caches its work afterwards."""
+"""The prefix cache. It owns all keys, values and restore points, those of running requests included."""
 
-import logging
-from collections.abc import Sequence as Several
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-import mlx.core as mx
+import numpy as np
 
-from clover_serve.decoding.sequence import Sequence
-from clover_serve.engine.job import Job
-from clover_serve.engine.memory import MemoryPlan
+from clover_serve.model.kv_cache import KVBuffer
 from clover_serve.model.state import RestorePoint
+from clover_serve.util.machine import trim_heap
 from .disk import DiskCache
-from .prefix import Match, Node, PrefixCache, TokenIds, common_length
+from .entry import CachedPoint, Entry, TokenIds, common_length
+from .positions import SHORT
 
-log = logging.getLogger(__name__)
+LEAST_SHARED = 4096
+"""A shorter prefix is copied: it is small, and a sequence with one buffer has the fastest path."""
 
-BEFORE_SYSTEM_END = 512
-"""Agents end their system prompt with the date and the folder, which differ between conversations."""
+PREFIX_MULTIPLE = 512
+"""Prefixes end at a multiple of this, so that prompts which part at nearby tokens read one together."""
 
-STRIDE = 16384
-"""No edit to a long prompt loses more than this many tokens before it."""
 
-SHORT = 64
-"""Prefilling this many tokens costs less than a point, a wait or a read from disk."""
+class Match(NamedTuple):
+    """Where a prompt can resume."""
+
+    length: int
+    point: CachedPoint | None  # None: it is on disk, or the length is 0
+    source: Entry | None  # the entry that has most of the keys and values before it
+    in_memory: int  # how many that is. The rest are on disk
+    continues: bool  # whether the prompt is the source's next turn, and so takes it over
+    shared: int  # how far the prompt agrees with any entry
+    parted: bool  # whether that entry goes on differently
+
+    @property
+    def freezes(self) -> bool:
+        """Whether the source gets a new prefix. That would repeat any old one, so it must add enough."""
+        if self.continues or not self.source:
+            return False
+        return self.in_memory - self.source.start >= max(LEAST_SHARED, self.source.start // 2)
+
+    @property
+    def start(self) -> int:
+        """How many tokens the request will have in a prefix."""
+        most = self.in_memory // PREFIX_MULTIPLE * PREFIX_MULTIPLE
+        start = most if self.freezes or not self.source else min(most, self.source.start)
+        return start if start >= LEAST_SHARED else 0
 
 
 class CacheManager:
-    """The scheduler's one way to the prefix cache and the disk cache. It also chooses where restore points go."""
+    """The entries in memory, and the disk cache that they are evicted to. The scheduler says how much they may hold."""
 
-    def __init__(self, plan: MemoryPlan, disk: DiskCache | None) -> None:
-        self.plan = plan
-        self.cache = PrefixCache()
-        self.disk = disk
+    def __init__(self, empty: KVBuffer, point_bytes: int, disk: DiskCache | None = None) -> None:
+        """`empty` is a buffer of the model's shape, with no capacity."""
+        self.empty, self.point_bytes, self.disk = empty, point_bytes, disk
+        self.entries: list[Entry] = []
+        self.nbytes = 0
+        self._clock = 0  # requests that have ended
+        self._being_written: Entry | None = None
 
-    def worth_waiting(self, job: Job, running: Several[Job]) -> bool:
-        """Whether a running prefill is about to leave a point that spares this job much of its own."""
-        tokens = reusable(job)
-        coming = 0
-        for other in running:
-            if restore_positions := other.seq.restore_positions:
-                shared = common_length(tokens, other.keys)
-                coming = max(coming, *(position * (position <= shared) for position in restore_positions))
-        if not coming:
-            return False
-        have = max(self.cache.match(tokens).length, donor_for(tokens, running)[0])
-        return coming - have > min(SHORT, tokens.size // 2)
+    @property
+    def writing(self) -> bool:
+        return self.disk is not None and self.disk.writing
 
-    def restore(self, job: Job, seq: Sequence, running: Several[Job], room: int) -> None:
-        """Restore the sequence, and plan its points. The cache and those points may take `room` bytes together."""
-        tokens = reusable(job)
-        match = self.cache.match(tokens)
-        keep = still_useful(match, job.request.restore_positions)
-        moved = self._load_prefix(job, seq, match, keep, running, room)
-        shared = max(match.shared, seq.prefilled)
-        if not job.wanted:  # it has not been preempted
-            seq.reply.cached = seq.prefilled
-            if match.parted and match.shared >= seq.prefilled and tokens.size - seq.prefilled > SHORT:
-                message = (
-                    "Cache miss: the prompt departs from earlier ones at token %d of %d. Resuming from %d."
-                )
-                log.info(message, shared, tokens.size + 1, seq.prefilled)
+    def finish_write(self, timeout: float | None) -> bool:
+        """Wait that long for a write in progress. Returns whether one has ended."""
+        return self.disk is not None and self.disk.finish_write(timeout)
 
-        job.wanted = [
-            seq.prefilled,
-            *restore_positions_for(
-                job.request.restore_positions, len(seq.settings.prompt), seq.prefilled, shared
-            ),
-        ]
-        for position in dict.fromkeys(position for position in job.wanted if position > seq.prefilled):
-            if self.cache.shrink(room - self.plan.footprint.point, keep, worth=position):
-                seq.restore_positions.append(position)
-                room -= self.plan.footprint.point
-        seq.restore_positions.sort()
-        for point in moved:
-            if point.nbytes <= room:
-                seq.points.insert(0, point)
-                room -= point.nbytes
+    # Starting a request
 
-    def store(self, job: Job) -> None:
-        """Move the job's work into the cache, whether it finished, was cancelled or is being preempted."""
-        seq = job.seq
-        last = seq.last_point()
-        points = [point for point in seq.points if point.length < last.length] + [last]
-        if last.length:
-            mx.eval([point.arrays for point in points])
-            job.release()  # its decoder may hold the caches too
-            new = self.cache.store(job.keys, points, job.wanted, seq.state)
-            if self.disk:
-                self.disk.save(new)
+    def match(self, tokens: TokenIds) -> Match:
+        common = {entry: common_length(tokens, entry.tokens) for entry in self.entries}
+        shared = max(common.values(), default=0)
+        parted = any(shared == n < min(entry.tokens.size, tokens.size) for entry, n in common.items())
+        points = [point for entry, n in common.items() for at, point in entry.points.items() if at <= n]
+        point = max(points, key=lambda each: each.state.length, default=None)
+        length = point.state.length if point else 0
+        if self.disk and (on_disk := self.disk.deepest(tokens, length + SHORT * bool(point), shared)):
+            length, point = on_disk, None
+        if not (in_memory := min(length, shared)):
+            return Match(length, None, None, 0, False, shared, parted)
 
-    def _load_prefix(
-        self, job: Job, seq: Sequence, match: Match, keep: list[Node], running: Several[Job], room: int
-    ) -> list[RestorePoint]:
-        """From memory, a running request or the disk, whichever has most.
+        def continued(entry: Entry) -> bool:
+            same = common[entry] >= min(entry.last_turn, entry.tokens.size)
+            return same and not entry.running and in_memory >= entry.start
 
-        If memory cannot hold the prefix twice, it is moved out of the cache. The points of `keep` are then
-        returned, for the sequence to hold.
+        sources = [entry for entry, n in common.items() if n >= in_memory]
+        source = max(sources, key=lambda entry: (continued(entry), entry.start))
+        return Match(length, point, source, in_memory, continued(source), shared, parted)
+
+    def added_bytes(self, match: Match, reach: int) -> int:
+        """No less than `acquire` adds to `nbytes`."""
+        rows, source = self.empty.capacity_for(reach, match.start), match.source
+        if source and match.continues:
+            rows -= source.kv.capacity
+        elif source and match.freezes:
+            rows += match.start + source.capacity(match.start) - source.kv.capacity
+        return rows * self.empty.token_bytes
+
+    def running_bytes(self, match: Match | None = None, reach: int = 0) -> int:
+        """What no eviction can free: the running requests' keys and values, and those of one that starts at `match`."""
+        prefixes: dict[object, int] = {}
+        rows = 0
+        for entry in (entry for entry in self.entries if entry.running):
+            prefix, start = entry.prefix, entry.start
+            if match and match.freezes and entry is match.source:
+                prefix, start = None, match.start
+            rows += entry.capacity(start)
+            prefixes[prefix] = max(prefixes.get(prefix, 0), start)
+        if match:
+            prefix = match.source.prefix if match.source and not match.freezes else None
+            rows += self.empty.capacity_for(reach, match.start)
+            prefixes[prefix] = max(prefixes.get(prefix, 0), match.start)
+        return (rows + sum(prefixes.values())) * self.empty.token_bytes
+
+    def is_busy(self, match: Match) -> bool:
+        """Whether its source is being written to disk. MLX would copy a buffer that the writer reads."""
+        return self.writing and match.source is not None and match.source is self._being_written
+
+    def acquire(self, match: Match, tokens: TokenIds, reach: int) -> tuple[Entry, RestorePoint | None] | None:
+        """An entry for a request to run in, and the point that it resumes from. None if the disk let it down."""
+        entry = self._continue(match, reach) if match.continues else self._fork(match, reach)
+        entry.tokens, entry.running, entry.reach = tokens[: match.in_memory], True, reach
+        point = match.point.state if match.point else None
+        if match.length and not point:
+            assert self.disk is not None
+            if not (point := self.disk.load(tokens[: match.length], match.in_memory, entry.kv)):
+                self.release(entry, entry.tokens, None)
+                return None
+            entry.tokens = tokens[: match.length]
+        self._count()
+        return entry, point
+
+    def _continue(self, match: Match, reach: int) -> Entry:
+        entry = match.source
+        assert entry is not None
+        entry.points = {at: point for at, point in entry.points.items() if at <= match.in_memory}
+        entry.running, entry.reach = True, reach
+        if entry.kv.capacity != entry.capacity(entry.start):
+            entry.compact()
+        return entry
+
+    def _fork(self, match: Match, reach: int) -> Entry:
+        source, start = match.source, match.start
+        if source and match.freezes:
+            source.prefix, source.start = source.kv.freeze(start, source.capacity(start)), start
+        elif source and source.flattened and start:
+            source.compact()
+        if match.point:
+            match.point.forked = True
+        prefix = source.prefix if source and start else None
+        kv = (source.kv if source else self.empty).alias()
+        kv.move(kv.capacity_for(reach, start), prefix, start)
+        self.entries.append(entry := Entry(kv, np.zeros(0, np.int32), prefix, start))
+        self._trim_prefixes()
+        return entry
+
+    def want(self, entry: Entry, tokens: TokenIds, positions: Collection[int]) -> None:
+        """A prompt would have points at these positions. Those that exist are renewed; its entry's others are stale."""
+        for each in self.entries:
+            shared = common_length(tokens, each.tokens)
+            for at, point in each.points.items():
+                if at <= shared and at in positions:
+                    point.used, point.superseded = self._clock + 1, False
+                elif each is entry and not point.forked:
+                    point.superseded = True
+
+    # While it runs
+
+    def grow(self, entry: Entry) -> None:
+        if entry.reach > entry.kv.end:
+            entry.kv.reserve(entry.reach)
+            self._count()
+
+    def promise(self, entry: Entry, position: int) -> None:
+        entry.promised.add(position)
+        self._count()
+
+    def add_points(self, entry: Entry, tokens: TokenIds, points: Iterable[RestorePoint]) -> None:
+        """The entry now holds the keys and values of `tokens`."""
+        entry.tokens = tokens
+        for point in points:
+            entry.points[point.length] = CachedPoint(point, self._clock + 1)
+            entry.promised.discard(point.length)
+        self._count()
+
+    def flatten(self, entry: Entry, limit: int) -> None:
+        """Give a lone request one buffer again, unless something of worth would have to be evicted for that."""
+        if not entry.prefix or entry.flattened or self.writing:
+            return
+        capacity = entry.capacity(0)
+        added = (capacity - entry.kv.capacity) * entry.kv.token_bytes
+        only_user = sum(each.prefix is entry.prefix for each in self.entries) == 1
+        if self.shrink(limit - added + entry.prefix.nbytes * only_user, worth=1):
+            entry.kv.move(capacity, None, 0, consume=only_user)
+            if only_user:
+                entry.prefix, entry.start = None, 0
+            self._count()
+
+    def release(self, entry: Entry, tokens: TokenIds, last: RestorePoint | None) -> None:
+        """Its request has ended or been preempted, at `last`. With None, only the earlier points are kept."""
+        entry.running, entry.promised = False, set()
+        if last and last.length:
+            self.add_points(entry, tokens, [last])
+        for point in entry.points.values():
+            point.saved = False  # a running entry's points are saved without their keys and values
+        self._clock += 1
+        self._trim(entry)
+
+    def discard(self, entry: Entry) -> None:
+        entry.points.clear()
+        entry.running = False
+        self._trim(entry)
+
+    def clear(self) -> None:
+        self.entries, self.nbytes = [], 0
+
+    # Evicting
+
+    def shrink(self, limit: int, worth: float | None = None) -> bool:
+        """Evict until the cache fits, and return whether it does. If `writing`, it is worth calling again later."""
+        while self.nbytes > limit:
+            if self.writing or not self.evict(worth=worth):
+                return False
+        return True
+
+    def evict(self, keep: CachedPoint | None = None, worth: float | None = None) -> bool:
+        """Free a copied prefix or the point of least worth, or start writing that point. False if nothing can go.
+
+        `keep` goes last. With `worth`, only a point that is worth less goes, and no system prompt's that is in use.
         """
-        state, tokens = seq.state, reusable(job)
-        path = match.node.path() if match.node else []
-        useful = [node.point for node in keep if node.point]
-        coming = (
-            max(sum(position > match.length for position in job.request.restore_positions), 1)
-            * self.plan.footprint.point
+        if flattened := next((entry for entry in self.entries if entry.flattened), None):
+            flattened.compact()
+            self._count()
+            return True
+        if not (ranked := self._ranked(keep)):
+            return False
+        (_, in_use, own_worth), entry, point = ranked[0]
+        if worth is not None and (in_use or own_worth >= worth):
+            return False
+        if not self._save(entry, point):
+            del entry.points[point.state.length]
+            self._trim(entry)
+            trim_heap()
+        return True
+
+    def save_next(self) -> bool:
+        """Start writing a point that the disk lacks, and keep it in memory too. False if there is none."""
+        return self.writing or any(self._save(entry, point) for _, entry, point in self._ranked(None))
+
+    def _ranked(self, keep: CachedPoint | None) -> list[tuple[tuple[bool, bool, float], Entry, CachedPoint]]:
+        """All points, in the order of eviction.
+
+        A point is worth the tokens that it saves, fading with age, so a short side request cannot displace a long
+        conversation. A system prompt's point outlasts the rest of its entry.
+        """
+        ranked = []
+        for entry in self.entries:
+            for at, point in entry.points.items():
+                in_use = at == entry.system_end and (entry.running or at < max(entry.points))
+                worth = 0 if point.superseded else at / max(1 + self._clock - point.used, 1)
+                ranked.append(((point is keep, in_use, worth), entry, point))
+        return sorted(ranked, key=lambda each: each[0])
+
+    def _save(self, entry: Entry, point: CachedPoint) -> bool:
+        """Start writing the point, if it needs that. Keys and values go with the last point that needs them."""
+        if self.disk is None or point.saved or point.superseded:
+            return False
+        length, point.saved = point.state.length, True
+        with_rows = not entry.running and all(
+            at <= length or each.superseded for at, each in entry.points.items()
         )
-        move = sum(n.row_bytes for n in path) + sum(point.nbytes for point in useful) + coming > room
-        donated, donor = donor_for(tokens, running)
-        fits = self.cache.shrink(room, keep)
-        point = None
-        if self.disk and fits:
-            point = self.disk.load(
-                tokens, max(match.length, donated) + SHORT * bool(match.node or donor), state
-            )
-        if point is None and donor and donated > match.length and fits:
-            point = next(point for point in donor.points if point.length == donated)
-            for slot, cache in enumerate(donor.state.caches):
-                state.write_rows(slot, cache.view(0, donated), 0)
-                mx.eval(state.caches[slot])
-        if point is None and match.node:
-            self.cache.load(match.node, state, move)
-            seq.restore(useful[0])
-            return useful if move else []
-        if point:
-            seq.restore(point)
-        return []
+        self._being_written = entry if with_rows else None
+        self.disk.save(entry.tokens[:length], point.state, entry.kv, with_rows)
+        return True
 
+    def _trim(self, entry: Entry) -> None:
+        """Cut an idle entry back to its last point. Spare capacity stays if it is small, for the next turn."""
+        if not entry.points and not entry.running:
+            self.entries.remove(entry)
+        elif not entry.running:
+            entry.reach = max(entry.points)
+            entry.tokens = entry.tokens[: entry.reach].copy()
+            entry.start = min(entry.start, entry.reach // PREFIX_MULTIPLE * PREFIX_MULTIPLE)
+            if entry.start < LEAST_SHARED:
+                entry.prefix, entry.start = None, 0
+            if entry.start != entry.kv.start or 3 * entry.kv.capacity > 4 * entry.capacity(entry.start):
+                entry.compact()
+        self._trim_prefixes()
 
-def reusable(job: Job) -> TokenIds:
-    """All before the first token that must be run for its logits: the newest, unless the prompt is being scored."""
-    unscored = job.reply.unscored
-    return job.keys[: unscored.start if unscored else -1]
+    def _trim_prefixes(self) -> None:
+        for prefix in {entry.prefix for entry in self.entries if entry.prefix}:
+            if (used := max(each.start for each in self.entries if each.prefix is prefix)) < prefix.capacity:
+                prefix.move(used, None, 0)
+        self._count()
 
-
-def still_useful(match: Match, restore_positions: Several[int]) -> list[Node]:
-    """The point to resume from, and then those before it that the prompt asks for again, the deepest first."""
-    path = match.node.path() if match.node else []
-    return [
-        node
-        for node in reversed(path)
-        if node is match.node or (node.point and node.end in restore_positions)
-    ]
-
-
-def donor_for(tokens: TokenIds, running: Several[Job]) -> tuple[int, Sequence | None]:
-    """The deepest point on the tokens' path that a running sequence holds: its length, and that sequence."""
-    best: tuple[int, Sequence | None] = 0, None
-    for job in (job for job in running if job.seq.points):
-        seq, shared = job.seq, common_length(tokens, job.keys)
-        length = max(point.length * (point.length <= shared) for point in seq.points)
-        if length > best[0]:
-            best = length, seq
-    return best
-
-
-def restore_positions_for(asked: Several[int], length: int, restored: int, shared: int) -> list[int]:
-    """Where a prompt should have restore points, the most useful first."""
-    restore_positions = sorted((position for position in asked if 0 < position < length), reverse=True)
-    if restore_positions and restore_positions[-1] > 2 * BEFORE_SYSTEM_END:
-        restore_positions.append(restore_positions[-1] - BEFORE_SYSTEM_END)
-    if not restore_positions or restore_positions[0] < length - SHORT:
-        restore_positions.insert(0, length - 1)  # for the same prompt again
-    if restored + SHORT < shared < length and all(
-        not 0 <= shared - position <= SHORT for position in restore_positions
-    ):
-        restore_positions.append(shared)  # prompts have parted ways here once, and may again
-    return [*restore_positions, *range(STRIDE, length, STRIDE)]
+    def _count(self) -> None:
+        buffers = {buffer for entry in self.entries for buffer in (entry.kv, entry.prefix) if buffer}
+        points = sum(point.state.nbytes for entry in self.entries for point in entry.points.values())
+        promised = sum(len(entry.promised) for entry in self.entries) * self.point_bytes
+        self.nbytes = sum(buffer.nbytes for buffer in buffers) + points + promised

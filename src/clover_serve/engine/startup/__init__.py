@@ -1,5 +1,7 @@
 """Start-up: from options to a model that is loaded, checked and warmed up."""
 
+import copy
+import gc
 import logging
 import sys
 import time
@@ -9,13 +11,20 @@ from functools import partial
 
 import mlx.core as mx
 
-from clover_serve.core import EngineOptions
+from clover_serve.core import EngineInfo, EngineOptions
 from clover_serve.decoding.modes import WHY_NOT, Modes
 from clover_serve.decoding.sampling.params import GenerationConfig
+from clover_serve.decoding.speculative.lookup import PromptLookup, TextCodec
 from clover_serve.engine import device
 from clover_serve.engine.cache.disk import DiskCache, identity
-from clover_serve.engine.cache.files import FileCache
-from clover_serve.engine.memory import GB, MemoryPlan, best_plan
+from clover_serve.engine.cache.files import CacheFolder, Store
+from clover_serve.engine.cache.manager import CacheManager
+from clover_serve.engine.carryover import Carryover, WarmModel
+from clover_serve.engine.encoder import EncoderRunner
+from clover_serve.engine.memory import GB, MemoryPlan, plan_memory, smallest_scratch
+from clover_serve.engine.runner import ModelRunner
+from clover_serve.engine.scheduler import Scheduler
+from clover_serve.engine.watchdog import Watchdog
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.kernels.check import Call, brief, check_piecewise, checking
@@ -26,10 +35,58 @@ from clover_serve.util.disk import amount
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import clover_home
 from clover_serve.weights.checkpoint import Checkpoint
+from clover_serve.weights.vision import TowerFiles
 from .autotune import Autotuner, autotune_kernels
 from .warmup import Warmup
 
 log = logging.getLogger(__name__)
+
+
+def start(
+    options: EngineOptions, carryover: Carryover, codec: TextCodec | None, watchdog: Watchdog
+) -> tuple[Scheduler, Autotuner | None, EngineInfo]:
+    """A model that this process has warmed up before is only read again."""
+    earlier = carryover.warm.get(options)
+    kernels = earlier.kernels if earlier else start_kernels(options)
+    checkpoint = Checkpoint.open(options, kernels)
+    target, encoder, room = checkpoint.target, None, 0
+    if tower := TowerFiles.find(options, target):
+        encoder = EncoderRunner(tower, smallest_scratch(checkpoint) // 2)
+        room = encoder.room(tower.rules(options.image_tokens, target.config.context).max_tokens)
+    modes, plan = load(checkpoint, options, room)
+    modes.lookup = PromptLookup(codec)
+    numerics = str(target.dtype), target.kv_bits, kernels.backend.name, options.history_decay
+    model = identity((options.model, options.drafter), *numerics)
+
+    if earlier and (earlier.model, earlier.on_demand) == (model, bool(plan.experts)):
+        modes.set_costs(copy.deepcopy(earlier.costs))
+        watchdog.slowest = earlier.seconds
+        autotuner = Autotuner(Warmup(modes)) if kernels.pipelined else None
+    else:
+        kernels.compiling = kernels.pipelined = False
+        with watchdog.watching():
+            autotuner = warm_up(modes)
+        costs = {source: copy.deepcopy(policy.costs) for source, policy in modes.policies.items()}
+        carryover.warm[options] = WarmModel(model, bool(plan.experts), kernels, costs, watchdog.slowest)
+    count_expert_reads(modes)
+    gc.collect()
+    device.free_spare_buffers()
+
+    store = open_store(options, carryover)
+    images = tower.rules(options.image_tokens, plan.context) if tower else None
+    dtype, chip = str(target.dtype).rpartition(".")[2], device.device_name()
+    info = EngineInfo(
+        plan.context, target.config.vocabulary, modes.available, kernels.backend.name, dtype, chip, images
+    )
+    return new_scheduler(modes, plan, DiskCache(store, model) if store else None, encoder), autotuner, info
+
+
+def new_scheduler(
+    modes: Modes, plan: MemoryPlan, disk: DiskCache | None = None, encoder: EncoderRunner | None = None
+) -> Scheduler:
+    empty = modes.target.new_state(plan.context).kv
+    empty.move(0, None, 0)
+    return Scheduler(ModelRunner(modes, encoder), CacheManager(empty, plan.footprint.point, disk), plan)
 
 
 def start_kernels(options: EngineOptions) -> Kernels:
@@ -47,12 +104,12 @@ def start_kernels(options: EngineOptions) -> Kernels:
 def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tuple[Modes, MemoryPlan]:
     """`tower` is the memory that a vision tower needs."""
     target = checkpoint.target
-    defaults = GenerationConfig.read(checkpoint.generation, target.config)
+    defaults = GenerationConfig.read(checkpoint.generation, target.config, checkpoint.advice)
     limit = min(device.memory_limit(), options.memory_limit or sys.maxsize)
     threshold = device.memory_threshold()
-    plan = best_plan(checkpoint, limit, threshold, options.context, on_gpu(), options.expert_cache, tower)
+    plan = plan_memory(checkpoint, limit, options.context, on_gpu(), options.expert_cache, tower, threshold)
     target.most_pending = plan.most_pending
-    modes = Modes.of(checkpoint, defaults, plan.context, plan.chunking)
+    modes = Modes.of(checkpoint, defaults, plan.context, plan.prefill)
     if options.decode not in modes.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
     log.info(
@@ -121,13 +178,12 @@ def announce_expert_cache(plan: MemoryPlan, options: EngineOptions) -> None:
     )
 
 
-def open_disk_cache(modes: Modes, options: EngineOptions) -> DiskCache | None:
-    if options.disk_cache is None:
-        return None
-    file_cache, target = FileCache(clover_home() / "conversations", options.disk_cache), modes.target
-    log.info("Conversations are kept in %s, up to %.1f GB.", file_cache.folder, file_cache.cap / GB)
-    numerics = str(target.dtype), target.kv_bits, target.kernels.backend.name, options.history_decay
-    return DiskCache(file_cache, identity((options.model, options.drafter), *numerics))
+def open_store(options: EngineOptions, carryover: Carryover) -> Store | None:
+    if not options.disk_cache:
+        return carryover.spill if options.disk_cache is None else None
+    store = CacheFolder(clover_home() / "conversations", options.disk_cache)
+    log.info("Conversations are kept in %s, up to %.1f GB.", store.folder, store.most / GB)
+    return store
 
 
 def check_kernels(modes: Modes) -> list[Call]:
@@ -184,7 +240,7 @@ def warm_up(modes: Modes) -> Autotuner | None:
 
 def price_drafts(modes: Modes) -> None:
     with phase("Measured the cost of drafting"):
-        modes.policies = Warmup(modes).policies()
+        modes.set_costs(Warmup(modes).costs())
 
 
 def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
@@ -194,9 +250,15 @@ def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
     with cache.warmup():
         check_kernels(modes)
         price_drafts(modes)
-    for source, policy in modes.policies.items():
-        preview_rows = policy.rows if source == "spec" else 0  # no other drafter uses the target's experts
-        policy.count_reads(partial(cycle_reads, cache, preview_rows))
+
+
+def count_expert_reads(modes: Modes) -> None:
+    if cache := ExpertCache.of(modes.target):
+        for source, policy in modes.policies.items():
+            preview_rows = (
+                policy.rows if source == "spec" else 0
+            )  # no other drafter uses the target's experts
+            policy.count_reads(partial(cycle_reads, cache, preview_rows))
 
 
 def cycle_reads(cache: ExpertCache, preview_rows: int) -> tuple[float, float]:

@@ -14,22 +14,23 @@ from clover_serve.decoding.modes import ADAPTIVE_ROWS, Modes
 from clover_serve.decoding.prefill import prefill
 from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.sampling.sampler import Chain, Rule
-from clover_serve.decoding.sequence import ChunkLimits, Sequence
+from clover_serve.decoding.sequence import Sequence
 from clover_serve.decoding.speculative.adaptive import choose_chain
 from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, TargetRows
 from clover_serve.decoding.speculative.calibration import Floats
 from clover_serve.decoding.speculative.costs import Costs
-from clover_serve.decoding.speculative.policy import CopyPolicy, WidthPolicy
-from clover_serve.decoding.speculative.prompt_lookup import COPY_ROWS
+from clover_serve.decoding.speculative.policy import COPY_WIDTHS
 from clover_serve.kernels.operands import TAPE_ROWS
 from clover_serve.model.attention import attend_in_tiles
+from clover_serve.model.compiling import COMPILED_SHARED_ROWS
 from clover_serve.model.config import BLOCK_SIZES
 from clover_serve.model.draft.dflash import COMPILED_STREAMS
 from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE
 from clover_serve.model.scratch import ScratchBudget
-from clover_serve.model.segment import ForwardOutput, Passes, run_alone
+from clover_serve.model.segment import ForwardOutput, Passes, PrefillLimits, Segment, run_alone
 from clover_serve.model.state import int32
-from clover_serve.model.target import COMPILED_SHARED_ROWS
+
+WIDEST = COPY_WIDTHS[-1]
 
 ROOM = 4096
 """More tokens than a dummy request takes. It ignores the served context, which may be smaller."""
@@ -103,6 +104,7 @@ class Warmup:
                     self.cycles(seq, Drafter(), 1)  # a wide verify leaves a longer tape; this ends it
             self.blocks(BLOCK_SIZES, sampled)
         self.shared_passes()
+        self.shared_prefix()
         for rows in range(1, BLOCK_SIZES[-1]):  # the undecided rows of a block
             mx.eval(
                 self.modes.target.read_out(mx.ones((rows, self.modes.target.config.hidden), seq.target.dtype))
@@ -112,6 +114,7 @@ class Warmup:
         """Enough for a back end that compiles nothing per shape."""
         self.drafted_cycles(40, sampled=True)
         self.blocks(BLOCK_SIZES[-1:], sampled=False)
+        self.shared_prefix()
 
     def shared_passes(self) -> None:
         """A pass commits nothing, so two sequences can stand for any number, in the memory of two."""
@@ -132,29 +135,42 @@ class Warmup:
             verify((rows, 1))
         if modes.dflash:
             block = next(modes.drafter("dflash", pair[0], modes.adaptive_rows("dflash")).draft(pair[0]))
+            assert isinstance(block, Segment)
             for streams in range(2, COMPILED_STREAMS + 1):
                 modes.dflash.run([block] * streams)
+
+    def shared_prefix(self) -> None:
+        """A sequence that has a prefix: alone, beside itself, and in a preview."""
+        seq = self.started(12, False, Drafter(), self.modes.sampler.exact)
+        kv = seq.state.kv
+        kv.freeze(CACHE_ROW_MULTIPLE, CACHE_ROW_MULTIPLE)
+        kv.move(CACHE_ROW_MULTIPLE, kv.prefix, 8)
+        segments = [seq.verify(Chain(int32(*range(rows)), int32(rows))) for rows in (1, 3)]
+        for company in (segments[:1], segments):
+            mx.eval([output.logits for output in self.modes.target.run(company)])
+        if self.modes.preview:
+            run_alone(self.modes.drafter("spec", seq, 2).queue_draft(seq))
 
     def drafted_cycles(self, prompt_length: int, sampled: bool) -> None:
         modes = self.modes
         for source in modes.selectors or [next(iter(modes.widths), None)]:
             seq = self.sequence(prompt_length, sampled)
-            seq.chunking = ChunkLimits(min(1024, seq.chunking.rows), seq.chunking.area)
+            seq.prefill_limits = PrefillLimits(min(1024, seq.prefill_limits.tokens), seq.prefill_limits.area)
             drafter = modes.drafter(source, seq, modes.adaptive_rows(source)) if source else None
             run_alone(first_token(seq, drafter or Drafter(), modes.sampler.exact))
             self.verifies(seq)
             if source and drafter:
-                self.cycles(seq, DummyDrafter(COPY_ROWS, 1, drafter), 1)
+                for rows in COPY_WIDTHS:
+                    self.cycles(seq, DummyDrafter(rows, 1, drafter), 1)
                 self.cycles(seq, drafter, 1)
                 self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
 
     def verifies(self, seq: Sequence) -> None:
         """Each width that `auto` chooses. A copy leaves a longer tape, which any width may meet."""
-        copy = DummyDrafter(COPY_ROWS, COPY_ROWS - 1)
-        for rows in (COPY_ROWS, *range(1, ADAPTIVE_ROWS + 1)):
+        for rows in (*COPY_WIDTHS, *range(1, ADAPTIVE_ROWS + 1)):
             drafter = DummyDrafter(rows, max(rows - 1, 1))
-            if self.kernels.backend.lazy:
-                self.cycles(seq, copy, 1)
+            for wide in COPY_WIDTHS if self.kernels.backend.lazy else ():
+                self.cycles(seq, DummyDrafter(wide, wide - 1), 1)
                 self.cycles(seq, drafter, 1)
             self.cycles(seq, drafter, 1)
 
@@ -196,7 +212,7 @@ class Warmup:
     def chunk_attention_seconds(self, context: int) -> float:
         """One layer's, after so many tokens. It is bound by arithmetic, so it can be timed alone."""
         target = self.modes.target
-        rows = min(TIMED_CHUNK_ROWS, self.modes.chunking.rows)
+        rows = min(TIMED_CHUNK_ROWS, self.modes.prefill_limits.tokens)
         cache = target.new_state(context + rows, context + rows).caches[0]
         queries, gates = self.attention_inputs(rows)
         mx.eval(cache, queries, gates)
@@ -221,7 +237,7 @@ class Warmup:
             if step < count:
                 run_alone(cycle(seq, drafter, rule or self.modes.sampler.exact))
             else:
-                seq.reply.collect()
+                run_alone(seq.reply.collect())
             if seq.reply.cycles > before and (last := seq.reply.last_cycle) and last.seconds:
                 times[seq.reply.cycles] = last.seconds
         return list(times.values())
@@ -232,16 +248,16 @@ class Warmup:
             return min(self.cycles(seq, drafter, 2))
         return float(np.median(self.cycles(seq, drafter, 7)[1:-1]))
 
-    def policies(self) -> dict[Mode, WidthPolicy]:
-        """A policy for each drafter, with this machine's costs. With no drafter, one for copies."""
+    def costs(self) -> dict[Mode, Costs]:
+        """This machine's, for each drafter. With no drafter, those of copies, under "auto"."""
         seq = self.started(5, False, Drafter(), self.modes.sampler.exact)
         verify, attention = self.verify_seconds(seq), self.attention_seconds()
-        policies: dict[Mode, WidthPolicy] = {}
+        costs: dict[Mode, Costs] = {}
         for source in self.modes.widths:
             rows = self.modes.adaptive_rows(source)
             draft = self.draft_seconds(seq, self.modes.drafter(source, seq, rows), verify[rows - 1, rows - 1])
-            policies[source] = WidthPolicy(Costs(verify, max(draft, 0.05 * verify[0, 0]), attention), rows)
-        return policies or {"auto": CopyPolicy(Costs(verify, 0.0, attention), ADAPTIVE_ROWS)}
+            costs[source] = Costs(verify, max(draft, 0.05 * verify[0, 0]), attention)
+        return costs or {"auto": Costs(verify, 0.0, attention)}
 
     def draft_seconds(self, seq: Sequence, drafter: BlockDrafter, verify: float) -> float:
         """In a pipeline, only whole cycles can be timed. Elsewhere a wide verify's noise would swamp a draft."""
@@ -253,13 +269,14 @@ class Warmup:
         """[rows, live]. Without a pipeline the dead rows are cut off; with one, only their experts are skipped."""
         pipelined = self.kernels.pipelined
         timed = (
-            (COPY_ROWS, *range(ADAPTIVE_ROWS, 0, -1)) if pipelined else (COPY_ROWS, ADAPTIVE_ROWS, 4, 2, 1)
+            *COPY_WIDTHS[::-1],
+            *(range(ADAPTIVE_ROWS, 0, -1) if pipelined else (ADAPTIVE_ROWS, 4, 2, 1)),
         )
         full = by_rows({rows: self.seconds(seq, DummyDrafter(rows, rows)) for rows in timed})
         if not pipelined:
-            return np.tile(full, (COPY_ROWS, 1))
+            return np.tile(full, (WIDEST, 1))
         saved = full[ADAPTIVE_ROWS - 1] - self.seconds(seq, DummyDrafter(ADAPTIVE_ROWS, 1))
-        dead_row, widths = max(saved, 0) / (ADAPTIVE_ROWS - 1), np.arange(COPY_ROWS)
+        dead_row, widths = max(saved, 0) / (ADAPTIVE_ROWS - 1), np.arange(WIDEST)
         table: Floats = np.maximum(full[:, None] - dead_row * (widths[:, None] - widths), full)
         return table
 
@@ -268,7 +285,7 @@ class Warmup:
         keys = min(GPU_TIMED_KEYS if self.kernels.pipelined else CPU_TIMED_KEYS, self.modes.context)
         keys = max(keys, 2 * CACHE_ROW_MULTIPLE)
         added = self.attending(keys) - self.attending(CACHE_ROW_MULTIPLE)
-        table = np.tile(np.maximum(added, 0) / (keys - CACHE_ROW_MULTIPLE), (COPY_ROWS, 1))
+        table = np.tile(np.maximum(added, 0) / (keys - CACHE_ROW_MULTIPLE), (WIDEST, 1))
         return table.T if self.kernels.pipelined else table
 
     def attending(self, keys: int) -> Floats:
@@ -283,12 +300,12 @@ class Warmup:
                 queries = out.reshape(queries.shape)
             mx.eval(queries)
 
-        timed = (1, 4, ADAPTIVE_ROWS, COPY_ROWS)
+        timed = (1, 4, ADAPTIVE_ROWS, *COPY_WIDTHS)
         return by_rows({rows: min(timeit.repeat(partial(chain, rows), number=1, repeat=2)) for rows in timed})
 
 
 def by_rows(seconds: dict[int, float]) -> Floats:
-    """[COPY_ROWS], from the times of a few widths. Noise only adds time, and fewer rows never take more."""
+    """[WIDEST], from the times of a few widths. Noise only adds time, and fewer rows never take more."""
     widths = sorted(seconds)
     least = np.minimum.accumulate([seconds[rows] for rows in reversed(widths)])[::-1]
-    return np.interp(np.arange(1, COPY_ROWS + 1), widths, least)
+    return np.interp(np.arange(1, WIDEST + 1), widths, least)

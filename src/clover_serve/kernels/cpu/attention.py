@@ -4,6 +4,7 @@ from ctypes import CDLL, addressof, byref, c_int, c_void_p
 from itertools import pairwise
 
 import mlx.core as mx
+import numpy as np
 
 from clover_serve.kernels.operands import HeadWeights, Offsets
 from clover_serve.kernels.packed import packed_bits, packed_width
@@ -117,7 +118,7 @@ def attend_shared(
     require(len(offsets) == streams + 1 and (offsets[0], offsets[-1]) == (0, rows))
     require(all(first < last for first, last in pairwise(offsets)))
     used, capacities = checked(lengths, mx.int32, streams), [tail.shape[3] for tail in tails]
-    require(all(0 <= length <= most for length, most in zip(memoryview(lengths), capacities, strict=True)))
+    require(all(0 <= length <= most for length, most in zip(np.array(lengths), capacities, strict=True)))
     gate_width = 0 if gates is None else gates.size // rows
     require(gates is None or gate_width >= 2 * heads * dim)
 

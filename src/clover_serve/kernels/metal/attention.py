@@ -1,7 +1,7 @@
 """Attention: cutting a projection into heads, and a few rows against a long cache."""
 
 from itertools import chain, repeat
-from operator import sub
+from operator import attrgetter, sub
 
 import mlx.core as mx
 
@@ -20,6 +20,7 @@ HEAD_DIMS = (32, 64, 128, 256)
 BLOCK_KEYS = 64  # as in attend.h
 MAX_SPLITS = 64  # as in attend_merge.metal
 CACHE_NAMES = [f"cache{stream}" for stream in range(MAX_STREAMS)]
+SIZE = attrgetter("size")
 
 BUSY_GROUPS = 160
 """A long cache is split among about this many threadgroups: an even share for 20, 32, 40 or 80 cores."""
@@ -175,9 +176,9 @@ def attend_shared(
 
 
 def serves(queries: mx.array, offsets: Offsets, caches: tuple[mx.array, ...]) -> bool:
-    readable = packed_bits(caches[0]) or caches[0].dtype == queries.dtype
+    readable = caches[0].dtype in (queries.dtype, mx.uint32)
     fits = max(map(sub, offsets[1:], offsets)) <= MAX_STEP_ROWS and len(caches) <= MAX_STREAMS
-    return bool(readable) and fits and queries.shape[2] in HEAD_DIMS and all(cache.size for cache in caches)
+    return readable and fits and queries.shape[2] in HEAD_DIMS and all(map(SIZE, caches))
 
 
 def attend_splits(

@@ -94,7 +94,7 @@ class DFlash:
         ]
         # Blocks of one shape need a trace for each number of streams. Any other mix would need one of its own.
         shapes = {
-            (tokens.size, *(window.cache.capacity for window in windows)) for tokens, windows, _ in blocks
+            (tokens.size, *[window.cache.array.shape for window in windows]) for tokens, windows, _ in blocks
         }
         repeats = len(shapes) == 1 and len(blocks) <= COMPILED_STREAMS
         hidden = (self.kernels.compiled(self.forward) if repeats else self.forward)(blocks)
