@@ -296,10 +296,14 @@ def test_a_start_waits_for_a_server_that_is_stopping(monkeypatch):
     ],
 )
 def test_restart_finds_the_flags_of_any_job(home, monkeypatch, command):
-    job = SimpleNamespace(cmdline=command.split, environ=lambda: {"A": "b"}, cwd=lambda: str(home))
+    job = SimpleNamespace(
+        cmdline=command.split, environ=lambda: {"A": "b", "PYTHONPATH": "old"}, cwd=lambda: str(home)
+    )
     monkeypatch.setattr(process, "_process_of", lambda _: job)
     record = ServerRecord(1, "http://127.0.0.1:1", "background", {})
-    assert process.invocation_of(record) == (["demo", "--port", "1"], {"A": "b"}, home)
+    monkeypatch.setenv("PYTHONPATH", "new")
+    flags, env, folder = process.invocation_of(record)
+    assert (flags, env["A"], env["PYTHONPATH"], folder) == (["demo", "--port", "1"], "b", "new", home)
     job.environ = dict  # hidden, and with it any key
     with pytest.raises(CloverError, match="Cannot tell"):
         process.invocation_of(record)

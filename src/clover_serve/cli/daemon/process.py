@@ -97,6 +97,9 @@ def invocation_of(record: ServerRecord) -> Invocation:
             start = words.index("serve") + 1 if "serve" in words[:first] else _after_program(words)
             folder = Path(process.cwd())
             flags = words[start:first] + words[first + 1 :]
+            # The new server runs this command's code, wherever the old one found its own.
+            env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
+            env |= {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
             return Invocation(flags, env, folder if folder.is_dir() else Path.home())
     raise CloverError(
         f"Cannot tell how the server at {record.url} was started; use `clover-serve stop`, and then `start`."
