@@ -11,7 +11,8 @@ const PLOTS = { decode: "Total decoding, tok/s", prefill: "Total prefill, tok/s"
 const fixed = (number, digits) => number?.toFixed(digits) ?? NONE;
 const bytes = (size) => (size >= 1e9 ? `${(size / 1e9).toFixed(1)} GB` : `${count(size / 1e6)} MB`);
 const percent = (part, whole) => `${Math.floor((100 * part) / (whole || 1))}%`;
-const lasting = (seconds) => (seconds < 60 ? `${seconds.toFixed(1)} s` : `${Math.floor(seconds / 60)} min ${Math.floor(seconds % 60)} s`);
+const lasting = (seconds) =>
+  seconds < 60 ? `${seconds.toFixed(1)} s` : `${Math.floor(seconds / 60)} min ${Math.floor(seconds % 60)} s`;
 const begun = (request) => request.cached_tokens + request.computed_tokens > 0;
 
 const COLUMNS = [
@@ -30,7 +31,9 @@ const COLUMNS = [
 function state(request) {
   if (request.outcome !== "running") return OUTCOMES[request.outcome] ?? request.outcome;
   if (request.first_token_seconds !== null) return "decoding";
-  return begun(request) ? `prefill ${percent(request.cached_tokens + request.computed_tokens, request.prompt_tokens)}` : "waiting";
+  return begun(request)
+    ? `prefill ${percent(request.cached_tokens + request.computed_tokens, request.prompt_tokens)}`
+    : "waiting";
 }
 
 function cachedShare(request) {
@@ -44,13 +47,18 @@ function miss(request) {
   if (!begun(request) || request.cached_tokens === request.prompt_tokens) return NONE;
   if (!request.cached_tokens) return "the start";
   const { turn, turns, role } = request.miss ?? {};
-  const place = !turn ? "" : turn === turns ? ", the reply's turn" : `, turn ${turn} of ${turns - 1}${role ? ` (${role})` : ""}`;
+  const place = !turn
+    ? ""
+    : turn === turns
+      ? ", the reply's turn"
+      : `, turn ${turn} of ${turns - 1}${role ? ` (${role})` : ""}`;
   return `token ${count(request.cached_tokens)}${place}`;
 }
 
 function tiles({ running, queued, recent, memory, unload_seconds: unload }, asleep) {
   const { cached_tokens: cached, prompt_tokens: prompts, prefill_rate: prefill } = recent;
-  const unloading = unload === null ? [asleep ? "unloaded" : "never"] : [lasting(unload).replace(/\.\d/, ""), "after the last request"];
+  const unloading =
+    unload === null ? [asleep ? "unloaded" : "never"] : [lasting(unload).replace(/\.\d/, ""), "after the last request"];
   return [
     ["Requests", `${running} running`, `${queued} queued`],
     ["Cached", prompts ? percent(cached, prompts) : NONE, `of ${count(prompts)} tokens`],
@@ -58,7 +66,9 @@ function tiles({ running, queued, recent, memory, unload_seconds: unload }, asle
     ["Prefill, tok/s", prefill ? count(prefill) : NONE, "without the cache"],
     ["Memory", bytes(memory.current_bytes), `${bytes(memory.state_bytes)} for chats`],
     ["Unloads in", unloading[0], unload === null || running ? unloading[1] : "if no request comes"],
-  ].map(([name, ...values]) => element("div", {}, [element("dt", {}, [name]), ...values.map((value) => element("dd", {}, [value]))]));
+  ].map(([name, ...values]) =>
+    element("div", {}, [element("dt", {}, [name]), ...values.map((value) => element("dd", {}, [value]))]),
+  );
 }
 
 function shape(tag, attributes, ...children) {
@@ -72,7 +82,12 @@ function plot(title, values, stepSeconds) {
   const [peak, width] = [Math.max(...values), values.length - 1];
   const points = values.map((value, at) => `${at},${1 - value / (peak || 1)}`).join(" ");
   const area = shape("polygon", { points: `0,1 ${points} ${width},1` });
-  const svg = shape("svg", { viewBox: `0 0 ${width} 1`, preserveAspectRatio: "none", "aria-hidden": true }, area, shape("polyline", { points }));
+  const svg = shape(
+    "svg",
+    { viewBox: `0 0 ${width} 1`, preserveAspectRatio: "none", "aria-hidden": true },
+    area,
+    shape("polyline", { points }),
+  );
   const caption = [element("b", {}, [title]), `peak ${peak < 10 ? Number(peak.toPrecision(2)) : count(peak)}`];
   const axis = [element("span", {}, [`${(values.length * stepSeconds) / 60} min ago`]), "now"];
   return element("figure", {}, [element("figcaption", {}, caption), svg, element("div", { className: "axis" }, axis)]);
@@ -80,9 +95,15 @@ function plot(title, values, stepSeconds) {
 
 function draw(stats) {
   const row = (request) =>
-    element("tr", { className: request.outcome }, COLUMNS.map(([, className, cell]) => element("td", { className }, [cell(request)])));
+    element(
+      "tr",
+      { className: request.outcome },
+      COLUMNS.map(([, className, cell]) => element("td", { className }, [cell(request)])),
+    );
   byId("tiles").replaceChildren(...tiles(stats, connection.model?.state === "asleep"));
-  byId("plots").replaceChildren(...Object.entries(PLOTS).map(([name, title]) => plot(title, stats.history[name], stats.step_seconds)));
+  byId("plots").replaceChildren(
+    ...Object.entries(PLOTS).map(([name, title]) => plot(title, stats.history[name], stats.step_seconds)),
+  );
   byId("rows").replaceChildren(...stats.requests.map(row));
   [byId("report").hidden, byId("none").hidden] = [false, stats.requests.length > 0];
 }

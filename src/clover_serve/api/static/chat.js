@@ -25,8 +25,15 @@ const running = new Map(); // by conversation: { controller, ended } for its rep
 let current = new Conversation();
 let waiting = null; // what the user asked for, while the server asks for its key
 
-const composer = new Composer(() => (current.messages.size ? current.id : ""), () => connection.model?.images);
-const sidebar = new Sidebar(() => current, () => [...opened.values()], remove);
+const composer = new Composer(
+  () => (current.messages.size ? current.id : ""),
+  () => connection.model?.images,
+);
+const sidebar = new Sidebar(
+  () => current,
+  () => [...opened.values()],
+  remove,
+);
 const thread = new ThreadView({ choose, edit, answer: regenerate });
 const migrated = migrate().catch(() => null); // what it could not move stays for the next try
 restoreOptions();
@@ -211,7 +218,9 @@ async function offerRoom(conversation, question, again) {
   if (conversation !== current) return;
   if (!fitsAlone) {
     const limit = `the model's context of ${count(context)} tokens`;
-    return notify(`This message is too long: with its reply, it must fit ${limit}. Shorten it, or serve with a larger --context.`);
+    return notify(
+      `This message is too long: with its reply, it must fit ${limit}. Shorten it, or serve with a larger --context.`,
+    );
   }
   const shorten = async () => {
     byId("message").focus();
@@ -224,7 +233,10 @@ async function offerRoom(conversation, question, again) {
     conversation.update({ dropped: earlier[cut - 1].id });
     if (conversation === current) again();
   };
-  notify("The conversation has filled the model's context. Start a new chat, or: ", button("Forget the older messages, and go on", shorten));
+  notify(
+    "The conversation has filled the model's context. Start a new chat, or: ",
+    button("Forget the older messages, and go on", shorten),
+  );
 }
 
 store.onChange(async ({ chat, ids }, elsewhere) => {

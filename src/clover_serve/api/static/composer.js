@@ -56,7 +56,9 @@ export class Composer {
     const [chat, own] = [this.#chat(), tab.get("draft")];
     box.value = typed;
     this.#showFiles([]);
-    const [text, files] = await Promise.all(["text", "files"].map((part) => store.readDraft(chat, part).catch(() => null)));
+    const [text, files] = await Promise.all(
+      ["text", "files"].map((part) => store.readDraft(chat, part).catch(() => null)),
+    );
     if (chat !== this.#chat()) return;
     box.value ||= (own?.chat === chat ? own.text : text) ?? ""; // another tab may have a draft for it too
     this.#showFiles([...(files ?? []), ...this.files]);
@@ -72,7 +74,8 @@ export class Composer {
 
   #setFiles(files) {
     this.#showFiles(files);
-    const unsaved = () => files.length && notify("The browser could not save the attached files. A reload would lose them.");
+    const unsaved = () =>
+      files.length && notify("The browser could not save the attached files. A reload would lose them.");
     store.writeDraft(this.#chat(), "files", files).catch(unsaved);
   }
 

@@ -59,7 +59,9 @@ export class Connection {
 
   /** A box that appears by itself must not take the focus, or it would take what is being typed. */
   #askForKey(focus, why) {
-    const fresh = tab.get("key") ? "The server has a new API key. Enter it to go on." : "This server needs its API key.";
+    const fresh = tab.get("key")
+      ? "The server has a new API key. Enter it to go on."
+      : "This server needs its API key.";
     notify(why || fresh);
     byId("unlock").hidden = false;
     if (!focus) return;
@@ -69,7 +71,10 @@ export class Connection {
 
   /** Keeps the key if it is right. Returns the error if not. */
   async #try(key) {
-    const error = await server.checkKey(key).then(() => null, (error) => error);
+    const error = await server.checkKey(key).then(
+      () => null,
+      (error) => error,
+    );
     if (error && error.status !== 503) return error; // 503: the key passed, and the model is loading
     tab.set("key", key);
     if (this.locked) {

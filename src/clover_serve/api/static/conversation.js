@@ -46,7 +46,7 @@ export class Conversation {
   /** The messages on show: down to `leaf`, and from there the latest version of each. */
   get thread() {
     const thread = this.upTo(this.messages.get(this.leaf));
-    for (let next; (next = this.#after(thread.at(-1)?.id ?? null).at(-1)); ) thread.push(next);
+    for (let next; (next = this.#after(thread.at(-1)?.id ?? null).at(-1));) thread.push(next);
     return thread;
   }
 
@@ -73,7 +73,9 @@ export class Conversation {
     const message = { files: [], ...fields, id: newId(), parent, created };
     this.messages.set(message.id, message);
     [this.leaf, this.updated] = [message.id, created];
-    this.title ||= [...(message.text.trim() || message.files[0]?.name || "Chat").split("\n")[0]].slice(0, TITLE_LENGTH).join("");
+    this.title ||= [...(message.text.trim() || message.files[0]?.name || "Chat").split("\n")[0]]
+      .slice(0, TITLE_LENGTH)
+      .join("");
     return message;
   }
 

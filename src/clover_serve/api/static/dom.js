@@ -27,7 +27,10 @@ export function setChildren(parent, nodes) {
 /** `text` gives what to copy. Browsers offer no clipboard to a page that came over plain HTTP from another machine. */
 export function copyButton(text) {
   const copy = async ({ target }) => {
-    target.textContent = await navigator.clipboard.writeText(text()).then(() => "Copied", () => "Not copied");
+    target.textContent = await navigator.clipboard.writeText(text()).then(
+      () => "Copied",
+      () => "Not copied",
+    );
     setTimeout(() => (target.textContent = "Copy"), 1500);
   };
   return Object.assign(button("Copy", copy), { hidden: !navigator.clipboard });

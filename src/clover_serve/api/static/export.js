@@ -4,7 +4,8 @@ import { element } from "./dom.js";
 const FORMAT = 1;
 
 export function exportMarkdown({ title, thread }) {
-  const file = ({ name, url, image }) => (image ? `![${name.replace(/[[\]\\]/g, "\\$&")}](${url})` : `Attached: ${name}`);
+  const file = ({ name, url, image }) =>
+    image ? `![${name.replace(/[[\]\\]/g, "\\$&")}](${url})` : `Attached: ${name}`;
   const parts = thread.flatMap(({ role, model, files, text }) => [
     `## ${role === "user" ? "You" : (model ?? "Clover")}`,
     ...files.map(file),
@@ -16,12 +17,20 @@ export function exportMarkdown({ title, thread }) {
 export function exportJson({ title, thread, messages }) {
   const all = [...messages.values()].sort((a, b) => a.created - b.created);
   const kept = all.map(({ chat, marks, reasoningMarks, passes, ...message }) => message);
-  download(title, "json", JSON.stringify({ format: FORMAT, title, thread: thread.map(({ id }) => id), messages: kept }, null, 2));
+  download(
+    title,
+    "json",
+    JSON.stringify({ format: FORMAT, title, thread: thread.map(({ id }) => id), messages: kept }, null, 2),
+  );
 }
 
 function download(title, extension, text) {
   const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
-  const name = title.match(/[\p{L}\p{N}]+/gu)?.join("-").slice(0, 60) ?? "chat";
+  const name =
+    title
+      .match(/[\p{L}\p{N}]+/gu)
+      ?.join("-")
+      .slice(0, 60) ?? "chat";
   element("a", { href, download: `${name}.${extension}` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -21,10 +21,12 @@ export class MarkdownView {
   #parsed = 0; // characters
   #plain = element("span", { className: "plain" });
   #parsing = false;
+  #shows = 0;
 
   show(text, marks) {
     const grown = text.trimEnd().length > this.#text.length;
     [this.#text, this.#marks] = [text.trimEnd(), marks];
+    this.#shows++;
     if (grown) this.#showPlain();
     if (!this.#parsing) this.#catchUp();
   }
@@ -41,9 +43,10 @@ export class MarkdownView {
   async #catchUp() {
     this.#parsing = true;
     while (this.#parsed < this.#text.length) {
+      const shows = this.#shows;
       const ms = await (turn = turn.then(() => this.#parse()).catch(() => null));
       await new Promise((resume) => setTimeout(resume, ms === null ? 1000 : Math.max(PAUSE_MS, 3 * ms)));
-      if (ms === null) break; // the next `show` tries again
+      if (ms === null && shows === this.#shows) break; // the next `show` tries again
     }
     this.#parsing = false;
   }
@@ -57,11 +60,18 @@ export class MarkdownView {
     const built = blocks.map(({ line, marks }, at) => {
       const [start, end] = [from + lines[line], from + (lines[blocks[at + 1]?.line] ?? text.length)];
       const key = JSON.stringify([start, marks]);
-      return { key, start, node: this.#open.get(key) ?? build(marks, this.#text.slice(start, end), this.#marks.slice(start, end)) };
+      return {
+        key,
+        start,
+        node: this.#open.get(key) ?? build(marks, this.#text.slice(start, end), this.#marks.slice(start, end)),
+      };
     });
     // The last block may yet turn out to continue the one before it, as "2" does once it is "2. ".
     const open = built.splice(-2);
-    this.#settled = { length: open[0]?.start ?? from, nodes: [...this.#settled.nodes, ...built.map(({ node }) => node)] };
+    this.#settled = {
+      length: open[0]?.start ?? from,
+      nodes: [...this.#settled.nodes, ...built.map(({ node }) => node)],
+    };
     this.#open = new Map(open.map(({ key, node }) => [key, node]));
     this.#parsed = to;
     setChildren(this.node, [...this.#settled.nodes, ...this.#open.values()]);

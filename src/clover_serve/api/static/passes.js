@@ -52,7 +52,8 @@ export class PassesView {
     this.#stop();
     const last = this.#passes.length - 1;
     if (at > last) return;
-    for (let later = at; live && empty && later <= last - MOST_BEHIND; later++) if (this.#startsBlock(later)) at = later;
+    for (let later = at; live && empty && later <= last - MOST_BEHIND; later++)
+      if (this.#startsBlock(later)) at = later;
     const next = () => (empty ? this.#play(at, live, false) : this.#play(at + 1, live));
     this.#timer = setTimeout(next, live && last - at > MOST_BEHIND ? HURRIED_MS : PASS_MS);
     this.#live = live;

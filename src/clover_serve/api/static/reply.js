@@ -3,7 +3,13 @@ import { count, element, setText } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 import { PassesView } from "./passes.js";
 
-const ENDINGS = { stopped: "Stopped", length: "Cut at the token limit", failed: "Failed", edited: "Edited", null: "Unfinished" };
+const ENDINGS = {
+  stopped: "Stopped",
+  length: "Cut at the token limit",
+  failed: "Failed",
+  edited: "Edited",
+  null: "Unfinished",
+};
 
 export const isEmpty = (reply) => !reply.text && !reply.reasoning;
 
@@ -47,8 +53,10 @@ export class ReplyView {
     const reply = this.#reply;
     const { reasoning_content: reasoning, content } = choice?.delta ?? {};
     const marks = (text) => (progress?.drafted ? "1" : "0").repeat(text.length);
-    if (progress?.block) this.#lengths[reply.passes.push(progress.block) - 1] = [reply.reasoning.length, reply.text.length];
-    if (reasoning) [reply.reasoning, reply.reasoningMarks] = [reply.reasoning + reasoning, reply.reasoningMarks + marks(reasoning)];
+    if (progress?.block)
+      this.#lengths[reply.passes.push(progress.block) - 1] = [reply.reasoning.length, reply.text.length];
+    if (reasoning)
+      [reply.reasoning, reply.reasoningMarks] = [reply.reasoning + reasoning, reply.reasoningMarks + marks(reasoning)];
     if (content) [reply.text, reply.marks] = [reply.text + content, reply.marks + marks(content)];
     reply.model = model ?? reply.model;
     reply.timings = timings ?? progress?.timings ?? reply.timings;

@@ -30,7 +30,7 @@ export async function* chat(fields, signal) {
   const body = { ...fields, stream: true, return_progress: true };
   const response = await request("v1/chat/completions", { body, signal });
   const [reader, decoder] = [response.body.getReader(), new TextDecoder()];
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { value, done } = await reader.read();
     if (done) throw new Refusal("The connection closed before the reply ended.", 500);
     const lines = (rest + decoder.decode(value, { stream: true })).split("\n");

@@ -34,8 +34,14 @@ export class Sidebar {
     if (drawing !== this.#drawing) return;
     const unsaved = this.#inMemory().filter((each) => !each.stored && each.messages.size && !words.length);
     const chats = [...new Map([...stored, ...unsaved].map((chat) => [chat.id, chat])).values()];
-    setChildren(byId("list"), chats.sort((a, b) => b.updated - a.updated).map((chat) => this.#row(chat)));
-    setText(byId("none"), chats.length ? "" : words.length ? "No chat has those words." : "Your chats are kept here, in this browser.");
+    setChildren(
+      byId("list"),
+      chats.sort((a, b) => b.updated - a.updated).map((chat) => this.#row(chat)),
+    );
+    setText(
+      byId("none"),
+      chats.length ? "" : words.length ? "No chat has those words." : "Your chats are kept here, in this browser.",
+    );
   }
 
   #row({ id, title, updated }) {

@@ -29,15 +29,23 @@ export class ThreadView {
     let speaker = null;
     const states = thread.map((message, at) => {
       const next = thread[at + 1]?.model; // a change is shown above the question that the new model answered
-      const notes = [at && at === dropped + 1 && "The model no longer sees the messages above.", modelChange(speaker, next)];
+      const notes = [
+        at && at === dropped + 1 && "The model no longer sees the messages above.",
+        modelChange(speaker, next),
+      ];
       speaker = next ?? speaker;
       const divider = notes.filter(Boolean).join(" ");
-      return { versions: conversation.versions(message), last: at === thread.length - 1, forgotten: at <= dropped, divider };
+      return {
+        versions: conversation.versions(message),
+        last: at === thread.length - 1,
+        forgotten: at <= dropped,
+        divider,
+      };
     });
     setText(this.#last, modelChange(speaker, model));
     const views = thread.map((message) => this.viewOf(message));
     setChildren(turns, [...views.map(({ node }) => node), ...(this.#last.textContent ? [this.#last] : [])]);
-    for (let at = views.length; at--; ) views[at].draw(states[at]); // the newest is rendered first
+    for (let at = views.length; at--;) views[at].draw(states[at]); // the newest is rendered first
     if (focusedAt >= 0 && !focused.isConnected) (views[focusedAt] ?? views.at(-1))?.focus(focused.ariaLabel);
   }
 }
@@ -48,8 +56,14 @@ class MessageView {
   #versions = [];
   #divider = element("p", { className: "divider" });
   #number = element("span");
-  #arrows = [["‹", "Previous version", -1], ["›", "Next version", 1]].map(([sign, ariaLabel, step]) =>
-    Object.assign(button(sign, () => this.#turn(step)), { ariaLabel }),
+  #arrows = [
+    ["‹", "Previous version", -1],
+    ["›", "Next version", 1],
+  ].map(([sign, ariaLabel, step]) =>
+    Object.assign(
+      button(sign, () => this.#turn(step)),
+      { ariaLabel },
+    ),
   );
   #switcher = element("span", { className: "versions" }, [this.#arrows[0], this.#number, this.#arrows[1]]);
   #again = button("", () => this.#actions.answer(this.#message));
@@ -98,7 +112,8 @@ class MessageView {
       form.replaceWith(this.#body);
       if (focused) this.#editButton.focus();
     };
-    const submit = () => (box.value.trim() || this.#message.files.length) && this.#actions.edit(this.#message, box.value, close);
+    const submit = () =>
+      (box.value.trim() || this.#message.files.length) && this.#actions.edit(this.#message, box.value, close);
     const buttons = [button("Cancel", close), button(this.reply ? "Save" : "Ask again", submit, "primary")];
     const form = element("div", { className: "editing" }, [box, ...buttons]);
     box.addEventListener("input", () => fitToText(box));
