@@ -2,7 +2,7 @@
 
 As a script, it takes the README's picture of a real reply:
 
-python -m tests.support.browser docs/images/chat.png "Who are you?" --model demo
+python -m tests.support.browser docs/images/chat.png demo "Sort: pear, fig, apple" "Who are you?"
 """
 
 import sys
@@ -76,13 +76,18 @@ def finish(job, text=""):
     job.listener(Tokens((*TOKENIZER.encode(text), STOP), None, TIMINGS, "stop"))
 
 
-def take_picture(path, message, *flags):
-    with serve(*flags) as server, chromium() as browser:
-        page = browser.new_page(viewport={"width": 860, "height": 480}, device_scale_factor=2)
+def take_picture(path, model, *messages):
+    """Each message begins a chat, and the last is on show."""
+    with serve("--model", model) as server, chromium() as browser:
+        page = browser.new_page(viewport={"width": 1000, "height": 480}, device_scale_factor=2)
         page.goto(str(server.http.base_url))
         expect(page.get_by_label("Mode")).not_to_be_empty()
-        say(page, message)
-        expect(page.get_by_role("status")).to_have_text("Clover has answered.")
+        for message in messages:
+            button(page, "New chat").click()
+            expect(page.locator("article")).to_have_count(0)
+            say(page, message)
+            expect(page.locator(".assistant[aria-busy=false] > .markdown p").first).to_be_visible()
+            expect(page.locator(".plain")).to_have_count(0)
         page.screenshot(path=path)
 
 
