@@ -34,10 +34,14 @@ def collected(reply, deltas):
         elif isinstance(delta, Arguments):
             calls[-1]["arguments"] += delta.text
     ended = deltas.count(CallEnd())
+    readers = [str if delta.custom else json.loads for delta in deltas if isinstance(delta, CallStart)]
     return {
         "reasoning": "".join(delta.text for delta in deltas if isinstance(delta, Reasoning)) or None,
         "content": "".join(delta.text for delta in deltas if isinstance(delta, Content)) or None,
-        "tool_calls": [call | {"arguments": json.loads(call["arguments"])} for call in calls[:ended]],
+        "tool_calls": [
+            call | {"arguments": read(call["arguments"])}
+            for call, read in zip(calls[:ended], readers, strict=False)
+        ],
         "finish_reason": reply.ending,
     }, [call["arguments"] for call in calls[ended:]]
 

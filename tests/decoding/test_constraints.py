@@ -99,8 +99,7 @@ def test_a_cycle_whose_masks_take_too_long_verifies_fewer_drafts_and_gives_the_s
     assert hurried.accepted == 0 < whole.accepted
 
 
-def test_a_mask_that_llguidance_gives_up_on_still_leads_to_a_reply_that_fits(monkeypatch):
-    monkeypatch.setattr("clover_serve.decoding.sampling.constraints.MASK_SECONDS", 100)
+def test_a_mask_that_llguidance_gives_up_on_still_leads_to_a_reply_that_fits():
     grammar = "start: /((.{1,20}){1,20}){1,20}!/"
     plain, matcher = GRAMMARS.compile(grammar), GrammarMatcher(grammar, GRAMMARS)
     for token in [TEXT.token_to_id(character) for character in "a" * 24 + "!"]:
@@ -111,6 +110,22 @@ def test_a_mask_that_llguidance_gives_up_on_still_leads_to_a_reply_that_fits(mon
         matcher.consume(token)
     assert plain.is_error()
     assert matcher.mask()[STOP]
+
+
+def test_a_detour_follows_long_tokens_control_tokens_and_drafts_that_are_taken_back():
+    matcher = GrammarMatcher(f"start: /[a-z ]+/ <[{END_THINK}]> /((.{{1,20}}){{1,20}}){{1,20}}!/", GRAMMARS)
+    words, a = TEXT.encode("the and the").ids, TEXT.token_to_id("a")
+    assert len(words) < len("the and the")
+    longest = max(words, key=lambda token: len(TEXT.decode([token])))
+    tokens = [*words, END_THINK]
+    for token in tokens:
+        matcher.consume(token)
+    while matcher.mask()[longest]:  # until only short tokens are offered
+        tokens.append(a)
+        matcher.consume(a)
+    matcher.roll_back(len(tokens) - len(words) + 1)
+    mask = matcher.mask()
+    assert (mask[a], mask[END_THINK], mask[TEXT.token_to_id("!")]) == (True, True, False)
 
 
 def test_a_dead_end_is_the_requests_own_fault(modes):

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from clover_serve.chat.choice import tools_by_name
 from clover_serve.chat.conversation import JsonObject, Tool
 from clover_serve.chat.deltas import Arguments, CallEnd, CallStart, Delta
-from clover_serve.chat.formats import TextFormat
+from clover_serve.chat.formats import GrammarFormat
 from clover_serve.chat.grammar.layout import (
     END_FUNCTION,
     END_PARAMETER,
@@ -30,7 +30,6 @@ from clover_serve.chat.grammar.layout import (
     PARAMETER,
     VALUE_ENDS,
 )
-from clover_serve.chat.grammar.text_formats import text_grammar
 from clover_serve.chat.grammar.trials import derives
 from clover_serve.chat.limits import load_json
 from clover_serve.chat.scanner import Scanner, Waiting
@@ -156,8 +155,8 @@ class CallReader:
     def _read_parameter(self, key: str) -> Waiting[bool]:
         """A string is written as it arrives, and any other type once it is whole. False if the text ends first."""
         read = self._read_exact if self._constrained else partial(self._read_value, key)
-        if self._constrained and self._tool.input_format:
-            return (yield from self._read_input(key, self._tool.input_format))
+        if self._constrained and isinstance(self._tool.input_format, GrammarFormat):
+            return (yield from self._read_input(key, self._tool.input_format.text))
         if key in self._given:  # the first may have been streamed already, so it stands
             return (yield from read(lambda _text: None))
         parameter = Parameter.of(self._tool.parameters or {}, key)
@@ -181,7 +180,7 @@ class CallReader:
             self._emit(Arguments(value))
         return True
 
-    def _read_input(self, key: str, input_format: TextFormat) -> Waiting[bool]:
+    def _read_input(self, key: str, grammar: str) -> Waiting[bool]:
         """Take a custom tool's input, which runs to `</tool_call>` but for some tail of the closing tags.
 
         The longest tail that leaves a text of the tool's grammar is layout.
@@ -190,7 +189,7 @@ class CallReader:
         end = yield from scanner.find_control(END_TOOL_CALL)
         if end == len(scanner.text):
             return False
-        text, grammar = scanner.take(end), text_grammar(input_format)
+        text = scanner.take(end)
         tails = [INPUT_CLOSING[start:] for start in range(len(INPUT_CLOSING) + 1)]
         inputs = [text.removesuffix(tail) for tail in tails if text.endswith(tail)]
         self._write_key(key)

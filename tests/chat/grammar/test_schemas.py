@@ -192,7 +192,7 @@ def beside_point(part):
         ({"oneOf": [{"type": "integer", "multipleOf": 2}, {"type": "integer", "multipleOf": 3}]}, "oneOf", 6),
         ({"$ref": "other.json"}, "ref .*does not point", 1),
         ({"type": "integer", "required": True, "minimum": "1"}, "minimum .*malformed", 0),
-        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "properties .*1000 properties", {}),
+        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "properties .*1000 entries", {}),
         ({"type": "array", "minItems": 10**7}, "minItems", []),
         (
             {"type": "object", "patternProperties": {r"(a)\1": {}}, "additionalProperties": False},

@@ -55,9 +55,10 @@ def test_a_text_format_shapes_the_answer_after_free_reasoning(output_format, all
         (RegexFormat(r"((?!ab).)*"), "look-ahead cannot be repeated"),
         (RegexFormat(r"(a)\1"), "backreferences"),
         (GrammarFormat('start: p::0\np::_: p::incr(_) "a" | "b"'), "parameters"),
+        (GrammarFormat('start: /(é-)+/ "é-"'), "dead end"),
         (RegexFormat("a)|(b"), "brackets"),
         (RegexFormat("(?=a)b"), "no text fits"),
-        (GrammarFormat('root ::= ("yes" | "no"'), "[Ee]xpected"),
+        (GrammarFormat('root ::= ("yes" | "no"'), "brackets in the rule root"),
         (GrammarFormat('start: A "a"\nA: /a+/'), "dead end"),
         (GrammarFormat('start: /[a-z ]{70}/ ":" NL "\\n" "Body"\nNL: /\\n+/'), "dead end"),
         (RegexFormat("((.{1,20}){1,20}){1,20}"), "nested repeats"),
@@ -70,7 +71,7 @@ def test_a_text_format_shapes_the_answer_after_free_reasoning(output_format, all
         (GrammarFormat("start: %json 3"), "not a schema"),
         (GrammarFormat("start: A0\n" + "".join(f'A{n}: "a" A{n + 1}\n' for n in range(9000))), "1000 rules"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_format_that_cannot_be_matched_is_refused_with_its_cause(output_format, cause):
     with pytest.raises(RequestError, match=cause) as caught:
@@ -166,11 +167,11 @@ def test_a_custom_tools_input_always_follows_its_grammar(input_format, pattern, 
         reply = f"So:\n{call('f', input=text)}\n{call('other', a=1)}"
         assert accepts(rules, reply)
         made = read(TOKENIZER.encode(reply), False, tools)["tool_calls"]
-        assert [one["arguments"] for one in made] == [{"input": text}, {"a": 1}]
+        assert [one["arguments"] for one in made] == [text, {"a": 1}]
     rules = grammar(tools=[custom], must_call=True, parallel=False)
     for seed in range(10):
         tokens = wander(
             rules, random.Random(seed), ["\n</parameter>\n</function>\n</tool_call>", "\nend", "a"]
         )
         [made] = read(tokens, False, tools)["tool_calls"]
-        assert re.fullmatch(pattern, made["arguments"]["input"])
+        assert re.fullmatch(pattern, made["arguments"])

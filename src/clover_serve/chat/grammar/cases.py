@@ -99,10 +99,13 @@ class CaseReader:
         for key in dict.fromkeys(
             [*(key for part in case for key in part.get("properties", ())), *required(case)]
         ):
-            self.leniency.check_time()
-            matched = patterns and [one for one in patterns if derives(f"start: T\nT: {patterns[one]}", key)]
+            matched = patterns and [one for one in patterns if self._matches(patterns[one], key)]
             found[key] = demands(case, key, matched)
         return found
+
+    def _matches(self, terminal: str, text: str) -> bool:
+        self.leniency.check_time()
+        return derives(f"start: T\nT: {terminal}", text)
 
 
 def required(case: Case) -> list[str]:

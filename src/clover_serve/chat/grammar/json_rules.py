@@ -25,8 +25,8 @@ _PUNCTUATION = (
     'CLOSE_OBJECT: SPACE? "}"',
     'OPEN_ARRAY: "[" SPACE?',
     'CLOSE_ARRAY: SPACE? "]"',
-    'COMMA: SPACE? "," SPACE?',
-    'COLON: SPACE? ":" SPACE?',
+    'COMMA: "," SPACE?',
+    'COLON: ":" " "?',
 )
 _UNESCAPED = r'/[^"\\\x00-\x1F\x7F]*/'
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\(["\\bfnrt]|u00[01][0-9a-fA-F]))*"/'
@@ -113,9 +113,7 @@ class JsonRules:
         listed = max((len(part.get("prefixItems", ())) for part in case), default=0)
         items: list[str] = []
         while len(items) <= listed and len(items) != most:
-            schemas = [
-                [*part.get("prefixItems", ())[len(items) :], part.get("items", True)][0] for part in case
-            ]
+            schemas = [_item(part, len(items)) for part in case]
             if not (item := self.value(schemas, f"{path}/items")):
                 most = len(items)
                 break
@@ -235,3 +233,8 @@ def _scalar(kind: str, limits: list[JsonObject]) -> str:
 
 def _key(key: str) -> str:
     return literal(json.dumps(key, ensure_ascii=False))
+
+
+def _item(part: JsonObject, index: int) -> Schema:
+    listed: list[Schema] = part.get("prefixItems", [])
+    return listed[index] if index < len(listed) else part.get("items", True)

@@ -8,5 +8,5 @@ MAX_RULES = (
     1000  # and groups, in a client's grammar. llguidance recurses, and a stack overflow ends the process
 )
 MAX_LEVELS = 100  # of arrays and objects in a schema, for the same reason
-MAX_PROPERTIES = 1000  # of one object. The parser tracks each at every comma
+MAX_PROPERTIES = 1000  # of an object, or `prefixItems` of an array. The parser tracks each at every comma
 STATE_BITS = 64  # that a rule can carry, such as one for each key that has been written

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from clover_serve.chat.conversation import Tool
-from clover_serve.chat.formats import JsonFormat, OutputFormat, TextFormat
+from clover_serve.chat.formats import GrammarFormat, JsonFormat, OutputFormat
 from clover_serve.chat.grammar.json_rules import json_rule
 from clover_serve.chat.grammar.layout import ANSWER_GAP, CUSTOM_INPUT, FUNCTION, INPUT_CLOSING, PARAMETER
 from clover_serve.chat.grammar.leniency import Leniency, grammar_deadline
@@ -36,7 +36,9 @@ class ReplyGrammar(NamedTuple):
     """A reply's grammar, and what else the reader of that reply needs."""
 
     text: str
-    tools: list[Tool]  # as the parser must know them
+    tools: list[
+        Tool
+    ]  # as the parser must know them: a strict one's schema simplified, a custom one's grammar in Lark
     # Given a finished answer, raises RequestError if it breaks a keyword that the grammar left out. It blocks.
     check: Callable[[str], None] | None
 
@@ -63,7 +65,8 @@ def reply_grammar(
         answer = f"{gap}({writer.json(output_format)}{or_calls})"
     elif output_format:
         # The gap is fixed, so that the parser can tell it from an answer that begins with a line break.
-        text = writer.text(output_format, f"The field {output_format.param}", output_format.param)
+        with _refusing(f"The field {output_format.param}", output_format.param):
+            text = writer.subgrammar(text_grammar(output_format))
         answer = f"{literal(ANSWER_GAP) if thinking else ''} ({text}{or_calls})"
     else:
         answer = f"{writer.prose(TOOL_CALL)} ({calls})?"
@@ -96,12 +99,10 @@ class _ReplyRules:
         """Free text, which may mention any control token but the one that ends it."""
         return f"{TEXT}? ({self._markup(ending)} {TEXT}?)*"
 
-    def text(self, text_format: TextFormat, subject: str, param: str) -> str:
-        with _refusing(subject, param):
-            Leniency(False, self._deadline).check_time()
-            grammar = text_grammar(text_format)
+    def subgrammar(self, lark: str) -> str:
+        """A client's grammar, whose names and ignored text stay its own."""
         self._rules.has_patterns = True
-        return "@" + self._subgrammars.setdefault(grammar, f"text{len(self._subgrammars)}")
+        return "@" + self._subgrammars.setdefault(lark, f"text{len(self._subgrammars)}")
 
     def json(self, wanted: JsonFormat) -> str:
         leniency, subject = Leniency(wanted.strict, self._deadline), f"The schema in {wanted.param}"
@@ -135,12 +136,13 @@ class _ReplyRules:
             )
             raise RequestError(message, param="tools", code=_CODE)
         opening = f"\n{FUNCTION}{tool.name}>\n"
-        if tool.input_format:
-            text = self.text(tool.input_format, f"The grammar of the tool {tool.name!r}", "tools")
-            with _refusing("The tools", "tools"):
-                opening += f"{PARAMETER}{CUSTOM_INPUT}>\n"
-                return self._rules.add(f"{literal(opening)} {text} {self._input_closing()}"), tool
         leniency, subject = Leniency(tool.strict, self._deadline), f"The schema of the tool {tool.name!r}"
+        if tool.input_format:
+            with _refusing(f"The grammar of the tool {tool.name!r}", "tools"):
+                leniency.check_time()
+                lark, opening = text_grammar(tool.input_format), f"{opening}{PARAMETER}{CUSTOM_INPUT}>\n"
+                rule = self._rules.add(f"{literal(opening)} {self.subgrammar(lark)} {self._input_closing()}")
+            return rule, replace(tool, input_format=GrammarFormat(lark))
         with _refusing(subject, "tools", tool.strict):
             parameters = ANY_PARAMETERS
             if enforced:

@@ -96,12 +96,12 @@ class _Simplifier:
                 demand(part, _one_of_values([value]))
             case "$ref", _:
                 self._copy_reference(part, sent)
+            case "properties" | "required" | "prefixItems", dict() | list() if len(value) > MAX_PROPERTIES:
+                raise _KeywordError(f"it has more than {MAX_PROPERTIES} entries")
             case "allOf" | "anyOf" | "oneOf" | "prefixItems", list() if value or keyword == "prefixItems":
                 part.setdefault(keyword, []).extend(
                     each({str(at): one for at, one in enumerate(value)}).values()
                 )
-            case "properties" | "required", dict() | list() if len(value) > MAX_PROPERTIES:
-                raise _KeywordError(f"it has more than {MAX_PROPERTIES} properties")
             case "properties" | "patternProperties", dict():
                 part[keyword] = each(value)
             case "required", list() if all(isinstance(name, str) for name in value):

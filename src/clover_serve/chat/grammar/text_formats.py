@@ -93,6 +93,9 @@ def _from_gbnf(text: str) -> str:
         elif kind != "skip" and body is not None:
             body.append((kind, token[kind]))
         at = token.end()
+    for rule, tokens in rules.items():
+        if tokens.count(("operator", "(")) != tokens.count(("operator", ")")):
+            raise SchemaError(f"the brackets in the rule {rule:.80} do not pair up")
     uses = {rule: {name for kind, name in body if kind == "name"} for rule, body in rules.items()}
     if undefined := {"root"}.union(*uses.values()) - rules.keys():
         raise SchemaError(f"the rule {min(undefined):.80} is not defined")

@@ -32,6 +32,9 @@ _WALKS = 3
 _WALK_LIMITS = LLParserLimits(
     step_lexer_fuel=30_000, max_items_in_row=10_000, precompute_large_lexemes=False, verbose_errors=False
 )
+_TEXT_LIMITS = LLParserLimits(
+    step_lexer_fuel=2_000_000, max_items_in_row=10_000, precompute_large_lexemes=False
+)
 
 
 def try_grammar(grammar: str, steps: int) -> str | None:
@@ -40,10 +43,10 @@ def try_grammar(grammar: str, steps: int) -> str | None:
     A dead end counts only if every text meets one. Otherwise a reply may well avoid it.
     """
     for seed in range(_WALKS):
-        matcher = _matcher(grammar)
+        matcher = _matcher(grammar, _WALK_LIMITS)
         if matcher.is_error():
             return _cause(matcher.get_error())
-        if (error := _walk(matcher, random.Random(seed), steps)) != DEAD_END:
+        if (error := _walk(matcher, random.Random(seed), steps, len(grammar))) != DEAD_END:
             break
     return error
 
@@ -66,17 +69,18 @@ def try_answer(schema: dict[str, Any], answer: str | None, formats: bool) -> str
 
 def derives(grammar: str, text: str) -> bool:
     """Whether a grammar that has passed its trial takes the text."""
-    matcher = _matcher(grammar)
+    matcher = _matcher(grammar, _TEXT_LIMITS)
+    matcher.compute_bitmask()  # until its first mask, a matcher has no limit on its work
     return matcher.consume_tokens(list(text.encode(errors="replace"))) and matcher.is_accepting()
 
 
-def _matcher(grammar: str) -> LLMatcher:
-    return LLMatcher(_BYTES, f"{grammar}\n{NO_FORCING}", log_level=0, limits=_WALK_LIMITS)
+def _matcher(grammar: str, limits: LLParserLimits) -> LLMatcher:
+    return LLMatcher(_BYTES, f"{grammar}\n{NO_FORCING}", log_level=0, limits=limits)
 
 
-def _walk(matcher: LLMatcher, chance: random.Random, steps: int) -> str | None:
+def _walk(matcher: LLMatcher, chance: random.Random, steps: int, grammar_bytes: int) -> str | None:
     """Follow the grammar at random, mostly with repeated bytes, which cost the most."""
-    byte, could_end, repeats = -1, False, 0
+    byte, could_end, dictated = -1, False, 0
     deadline = time.thread_time() + _WALK_SECONDS
     for step in range(steps):
         could_end = could_end or matcher.is_accepting()
@@ -85,12 +89,12 @@ def _walk(matcher: LLMatcher, chance: random.Random, steps: int) -> str | None:
             return TOO_SLOW if step < SHORT_WALK else None
         if matcher.is_error() or not (allowed := [byte for byte in range(256) if mask[byte]]):
             return None if could_end else DEAD_END if step else NO_TEXT
-        repeats = repeats + 1 if allowed == [byte] else 0
+        dictated = dictated + 1 if len(allowed) == 1 else 0
         if byte not in allowed or chance.random() < 0.2:
             byte = chance.choice([byte for byte in allowed if byte < 128 and byte != ord('"')] or allowed)
         matcher.consume_token(byte)
-    # Only one byte has fitted for most of a long walk, so a terminal is taking it without end.
-    return DEAD_END if repeats > max(steps // 2, SHORT_WALK) and not could_end else None
+    # More text has been dictated than the grammar could spell out, so a terminal is taking it without end.
+    return DEAD_END if dictated > max(steps // 2, SHORT_WALK, grammar_bytes) and not could_end else None
 
 
 def _cause(message: str) -> str:

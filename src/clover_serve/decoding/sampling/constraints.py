@@ -7,7 +7,7 @@ like any other, so drafting stays on and the reply is the same in every lossless
 import math
 import threading
 import time
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import llguidance
@@ -24,8 +24,11 @@ Allowed = npt.NDArray[np.bool_]  # [rows, vocabulary]
 MASK_SECONDS = 0.01
 """Once a cycle's masks have taken this much of the processor, its later drafts are not verified."""
 
-_LIMITS = llguidance.LLParserLimits(  # with the default fuel, they stop a mask at about 15 ms
-    initial_lexer_fuel=4_000_000,  # what compiling leaves of it pays for a rebuilt matcher's catching up
+_FUEL = 200_000  # of the lexer, for one mask: about 15 ms
+_DETOUR_FUEL = 2_000_000  # a detour is the last resort
+_limits = partial(
+    llguidance.LLParserLimits,
+    initial_lexer_fuel=4_000_000,
     max_items_in_row=10_000,  # an optional property takes four
     step_max_items=200_000,
     precompute_large_lexemes=False,
@@ -33,8 +36,33 @@ _LIMITS = llguidance.LLParserLimits(  # with the default fuel, they stop a mask 
 )
 _TOO_SLOW = "it is too ambiguous to match"
 _FIRST_DETOUR = 16  # tokens
-_MOST_SECONDS = 2  # of the processor, that following a grammar may take for one token
+_REBUILD_SECONDS = 2  # of the processor. Every other stream waits meanwhile
 _MOST_FORCED = 1024  # tokens in a row that a grammar may dictate, beyond its own length
+
+
+class ShortTokens:
+    """A vocabulary's single bytes and control tokens, which together can spell any reply, under their own ids.
+
+    It has the attributes that llguidance asks of a tokenizer.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, whole: llguidance.LLTokenizer, stop_ids: frozenset[int]) -> None:
+        self._whole, self.eos_token_id = whole, whole.eos_token
+        singles = {byte: whole.tokenize_bytes(bytes([byte])) for byte in range(255)}  # 255 is not in UTF-8
+        self._by_byte = {byte: tokens[0] for byte, tokens in singles.items() if len(tokens) == 1}
+        self.special_token_ids = list(filter(whole.is_special_token, range(whole.vocab_size)))
+        self.ids = sorted({*self._by_byte.values(), *self.special_token_ids, *stop_ids})
+        self.tokens = [b""] * whole.vocab_size
+        for token in self.ids:
+            self.tokens[token] = whole.decode_bytes([token])
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._by_byte[byte] for byte in text if byte in self._by_byte]
+
+    def spelling(self, token: int) -> list[int]:
+        return [token] if self.tokens[token] else self(self._whole.decode_bytes([token]))
 
 
 class Grammars:
@@ -47,30 +75,24 @@ class Grammars:
         self._path, self.vocabulary, self.stop_ids = tokenizer, vocabulary, stop_ids
         self._building = threading.Lock()
 
-    def load(self) -> None:
-        """Build the token trie now. That holds Python's lock for a second or two, which would freeze every stream."""
-        if self._path and self._path.is_file():
-            _ = self._tokenizer
-
-    def compile(self, grammar: str) -> llguidance.LLMatcher:
-        """Raises RequestError. Other threads run meanwhile."""
+    def compile(self, grammar: str, *, bytewise: bool = False) -> llguidance.LLMatcher:
+        """Raises RequestError. Other threads run meanwhile. A `bytewise` matcher knows only the short tokens."""
         with self._building:
-            tokenizer = self._tokenizer
-        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+            tokenizer = self._short_tokenizer if bytewise else self._tokenizer
+        limits = _limits(step_lexer_fuel=_DETOUR_FUEL if bytewise else _FUEL)
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         if matcher.is_error():
-            message = (
-                f"The reply cannot follow its grammar: {_cause(matcher)}. Send fewer or smaller schemas."
-            )
-            raise RequestError(message, code="invalid_json_schema")
+            raise _cannot_follow(_cause(matcher))
         return matcher
 
     @cached_property
-    def short_tokens(self) -> list[int]:
-        """The single bytes and the control tokens, which together can spell any reply."""
-        tokenizer = self._tokenizer
-        singles = (tokenizer.tokenize_bytes(bytes([byte])) for byte in range(255))  # 255 is not in UTF-8
-        controls = filter(tokenizer.is_special_token, range(self.vocabulary))
-        return sorted({*(tokens[0] for tokens in singles if len(tokens) == 1), *controls} - self.stop_ids)
+    def short_tokens(self) -> ShortTokens:
+        return ShortTokens(self._tokenizer, self.stop_ids)
+
+    @cached_property
+    def _short_tokenizer(self) -> llguidance.LLTokenizer:
+        wrapper = llguidance.TokenizerWrapper(self.short_tokens)
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self.stop_ids) or None, slices=[])
 
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
@@ -83,8 +105,8 @@ class Grammars:
 class GrammarMatcher:
     """One reply's place in its grammar.
 
-    llguidance gives up for good on a mask that costs too much. The matcher is then rebuilt, and for a while offers
-    only short tokens, which are cheap to try one by one. So the reply slows down, and still fits.
+    llguidance gives up for good on a mask that costs too much. The reply then takes a detour, on a new matcher that
+    knows only the short tokens and whose masks are cheap. So the reply slows down, and still fits.
     """
 
     def __init__(
@@ -93,77 +115,62 @@ class GrammarMatcher:
         self._grammar, self._grammars = grammar, grammars
         self._matcher = compiled.deep_copy() if compiled else grammars.compile(grammar)
         self._tokens: list[int] = []
-        self._detour, self._detour_end = _FIRST_DETOUR, 0
-        self._deadline = math.inf
-        self._last_choice = 0  # how many tokens there were when the grammar last left a choice
+        self._detour_end: int | None = None  # the length of the reply at which the present detour ends
+        self._next_detour = _FIRST_DETOUR
+        self._last_choice = 0  # the length of the reply when the grammar last left a choice
 
     def mask(self) -> npt.NDArray[np.bool_]:
         """Which tokens may come next. Raises RequestError at a dead end, or if finding them takes too long."""
-        self._deadline = time.thread_time() + _MOST_SECONDS
-        mask, grammars = self._mask(), self._grammars
-        self._check_time()
-        if np.count_nonzero(mask[grammars.short_tokens]) > 1 or mask[list(grammars.stop_ids)].any():
-            self._last_choice = len(self._tokens)
-        if len(self._tokens) - self._last_choice > len(self._grammar) + _MOST_FORCED:
-            raise _cannot_follow("it has a dead end, where it dictates text for ever")
-        if not mask.any():
+        grammars, length = self._grammars, len(self._tokens)
+        if self._detour_end is not None and length >= self._detour_end:
+            self._rebuild(detour=False)
+        bits = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            self._rebuild(detour=True)
+            bits = self._matcher.compute_bitmask()
+        mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=grammars.vocabulary, bitorder="little")
+        if self._matcher.is_error() or not mask.any():
             raise _cannot_follow(
                 _TOO_SLOW if "too many" in _cause(self._matcher).lower() else "it has a dead end"
             )
-        return mask
-
-    def _mask(self) -> npt.NDArray[np.bool_]:
-        size = self._grammars.vocabulary
-        if len(self._tokens) >= self._detour_end:
-            bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-            if not self._matcher.is_error():
-                return np.unpackbits(bits, count=size, bitorder="little").view(np.bool_)
-            self._rebuild()
-        mask = self._short_mask()
-        if self._matcher.is_error():
-            self._rebuild()
-            mask = self._short_mask()
-        return mask
+        if np.count_nonzero(mask[grammars.short_tokens.ids]) > 1:
+            self._last_choice = length
+        elif length - self._last_choice > len(self._grammar) + _MOST_FORCED:
+            raise _cannot_follow("it has a dead end, where it dictates text for ever")
+        return mask.view(np.bool_)
 
     def consume(self, token: int) -> None:
         self._tokens.append(token)
-        if not self._matcher.consume_token(token):
-            self._rebuild()
+        if not self._matcher.consume_tokens(self._spelt([token])):
+            self._rebuild(detour=True)
 
     def roll_back(self, count: int) -> None:
-        del self._tokens[len(self._tokens) - count :]
-        self._last_choice = min(self._last_choice, len(self._tokens))
-        if count and not self._matcher.rollback(count):
-            self._rebuild()
+        kept = len(self._tokens) - count
+        taken_back = self._spelt(self._tokens[kept:])
+        del self._tokens[kept:]
+        self._last_choice = min(self._last_choice, kept)
+        if count and not self._matcher.rollback(len(taken_back)):
+            self._rebuild(detour=True)
 
-    def _short_mask(self) -> npt.NDArray[np.bool_]:
-        """The short tokens that fit, or as many as there is time to find."""
-        grammars, matcher = self._grammars, self._matcher
-        mask = np.zeros(grammars.vocabulary, dtype=np.bool_)
-        mask[list(grammars.stop_ids)] = found = matcher.is_accepting()
-        deadline = time.thread_time() + MASK_SECONDS
-        for token in grammars.short_tokens:
-            if matcher.validate_tokens([token]):
-                mask[token] = found = True
-            self._check_time()
-            if found and time.thread_time() > deadline:
-                break
-        return mask
+    def _spelt(self, tokens: list[int]) -> list[int]:
+        """The tokens as the present matcher takes them."""
+        if self._detour_end is None:
+            return tokens
+        return [short for token in tokens for short in self._grammars.short_tokens.spelling(token)]
 
-    def _rebuild(self) -> None:
-        """A copy would share the failed lexer, and its states, of which a long reply can make too many."""
-        self._deadline = time.thread_time() + _MOST_SECONDS
-        self._matcher = self._grammars.compile(self._grammar)
-        for token in self._tokens:
+    def _rebuild(self, *, detour: bool) -> None:
+        """Start a new matcher, as a copy would share the failed lexer, and bring it to the same place.
+
+        Until its first mask, a matcher has no limit on its work. So it is given only tokens that a mask has allowed.
+        """
+        self._matcher = self._grammars.compile(self._grammar, bytewise=detour)
+        self._detour_end = len(self._tokens) + self._next_detour if detour else None
+        self._next_detour *= 2 if detour else 1
+        deadline = time.thread_time() + _REBUILD_SECONDS
+        for token in self._spelt(self._tokens):
             self._matcher.consume_token(token)
-            self._check_time()
-        self._detour_end = len(self._tokens) + self._detour
-        self._detour *= 2
-
-    def _check_time(self) -> None:
-        """Every other stream waits meanwhile."""
-        if time.thread_time() > self._deadline:
-            raise _cannot_follow(_TOO_SLOW)
+            if time.thread_time() > deadline:
+                raise _cannot_follow(_TOO_SLOW)
 
 
 class LogitConstraints:
@@ -246,5 +253,5 @@ def _cause(matcher: llguidance.LLMatcher) -> str:
 
 
 def _cannot_follow(cause: str) -> RequestError:
-    message = f"The reply cannot follow its grammar: {cause}. Correct the grammar or the schema."
+    message = f"The reply cannot follow its grammar: {cause}. Correct the grammar or the schemas, or send smaller ones."
     return RequestError(message, code="invalid_json_schema")
