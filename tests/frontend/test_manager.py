@@ -93,8 +93,8 @@ def test_a_model_is_described_and_tokenized_the_same_whether_or_not_it_is_loaded
 
 def test_a_swap_uses_only_what_is_stored(tmp_path, monkeypatch):
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
-    monkeypatch.setattr("clover_serve.store.stored.external_models", lambda: ())
-    monkeypatch.setattr("clover_serve.store.stored.find_external", lambda *_: None)
+    monkeypatch.setenv("HOME", str(tmp_path))  # so that no other program's models are found
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     shutil.copytree(CLOVER_MINI / "hf", tmp_path / "imports" / "copy")
     shutil.copytree(DEMO / "drafter", tmp_path / "imports" / "drafter")
     options = EngineOptions(CLOVER_MINI / "hf", drafter=tmp_path, mmproj=tmp_path, kv_bits=8)

@@ -80,6 +80,9 @@ class ScriptedEngine:
     def close(self):
         pass
 
+    def unload(self):
+        self.close()
+
     def compile(self, grammar):
         return None
 

@@ -11,10 +11,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import fastapi
 from fastapi.concurrency import run_in_threadpool
-from pydantic import RootModel
 from starlette.types import Receive, Scope, Send
 
-from clover_serve.api.bodies import BodyReader
 from clover_serve.api.protocols.body import RequestBody
 from clover_serve.chat.conversation import JsonObject
 from clover_serve.frontend.generation import Generation, ReplyUpdate
@@ -79,11 +77,6 @@ class Translation(ABC, Generic[Body]):
 
 def json_response(body: JsonObject | list[JsonObject], status: int = 200, **headers: str) -> fastapi.Response:
     return fastapi.Response(to_json(body), status, headers, media_type="application/json")
-
-
-async def read_json(http: fastapi.Request) -> JsonObject:
-    with ExitStack() as held:
-        return (await BodyReader().read(http, RootModel[JsonObject], held)).root
 
 
 async def answer(

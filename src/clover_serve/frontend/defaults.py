@@ -25,10 +25,6 @@ class RequestDefaults:
         switch = Thinking(self.chat_template_kwargs.get("enable_thinking"))
         return switch.over(Thinking.at(self.reasoning_effort, self.thinking_budget))
 
-    @property
-    def variables(self) -> dict[str, Any]:
-        return {"enable_thinking": self.thinking.enabled}
-
     def sampling_for(self, sent: SamplingParams) -> SamplingParams:
         """As in llama.cpp, -1 asks for a random seed or for no limit, whatever the default."""
         sampling = sent.with_defaults(self.sampling)

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +17,7 @@ from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineInfo, EngineOptions, EngineStats, Event, Request
 from clover_serve.engine import Engine
+from clover_serve.engine.carryover import Carryover
 from clover_serve.frontend.cards import ModelCard
 from clover_serve.frontend.defaults import RequestDefaults
 from clover_serve.frontend.model import LoadedModel
@@ -37,12 +38,13 @@ OPENED_SECONDS = 60
 QWEN_CONTEXT = 262_144
 
 
-@dataclass(frozen=True)
+@dataclass
 class Unstarted:
     """Stands for the engine of a model that has not been loaded. Memory may yet make its context shorter."""
 
     options: EngineOptions
     info: EngineInfo
+    on_memory_pressure: Callable[[], None] = field(init=False, repr=False)
     healthy = False
     stats = EngineStats()
 
@@ -58,6 +60,8 @@ class Unstarted:
 
     def submit(self, request: Request, listener: Callable[[Event], None]) -> NoReturn:
         raise UnavailableError("The model is not loaded.")
+
+    def unload(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -93,6 +97,9 @@ class ModelLoader:
     offered: Sequence[StoredModel] = ()
 
     def __post_init__(self) -> None:
+        self._carryover = (
+            Carryover()
+        )  # the spilled conversations and the warm-ups, across unloads and switches
         self._cards: dict[tuple[str, float], ModelCard] = {}  # by name and date. A load makes one exact
         # Clients that count tokens do so often, and building a tokenizer takes a second.
         self._recently_opened = cached(TTLCache(1, OPENED_SECONDS), lock=threading.Lock())(self._open)
@@ -118,7 +125,7 @@ class ModelLoader:
         return self.reload(self._open(name, download=True))
 
     def reload(self, asleep: LoadedModel) -> LoadedModel:
-        loaded = _woken(asleep)
+        loaded = _woken(asleep, self._carryover)
         if model := self.find(loaded.name):
             self._cards[_dated(model)] = ModelCard.of(loaded)
         return loaded
@@ -160,7 +167,7 @@ def _dated(model: StoredModel) -> tuple[str, float]:
     return model.name, model.path.stat().st_mtime
 
 
-def _woken(asleep: LoadedModel) -> LoadedModel:
+def _woken(asleep: LoadedModel, carryover: Carryover | None = None) -> LoadedModel:
     assert isinstance(asleep.engine, Engine | Unstarted)
     options = asleep.engine.options
     if asleep.template is None and isinstance(asleep.engine, Unstarted):
@@ -169,11 +176,10 @@ def _woken(asleep: LoadedModel) -> LoadedModel:
             asleep.name,
         )
     in_use = InUse(options.model, options.drafter, options.mmproj)
-    return replace(asleep, engine=_started(options), in_use=in_use)
+    return replace(asleep, engine=_started(Engine(options, asleep.tokenizer, carryover)), in_use=in_use)
 
 
-def _started(options: EngineOptions) -> Engine:
-    engine = Engine(options)
+def _started(engine: Engine) -> Engine:
     try:
         engine.start()
     except Exception as error:

@@ -93,6 +93,7 @@ class ModelManager:
         """Take the first model. Until then, requests are refused."""
         with self._changed:
             self.loaded, self._source, self._last_used = loaded, source, time.monotonic()
+            loaded.engine.on_memory_pressure = self.sleep
             self._thread = threading.Thread(target=self._run, name="models", daemon=True)
             self._thread.start()
 
@@ -296,6 +297,7 @@ class ModelManager:
             return False
         log.info("Loaded %s in %.1f s.", name, time.monotonic() - start)
         current.in_use.release()
+        loaded.engine.on_memory_pressure = self.sleep
         with self._changed:
             self.loaded, self._phase = loaded, "awake"
             self._stay_seconds, self._last_used = None, time.monotonic()

@@ -37,6 +37,8 @@ class AcceptedRequest(Protocol):
 class EngineClient(Protocol):
     """The part of the engine that the front end uses."""
 
+    on_memory_pressure: Callable[[], None]  # called when other programs need the memory of an idle model
+
     @property
     def info(self) -> EngineInfo: ...
 
@@ -49,6 +51,9 @@ class EngineClient(Protocol):
     def compile(self, grammar: str) -> LLMatcher | None: ...
 
     def submit(self, request: Request, listener: Callable[[Event], None]) -> AcceptedRequest: ...
+
+    def unload(self) -> None:
+        """As `close`, but its conversations are spilled for the next engine."""
 
     def close(self) -> None: ...
 
@@ -72,7 +77,7 @@ class LoadedModel:
 
     def unload(self) -> None:
         """Give back the memory of the weights and the caches. Text can still be rendered and tokenized."""
-        self.engine.close()
+        self.engine.unload()
         self.image_decoder.forget()
 
     def warn_once(self, log: logging.Logger, message: str) -> None:

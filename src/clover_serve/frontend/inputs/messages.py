@@ -99,6 +99,3 @@ class ChatFields(ReplyFields):
             raise unsupported(fault, "add_generation_prompt")
         choice = self.tool_choice.as_choice(parallel=self.parallel_tool_calls)
         return self.request_for(self.as_conversation(), tool_choice=choice, **more)
-
-
-History = ChatFields
