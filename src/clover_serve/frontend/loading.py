@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -38,23 +38,18 @@ OPENED_SECONDS = 60
 QWEN_CONTEXT = 262_144
 
 
-@dataclass
 class Unstarted:
     """Stands for the engine of a model that has not been loaded. Memory may yet make its context shorter."""
 
-    options: EngineOptions
-    info: EngineInfo
-    on_memory_pressure: Callable[[], None] = field(init=False, repr=False)
     healthy = False
     stats = EngineStats()
 
-    @classmethod
-    def of(cls, options: EngineOptions) -> "Unstarted":
+    def __init__(self, options: EngineOptions) -> None:
         config = TargetConfig.read(JsonFields.read(options.model / "config.json"))
         context = options.context or config.context
-        return cls(
-            options, EngineInfo(context, config.vocabulary, (), "", "", "", image_rules(options, context))
-        )
+        self.options = options
+        self.info = EngineInfo(context, config.vocabulary, (), "", "", "", image_rules(options, context))
+        self.on_memory_pressure: Callable[[], None] = lambda: None
 
     def compile(self, grammar: str) -> None: ...
 
@@ -70,7 +65,7 @@ def open_model(name: str, options: EngineOptions, download: bool = True) -> Load
     """A model as if it were asleep. Only its small files are read, so that a fault in one does not cost a load."""
     tokenizer = Tokenizer.load(options.model)
     template = load_template(options.model, tokenizer, options.chat_template, download)
-    return LoadedModel(name, Unstarted.of(options), tokenizer, template, options.controls, options.model)
+    return LoadedModel(name, Unstarted(options), tokenizer, template, options.controls, options.model)
 
 
 def load_model(name: str, options: EngineOptions) -> LoadedModel:
@@ -154,9 +149,7 @@ class ModelLoader:
     def _card(self, model: StoredModel) -> ModelCard:
         if (key := _dated(model)) not in self._cards:
             if model.path.is_dir():
-                card = ModelCard.read(
-                    model.name, model.path, Unstarted.of(self._options_for(model.path)).info
-                )
+                card = ModelCard.read(model.name, model.path, Unstarted(self._options_for(model.path)).info)
             else:  # every GGUF that can be imported has Qwen's template, tokens and context
                 card = ModelCard(model.name, self.options.context or QWEN_CONTEXT, int(key[1]), model.path)
             self._cards[key] = card
