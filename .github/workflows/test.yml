@@ -37,7 +37,7 @@ jobs:
       - uses: actions/checkout@v7
       - uses: astral-sh/setup-uv@v8.2.0
       - name: Check each kernel
-        run: scripts/serve doctor
+        run: scripts/serve doctor --model clover && scripts/serve doctor --model qwen3.5-4b
       - name: Require Metal, so that its tests cannot pass by skipping
         run: .venv-serve/bin/python -c "import mlx.core as mx; assert mx.metal.is_available()"
       - name: Test

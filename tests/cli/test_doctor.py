@@ -8,12 +8,12 @@ import mlx.core as mx
 import pytest
 
 from clover_serve.bench import doctor, profile
-from clover_serve.bench.doctor import what_fits
 from clover_serve.cli import main
 from clover_serve.engine import device, startup
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, cpu, reference
 from clover_serve.kernels.metal.probe import VIRTUAL_GPU, lacks_matrices
+from clover_serve.store import fitting
 from clover_serve.util import machine
 from clover_serve.weights import synthetic
 from tests.support.emulator import kernel_factory
@@ -26,30 +26,41 @@ def narrow_model(monkeypatch):
     small = {"hidden_size": 128, "vocab_size": 1024, "mask_token_id": 9, "eos_token_id": 8, "num_experts": 16}
     small |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "moe_intermediate_size": 64}
     small |= {"shared_expert_intermediate_size": 64, "intermediate_size": 128, "sliding_window": 16}
-    monkeypatch.setattr(synthetic, "SHALLOW_CLOVER", synthetic.SHALLOW_CLOVER | small)
-    monkeypatch.setattr(synthetic, "SHALLOW_DFLASH2", synthetic.SHALLOW_DFLASH2 | small)
+    shallow = synthetic.shallow_shapes
+    monkeypatch.setattr(
+        synthetic, "shallow_shapes", lambda name: [each and each | small for each in shallow(name)]
+    )
+    monkeypatch.setattr(device, "memory_limit", lambda: 48 * 10**9)
     monkeypatch.setattr(synthetic, "CONTROLS", {})
     monkeypatch.setattr(profile, "LONG_CONTEXT", 8192)
     monkeypatch.setattr(profile, "CPU_PROMPT", 40)
 
 
-def test_doctor_reports_the_machine_what_fits_and_every_kernel(capsys, monkeypatch):
-    monkeypatch.setattr(device, "memory_limit", lambda: 48 * 10**9)
+def kernel_rows(report):
+    """By each kernel's name, whether its row has the two times that a passed check is followed by."""
+    rows = [line.split() for line in report.splitlines()]
+    return {
+        row[0]: all(re.fullmatch(r"\d+\.\d+", cell) for cell in row[-2:])
+        for row in reversed(rows)
+        if row and row[0] in reference.__all__
+    }
+
+
+def test_doctor_shows_the_memory_what_fits_every_kernel_and_a_profile(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert f"{machine.total_memory() / 1e9:.1f} GB" in report
-    assert "fits with its drafter (20.1 GB), at a context of 131072 tokens" in report
-    rows = {line.split()[0]: line for line in report.splitlines() if line[:1].strip()}
-    assert all(
-        "ok, " in rows[name]
-        for name in reference.__all__
-        if name not in ("linear", "select_chain", "pack_heads") and not name.endswith("_batch")
-    )
-    assert "one by one" in rows["attend_batch"]
-    heading, *lines, _ = report[report.index("share of") :].splitlines()
-    assert heading.split() == ["share", "of", "cycle", "at", "4K", "cycle", "at", "8K", "prefill", "of", "40"]
-    for column in zip(*(line.split()[-3:] for line in lines), strict=True):
-        assert sum(float(cell.strip("%-") or 0) for cell in column) == pytest.approx(100, abs=1)
+    assert "\n".join(fitting.table(fitting.fits(fitting.Budget.here()))) in report
+    checked = kernel_rows(report)
+    assert checked.keys() == set(reference.__all__)
+    unused = {"linear", "select_chain", "pack_heads"} | {name for name in checked if name.endswith("_batch")}
+    assert all(checked[name] for name in checked.keys() - unused)
+    shares = re.findall(r"^.*?((?: +(?:[\d.]+%|-)){3})$", report, re.MULTILINE)
+    totals = [
+        sum(float(cell.strip("%-") or 0) for cell in column)
+        for column in zip(*map(str.split, shares), strict=True)
+    ]
+    assert totals == pytest.approx([100] * 3, abs=1)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -91,37 +102,34 @@ def test_a_lazy_back_ends_cycle_is_profiled_and_its_kernels_are_left_as_they_wer
     assert vars(kernels) == before | {"pipelined": True}
 
 
-def test_doctor_fails_on_a_wrong_kernel_and_says_when_clover_does_not_fit(capsys, monkeypatch):
+def test_doctor_fails_on_a_wrong_kernel_and_shows_which(capsys, monkeypatch):
     wrong = {**cpu.backend().operations, "experts": lambda x, *_: x}
     monkeypatch.setattr(startup, "choose_backend", lambda _: replace(cpu.backend(), operations=wrong))
-    monkeypatch.setattr(device, "memory_limit", lambda: 3 * 10**9)
     assert main(["doctor", "--disable-kernel", "route"]) == 1
-    report = " ".join(capsys.readouterr().out.split())
-    assert "does not fit" in report
-    assert "experts failed its check" in report
-    assert "route switched off" in report
+    checked = kernel_rows(capsys.readouterr().out)
+    assert (checked["experts"], checked["route"], checked["attend"]) == (False, False, True)
 
 
-def test_doctor_tells_a_16_gb_mac_that_experts_are_read_from_disk():
-    told = what_fits(Kernels(), 11_400_000_000)
-    assert re.fullmatch(r"runs with experts read from disk into a cache of \d\.\d GB.* \d{5} tokens", told)
+def test_on_a_small_machine_the_kernels_are_checked_for_the_model_that_fits(capsys, monkeypatch):
+    monkeypatch.setattr(device, "memory_limit", lambda: 2 * 10**9)
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "clover-serve qwen3.5-" in report
+    assert (kernel_rows(report)["route"], kernel_rows(report)["delta_step"]) == (False, True)
 
 
 def does_not_build(*_, **__):
     raise RuntimeError("[metal::Device] Unable to load kernel")
 
 
-@pytest.mark.parametrize(
-    ("name", "status", "said"),
-    [(VIRTUAL_GPU, 0, "attend skipped"), ("Apple M4", 1, "attend failed its check")],
-)
-def test_only_a_virtual_gpu_may_lack_simdgroup_matrices(capsys, monkeypatch, name, status, said):
+@pytest.mark.parametrize(("name", "status"), [(VIRTUAL_GPU, 0), ("Apple M4", 1)])
+def test_only_a_virtual_gpu_may_lack_simdgroup_matrices(capsys, monkeypatch, name, status):
     backend = replace(cpu.backend(), operations={**cpu.backend().operations, "attend": does_not_build})
     monkeypatch.setattr(startup, "choose_backend", lambda _: backend)
     monkeypatch.setattr(device, "device_name", lambda: name)
     monkeypatch.setattr(doctor, "lacks_matrices", partial(lacks_matrices, factory=does_not_build))
-    assert main(["doctor"]) == status
-    assert said in " ".join(capsys.readouterr().out.split())
+    assert main(["doctor", "--model", "qwen3.5-2b"]) == status
+    assert not kernel_rows(capsys.readouterr().out)["attend"]
 
 
 def test_the_probe_passes_where_there_are_simdgroup_matrices():

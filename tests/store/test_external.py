@@ -200,7 +200,7 @@ def test_a_clover_gguf_gets_clovers_template_once(clover_gguf, monkeypatch, capl
 
 
 def test_clovers_import_splits_words_as_clover_does_even_if_the_release_made_it(
-    clover_gguf, monkeypatch, tmp_path, caplog
+    clover_gguf, monkeypatch, tmp_path
 ):
     def pattern(folder):
         return json.loads((folder / "tokenizer.json").read_bytes())["pre_tokenizer"]["pretokenizers"][0][
@@ -210,8 +210,7 @@ def test_clovers_import_splits_words_as_clover_does_even_if_the_release_made_it(
     with monkeypatch.context() as patch:
         patch.setattr(vocabulary, "CLOVER_WORDS", vocabulary.QWEN_WORDS)
         own = shutil.copytree(pack := import_once(clover_gguf), tmp_path / "own")
-    assert pattern(resolve(str(own), None).model) != pattern(CLOVER)
-    assert "will split Hindi" in caplog.text
+    assert pattern(resolve(str(own), None).model) == pattern(CLOVER)
     assert pattern(resolve(str(clover_gguf), None).model) == pattern(CLOVER)
     assert main(["pull", str(pack)]) == 0  # its checksums follow
     remove(str(clover_gguf), print)

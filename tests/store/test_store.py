@@ -35,7 +35,8 @@ try:
     print(json.dumps(vars(store.resolve({model!r}, {drafter!r})), default=str))
 except CloverError as error:
     print(json.dumps(dict(error=str(error))))
-assert "mlx" not in sys.modules
+else:
+    assert "mlx" not in sys.modules
 """
 
 
@@ -314,3 +315,11 @@ def test_a_download_waits_as_long_as_the_hub_asks(hub, start, path, headers):
 def test_a_wait_of_hours_is_left_to_the_user(hub, start):
     hub.limited, hub.limit_headers = SHARD, {"Retry-After": "7200"}
     assert "Wait 120 min" in finish(start())["error"]
+
+
+def test_a_named_model_that_fits_only_without_its_drafter_is_refused_before_any_download(hub, start):
+    hub.publish(NAMED_MODELS["qwen3.8-27b"].pack.source, DRAFTERS_MINI / "target")
+    setup = "store.machine.total_memory = lambda: 16 * 2**30"  # a 24 GB Mac's share
+    error = finish(start("qwen3.8-27b", setup=setup))["error"]
+    assert "--drafter none" in error and "clover-serve qwen3.5-9b" in error
+    assert not hub.downloads

@@ -12,8 +12,8 @@ from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import DFlash2Config
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.files import open_tensors
-from clover_serve.weights.synthetic import CLOVER as CLOVER_NUMBERS
-from clover_serve.weights.synthetic import DFLASH2 as DFLASH2_NUMBERS
+from clover_serve.weights.shapes import CLOVER as CLOVER_NUMBERS
+from clover_serve.weights.shapes import DFLASH2 as DFLASH2_NUMBERS
 from tests.support.paths import CLOVER_MINI, shared
 from tests.support.stack import BACKENDS, CLOVER, DFLASH2, QWEN, assert_close, expected, open_checkpoint, run
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from clover_serve import __version__
 from clover_serve.core import EngineOptions
 from clover_serve.engine import device, startup
-from clover_serve.engine.memory import GB, best_plan
+from clover_serve.engine.memory import GB
 from clover_serve.engine.startup.autotune import Autotuner
 from clover_serve.engine.startup.kernel_times import load_times
 from clover_serve.engine.startup.warmup import Warmup
@@ -17,8 +17,10 @@ from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.kernels.cpu.layout import wait_for_huge_pages
 from clover_serve.kernels.metal.probe import MATRIX_KERNELS, lacks_matrices
+from clover_serve.store import fitting
 from clover_serve.util import machine
 from clover_serve.util.errors import CloverError
+from clover_serve.weights.catalogue import CATALOGUE
 from clover_serve.weights.synthetic import synthetic_checkpoint, tied_checkpoint
 from .profile import VERIFY_ROWS, profiles, table
 
@@ -26,9 +28,12 @@ from .profile import VERIFY_ROWS, profiles, table
 class Doctor:
     """Runs the checks of `clover-serve doctor`, and says whether all passed."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, model: str | None = None) -> None:
+        """The kernels are checked at the shapes of that named model, or else of the best one that fits."""
         self.options = options
         self.kernels = startup.start_kernels(options)
+        self.fits = fitting.fits(fitting.Budget.here())
+        self.model = model or (best.name if (best := fitting.best(self.fits)) else fitting.NAMES[-1])
         self._fast_path_works = True
         self._skipped = set(options.disabled_kernels)
         if lacks_matrices(device.device_name()):
@@ -50,13 +55,14 @@ class Doctor:
         yield f"Chip          {device.device_name()}"
         limit = device.memory_limit()
         yield f"Memory        {machine.total_memory() / GB:.1f} GB, of which a model may use {limit / GB:.1f} GB"
-        yield f"Clover 4-bit  {what_fits(self.kernels, limit)}"
         yield f"Kernels       {self.kernels.backend.name}"
+        yield ""
+        yield from fitting.table(self.fits)
         if not self.kernels.backend.operations:
             return
         yield ""
         yield from self._kernel_table()
-        if self.healthy:
+        if self.healthy and CATALOGUE[self.model].drafter:
             yield from self._profile()
         for key, times in load_times().items():
             yield f"\nThe variants of each kernel, in ms, as timed when serving ({key}):"
@@ -68,7 +74,7 @@ class Doctor:
         kernels = Kernels(self.kernels.backend)
         for name in self.kernels.disabled:
             kernels.disable(name, self.kernels.disabled[name])
-        checkpoint = tied_checkpoint(kernels)
+        checkpoint = tied_checkpoint(kernels, self.model)
         try:
             modes, _ = startup.load(checkpoint, replace(self.options, expert_cache=sys.maxsize))
         except CloverError:
@@ -79,16 +85,16 @@ class Doctor:
             Autotuner(Warmup(modes))
         elif kernels.backend.name == "cpu":
             wait_for_huge_pages()
-        yield f"\nA draft and a verify of {VERIFY_ROWS} rows, and a prompt, on random weights of Clover's shape."
+        yield f"\nA draft and a verify of {VERIFY_ROWS} rows, and a prompt, on random weights of {self.model}'s shape."
         yield from table(profiles(modes))
 
     def _kernel_table(self) -> Iterator[str]:
         kernels = self.kernels
-        checkpoint = synthetic_checkpoint(kernels, shallow=True)
+        checkpoint = synthetic_checkpoint(kernels, shallow=True, name=self.model)
         # It has no files, so its experts must be resident.
         modes, _ = startup.load(checkpoint, replace(self.options, expert_cache=checkpoint.nbytes))
         passed = startup.check_kernels(modes)
-        yield "Each kernel against stock MLX, on random weights of Clover's widths. Times are of one call alone."
+        yield f"Each kernel against stock MLX, on random weights of {self.model}'s widths. Times are of one call."
         yield f"{'kernel':15} {'check':18} {'tuned ms':>9} {'stock ms':>9}"
         for name in reference.__all__:
             calls = [call for call in passed if call.name == name]
@@ -99,7 +105,7 @@ class Doctor:
             elif not calls and name.endswith("_batch"):
                 yield f"{name:15} streams are served one by one"
             elif not calls:
-                yield f"{name:15} stock MLX is used"
+                yield f"{name:15} stock MLX is used, or this model does not need it"
             else:
                 call = min(calls, key=lambda call: abs(call.rows - VERIFY_ROWS))
                 tuned = call.seconds(kernels.tuned[name], repeats=5)
@@ -110,14 +116,3 @@ class Doctor:
             startup.speed_up(modes, autotune=False)
             self._fast_path_works = kernels.compiling
             yield f"\nCompiled, pipelined cycles: {'ok' if kernels.compiling else 'FAILED'}"
-
-
-def what_fits(kernels: Kernels, limit: int) -> str:
-    checkpoint = synthetic_checkpoint(kernels, shallow=False)
-    try:
-        plan = best_plan(checkpoint, limit, device.memory_threshold(), None, on_gpu())
-    except CloverError as error:
-        return f"does not fit. {error}"
-    if plan.experts:
-        return f"runs with {plan.experts}, at a context of {plan.context} tokens"
-    return f"fits with its drafter ({plan.weights / GB:.1f} GB), at a context of {plan.context} tokens"

@@ -17,7 +17,7 @@ from clover_serve.convert.imports import (
 )
 from clover_serve.util.errors import CloverError
 from clover_serve.util.files import atomic_write
-from clover_serve.util.home import clover_home, data_folder
+from clover_serve.util.home import clover_home
 from clover_serve.util.json_fields import JsonFields, read_small
 from clover_serve.weights.catalogue import CATALOGUE, identify
 from . import hub
@@ -109,7 +109,7 @@ def missing_template(pack: Path, download: bool = True) -> Path | None:
 
 
 def mend_tokenizer(pack: Path) -> None:
-    """The first release gave Clover's imports Qwen's way to split words. A pack outside the store is only flagged."""
+    """Migrates an import of Clover from the first release, which split words Qwen's way. An edited file stays."""
     if not (record := _import_record(pack)) or not _is_clover(pack):
         return
     from clover_serve.convert.gguf.vocabulary import CLOVER_WORDS, QWEN_WORDS  # loads MLX
@@ -120,22 +120,17 @@ def mend_tokenizer(pack: Path) -> None:
     if edited or wrong not in data:
         return
     fault = "split Hindi, Thai and Arabic into other tokens than Clover's own"
-    if pack.parent.resolve() == data_folder("imports").resolve():
-        data = data.replace(wrong, right)
-        entry = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-        listing = json.dumps({**record.values, "files": {**files.values, TOKENIZER: entry}}, indent=2)
-        try:
-            for name, contents in ((TOKENIZER, data), (RECORD, f"{listing}\n".encode())):
-                with atomic_write(pack / name) as file:
-                    file.write(contents)
-        except OSError as error:
-            log.warning("Cannot mend %s: %s.", pack / TOKENIZER, error.strerror)
-        else:
-            log.info("Mended the tokenizer of an earlier import, which %s.", fault)
-            return
-    log.warning(
-        "%s will %s. Replace it with Clover's tokenizer.json, or import again.", pack / TOKENIZER, fault
-    )
+    data = data.replace(wrong, right)
+    entry = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    listing = json.dumps({**record.values, "files": {**files.values, TOKENIZER: entry}}, indent=2)
+    try:
+        for name, contents in ((TOKENIZER, data), (RECORD, f"{listing}\n".encode())):
+            with atomic_write(pack / name) as file:
+                file.write(contents)
+    except OSError as error:
+        log.warning("%s will %s, as it cannot be mended: %s.", pack / TOKENIZER, fault, error.strerror)
+    else:
+        log.info("Mended the tokenizer of an earlier import, which %s.", fault)
 
 
 def _import_record(pack: Path) -> JsonFields | None:

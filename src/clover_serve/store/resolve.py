@@ -55,8 +55,8 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
     with _offering_the_demo(model):
         target = locate(row.pack.source, "model")
         if isinstance(target, Download):
+            _require_fit_or_experts(target, model, drafting=drafter is None)
             advice = check_memory(target.snapshot.repo, target.pack_size)
-            _require_fit_or_experts(target, row)
             if not _fits(target.pack_size):
                 log.warning("%s is large. %s", target.snapshot.repo, advice)
         _check_disk(target, chosen)
@@ -87,7 +87,7 @@ def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: b
             if drafter is None and not row.pack.shape:
                 say("Drafter: the published one, if this proves to be a model that has one")
             if row.pack.shape or not dry_run:
-                _require_fit_or_experts(target, row)
+                _require_fit_or_experts(target, model, drafting="drafter" in sources)
             say(check_memory(target.snapshot.repo, target.pack_size))
         if room := _check_disk(*found.values()):
             say(room)
@@ -120,11 +120,22 @@ def check_memory(name: str, size: int) -> str:
     )
 
 
-def _require_fit_or_experts(model: Download, row: NamedModel) -> None:
-    if not _fits(model.pack_size) and (
-        "num_experts" not in row.pack.shape if row.pack.shape else model.is_dense()
-    ):
-        raise _too_large(model.snapshot.repo, model.pack_size)
+def _require_fit_or_experts(model: Download, name: str, drafting: bool) -> None:
+    """Refuses a dense model that is too large. The memory plan decides for a named one, whose shape is known."""
+    if not (shape := named_model(name).pack.shape):
+        if not _fits(model.pack_size) and model.is_dense():
+            raise _too_large(model.snapshot.repo, model.pack_size)
+    elif "num_experts" not in shape:
+        from .fitting import Budget, fit_of, fits, recommendation  # loads MLX
+
+        if not fit_of(name.lower(), budget := Budget.here(_memory_limit()), drafting):
+            alone = drafting and fit_of(name.lower(), budget, drafting=False)
+            raise CloverError(
+                f"{name} does not fit in the {amount(budget.limit)} that this machine can give it, so it was not "
+                "downloaded. "
+                + (f"With --drafter none it would, at a context of {alone.context} tokens. " if alone else "")
+                + recommendation(fits(budget))
+            )
 
 
 def _fits(weights: float) -> bool:
@@ -137,10 +148,10 @@ def _needs(weights: float) -> str:
 
 
 def _too_large(name: str, weights: float) -> CloverError:
-    return CloverError(
-        f"{name} {_needs(weights)}, so it was not downloaded. "
-        "Choose a smaller pack, or make one with `clover-serve convert`."
-    )
+    from .fitting import Budget, fits, recommendation  # loads MLX
+
+    choices = fits(Budget.here(_memory_limit()))
+    return CloverError(f"{name} {_needs(weights)}, so it was not downloaded. {recommendation(choices)}")
 
 
 def _memory_limit() -> int:
@@ -242,4 +253,6 @@ def _offering_the_demo(model: str) -> Iterator[None]:
     except CloverError as error:
         if model == "demo" or model.lower() not in NAMED_MODELS:
             raise
-        raise CloverError(f"{error} To try the server with no download, use `--model demo`.") from error
+        raise CloverError(
+            f"{str(error).removesuffix('.')}. To try the server with no download, use `--model demo`."
+        ) from error

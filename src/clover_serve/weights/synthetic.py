@@ -11,32 +11,57 @@ from clover_serve.kernels.operands import Matrix
 from clover_serve.model.config import TargetConfig
 from clover_serve.model.draft.dflash_config import read_drafter_config
 from clover_serve.util.json_fields import JsonFields
+from .catalogue import CATALOGUE
 from .checkpoint import Checkpoint
 from .dflash import build_dflash
-from .shapes import CLOVER, DFLASH2, Shape
+from .shapes import CLOVER as CLOVER
+from .shapes import DFLASH2, Shape
 from .target import build_target
 from .tensors import Tensors
 
 CONTROLS = {"eos_token_id": [248046, 248044], "dllm_think_end_token_id": 248069}
 
-SHALLOW_CLOVER = CLOVER | {"num_hidden_layers": 2, "full_attention_interval": 2}
 SHALLOW_DFLASH2 = DFLASH2 | {"num_hidden_layers": 1, "target_layer_ids": [0, 1] * 4}
-"""One layer of each kind: every kernel at its true shape, in 2 GB."""
 
 POOL = 1_000_003
 """Tensors repeat this many random values. It is a prime, so no two rows are alike."""
 
 
-def synthetic_checkpoint(kernels: Kernels, shallow: bool) -> Checkpoint:
-    """In the published pack's formats. As with any checkpoint, nothing takes memory until it is read."""
-    return build(kernels, *((SHALLOW_CLOVER, SHALLOW_DFLASH2) if shallow else (CLOVER, DFLASH2)))
+def synthetic_checkpoint(kernels: Kernels, shallow: bool, name: str = "clover") -> Checkpoint:
+    """A named model in its pack's formats. As with any checkpoint, nothing takes memory until it is read."""
+    return build(kernels, *(shallow_shapes(name) if shallow else true_shapes(name)))
 
 
-def tied_checkpoint(kernels: Kernels) -> Checkpoint:
-    """Clover's whole depth in under 3 GB. Its layers share one bank of experts, and a pass costs about the same."""
-    depth = {"num_hidden_layers": CLOVER["num_hidden_layers"], "full_attention_interval": 4}
-    drafter_depth = {name: DFLASH2[name] for name in ("num_hidden_layers", "target_layer_ids")}
-    checkpoint = build(kernels, SHALLOW_CLOVER | depth, SHALLOW_DFLASH2 | drafter_depth)
+def true_shapes(name: str) -> tuple[Shape, Shape | None]:
+    """Those of a named model and of its drafter."""
+    row = CATALOGUE[name]
+    assert row.pack.shape
+    return row.pack.shape, row.drafter.shape if row.drafter else None
+
+
+def shallow_shapes(name: str) -> tuple[Shape, Shape | None]:
+    """One layer of each kind: every kernel at its true shape, in about 2 GB."""
+    shape, drafter = true_shapes(name)
+    if drafter:
+        kinds = list(dict.fromkeys(drafter.get("layer_types", ["sliding_attention"])))
+        aux_layers = [index % 2 for index in range(len(drafter["target_layer_ids"]))]
+        drafter = drafter | {
+            "num_hidden_layers": len(kinds),
+            "layer_types": kinds,
+            "target_layer_ids": aux_layers,
+        }
+    return shape | {"num_hidden_layers": 2, "full_attention_interval": 2}, drafter
+
+
+def tied_checkpoint(kernels: Kernels, name: str = "clover") -> Checkpoint:
+    """A model's whole depth in a few GB. Its layers share one MLP or expert bank, and a pass costs about the same."""
+    depth = ("num_hidden_layers", "full_attention_interval", "layer_types", "target_layer_ids")
+    shape, drafter = (
+        shallow and true and shallow | {key: true.get(key) for key in depth}
+        for shallow, true in zip(shallow_shapes(name), true_shapes(name), strict=True)
+    )
+    assert shape
+    checkpoint = build(kernels, shape, drafter)
     layers = checkpoint.target.layers
     layers[:] = [replace(layer, mlp=layers[0].mlp) for layer in layers]
     checkpoint.unread["model"] = tensors = RandomTensors()  # the first would make every layer's own bank
