@@ -27,6 +27,7 @@ from benchmarks.edit_cases import AGENTS, FORMS, LARGEST_WRITE, Repository, Turn
 from benchmarks.edit_verbatim import NoLookup, VerbatimLookup
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.decoding.output import CycleResult
+from clover_serve.decoding.speculative import policy
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.decoding.speculative.base import BlockDrafter, DraftBlock, Drafter, TargetRows
 from clover_serve.decoding.speculative.costs import Costs
@@ -78,7 +79,8 @@ class KnownReply:
     def max_unread(self) -> int:
         return self.pending.rows if self.pending else 0
 
-    def collect(self) -> None:
+    def collect(self) -> Passes[None]:
+        yield from ()
         if self.pending:
             self.tokens += self.truth[len(self.tokens) : self.written]
             self.cycles, self.last_cycle, self.pending = self.cycles + 1, self.pending, None
@@ -141,7 +143,7 @@ class Server:
         seq = SimpleNamespace(reply=reply, kernels=kernels, min_position=0, anchor=int32(0))
         while (start := reply.written) < len(truth):
             if not self.waits:
-                reply.collect()
+                run_alone(reply.collect())
             pending, passes = reply.pending, inner.passes
             chain = run_alone(drafter.propose(seq))
             drafted, waited = inner.passes > passes, pending and not reply.pending
@@ -150,7 +152,7 @@ class Server:
                 if draft != token:
                     break
                 kept += 1
-            reply.collect()
+            run_alone(reply.collect())
             drafter.on_verify(seq, TargetRows(chain.tokens, mx.zeros((rows, 0)), None), int32(kept))
             idle = (WAIT_BEHIND_DRAFT_MS if drafted and not copied(pending) else WAIT_MS) if waited else 0
             seconds = self.verify_seconds[rows - 1, live - 1] + (DRAFT_MS * drafted + idle) / 1000
@@ -184,8 +186,7 @@ def edits(repositories: list[Repository], tokenizer: Tokenizer, count: int) -> N
         "No lookup": lambda: Server(NoLookup(), 8),
         "Verbatim, 8 rows, on the device": lambda: Server(VerbatimLookup(), 8, waits=False),
         "Verbatim, 16 rows": lambda: Server(VerbatimLookup(), 16),
-        "Ours, 16 rows": lambda: Server(PromptLookup(tokenizer), 16),
-        "Ours, 32 rows": lambda: Server(PromptLookup(tokenizer), 32),
+        "Ours": lambda: Server(PromptLookup(tokenizer), policy.COPY_WIDTHS[-1]),
     }
     # Each kind has servers of its own, or they would learn a commit in one agent's form and be tested in another's.
     servers: dict[str, list[Server]] = defaultdict(lambda: [make() for make in makers.values()])
@@ -208,14 +209,22 @@ def forms(repositories: list[Repository], tokenizer: Tokenizer, count: int) -> N
     rows = {}
     for name, (shown, written) in FORMS.items():
         rows[name] = []
-        for each, widest in ((VerbatimLookup(), 16), *((PromptLookup(tokenizer), n) for n in (16, 32))):
+        for each, widest in (
+            (VerbatimLookup(), 16),
+            *((PromptLookup(tokenizer), n) for n in policy.COPY_WIDTHS),
+        ):
             server, tally = Server(each, widest, drafts=False), Tally()
             for file in files:
                 [request] = requests([turn(file, shown(file.after), written(file.after))], tokenizer)
                 server.serve(*request, tokenizer, tally)
             rows[name].append(f"{tally.tokens / tally.cycles:.1f}")
     print_table(
-        [f"Tokens a cycle, {len(files)} files", "Verbatim, 16 rows", "Ours, 16 rows", "Ours, 32 rows"], rows
+        [
+            f"Tokens a cycle, {len(files)} files",
+            "Verbatim, 16 rows",
+            *(f"Ours, {n} rows" for n in policy.COPY_WIDTHS),
+        ],
+        rows,
     )
 
 
@@ -256,10 +265,10 @@ def cost(repositories: list[Repository], tokenizer: Tokenizer, count: int) -> No
     text = [token for each in others for token in tokenizer.encode(each.prompt + each.reply)]
     rows = {}
     for context in (4096, 131_072):
-        earlier = np.array(list(islice(cycle(text[::1]), context)), dtype=np.int32)
+        earlier = np.array(list(islice(cycle(text), context)), dtype=np.int32)
         for kind in ("opencode", "Pi", "Codex", "whole file", "new code", "prose"):
             lookup, tally = TimedLookup(PromptLookup(tokenizer)), Tally()
-            server = Server(lookup, 32)
+            server = Server(lookup, policy.COPY_WIDTHS[-1])
             for prompt, reply in requests(turns[kind], tokenizer):
                 server.serve(np.concatenate([earlier, prompt]), reply, tokenizer, tally)
             times = lookup.seconds / tally.cycles, lookup.starts[0], np.median(lookup.starts[1:])
@@ -276,7 +285,12 @@ def main() -> None:
     parser.add_argument("tokenizer", type=Path)
     parser.add_argument("repositories", nargs="+", metavar="repository")
     parser.add_argument("--count", type=int, default=16, help="commits from each repository")
+    parser.add_argument(
+        "--widest", type=int, default=policy.COPY_WIDTHS[-1], help="rows of the widest copy, from 17 to 32"
+    )
+    parser.add_argument("--experts", type=int, default=EXPERTS[32], help="that a layer reads for 32 rows")
     args = parser.parse_args()
+    EXPERTS[32], policy.COPY_WIDTHS = args.experts, (policy.COPY_WIDTHS[0], args.widest)
 
     with tempfile.TemporaryDirectory() as clones:
         paths = []

@@ -17,8 +17,11 @@ from .calibration import Calibration, Floats
 from .costs import Costs
 from .lookup import Copy, PromptLookup
 
-COPY_WIDTHS = (16, 32)
-"""The rows of a verify that only a copy can fill. They are few, since each shape needs traces of its own."""
+COPY_WIDTHS = (16, 24)
+"""The rows of a verify that only a copy can fill. They are few, since each shape needs traces of its own.
+
+From 25 rows on, MLX splits a product in every layer, and a verify would exceed its budget of launches.
+"""
 
 REMEMBERED_DRAFTS = 24
 HALF_LIFE = 48
