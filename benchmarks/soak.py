@@ -64,7 +64,7 @@ def main() -> None:
             held = server.http.get("/health").json()["memory"]["current_bytes"]
             print(f"{tenth * args.minutes / 10:5.1f} min {held / 1e6:7.1f} MB", flush=True)
         counts = sum((each.result() for each in agents), Counter[str]())
-        print(dict(counts), f"{server.command.stderr.count('is paused')} pauses")
+        print(dict(counts), f"{server.command.stderr.count('is preempted')} preemptions")
         sys.exit(bool(counts["failed"] or "Traceback" in server.command.stderr))
 
 

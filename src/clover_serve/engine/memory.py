@@ -12,7 +12,7 @@ from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
 
 GB = 10**9
-LEAST_SCRATCH, MOST_SCRATCH = GB, 6 * GB
+LEAST_SCRATCH, MOST_SCRATCH = 9 * GB // 10, 6 * GB
 SCRATCH_PER_ROW = 400_000
 """At Clover's widths, a chunk's intermediates in one layer, and what it keeps from layer to layer, with room over."""
 
