@@ -50,6 +50,7 @@ from clover_serve.engine.startup import new_scheduler
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
+from clover_serve.kernels.buckets import PIECEWISE, Bucket
 from clover_serve.model.draft.dflash_config import DFlashConfig
 from clover_serve.model.segment import PrefillLimits, run_alone
 from clover_serve.model.state import int32
@@ -145,7 +146,7 @@ def verify_launches(rows: int, streams: int = 1, chosen: bool = True) -> Launche
 
 
 @seeming_metal()
-def python_calls(rows: int, streams: int) -> int:
+def python_calls(rows: int, streams: int, fused: bool = False) -> int:
     """How many calls of Python functions build a verify's pass, once it has been traced."""
     modes, events = true_shape(), Counter[str]()
     chain = Chain(int32(*range(rows)), int32(rows))
@@ -160,8 +161,19 @@ def python_calls(rows: int, streams: int) -> int:
         finally:
             sys.setprofile(None)
 
-    with_metal_kernels(count)
+    with fused_attention(modes, fused), mock.patch.object(mx, "async_eval", id):
+        with_metal_kernels(count)
     return events["call"]
+
+
+@contextmanager
+def fused_attention(modes: Modes, chosen: bool = True) -> Iterator[None]:
+    """As on an M5 at long contexts, where MLX's fused attention is expected to win."""
+    buckets = [Bucket.of("attend", rows, 4096 << n) for rows in (4, 8) for n in range(6)]
+    with mock.patch.dict(
+        modes.target.kernels.choices, {"attend": dict.fromkeys(buckets, PIECEWISE)} if chosen else {}
+    ):
+        yield
 
 
 @cache

@@ -49,7 +49,7 @@ def test_compiled_shared_passes_give_the_replies_made_alone():
     target = modes.target
     target.kernels.compiling = target.kernels.pipelined = True
     compiled = target.kernels.compiled  # the pieces alone: g++ takes seconds for each of the others
-    target.kernels.compiled = lambda each: compiled(each) if each in target.pieces else each
+    target.kernels.compiled = lambda each: compiled(each) if each in target.pieces.values() else each
     requests = [ask(text(length), 8, draft_width=3) for length in (5, 9)]
     assert_replies_equal_those_alone(modes, requests)
     assert target.kernels.traces == len(target.layers)

@@ -1,5 +1,6 @@
 """Left-to-right decoding, with or without drafts: every mode but `diffusion`."""
 
+from clover_serve.model.compiling import fuses_attention
 from clover_serve.model.segment import Launch, Passes
 from clover_serve.model.state import int32
 from .prefill import LAST_ROW, prefill
@@ -20,7 +21,13 @@ def decode_causal(seq: Sequence, drafter: Drafter, rule: Rule, first_rule: Rule)
 def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     """Draft, verify, and keep what the target agrees with."""
     chain = yield from drafter.propose(seq)
-    output = yield seq.verify(chain)
+    verify = seq.verify(chain)
+    if seq.alone and not verify.settled and fuses_attention(seq.kernels, verify):
+        yield from seq.reply.collect(seq.before_verify(chain))
+        if seq.reply.finish:
+            return
+        verify = seq.verify(chain)
+    output = yield verify
     # So far the verify is only a graph. The last cycle must end before it starts: MLX would copy a whole
     # KV cache rather than write to one that the device is still reading.
     yield from seq.reply.collect(seq.before_verify(chain))

@@ -53,6 +53,7 @@ class Sequence:
         self.prefill_limits = prefill_limits
         self.state = target.new_state(context, reply.history.size)
         self.anchor = int32(int(reply.history[-1]))
+        self.alone = True  # whether it had its last verify's pass to itself
         self.preview: object = (
             None  # a draft that reads the target's KV caches, while the device may be on it
         )
@@ -115,7 +116,18 @@ class Sequence:
         return Segment(self.target, self.state, kind, tokens, start, logit_rows)
 
     def verify(self, chain: Chain) -> Segment:
-        return Segment(self.target, self.state, "step", chain.tokens, self.max_position, ALL_ROWS, chain.live)
+        unread, settled = self.reply.max_unread, self.preview is None
+        start = self.min_position + unread
+        return Segment(
+            self.target,
+            self.state,
+            "step",
+            chain.tokens,
+            start,
+            ALL_ROWS,
+            chain.live,
+            settled=settled and not unread,
+        )
 
     def behind_anchor(self, filler: int, rows: int) -> mx.array:
         return mx.where(after_first(rows), filler, self.anchor)
@@ -181,7 +193,7 @@ class Sequence:
         """Start the device on an acceptance, and on whatever else outlives it: lazy state would grow without end."""
         wants_scores = self.settings.logprobs is not None
         scores = LogprobArrays.of(self.kernels, output.logits, acceptance.tokens) if wants_scores else None
-        self.anchor, self.counts = acceptance.anchor, acceptance.counts
+        self.anchor, self.counts, self.alone = acceptance.anchor, acceptance.counts, output.alone
         self.reply.expect(PendingCycle(acceptance.tokens, acceptance.size, chain.live, scores, output.alone))
         yield Launch((acceptance, scores, self.state.arrays, drafter_arrays))
         if not self.kernels.pipelined:

@@ -24,6 +24,7 @@ HOST_BYTES = 800 * 10**6
 """What the process takes after planning, outside the plan: the token trie, the kernels' buffers and request bodies."""
 
 _spare_streams: list[mx.Stream] = []
+_ballast: list[mx.array] = []
 
 
 def configure(dtype: Precision, wired: bool) -> None:
@@ -68,12 +69,16 @@ def limit_memory(nbytes: int) -> None:
 def wire_weights() -> None:
     """Keep what has been read resident, or macOS pages it out whenever the GPU idles.
 
-    Nothing else is wired, as buffers that keep entering and leaving a residency set have panicked macOS.
+    Nothing else is wired, as buffers that keep entering and leaving a residency set have panicked macOS. MLX wires
+    any new buffer that fits under the limit, so what is left of the slack is filled with ballast of halving sizes.
     """
     if on_metal():
         mx.clear_cache()
         try:
             mx.set_wired_limit(min(mx.get_active_memory() + WIRED_SLACK, memory_limit()))
+            for halvings in range((WIRED_SLACK // 256).bit_length()):
+                _ballast.append(mx.zeros(WIRED_SLACK >> halvings, mx.uint8))
+                mx.eval(_ballast[-1])
         except (ValueError, RuntimeError) as error:
             log.warning(
                 "Could not wire the model's memory (%s). The first tokens after idling will be slower.",
@@ -106,6 +111,7 @@ def free_spare_buffers() -> None:
 def release_memory() -> None:
     """At the engine's end. Nothing that comes later is wired."""
     drain()
+    _ballast.clear()
     free_spare_buffers()
     if on_metal():
         mx.set_wired_limit(0)

@@ -231,12 +231,6 @@ def resident_context(checkpoint: Checkpoint, sizes: ExpertSizes, footprint: Foot
     return min(AGENT_CONTEXT // (2 if squeezed else 1), footprint.longest(sizes.saved(sizes.top_k) // 4))
 
 
-def best_plan(
-    checkpoint: Checkpoint, limit: int, threshold: int, context: int | None, on_gpu: bool
-) -> MemoryPlan:
-    return plan_memory(checkpoint, limit, context, on_gpu, threshold=threshold)
-
-
 def asked_cache(sizes: ExpertSizes, nbytes: int, spare: int) -> ExpertPlan | None:
     """None if it would hold every expert. `spare` is what the resident model leaves, or if negative, lacks."""
     slots = max(nbytes // sizes.slot, 1)

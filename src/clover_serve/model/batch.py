@@ -155,8 +155,5 @@ class ForwardBatch(NamedTuple):
         return join_rows(results)
 
 
-Forward = tuple[mx.array, mx.array | None, ForwardBatch]
+Forward = tuple[mx.array, list[mx.array], ForwardBatch]
 """All rows after the final norm, their aux hidden states, and the batch with its layers' new states."""
-
-AfterLayer = Callable[[int, mx.array], None]
-"""Told of each layer that has been built, with its result."""

@@ -1,12 +1,15 @@
-"""How a pass of the target is compiled: whole, piecewise, or not at all."""
+"""How a pass of the target is compiled: whole, in pieces, or not at all."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
+from clover_serve.kernels import Kernels
 from clover_serve.kernels.buckets import PIECEWISE, Bucket
+from .attention import Attention
 from .batch import Forward, ForwardBatch, live_ends
 from .segment import Segment
 
@@ -15,6 +18,9 @@ if TYPE_CHECKING:
 
 COMPILED_SHARED_ROWS = 32
 """A shared pass of more rows is not compiled. Each count needs traces, and the device's time then hides the host's."""
+
+EARLY_LAUNCHES = (3, 11, 23)
+"""A verify with fused attention starts the device after these layers, so that it works while the host builds."""
 
 
 def compiled_forward(
@@ -26,33 +32,52 @@ def compiled_forward(
     """
     kernels, first = target.kernels, segments[0]
     if len(segments) == 1 and not first.state.kv.prefix:
-        attention = Bucket.of("attend", first.tokens.size, first.state.capacity)
-        if first.kind == "step" and kernels.chosen(attention) == PIECEWISE:
-            return partial(with_fused_attention, target)
+        if first.settled and fuses_attention(kernels, first):
+            return partial(with_fused_attention, target, first.start)
         return None if first.kind == "chunk" else kernels.compiled(target.forward)
     verifies = {segment.kind for segment in segments} == {"step"}
     short = sum([segment.tokens.size for segment in segments]) <= COMPILED_SHARED_ROWS
-    return partial(in_pieces, target) if kernels.compiling and verifies and short else None
+    return partial(between_mixers, target) if kernels.compiling and verifies and short else None
 
 
-def in_pieces(target: "Target", batch: ForwardBatch) -> Forward:
-    if len(batch.segments) == 1:  # so that it meets the traces of a shared pass
-        batch = batch._replace(live=live_ends(batch.segments))
-    return target.forward(batch, piecewise=True)
+def fuses_attention(kernels: Kernels, verify: Segment) -> bool:
+    """Whether MLX's fused attention is the fastest for it. That takes no length, so the host must slice the keys."""
+    kv = verify.state.kv
+    return not kv.prefix and kernels.chosen(Bucket.of("attend", verify.tokens.size, kv.capacity)) == PIECEWISE
 
 
-def with_fused_attention(target: "Target", batch: ForwardBatch) -> Forward:
-    """One verify, with MLX's fused attention. That takes no length, so the host must slice the keys for it.
+def between_mixers(target: "Target", batch: ForwardBatch) -> Forward:
+    """Each layer's mixer runs as it is, and what follows is a piece whose traces depend on the number of rows alone."""
+    live = batch.live if len(batch.segments) > 1 else live_ends(batch.segments)
+    (x, h), aux, rows_only = target.embed(batch), [], ForwardBatch([], live)
+    for index, layer in enumerate(target.layers):
+        piece = target.kernels.compiled(target.pieces[index, index + 1])
+        x, h, more, _ = piece(x, layer.mixer(target.kernels, h, batch), rows_only)
+        aux += more
+    return h, aux, batch
 
-    The host therefore waits for the last cycle before it builds this one, and starts the device half way.
-    """
-    [step] = batch.segments
-    mx.async_eval(step.tokens)
-    step = step._replace(host_length=int(step.length))
 
-    def start_device(layer: int, result: mx.array) -> None:
-        if layer == len(target.layers) // 2:
-            mx.eval(step.tokens)  # a preview that still read the caches would have them copied
-            mx.async_eval(result)
-
-    return target.forward(ForwardBatch([step], live_ends([step])), True, start_device)
+def with_fused_attention(target: "Target", length: int, batch: ForwardBatch) -> Forward:
+    """One verify after `length` tokens. A piece runs from one attention layer to the next."""
+    [step], layers = batch.segments, target.layers
+    attending = ForwardBatch([step._replace(host_length=length)])
+    cuts = {
+        0,
+        len(layers),
+        *[index for index, layer in enumerate(layers) if isinstance(layer.mixer, Attention)],
+    }
+    (x, h), aux = target.embed(batch), []
+    for first, stop in pairwise(sorted(cuts)):
+        slots = [layer.mixer.slot for layer in layers[first + 1 : stop]]
+        recurrent: list[Any] = [None] * len(step.recurrent)
+        for slot in slots:  # the others stay out of the piece's trace
+            recurrent[slot] = step.recurrent[slot]
+        own = ForwardBatch([step._replace(caches=[], recurrent=recurrent)], batch.live)
+        piece = target.kernels.compiled(target.pieces[first, stop])
+        x, h, more, [updated] = piece(x, layers[first].mixer(target.kernels, h, attending), own)
+        for slot in slots:
+            step.recurrent[slot] = updated[slot]
+        aux += more
+        if stop in EARLY_LAUNCHES:
+            mx.async_eval(h)
+    return h, aux, batch

@@ -39,6 +39,7 @@ class Segment:
     live: mx.array | None = None  # int32 [1]: the rows from here on will not be used, and may be skipped
     cuts: tuple[int, ...] = ()  # rising counts of a chunk's rows, after which to keep the recurrent state
     embeddings: ImageEmbeddings | None = None  # the images among a chunk's rows
+    settled: bool = False  # of a verify: `start` is exact, and the device has done with the KV caches
     last_row_only: bool = False  # of a chunk: whether the last layer's output is needed for no other row
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import combinations
 
 import mlx.core as mx
 
 from clover_serve.kernels import Kernels
-from clover_serve.kernels.operands import Matrix
+from clover_serve.kernels.operands import Matrix, Recurrent
 from .attention import Attention
-from .batch import AfterLayer, Forward, ForwardBatch, SegmentInputs
+from .batch import Forward, ForwardBatch, SegmentInputs
 from .compiling import compiled_forward
 from .config import TargetConfig
 from .kv_cache import CACHE_ROW_MULTIPLE, KVBuffer, cache_capacity
@@ -20,6 +21,9 @@ from .state import SequenceState, int32
 
 COMPILED_CACHE_ROWS = 4096
 """Where passes are compiled, caches start this large, so that a short exchange meets only warmed-up traces."""
+
+Layers = tuple[mx.array, mx.array, list[mx.array], list[list[Recurrent]]]
+"""The residual stream; the next mixer's projection of it, or the final norm's rows; aux hidden states; new states."""
 
 
 @dataclass(eq=False)
@@ -65,7 +69,9 @@ class Target:
         finals = batch.split(hidden)
         wanted = [take_rows(final, s.logit_rows) for final, s in zip(finals, segments, strict=True)]
         all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
-        all_aux = [None] * len(finals) if aux_hidden is None else batch.split(aux_hidden)
+        by_layer = dict(zip(sorted(set(self.aux_layers)), aux_hidden, strict=True))
+        read = [by_layer[index] for index in self.aux_layers]
+        all_aux = batch.split(mx.concatenate(read, axis=-1)) if read else [None] * len(finals)
         for segment, updated in zip(segments, batch.segments, strict=True):
             segment.state.kv.layers = updated.caches
         return [
@@ -75,65 +81,58 @@ class Target:
             )
         ]
 
-    def forward(
-        self, batch: ForwardBatch, piecewise: bool = False, after_layer: AfterLayer | None = None
-    ) -> Forward:
-        """If `piecewise`, what lies between two mixers is compiled. Its traces depend on the number of rows alone."""
-        kernels, segments = self.kernels, batch.segments
+    def forward(self, batch: ForwardBatch) -> Forward:
+        _, h, aux_hidden, _ = self.run_layers(range(len(self.layers)), False, *self.embed(batch), batch)
+        return h, aux_hidden, batch
+
+    def embed(self, batch: ForwardBatch) -> tuple[mx.array, mx.array]:
+        """The residual stream, and the first mixer's projection of it."""
+        kernels, segments, first = self.kernels, batch.segments, self.layers[0]
         stream_type = mx.float32 if kernels.precise else self.dtype
         x = kernels.embed(join_rows([s.tokens for s in segments]), self.embedding, stream_type)
         if any(s.embeddings for s in segments):
             x = batch.map(lambda own, s: s.embeddings.merged_into(own) if s.embeddings else own, x)
-        x, h = kernels.add_norm(x, None, self.layers[0].input_norm, self.config.eps)
-        h = project(kernels, h.astype(self.dtype), self.layers[0].mixer.in_proj)
-        budget, rows_only, outputs = segments[0].budget, ForwardBatch([], batch.live), {}
-        if budget:
-            budget.charge(h.nbytes, h)
-        for index, (layer, piece) in enumerate(zip(self.layers, self.pieces, strict=True)):
+        x, h = kernels.add_norm(x, None, first.input_norm, self.config.eps)
+        return x, project(kernels, h.astype(self.dtype), first.mixer.in_proj)
+
+    def run_layers(
+        self, indices: range, mixed: bool, x: mx.array, h: mx.array, batch: ForwardBatch
+    ) -> Layers:
+        """`x` is the residual stream, and `h` the input of the first layer's mixer, or if `mixed` its output."""
+        kernels, eps, aux_hidden = self.kernels, self.config.eps, []
+        budget = batch.segments[0].budget if batch.segments else None
+        for index in indices:
+            layer, following, rows = self.layers[index], self.layers[index + 1 : index + 2], batch
             scratch = self.layer_scratch(h) if budget else 0
-            if piecewise:
-                x, h = kernels.compiled(piece)(x, layer.mixer(kernels, h, batch), rows_only)
-            elif self.trims(index, batch):
-                x, h = self.last_row(x, h, segments[0])
-            else:
-                x, h = piece(x, layer.mixer(kernels, h, batch), batch)
+            if self.trims(index, batch):
+                assert isinstance(layer.mixer, Attention)
+                [prefill] = batch.segments
+                x, h = x[-1:], layer.mixer.mix(kernels, h, prefill, first=prefill.rows - 1)
+                rows = ForwardBatch([prefill._replace(tokens=prefill.tokens[-1:])])
+            elif index > indices.start or not mixed:
+                h = layer.mixer(kernels, h, batch)
+            x, h = kernels.add_norm(x, kernels.linear(h, layer.mixer.out_proj), layer.post_norm, eps)
+            next_norm = following[0].input_norm if following else self.final_norm
+            x, h = kernels.add_norm(x, layer.mlp(kernels, h, rows), next_norm, eps)
+            if following:
+                h = project(kernels, h, following[0].mixer.in_proj)
             if index in self.aux_layers:
-                outputs[index] = x.astype(self.dtype)
+                aux_hidden.append(x.astype(self.dtype))
             if budget:
-                states = [list(layers) for s in segments for layers in (s.recurrent, *s.at_cuts)]
+                states = [list(layers) for s in batch.segments for layers in (s.recurrent, *s.at_cuts)]
                 budget.charge(scratch + h.nbytes, (x, h, states))
-            if after_layer:
-                after_layer(index, h)
-        aux_hidden = [outputs[index] for index in self.aux_layers]
-        return h, mx.concatenate(aux_hidden, axis=-1) if aux_hidden else None, batch
+        return x, h, aux_hidden, [segment.recurrent for segment in batch.segments]
 
     @cached_property
-    def pieces(self) -> list[Callable[..., tuple[mx.array, mx.array]]]:
-        return [partial(self.between_mixers, index) for index in range(len(self.layers))]
-
-    def between_mixers(
-        self, index: int, x: mx.array, mixed: mx.array, batch: ForwardBatch
-    ) -> tuple[mx.array, mx.array]:
-        """The residual stream, and the next mixer's projection of it. After the last layer, the final norm's rows."""
-        kernels, eps, layer = self.kernels, self.config.eps, self.layers[index]
-        x, h = kernels.add_norm(x, kernels.linear(mixed, layer.mixer.out_proj), layer.post_norm, eps)
-        if index + 1 == len(self.layers):
-            return kernels.add_norm(x, layer.mlp(kernels, h, batch), self.final_norm, eps)
-        following = self.layers[index + 1]
-        x, h = kernels.add_norm(x, layer.mlp(kernels, h, batch), following.input_norm, eps)
-        return x, project(kernels, h, following.mixer.in_proj)
+    def pieces(self) -> dict[tuple[int, int], Callable[..., Layers]]:
+        """By first and end layer: `run_layers` from a mixer's output on, as functions that last, to be compiled."""
+        spans = combinations(range(len(self.layers) + 1), 2)
+        return {span: partial(self.run_layers, range(*span), True) for span in spans}
 
     def trims(self, index: int, batch: ForwardBatch) -> bool:
         """Whether this is the last layer, and later tokens need nothing of it but the rows' keys and values."""
         last = index + 1 == len(self.layers) and isinstance(self.layers[index].mixer, Attention)
         return last and index not in self.aux_layers and [s.last_row_only for s in batch.segments] == [True]
-
-    def last_row(self, x: mx.array, projected: mx.array, chunk: SegmentInputs) -> tuple[mx.array, mx.array]:
-        attention = self.layers[-1].mixer
-        assert isinstance(attention, Attention)
-        mixed = attention.mix(self.kernels, projected, chunk, first=chunk.rows - 1)
-        alone = ForwardBatch([chunk._replace(tokens=chunk.tokens[-1:])])
-        return self.pieces[-1](x[-1:], mixed, alone)
 
     def layer_scratch(self, projected: mx.array) -> int:
         """The bytes that a layer makes from its projection on, but for attention's scores."""

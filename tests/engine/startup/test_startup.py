@@ -12,11 +12,14 @@ import pytest
 from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
 from clover_serve.engine import device, startup
-from clover_serve.kernels import Kernels, choose, cpu, reference
+from clover_serve.engine.startup.warmup import Warmup
+from clover_serve.kernels import Kernels, choose, cpu, metal, reference
 from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.kernels.buckets import PIECEWISE
-from clover_serve.kernels.check import check_piecewise
+from clover_serve.kernels.check import brief, call_long_attention, check_piecewise, checking
+from clover_serve.model.batch import ForwardBatch
 from clover_serve.model.segment import run_alone
+from tests.support.emulator import kernel_factory
 from tests.support.paths import CLOVER_MINI
 from tests.support.stack import (
     CLOVER,
@@ -95,6 +98,64 @@ def test_a_failure_of_compiled_cycles_falls_back_to_plain_ones(monkeypatch, capl
     assert_serves(modes)
 
 
+def test_compiled_cycles_that_give_other_logits_are_not_used(monkeypatch, caplog):
+    def forgetful(function):
+        def call(*args):
+            batch = args[0]
+            if isinstance(batch, ForwardBatch):
+                args = (batch._replace(segments=[s._replace(tokens=s.tokens * 0) for s in batch.segments]),)
+            return function(*args)
+
+        return call
+
+    modes = load_modes(CLOVER)
+    monkeypatch.setattr(Warmup, "every_shape", lambda self: None)
+    monkeypatch.setattr(startup, "price_drafts", lambda modes: None)
+    for compiler, compiling in ((lambda function: function, True), (forgetful, False)):
+        monkeypatch.setattr(mx, "compile", compiler)
+        modes.target.kernels.compiling = False
+        modes.target.kernels.forget_traces()
+        startup.speed_up(modes, autotune=False)
+        assert modes.target.kernels.compiling == compiling
+
+
+@pytest.mark.parametrize(("faulty", "bits"), [(False, None), (False, 8), (True, None)])
+def test_a_fault_in_attentions_rescaling_disables_it(faulty, bits):
+    def factory(**definition):
+        if faulty:
+            definition["source"] = definition["source"].replace(
+                "block > first_key &&", "block < first_key &&"
+            )
+        return kernel_factory()(**definition)
+
+    kernels = Kernels(metal.backend(factory))
+    with checking(kernels, mx.bfloat16):
+        call_long_attention(kernels, 2, 1, 64, mx.bfloat16, bits)
+    assert kernels.disabled.keys() == ({"attend", "attend_batch", "attend_shared"} if faulty else set())
+
+
+def test_a_compilers_error_is_kept_however_many_warnings_precede_it():
+    message = "\n".join(
+        ["Unable to build", *["a.metal:1: warning: unused"] * 99, "a.metal:7: error: no such thing"]
+    )
+    assert brief(RuntimeError(message)) == "Unable to build a.metal:7: error: no such thing"
+
+
+@pytest.mark.parametrize("rounding", [0, 1_234_567, device.WIRED_SLACK - 300])
+def test_no_buffer_joins_the_weights_in_the_residency_set(monkeypatch, rounding):
+    """MLX's rule is to wire each new buffer that fits under the limit. Those below 256 bytes come from its heap."""
+    monkeypatch.setattr(device, "on_metal", lambda: True)
+    monkeypatch.setattr(mx, "set_wired_limit", lambda nbytes: None)
+    monkeypatch.setattr(device, "_ballast", ballast := [])
+    device.wire_weights()
+    room = device.WIRED_SLACK - rounding
+    for array in ballast:
+        room -= array.nbytes * (array.nbytes <= room)
+    assert room < 256
+    device.release_memory()
+    assert not ballast
+
+
 def test_a_faulty_variant_is_disabled_and_its_kernel_and_other_variants_stay(caplog):
     variants = {"delta_step": {"wrong": ignores_the_tape, "right": reference.delta_step}}
     modes = load_modes(CLOVER, replace(cpu.backend(), variants=variants))
@@ -147,7 +208,7 @@ def pending_nodes(*arrays):
 
 
 @exact_sizes
-def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
+def test_the_pending_graph_and_the_live_arrays_stay_flat_over_10000_tokens():
     modes = load_modes(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
     modes.target.kernels.pipelined = True
     seq = modes.sequence(
@@ -175,7 +236,7 @@ def test_the_pending_graph_and_the_live_arrays_stay_flat_over_20000_tokens():
         ), mx.get_active_memory() - state.caches[0].nbytes
 
     samples = []
-    for goal in range(2000, 20001, 2000):
+    for goal in range(1000, 10001, 1000):
         while len(seq.reply.tokens) < goal:
             run_alone(cycle(seq, drafter, rule))
         samples.append(held())

@@ -27,7 +27,7 @@ from clover_serve.engine.scheduler import Scheduler
 from clover_serve.engine.watchdog import Watchdog
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
-from clover_serve.kernels.check import Call, brief, check_piecewise, checking
+from clover_serve.kernels.check import Call, brief, call_long_attention, check_piecewise, checking
 from clover_serve.kernels.choose import choose_backend
 from clover_serve.offload.cache import ExpertCache
 from clover_serve.offload.on_demand import read_on_demand
@@ -40,6 +40,9 @@ from .autotune import Autotuner, autotune_kernels
 from .warmup import Warmup
 
 log = logging.getLogger(__name__)
+
+COMPILED_TOLERANCE = 0.3
+"""Rounding can send a row to other experts, which moves its logits a little. A fault makes them unrelated."""
 
 
 def start(
@@ -188,16 +191,20 @@ def open_store(options: EngineOptions, carryover: Carryover) -> Store | None:
 
 def check_kernels(modes: Modes) -> list[Call]:
     """Run every shape of call beside `reference`. Returns those that passed; other kernels are disabled."""
-    kernels, warmup = modes.target.kernels, Warmup(modes)
+    target, kernels, warmup = modes.target, modes.target.kernels, Warmup(modes)
+    shape = target.config.attention
     if not kernels.tuned:
         return []
     with phase("Checked the kernels"), checking(kernels, modes.target.dtype) as passed:
         if kernels.backend.lazy:
             warmup.every_shape()
+            warmup.long_prefill()
+            call_long_attention(
+                kernels, shape.heads, shape.kv_heads, shape.head_dim, target.dtype, target.kv_bits
+            )
         else:
             warmup.every_kernel()
     if on_gpu():
-        shape = modes.target.config.attention
         check_piecewise(kernels, shape.heads, shape.kv_heads, shape.head_dim, modes.target.dtype)
     return passed
 
@@ -205,14 +212,17 @@ def check_kernels(modes: Modes) -> list[Call]:
 def speed_up(modes: Modes, autotune: bool = True) -> Autotuner | None:
     """Compile and pipeline the cycles, as suits a GPU. If that fails here, plain ones serve instead."""
     kernels, warmup = modes.target.kernels, Warmup(modes)
-    kernels.compiling = kernels.pipelined = True
     autotuner = None
     try:
+        plain = warmup.sample_logits()
+        kernels.compiling = kernels.pipelined = True
         if autotune:
             with phase("Chose the fastest kernels"):
                 autotuner = autotune_kernels(warmup)
         with phase("Compiled the cycles"):
             warmup.every_shape()
+        if not mx.linalg.norm(warmup.sample_logits() - plain) <= COMPILED_TOLERANCE * mx.linalg.norm(plain):
+            raise CloverError("their logits differ from those of plain ones")
         price_drafts(modes)  # the first long runs of overlapping cycles
     except Exception as error:
         log.warning(

@@ -38,6 +38,7 @@ ROOM = 4096
 TIMED_TOKENS = 600
 """More than the cycles of one timing add."""
 
+LONG_PREFILL_TOKENS = 2100
 TIMED_CHUNK_ROWS = 1024
 GPU_TIMED_KEYS, CPU_TIMED_KEYS = 16384, 4096
 """The context at which attention is priced."""
@@ -127,8 +128,15 @@ class Warmup:
             chains = [run_alone(DummyDrafter(rows, max(rows - 1, 1)).propose(pair[0])) for rows in company]
             return modes.target.run([pair[index % 2].verify(chain) for index, chain in enumerate(chains)])
 
-        for company in COMPANIES:
-            mx.eval([output.logits for output in verify(company)])
+        pipelined, self.kernels.pipelined = (
+            self.kernels.pipelined,
+            True,
+        )  # only then do these passes have dead rows
+        try:
+            for company in COMPANIES:
+                mx.eval([output.logits for output in verify(company)])
+        finally:
+            self.kernels.pipelined = pipelined
         if not compiling:
             return
         for rows in range(1, COMPILED_SHARED_ROWS):  # traced, and not run
@@ -138,6 +146,23 @@ class Warmup:
             assert isinstance(block, Segment)
             for streams in range(2, COMPILED_STREAMS + 1):
                 modes.dflash.run([block] * streams)
+
+    def long_prefill(self) -> None:
+        """One pass of more rows than `every_shape` gives any."""
+        run_alone(first_token(self.sequence(LONG_PREFILL_TOKENS), Drafter(), self.modes.sampler.exact))
+
+    def sample_logits(self) -> mx.array:
+        """Of fixed verifies after a committed one, alone and in company, each row less its mean."""
+        seq = self.sequence(70)
+        run_alone(prefill(seq, Drafter(), 70))
+        chain = Chain(int32(*range(10, 14)), int32(4))
+        seq.state.commit_step(self.modes.target.run([seq.verify(chain)])[0], int32(3))
+        outputs = [
+            each for company in (1, 2) for each in self.modes.target.run([seq.verify(chain)] * company)
+        ]
+        logits = mx.concatenate([output.logits for output in outputs]).astype(mx.float32)
+        mx.eval(centred := logits - logits.mean(axis=-1, keepdims=True))
+        return centred
 
     def shared_prefix(self) -> None:
         """A sequence that has a prefix: alone, beside itself, and in a preview."""
@@ -210,9 +235,10 @@ class Warmup:
         mx.eval(seq.state.arrays)
 
     def chunk_attention_seconds(self, context: int) -> float:
-        """One layer's, after so many tokens. It is bound by arithmetic, so it can be timed alone."""
+        """One layer's, at the far end of a bucket, where tiles are smallest. It is bound by arithmetic."""
         target = self.modes.target
         rows = min(TIMED_CHUNK_ROWS, self.modes.prefill_limits.tokens)
+        context = max(context, min(2 * context - 1, self.modes.context) - rows)
         cache = target.new_state(context + rows, context + rows).caches[0]
         queries, gates = self.attention_inputs(rows)
         mx.eval(cache, queries, gates)
