@@ -25,7 +25,8 @@ from clover_serve.model.state import int32
 from clover_serve.model.target import Target
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
-from clover_serve.weights.synthetic import CLOVER, RandomTensors
+from clover_serve.weights.shapes import CLOVER
+from clover_serve.weights.synthetic import RandomTensors
 from clover_serve.weights.target import build_target
 
 WIDTHS = (None, 8, 4)

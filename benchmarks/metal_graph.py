@@ -16,11 +16,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import cycle as rotate
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import mlx.core as mx
@@ -34,7 +34,7 @@ from clover_serve.core import Event, Failed, Mode, ReplyTags, Request, SamplingP
 from clover_serve.decoding.causal import cycle
 from clover_serve.decoding.modes import Modes
 from clover_serve.decoding.sampling.params import GenerationConfig
-from clover_serve.decoding.sampling.sampler import Chain
+from clover_serve.decoding.sampling.sampler import Acceptance, Chain
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter, choose_chain
 from clover_serve.decoding.speculative.base import DraftBlock, Drafter, TargetRows
@@ -51,6 +51,7 @@ from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, metal
 from clover_serve.kernels.backend import Backend
 from clover_serve.kernels.buckets import PIECEWISE, Bucket
+from clover_serve.model.compiling import EARLY_LAUNCHES
 from clover_serve.model.draft.dflash_config import DFlashConfig
 from clover_serve.model.segment import PrefillLimits, run_alone
 from clover_serve.model.state import int32
@@ -61,6 +62,10 @@ from clover_serve.weights.synthetic import DFLASH2, SHALLOW_DFLASH2, RandomTenso
 
 KAPITSA_CYCLE_MS = (7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7)
 """Kapitsa's published cycle times for 1 to 8 rows on an M5 Max. Here they only steer the width policy."""
+
+DRAFT_MS, VERIFY_MS, ACCEPTANCE_MS, HAND_OVER_MS = 1.15, 8.3, 0.4, 0.18
+ATTENTION_MS_PER_TOKEN, EXTRA_STREAM_SHARE = 2.2 / 32768, 0.4
+"""A projection of an M5 Max, from the bytes and launches of a cycle. Each further stream reads other experts."""
 
 LARGE_MAC_BYTES = 103 * 10**9
 """What the GPU of a 128 GB Mac may use."""
@@ -333,6 +338,93 @@ def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tup
         return with_metal_kernels(measure)
 
 
+class DeviceEvent(NamedTuple):
+    """A launch or a wait in a cycle."""
+
+    work: str
+    host: float  # measured: the seconds since the last event
+    device: float  # projected: the seconds that it takes an M5 Max
+
+
+@seeming_metal()
+@unrepeated_text()
+def timeline(context: int, streams: int, cycles: int = 30) -> list[DeviceEvent]:
+    """Steady `auto` cycles. The context decides only the device's times, and whether attention is fused."""
+    modes, device, events = true_shape(), StandInDevice(), list[DeviceEvent]()
+    modes.policies = {source: kapitsa_policy() for source in modes.widths}
+    sharing = 1 + EXTRA_STREAM_SHARE * (streams - 1)
+    verify = (VERIFY_MS * sharing + ATTENTION_MS_PER_TOKEN * context * streams) / 1000
+    early, last = iter(EARLY_LAUNCHES), time.perf_counter()
+    launched = 0  # layers of this verify
+
+    def holds(tree: object, kind: type) -> bool:
+        return isinstance(tree, kind) or (
+            isinstance(tree, list | tuple) and any(holds(x, kind) for x in tree)
+        )
+
+    def note(waits: bool, *trees: Any) -> None:
+        nonlocal last, launched, early
+        host = time.perf_counter() - last
+        if waits:
+            work, seconds = "wait", 0.0
+        elif holds(trees, DraftBlock):
+            work, seconds = "draft", DRAFT_MS * sharing / 1000
+        elif holds(trees, Acceptance):
+            work, seconds, launched, early = "acceptance", ACCEPTANCE_MS / 1000, 0, iter(EARLY_LAUNCHES)
+        else:
+            layers = next(early) if isinstance(trees[0], mx.array) else len(modes.target.layers)
+            work, seconds, launched = (
+                "verify",
+                verify * (layers - launched) / len(modes.target.layers),
+                layers,
+            )
+        events.append(DeviceEvent(work, host, seconds))
+        device.queue(*trees)
+        last = time.perf_counter()
+
+    def measure() -> None:
+        scheduler = serving(modes, [{"max_tokens": 4000}] * streams)
+        with device.installed():
+            while not scheduler.running or scheduler.running[0].reply.cycles < 3:
+                scheduler.step()
+        with mock.patch.multiple(mx, eval=partial(note, True), async_eval=partial(note, False)):
+            while scheduler.running[0].reply.cycles < 4 + cycles:
+                scheduler.step()
+
+    with (
+        fused_attention(modes, context > 4096),
+        mock.patch.object(modes.target, "most_pending", large_mac().most_pending),
+    ):
+        with_metal_kernels(measure)
+    return events[[event.work for event in events].index("acceptance") + 1 :]
+
+
+def idle_ms(events: list[DeviceEvent]) -> float:
+    """The median time in a cycle for which the device has no work. A wait ends with the last acceptance."""
+    host = busy_until = accepted = idle = 0.0
+    idles = []
+    for event in events:
+        host += event.host
+        if event.work == "wait":
+            host = max(host, accepted + HAND_OVER_MS / 1000)
+            continue
+        idle += max(host - busy_until, 0)
+        busy_until = max(host, busy_until) + event.device
+        if event.work == "acceptance":
+            idles.append(idle)
+            accepted, idle = busy_until, 0.0
+    return 1000 * statistics.median(idles[1:])
+
+
+def print_timelines() -> None:
+    print("\nContext  streams  host ms  device ms  idle ms   (the host is measured; an M5 Max is projected)")
+    for context, streams in product((1024, 32768, 131072), (1, 4)):
+        events = timeline(context, streams)
+        cycles = sum(event.work == "acceptance" for event in events) / 1000
+        host, device = (sum(times) / cycles for times in zip(*(event[1:] for event in events), strict=True))
+        print(f"{context:7}  {streams:7}  {host:7.2f}  {device:9.2f}  {idle_ms(events):7.2f}")
+
+
 def cycle_python_calls(mode: Mode, cycles: int = 16) -> float:
     """The calls of our Python functions in a steady cycle: a measure of host time that does not vary."""
     package, calls = str(Path(clover_serve.__file__).parent), Counter[bool]()
@@ -465,7 +557,11 @@ def counts() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print our counts as JSON, and time nothing")
-    if parser.parse_args().json:
+    parser.add_argument("--timeline", action="store_true", help="print only how long the device would idle")
+    if (args := parser.parse_args()).timeline:
+        print_timelines()
+        return
+    if args.json:
         print(json.dumps(counts(), indent=1))
         return
 
@@ -488,6 +584,7 @@ def main() -> None:
         traces, variants = new_after_warm_up(family)
         print(f"After warm-up with {family}: {traces} new traces, {len(variants)} new kernel variants")
 
+    print_timelines()
     print_host_times()
 
 

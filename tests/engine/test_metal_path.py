@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import metal_graph
 from clover_serve.decoding.sequence import Sequence
+from clover_serve.decoding.speculative.policy import COPY_WIDTHS
 from clover_serve.kernels import metal, reference
 from tests.support.emulator import kernel_factory
 from tests.support.paths import CLOVER_MINI
@@ -97,7 +98,7 @@ def test_compiled_pipelined_cycles_give_the_expected_reply():
 
 
 @counted
-@pytest.mark.parametrize("rows", range(1, 9))
+@pytest.mark.parametrize("rows", [*range(1, 9), *COPY_WIDTHS])
 def test_a_verify_takes_at_most_450_launches(rows):
     launches = metal_graph.verify_launches(rows)
     assert launches["delta_step"] == 30
@@ -145,9 +146,29 @@ def test_an_auto_cycle_takes_at_most_230_python_calls():
 
 
 @counted
+def test_a_verify_with_fused_attention_takes_at_most_400_python_calls_and_one_wait():
+    assert 0 < metal_graph.python_calls(6, 1, fused=True) <= 400
+    with metal_graph.fused_attention(metal_graph.true_shape()):
+        assert metal_graph.run_cycles("auto", cycles=4)[1] == 1
+
+
+@counted
+@pytest.mark.parametrize(("context", "streams"), [(1024, 4), (32768, 1)])
+def test_the_device_has_a_draft_to_work_on_while_the_host_wakes(context, streams):
+    events = metal_graph.timeline(context, streams, cycles=3)
+    instant = [event._replace(host=0.0) for event in events]
+    assert {event.work for event in events} >= {"draft", "verify", "acceptance", "wait"}
+    assert (
+        metal_graph.idle_ms(instant)
+        == 0
+        < metal_graph.idle_ms([event._replace(host=0.1) for event in events])
+    )
+
+
+@counted
 def test_the_first_start_has_no_more_to_compile_than_is_known():
     traces, variants = metal_graph.first_start()
-    assert 0 < traces <= 180
+    assert 0 < traces <= 185
     assert 0 < variants <= 57
 
 

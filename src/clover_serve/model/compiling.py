@@ -60,7 +60,7 @@ def between_mixers(target: "Target", batch: ForwardBatch) -> Forward:
 def with_fused_attention(target: "Target", length: int, batch: ForwardBatch) -> Forward:
     """One verify after `length` tokens. A piece runs from one attention layer to the next."""
     [step], layers = batch.segments, target.layers
-    attending = ForwardBatch([step._replace(host_length=length)])
+    attending = step._replace(host_length=length)
     cuts = {
         0,
         len(layers),
@@ -74,7 +74,7 @@ def with_fused_attention(target: "Target", length: int, batch: ForwardBatch) -> 
             recurrent[slot] = step.recurrent[slot]
         own = ForwardBatch([step._replace(caches=[], recurrent=recurrent)], batch.live)
         piece = target.kernels.compiled(target.pieces[first, stop])
-        x, h, more, [updated] = piece(x, layers[first].mixer(target.kernels, h, attending), own)
+        x, h, more, [updated] = piece(x, layers[first].mixer.mix(target.kernels, h, attending), own)
         for slot in slots:
             step.recurrent[slot] = updated[slot]
         aux += more

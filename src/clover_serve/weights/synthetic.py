@@ -14,7 +14,6 @@ from clover_serve.util.json_fields import JsonFields
 from .catalogue import CATALOGUE
 from .checkpoint import Checkpoint
 from .dflash import build_dflash
-from .shapes import CLOVER as CLOVER
 from .shapes import DFLASH2, Shape
 from .target import build_target
 from .tensors import Tensors
