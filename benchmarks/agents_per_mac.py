@@ -10,7 +10,7 @@ from clover_serve.engine.device import CACHE_THRESHOLD
 from clover_serve.engine.memory import MemoryPlan, mac_working_set, plan_memory
 from clover_serve.engine.scheduler import HEADROOM
 from clover_serve.kernels import Kernels
-from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE, cache_capacity
+from clover_serve.model.kv_cache import CAPACITY_MULTIPLE, cache_capacity
 from clover_serve.weights.synthetic import synthetic_checkpoint
 
 OWN_TOKENS = (900, 4000, 16000)
@@ -24,7 +24,7 @@ def mac_plan(gib: int, kv_bits: int | None = None) -> MemoryPlan:
 
 def agents(plan: MemoryPlan, shared: int, own: int) -> int:
     """By the scheduler's rule: the prefix once, each agent's tail and state, and one restore point."""
-    tail = cache_capacity(own + HEADROOM, CACHE_ROW_MULTIPLE, plan.context - shared)
+    tail = cache_capacity(own + HEADROOM, CAPACITY_MULTIPLE, plan.context - shared)
 
     def needed(n: int) -> int:
         return (shared + n * tail) * plan.footprint.token + plan.states(n) + plan.footprint.point

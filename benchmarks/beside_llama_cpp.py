@@ -105,8 +105,8 @@ def our_rates(engine: Engine, test: Test) -> Rates:
             start = time.perf_counter()
             yield test.size / (token_times(engine, [random_prompt(test.size)], 1)[0] - start)
         else:  # no request can ask for drafts that cost nothing
-            warmup = Warmup(engine._modes)
-            seq = warmup.started(SHORT_PROMPT, False, Drafter(), warmup.modes.sampler.exact)
+            warmup = Warmup(engine._decoders)
+            seq = warmup.started(SHORT_PROMPT, False, Drafter(), warmup.decoders.sampler.exact)
             start = time.perf_counter()
             warmup.cycles(seq, DummyDrafter(test.size, test.size), PASSES)
             yield test.size * PASSES / (time.perf_counter() - start)

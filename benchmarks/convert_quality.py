@@ -74,7 +74,7 @@ def load(model: Path) -> Target:
 
 def logits_of(target: Target, passages: Passages) -> Iterable[mx.array]:
     for tokens in passages:
-        yield target.run([Segment(target, target.new_state(2 * TOKENS), "chunk", int32(*tokens), 0)])[
+        yield target.run([Segment(target, target.new_state(2 * TOKENS), "prefill", int32(*tokens), 0)])[
             0
         ].logits
 

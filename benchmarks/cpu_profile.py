@@ -63,9 +63,9 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     options, bandwidth = EngineOptions(parser.parse_args().model, kernels="cpu"), read_bandwidth()
     kernels = startup.start_kernels(options)
-    modes, _ = startup.load(Checkpoint.open(options, kernels), options)
+    decoders, _ = startup.load(Checkpoint.open(options, kernels), options)
     wait_for_huge_pages()
-    warmup, spent = Warmup(modes), Counter[str]()
+    warmup, spent = Warmup(decoders), Counter[str]()
 
     def timed(name: str, operation: object, *args: object) -> object:
         start = time.perf_counter()
@@ -85,10 +85,10 @@ def main() -> None:
 
     kernels.tuned.update({name: partial(timed, name, operation) for name, operation in kernels.tuned.items()})
     seq = warmup.sequence(PROMPT)
-    report("A prompt token", lambda: run_alone(first_token(seq, Drafter(), modes.sampler.exact)), PROMPT)
+    report("A prompt token", lambda: run_alone(first_token(seq, Drafter(), decoders.sampler.exact)), PROMPT)
     one = report("A plain cycle", lambda: warmup.cycles(seq, Drafter(), CYCLES), CYCLES)
     five = report("A cycle of 5 rows", lambda: warmup.cycles(seq, DummyDrafter(5, 5), CYCLES), CYCLES)
-    moved = bytes_per_token(modes.target)
+    moved = bytes_per_token(decoders.target)
     print(f"5 rows cost {five / one:.2f} times one.")
     rate = moved / one
     share = f"{rate / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s, {rate / bandwidth:.0%}"

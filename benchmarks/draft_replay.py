@@ -24,7 +24,7 @@ from benchmarks.width_policy import CYCLE, ROWS, record
 from clover_serve.chat.template import ChatTemplate
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import Request, SamplingParams
-from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.kernels.reference.sampling import gumbel
 from clover_serve.store.names import DEMO
 from tests.support import stack
@@ -131,9 +131,9 @@ def floats(array: mx.array) -> np.ndarray:
     return np.array(array.astype(mx.float32))
 
 
-def record_lattices(modes: Modes, count: int, temperature: float) -> list[list[Lattice]]:
+def record_lattices(decoders: Decoders, count: int, temperature: float) -> list[list[Lattice]]:
     """With no penalties, as in the benchmark."""
-    model, calls = DEMO / "model", stack.record(modes.target.kernels, "select_chain")
+    model, calls = DEMO / "model", stack.record(decoders.target.kernels, "select_chain")
     template = ChatTemplate((model / "chat_template.jinja").read_text(), Tokenizer.load(model))
     exchanges = [exchange for task in tasks.TASKS for exchange in unseen(task, count)]
     Random(0).shuffle(exchanges)
@@ -144,7 +144,7 @@ def record_lattices(modes: Modes, count: int, temperature: float) -> list[list[L
             temperature=temperature, seed=seed, presence_penalty=0, repetition_penalty=1
         )
         reply = record(
-            modes, "dflash", Request(template.encode(exchange.conversation).tokens, sampling)
+            decoders, "dflash", Request(template.encode(exchange.conversation).tokens, sampling)
         ).reply
         replies.append([])
         for index, ((_, columns, logits, vocabulary, hidden, _, _, position, arrays), _) in enumerate(calls):
@@ -166,10 +166,10 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.6)
     args = parser.parse_args()
 
-    modes = stack.load_modes(DEMO / "model", drafter=args.drafter, dtype="auto")
-    books = modes.dflash.codebooks
+    decoders = stack.load_decoders(DEMO / "model", drafter=args.drafter, dtype="auto")
+    books = decoders.dflash.codebooks
     codebooks = np.stack([floats(books.predecessor), floats(books.successor)])
-    replies = record_lattices(modes, args.count, args.temperature)
+    replies = record_lattices(decoders, args.count, args.temperature)
 
     def run(branches: int, learning_rate: float, sharpness: float, rate: float) -> tuple[float, float]:
         return replay(replies, ReplayedSelector(codebooks, learning_rate), branches, sharpness, rate)

@@ -14,7 +14,9 @@ always finish. The exit status is 1 if a claim fails.
 
 import argparse
 import random
+import shutil
 import sys
+import tempfile
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -24,19 +26,17 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-import clover_serve
 from benchmarks.agent_replay import WORDS, AgentReply, Json, chat, gauges, printed_bytes
 from clover_serve.core import EngineOptions
 from clover_serve.engine.device import HOST_BYTES
 from clover_serve.engine.memory import plan_memory
 from clover_serve.kernels import Kernels
+from clover_serve.store.names import DEMO
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.checkpoint import Checkpoint
-from tests.support.paths import CLOVER_MINI
 from tests.support.serving import Endpoint, serve, wait_for
 
 AGENTS, LEAST_SHARE = 4, 0.98
-DEMO = Path(clover_serve.__file__).parent / "demo"
 GREEDY = {
     "model": "demo",
     "temperature": 0,
@@ -87,9 +87,11 @@ def tight_limit(context: int) -> float:
 def servers(context: int) -> Iterator[tuple[Endpoint, Endpoint]]:
     """In float32, since near-ties in 16 bits may fall differently in company."""
     flags = "--model", "demo", "--dtype", "float32", "--context", context
-    tight = "--memory-limit", tight_limit(context), "--offer", CLOVER_MINI / "hf"
-    with serve(*flags, *tight) as server, serve(*flags, "--disk-cache", "off") as solo:
-        yield server, solo
+    with tempfile.TemporaryDirectory() as folder:
+        other = shutil.copytree(DEMO / "model", Path(folder) / "other")
+        tight = "--memory-limit", tight_limit(context), "--offer", other
+        with serve(*flags, *tight) as server, serve(*flags, "--disk-cache", "off") as solo:
+            yield server, solo
 
 
 class Team:
@@ -146,7 +148,7 @@ class Team:
                 wait_for(lambda: not http.get("/api/ps").json()["models"])
             if number == 2 * self.sizes.turns // 3:
                 http.post(
-                    "/v1/completions", json={"model": "hf", "prompt": "a", "max_tokens": 1}
+                    "/v1/completions", json={"model": "other", "prompt": "a", "max_tokens": 1}
                 ).raise_for_status()
             yield self.turn(number)
 

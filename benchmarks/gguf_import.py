@@ -107,8 +107,8 @@ def verify_launches(job: Import, choice: ImportChoice, rows: int) -> Launches:
         return checkpoint
 
     with mock.patch.object(metal_graph, "synthetic_checkpoint", imported):
-        modes = metal_graph.build(metal.backend(), shallow=False)
-    with mock.patch.object(metal_graph, "true_shape", lambda: modes):
+        decoders = metal_graph.build(metal.backend(), shallow=False)
+    with mock.patch.object(metal_graph, "true_shape", lambda: decoders):
         return metal_graph.verify_launches(rows)
 
 

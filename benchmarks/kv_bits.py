@@ -59,8 +59,8 @@ def sampled_text(target: Target, count: int) -> tuple[list[int], mx.array]:
     """The tokens, and the logits that follow each."""
     state, tokens, logits = target.new_state(count), [2], []
     for position in range(count):
-        [output] = target.run([Segment(target, state, "step", int32(tokens[-1]), position)])
-        state.commit_step(output, int32(1))
+        [output] = target.run([Segment(target, state, "decode", int32(tokens[-1]), position)])
+        state.commit_decode(output, int32(1))
         logits.append(output.logits)
         tokens.append(int(mx.random.categorical(output.logits, key=mx.random.key(position))))
     return tokens[:-1], mx.concatenate(logits)
@@ -71,7 +71,7 @@ def report_error(model: Path | None, count: int) -> None:
     tokens, truth = sampled_text(target, count)
     print(f"{model or 'True widths'}: {count} positions; the logits' own RMS is {rms(truth):.3f}.")
     for target.kv_bits in WIDTHS[1:]:
-        [output] = target.run([Segment(target, target.new_state(count), "chunk", int32(*tokens), 0)])
+        [output] = target.run([Segment(target, target.new_state(count), "prefill", int32(*tokens), 0)])
         same = float((output.logits.argmax(-1) == truth.argmax(-1)).mean())
         print(
             f"  {target.kv_bits} bits: RMS error {rms(output.logits - truth):.5f}, same top token at {same:.1%}"

@@ -35,7 +35,7 @@ numpy.save(out, model.scores)
 def our_logits(model: Path, dtype: Precision) -> np.ndarray:
     options = EngineOptions(model, kernels="cpu", dtype=dtype)
     target = startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)[0].target
-    [output] = target.run([Segment(target, target.new_state(len(TOKENS)), "chunk", int32(*TOKENS), 0)])
+    [output] = target.run([Segment(target, target.new_state(len(TOKENS)), "prefill", int32(*TOKENS), 0)])
     return np.array(output.logits.astype(mx.float32))
 
 

@@ -32,7 +32,7 @@ from benchmarks.launch_count import Launches, count_launches, hollow, with_metal
 from benchmarks.mlx_lm_graph import CONTEXT, mlx_lm_graph_seconds, mlx_lm_launches, seeming_metal
 from clover_serve.core import Event, Failed, Mode, ReplyTags, Request, SamplingParams
 from clover_serve.decoding.causal import cycle
-from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.decoding.sampling.sampler import Acceptance, Chain
 from clover_serve.decoding.sequence import Sequence
@@ -84,11 +84,11 @@ FAMILIES: tuple[Family, ...] = ("dflash2", "dflash", "mtp")
 
 
 @cache
-def true_shape(family: Family = "dflash2") -> Modes:
+def true_shape(family: Family = "dflash2") -> Decoders:
     return build(metal.backend(), shallow=False, family=family)
 
 
-def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
+def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Decoders:
     """With the other drafters the target is Qwen3.6, which is Clover without its preview."""
     kernels = Kernels(backend)
     kernels.compiling = kernels.pipelined = True
@@ -105,17 +105,17 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Modes:
         checkpoint.dflash = build_dflash(DFlashConfig.read(fields, target.config), RandomTensors(), target)
     defaults = GenerationConfig.read(checkpoint.generation, target.config)
     hollow((target, checkpoint.dflash, checkpoint.mtp))
-    return hollow(Modes.of(checkpoint, defaults, 131072, PrefillLimits(4224, 10**9)))
+    return hollow(Decoders.of(checkpoint, defaults, 131072, PrefillLimits(4224, 10**9)))
 
 
-def sequence(modes: Modes) -> Sequence:
+def sequence(decoders: Decoders) -> Sequence:
     """Sampled as in the benchmark, under the agent controls, and 1,000 tokens in."""
     request = Request(
         tuple(range(CONTEXT)),
         SamplingParams(temperature=0.6, top_k=20, top_p=0.95, ignore_eos=True),
         tags=TAGS[0],
     )
-    seq = modes.sequence(modes.resolve(request, "auto").settings)
+    seq = decoders.sequence(decoders.resolve(request, "auto").settings)
     seq.reply.extend([1], [])
     hollow((seq.state, seq.counts))
     return seq
@@ -132,17 +132,17 @@ def fork(seq: Sequence) -> Sequence:
 @seeming_metal()
 def verify_launches(rows: int, streams: int = 1, chosen: bool = True) -> Launches:
     """From the drafter's draft to the commit: any choice of width, the pass, the controls, sampling, acceptance."""
-    modes = true_shape()
-    bases = [sequence(modes) for _ in range(streams)]
+    decoders = true_shape()
+    bases = [sequence(decoders) for _ in range(streams)]
 
     def verify(*proposals: tuple[DraftBlock, mx.array, Chain, mx.array]) -> Any:
         seqs, results = [fork(base) for base in bases], []
-        choose = modes.target.kernels.compiled(choose_chain)
+        choose = decoders.target.kernels.compiled(choose_chain)
         chains = [choose(*proposal) if chosen and rows > 1 else proposal[2] for proposal in proposals]
-        outputs = modes.target.run([seq.verify(chain) for seq, chain in zip(seqs, chains, strict=True)])
+        outputs = decoders.target.run([seq.verify(chain) for seq, chain in zip(seqs, chains, strict=True)])
         for seq, chain, output in zip(seqs, chains, outputs, strict=True):
-            acceptance = seq.accept(modes.sampler.exact, output, chain, seq.state.length)
-            seq.state.commit_step(output, acceptance.size)
+            acceptance = seq.accept(decoders.sampler.exact, output, chain, seq.state.length)
+            seq.state.commit_decode(output, acceptance.size)
             results.append((acceptance, output.aux_hidden, seq.state.arrays))
         return results
 
@@ -153,30 +153,30 @@ def verify_launches(rows: int, streams: int = 1, chosen: bool = True) -> Launche
 @seeming_metal()
 def python_calls(rows: int, streams: int, fused: bool = False) -> int:
     """How many calls of Python functions build a verify's pass, once it has been traced."""
-    modes, events = true_shape(), Counter[str]()
+    decoders, events = true_shape(), Counter[str]()
     chain = Chain(int32(*range(rows)), int32(rows))
-    *earlier, segments = ([sequence(modes).verify(chain) for _ in range(streams)] for _ in range(3))
+    *earlier, segments = ([sequence(decoders).verify(chain) for _ in range(streams)] for _ in range(3))
 
     def count() -> None:
         for each in earlier:  # a new thread's first trace is not kept
-            modes.target.run(each)
+            decoders.target.run(each)
         sys.setprofile(lambda _frame, event, _argument: events.update([event]))
         try:
-            modes.target.run(segments)
+            decoders.target.run(segments)
         finally:
             sys.setprofile(None)
 
-    with fused_attention(modes, fused), mock.patch.object(mx, "async_eval", id):
+    with fused_attention(decoders, fused), mock.patch.object(mx, "async_eval", id):
         with_metal_kernels(count)
     return events["call"]
 
 
 @contextmanager
-def fused_attention(modes: Modes, chosen: bool = True) -> Iterator[None]:
+def fused_attention(decoders: Decoders, chosen: bool = True) -> Iterator[None]:
     """As on an M5 at long contexts, where MLX's fused attention is expected to win."""
     buckets = [Bucket.of("attend", rows, 4096 << n) for rows in (4, 8) for n in range(6)]
     with mock.patch.dict(
-        modes.target.kernels.choices, {"attend": dict.fromkeys(buckets, PIECEWISE)} if chosen else {}
+        decoders.target.kernels.choices, {"attend": dict.fromkeys(buckets, PIECEWISE)} if chosen else {}
     ):
         yield
 
@@ -196,9 +196,9 @@ def prefill_chunks(length: int) -> int:
 @seeming_metal()
 def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
     """From a verify's rows to the next draft."""
-    modes = true_shape(family)
-    base = sequence(modes)
-    original = hollow(modes.drafter(next(iter(modes.widths)), base, width))
+    decoders = true_shape(family)
+    base = sequence(decoders)
+    original = hollow(decoders.drafter(next(iter(decoders.widths)), base, width))
 
     def draft(rows: TargetRows, kept: mx.array) -> Any:
         drafter = copy.copy(original)
@@ -271,12 +271,12 @@ def unrepeated_text() -> Iterator[None]:
         yield
 
 
-def serving(modes: Modes, settings: list[dict[str, Any]]) -> Scheduler:
+def serving(decoders: Decoders, settings: list[dict[str, Any]]) -> Scheduler:
     """A scheduler with a request for each of the settings."""
-    scheduler = new_scheduler(modes, large_mac())
+    scheduler = new_scheduler(decoders, large_mac())
     for index, own in enumerate(settings):
         request = Request((10 + index,) * 7, SamplingParams(temperature=0.6, ignore_eos=True, **own))
-        scheduler.add(Job(modes.resolve(request, "auto"), raise_failure))
+        scheduler.add(Job(decoders.resolve(request, "auto"), raise_failure))
     return scheduler
 
 
@@ -288,11 +288,11 @@ def raise_failure(event: Event) -> None:
 @unrepeated_text()
 def run_shared_cycles(streams: int, cycles: int = 20) -> tuple[float, float]:
     """As `run_cycles`, for `auto` requests that share the scheduler's passes on a large Mac."""
-    modes, device = true_shape(), StandInDevice()
-    modes.policies = {source: kapitsa_policy() for source in modes.widths}
+    decoders, device = true_shape(), StandInDevice()
+    decoders.policies = {source: kapitsa_policy() for source in decoders.widths}
 
     def measure() -> tuple[float, float]:
-        scheduler = serving(modes, [{"max_tokens": 4000}] * streams)
+        scheduler = serving(decoders, [{"max_tokens": 4000}] * streams)
 
         def seconds() -> float:
             device.graphs.clear()
@@ -308,7 +308,7 @@ def run_shared_cycles(streams: int, cycles: int = 20) -> tuple[float, float]:
         assert len(scheduler.running) == streams
         return median, device.syncs / cycles
 
-    with device.installed(), mock.patch.object(modes.target, "most_pending", large_mac().most_pending):
+    with device.installed(), mock.patch.object(decoders.target, "most_pending", large_mac().most_pending):
         return with_metal_kernels(measure)
 
 
@@ -316,17 +316,17 @@ def run_shared_cycles(streams: int, cycles: int = 20) -> tuple[float, float]:
 @unrepeated_text()
 def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tuple[float, float]:
     """The median host seconds of a cycle, and its syncs on average. Any other read would run Metal, and fail."""
-    modes = true_shape(family)
-    seq, device = sequence(modes), StandInDevice()
+    decoders = true_shape(family)
+    seq, device = sequence(decoders), StandInDevice()
     drafter = Drafter()
     if mode != "causal":
-        source = next(iter(modes.widths)) if mode == "auto" else mode
-        drafter = AdaptiveDrafter(modes.drafter(source, seq, 8), kapitsa_policy(), optional=mode == "auto")
+        source = next(iter(decoders.widths)) if mode == "auto" else mode
+        drafter = AdaptiveDrafter(decoders.drafter(source, seq, 8), kapitsa_policy(), optional=mode == "auto")
 
     def seconds() -> float:
         device.graphs.clear()
         start, before = time.perf_counter(), device.seconds
-        run_alone(cycle(seq, drafter, modes.sampler.exact))
+        run_alone(cycle(seq, drafter, decoders.sampler.exact))
         return time.perf_counter() - start - (device.seconds - before)
 
     def measure() -> tuple[float, float]:
@@ -350,8 +350,8 @@ class DeviceEvent(NamedTuple):
 @unrepeated_text()
 def timeline(context: int, streams: int, cycles: int = 30) -> list[DeviceEvent]:
     """Steady `auto` cycles. The context decides only the device's times, and whether attention is fused."""
-    modes, device, events = true_shape(), StandInDevice(), list[DeviceEvent]()
-    modes.policies = {source: kapitsa_policy() for source in modes.widths}
+    decoders, device, events = true_shape(), StandInDevice(), list[DeviceEvent]()
+    decoders.policies = {source: kapitsa_policy() for source in decoders.widths}
     sharing = 1 + EXTRA_STREAM_SHARE * (streams - 1)
     verify = (VERIFY_MS * sharing + ATTENTION_MS_PER_TOKEN * context * streams) / 1000
     early, last = iter(EARLY_LAUNCHES), time.perf_counter()
@@ -372,10 +372,10 @@ def timeline(context: int, streams: int, cycles: int = 30) -> list[DeviceEvent]:
         elif holds(trees, Acceptance):
             work, seconds, launched, early = "acceptance", ACCEPTANCE_MS / 1000, 0, iter(EARLY_LAUNCHES)
         else:
-            layers = next(early) if isinstance(trees[0], mx.array) else len(modes.target.layers)
+            layers = next(early) if isinstance(trees[0], mx.array) else len(decoders.target.layers)
             work, seconds, launched = (
                 "verify",
-                verify * (layers - launched) / len(modes.target.layers),
+                verify * (layers - launched) / len(decoders.target.layers),
                 layers,
             )
         events.append(DeviceEvent(work, host, seconds))
@@ -383,7 +383,7 @@ def timeline(context: int, streams: int, cycles: int = 30) -> list[DeviceEvent]:
         last = time.perf_counter()
 
     def measure() -> None:
-        scheduler = serving(modes, [{"max_tokens": 4000}] * streams)
+        scheduler = serving(decoders, [{"max_tokens": 4000}] * streams)
         with device.installed():
             while not scheduler.running or scheduler.running[0].reply.cycles < 3:
                 scheduler.step()
@@ -392,8 +392,8 @@ def timeline(context: int, streams: int, cycles: int = 30) -> list[DeviceEvent]:
                 scheduler.step()
 
     with (
-        fused_attention(modes, context > 4096),
-        mock.patch.object(modes.target, "most_pending", large_mac().most_pending),
+        fused_attention(decoders, context > 4096),
+        mock.patch.object(decoders.target, "most_pending", large_mac().most_pending),
     ):
         with_metal_kernels(measure)
     return events[[event.work for event in events].index("acceptance") + 1 :]
@@ -448,10 +448,10 @@ def cycle_python_calls(mode: Mode, cycles: int = 16) -> float:
 def first_start() -> tuple[int, int]:
     """How many traces the warm-up makes, and how many kernel variants it has Metal compile."""
     variants: set[object] = set()
-    modes = build(recording_variants(variants), shallow=True)
+    decoders = build(recording_variants(variants), shallow=True)
     with StandInDevice().installed():
-        with_metal_kernels(Warmup(modes).every_shape)
-    return modes.target.kernels.traces, len(variants)
+        with_metal_kernels(Warmup(decoders).every_shape)
+    return decoders.target.kernels.traces, len(variants)
 
 
 def recording_variants(variants: set[object]) -> Backend:
@@ -474,19 +474,19 @@ def recording_variants(variants: set[object]) -> Backend:
 def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
     """The traces made, and the kernel variants first met, by requests of every kind, alone and together."""
     variants: set[object] = set()
-    modes = build(recording_variants(variants), True, family)  # further layers bring no new shapes
-    kernels = modes.target.kernels
-    drafted: list[dict[str, Any]] = [{"decode": mode} for mode in modes.available]
-    for source, widths in modes.widths.items():
+    decoders = build(recording_variants(variants), True, family)  # further layers bring no new shapes
+    kernels = decoders.target.kernels
+    drafted: list[dict[str, Any]] = [{"decode": mode} for mode in decoders.available]
+    for source, widths in decoders.widths.items():
         rules = ("exact", "threshold") if source == "spec" else ("exact",)
         drafted += [
             {"decode": source, "draft_width": w, "accept": rule} for w, rule in product(widths, rules)
         ]
-    drafted += [{"decode": "diffusion", "block_size": size} for size in (1, 4, 16) if modes.preview]
+    drafted += [{"decode": "diffusion", "block_size": size} for size in (1, 4, 16) if decoders.preview]
 
     def serve() -> tuple[int, set[object]]:
-        Warmup(modes).every_shape()
-        modes.policies = {source: kapitsa_policy() for source in modes.widths}
+        Warmup(decoders).every_shape()
+        decoders.policies = {source: kapitsa_policy() for source in decoders.widths}
         traces, known = kernels.traces, set(variants)
         prompts = rotate(
             [(7,), (200_000,) * 9, (7,) * 33, (7,) * 120, (200_000,) * 700, (7,) * 3000, (7,) * 7]
@@ -509,13 +509,13 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
                 ),
                 tags=tags,
             )
-            order = modes.resolve(request, "auto")
-            run_alone(order.decoder(modes.sequence(order.settings)))
+            order = decoders.resolve(request, "auto")
+            run_alone(order.decoder(decoders.sequence(order.settings)))
 
         # In company: streams of every width, which leave one by one.
         widths = [{"draft_width": width} for width in (2, 8, 3, 1, 5, 4)]
         scheduler = serving(
-            modes, [{"max_tokens": 5 + 6 * i, **own} for i, own in enumerate([*widths, {}, {}])]
+            decoders, [{"max_tokens": 5 + 6 * i, **own} for i, own in enumerate([*widths, {}, {}])]
         )
         while scheduler.queued or scheduler.running:
             scheduler.step()

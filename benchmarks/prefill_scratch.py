@@ -66,8 +66,8 @@ def short_chunks(plan: MemoryPlan) -> list[tuple[int, int]]:
 @seeming_metal()
 def chunk_scratch(plan: MemoryPlan, start: int, end: int, kv_bits: int | None = None) -> int:
     """The most bytes that the chunk holds, with its drafter's share and a restore point at its end."""
-    modes = metal_graph.true_shape()
-    target, evaluations = modes.target, []
+    decoders = metal_graph.true_shape()
+    target, evaluations = decoders.target, []
 
     def record(*trees: Any) -> None:
         evaluations.append(list(launch_count._arrays(trees)))
@@ -80,14 +80,14 @@ def chunk_scratch(plan: MemoryPlan, start: int, end: int, kv_bits: int | None = 
 
     with (
         mock.patch.multiple(target, most_pending=plan.most_pending, kv_bits=kv_bits),
-        mock.patch.object(modes, "context", plan.context + 1),
+        mock.patch.object(decoders, "context", plan.context + 1),
     ):
-        seq = modes.sequence(
-            modes.resolve(Request((1,) * end, SamplingParams(max_tokens=1)), "auto").settings
+        seq = decoders.sequence(
+            decoders.resolve(Request((1,) * end, SamplingParams(max_tokens=1)), "auto").settings
         )
         seq.prefill_limits, seq.restore_positions = PrefillLimits(end - start, end * end), [end]
         seq.reach(start)
-        drafter = modes.drafter("dflash", seq, 8)
+        drafter = decoders.drafter("dflash", seq, 8)
         hollow((seq.state, drafter.windows))
         with (
             mock.patch.multiple(mx.fast, **launch_count._FAST | {"scaled_dot_product_attention": unfused}),

@@ -29,9 +29,9 @@ def main() -> None:
     args = parser.parse_args()
 
     options = EngineOptions(Path(), kernels="cpu", expert_cache=sys.maxsize, context=4096)
-    modes, _ = startup.load(tied_checkpoint(startup.start_kernels(options)), options)
-    startup.price_drafts(modes)
-    run, passes = modes.target.run, []
+    decoders, _ = startup.load(tied_checkpoint(startup.start_kernels(options)), options)
+    startup.price_drafts(decoders)
+    run, passes = decoders.target.run, []
 
     def timed(segments: list) -> list:
         start = time.perf_counter()
@@ -45,10 +45,10 @@ def main() -> None:
         """Of the reply's time, what its tokens would take in one-row passes alone."""
         passes.clear()
         settings = {"temperature": 0.8, "seed": seed, "max_tokens": args.tokens, "ignore_eos": True}
-        reply = generate(modes, Random(seed).choices(range(5000), k=8), decode=mode, **settings)
+        reply = generate(decoders, Random(seed).choices(range(5000), k=8), decode=mode, **settings)
         return (args.tokens - 1) * sum(passes) / len(passes) / (reply.timings.predicted_ms / 1000)
 
-    modes.target.run = timed
+    decoders.target.run = timed
     shares = [share("auto", seed) for seed in range(args.replies)]
     causal = share("causal", args.replies)
     print("`auto` over `causal`, reply by reply:", ", ".join(f"{each / causal:.3f}" for each in shares))

@@ -21,7 +21,7 @@ from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import Mode, Request, SamplingParams
 from clover_serve.decoding import sequence
 from clover_serve.decoding.causal import decode_causal
-from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.output import CycleResult
 from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.speculative.adaptive import AdaptiveDrafter
@@ -31,7 +31,7 @@ from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.model.segment import Passes, run_alone
 from clover_serve.model.state import int32
 from clover_serve.store.names import DEMO
-from tests.support.stack import load_modes
+from tests.support.stack import load_decoders
 from tools.demo import tasks
 
 CYCLE = np.array([7.5, 8.4, 9.4, 10.0, 10.2, 10.8, 11.4, 11.7]) / 1000
@@ -92,19 +92,23 @@ class Player(BlockDrafter):
         return self.recording.drafts[len(seq.reply.tokens) - 1]
 
 
-def record(modes: Modes, source: Mode, request: Request) -> Recording:
-    settings = modes.resolve(request, "causal").settings
-    seq = modes.sequence(settings)
-    recorder = Recorder(modes.drafter(source, seq, ROWS))
-    run_alone(decode_causal(seq, recorder, modes.sampler.exact, modes.sampler.exact))
+def record(decoders: Decoders, source: Mode, request: Request) -> Recording:
+    settings = decoders.resolve(request, "causal").settings
+    seq = decoders.sequence(settings)
+    recorder = Recorder(decoders.drafter(source, seq, ROWS))
+    run_alone(decode_causal(seq, recorder, decoders.sampler.exact, decoders.sampler.exact))
     return Recording(settings, seq.reply.tokens, recorder.drafts)
 
 
 def replay(
-    modes: Modes, recording: Recording, width: int, wrap: Callable[[Player], Drafter], verify: np.ndarray
+    decoders: Decoders,
+    recording: Recording,
+    width: int,
+    wrap: Callable[[Player], Drafter],
+    verify: np.ndarray,
 ) -> float:
     """The seconds that the reply takes after its first token. Only the target's pass is simulated."""
-    seq, player, truth = modes.sequence(recording.settings), Player(recording, width), recording.reply
+    seq, player, truth = decoders.sequence(recording.settings), Player(recording, width), recording.reply
     reply, drafter, total = seq.reply, wrap(player), 0.0
     reply.extend(truth[:1], [])
     while not reply.finish:
@@ -123,18 +127,18 @@ def replay(
     return total
 
 
-def rates(modes: Modes, recordings: Sequence[Recording], dead_share: float) -> dict[str, float]:
+def rates(decoders: Decoders, recordings: Sequence[Recording], dead_share: float) -> dict[str, float]:
     """Simulated tokens per second. One policy serves all the replies, from cold, as in a server."""
     verify, tokens = verify_seconds(dead_share), sum(len(recording.reply) - 1 for recording in recordings)
 
     def rate(width: int, wrap: Callable[[Player], Drafter]) -> float:
-        return tokens / sum(replay(modes, recording, width, wrap, verify) for recording in recordings)
+        return tokens / sum(replay(decoders, recording, width, wrap, verify) for recording in recordings)
 
     def adaptive(free: bool) -> float:
         policy = WidthPolicy(Costs(verify, DRAFT), ROWS)
         return rate(ROWS, lambda player: AdaptiveDrafter(player, policy, free))
 
-    kernels = modes.target.kernels
+    kernels = decoders.target.kernels
     kernels.pipelined = True  # as on a Mac: the host fixes the rows, and the device says which are live
     found = {"plain": rate(1, lambda _: Drafter())}
     found |= {str(width): rate(width, lambda player: player) for width in range(2, ROWS + 1)}
@@ -148,13 +152,15 @@ def margin(found: dict[str, float]) -> float:
     return found["auto"] / max(rate for name, rate in found.items() if name not in ("adaptive", "auto")) - 1
 
 
-def record_all(modes: Modes, model: Path, source: Mode, count: int, temperature: float) -> list[Recording]:
+def record_all(
+    decoders: Decoders, model: Path, source: Mode, count: int, temperature: float
+) -> list[Recording]:
     template = ChatTemplate((model / "chat_template.jinja").read_text(), Tokenizer.load(model))
     exchanges = [exchange for task in tasks.TASKS for exchange in unseen(task, count)]
     Random(0).shuffle(exchanges)
     prompts = [template.encode(exchange.conversation).tokens for exchange in exchanges]
     recordings = [
-        record(modes, source, Request(prompt, SamplingParams(temperature=temperature, seed=seed)))
+        record(decoders, source, Request(prompt, SamplingParams(temperature=temperature, seed=seed)))
         for seed, prompt in enumerate(prompts)
     ]
     mx.eval([recording.drafts for recording in recordings])
@@ -172,13 +178,15 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.6)
     args = parser.parse_args()
 
-    modes = load_modes(args.model, drafter=args.drafter if "dflash" in args.sources else None, dtype="auto")
+    decoders = load_decoders(
+        args.model, drafter=args.drafter if "dflash" in args.sources else None, dtype="auto"
+    )
     columns = ["plain", *map(str, range(2, ROWS + 1)), "adaptive", "auto", "auto over the best"]
     print("| Drafts | A dead row costs |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 2) + "|")
     for source in args.sources:
-        recordings = record_all(modes, args.model, source, args.count, args.temperature)
+        recordings = record_all(decoders, args.model, source, args.count, args.temperature)
         for dead_share in (0, 0.5, 1):
-            found = rates(modes, recordings, dead_share)
+            found = rates(decoders, recordings, dead_share)
             cells = " | ".join(f"{rate:.0f}" for rate in found.values())
             print(f"| {source} | {dead_share:.0%} | {cells} | {margin(found):+.1%} |", flush=True)
 

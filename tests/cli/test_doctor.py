@@ -17,7 +17,7 @@ from clover_serve.store import fitting
 from clover_serve.util import machine
 from clover_serve.weights import synthetic
 from tests.support.emulator import kernel_factory
-from tests.support.stack import DFLASH2, QWEN, load_modes
+from tests.support.stack import DFLASH2, QWEN, load_decoders
 
 
 @pytest.fixture(autouse=True)
@@ -94,10 +94,10 @@ def test_a_profile_gives_every_operation_its_time_on_a_scripted_clock(monkeypatc
 
 
 def test_a_lazy_back_ends_cycle_is_profiled_and_its_kernels_are_left_as_they_were():
-    modes = load_modes(QWEN, "reference", drafter=DFLASH2, context=700)
-    kernels = modes.target.kernels
+    decoders = load_decoders(QWEN, "reference", drafter=DFLASH2, context=700)
+    kernels = decoders.target.kernels
     kernels.pipelined, before = True, dict(vars(kernels))
-    found = profile.profile_cycle(Warmup(modes), 4096)
+    found = profile.profile_cycle(Warmup(decoders), 4096)
     assert found.operations.keys() >= {"linear", "experts", "delta_step", "attend", "select_chain", "draw"}
     assert vars(kernels) == before | {"pipelined": True}
 

@@ -61,7 +61,7 @@ def divergence():
     def logprobs(model):
         target = open_checkpoint(model).target
         logits = mx.concatenate(
-            [run(target, target.new_state(1024), "chunk", each, 0).logits for each in unseen]
+            [run(target, target.new_state(1024), "prefill", each, 0).logits for each in unseen]
         )
         return logits - mx.logsumexp(logits, axis=1, keepdims=True)
 
@@ -117,7 +117,7 @@ def test_the_hessians_are_of_what_the_engine_computes(monkeypatch):
 
     target.kernels.experts = routed
     for passage in passages:
-        run(target, target.new_state(256), "chunk", passage, 0)
+        run(target, target.new_state(256), "prefill", passage, 0)
     calibrator, (*_, delta, attention) = Calibrator(CLOVER, stored_tensors(CLOVER), passages), target.layers
     for module, index, matrix in [
         (f"{MODEL}.layers.2.linear_attn.in_proj_z", 0, delta.mixer.in_proj[0]),
@@ -137,9 +137,9 @@ def test_a_long_passage_ends_in_a_block_as_the_preview_sees_it(passages):
     assert target.config.preview.mask_id in segments["block"]
     for layer in target.layers:  # calibration routes a block's rows as it does any others
         object.__setattr__(layer.mlp, "coreset_top_p", None)
-    chunk = run(target, target.new_state(1024), "chunk", segments["chunk"], 0)
+    chunk = run(target, target.new_state(1024), "prefill", segments["prefill"], 0)
     block = run(
-        target, prefilled(target, segments["chunk"]), "block", segments["block"], len(segments["chunk"])
+        target, prefilled(target, segments["prefill"]), "block", segments["block"], len(segments["prefill"])
     )
     rows = np.concatenate([chunk.hidden, block.hidden])
     [found] = Calibrator(DEMO, stored_tensors(DEMO), passages[:1]).hessians(HEAD)

@@ -124,7 +124,9 @@ def test_mlx_lm_loads_a_converted_qwen_and_agrees_with_us(tmp_path, capsys, flag
     }
     model.load_weights(list(model.sanitize(wide).items()))
     target = open_checkpoint(tmp_path / "out").target
-    assert_close(run(target, target.new_state(256), "chunk", TOKENS, 0).logits, model(mx.array([TOKENS]))[0])
+    assert_close(
+        run(target, target.new_state(256), "prefill", TOKENS, 0).logits, model(mx.array([TOKENS]))[0]
+    )
 
 
 def test_mtp_and_vision_are_kept(tmp_path):

@@ -21,7 +21,7 @@ from tests.support.stack import (
     clover_prompt,
     drive,
     generate,
-    load_modes,
+    load_decoders,
     make_request,
     prefilled,
     run,
@@ -37,7 +37,7 @@ TAGS = ReplyTags(True, THINK_END, 506, 507)
 
 @cache
 def clover(ending=True):
-    return load_modes(CLOVER, controls=DEFAULT | (ENDING if ending else {}), context=65536)
+    return load_decoders(CLOVER, controls=DEFAULT | (ENDING if ending else {}), context=65536)
 
 
 def penalized(logits, tokens, spared, presence_penalty, frequency_penalty, repetition_penalty):
@@ -54,8 +54,8 @@ def by_the_book(tags, own, length, prompt=PROMPT, window=None, bias=()):
     state, history, reply = prefilled(target, prompt[:-1]), list(prompt), []
     answer_start, in_call, text = None if tags.thinking else 0, False, b""
     while len(reply) < length and not set(reply) & set(STOPS):
-        output = run(target, state, "chunk", history[-1:], len(history) - 1)
-        state.commit_chunk(output, len(history))
+        output = run(target, state, "prefill", history[-1:], len(history) - 1)
+        state.commit_prefill(output, len(history))
         logits = np.array(output.logits[0].astype(mx.float32))
         for token, amount in bias:
             logits[token] += amount
@@ -104,11 +104,11 @@ class Knowing(Drafter):
         return Chain(mx.concatenate([seq.anchor, known[at + mx.arange(1, self.rows)]]), int32(self.rows))
 
 
-def with_drafts(modes, drafts, rows, pipelined, prompt=PROMPT, **fields):
-    modes.target.kernels.pipelined = pipelined
-    seq = modes.sequence(modes.resolve(make_request(prompt, **fields), "causal").settings)
-    drive(decode_causal(seq, Knowing(drafts, rows), modes.sampler.exact, modes.sampler.exact), seq)
-    modes.target.kernels.pipelined = False
+def with_drafts(decoders, drafts, rows, pipelined, prompt=PROMPT, **fields):
+    decoders.target.kernels.pipelined = pipelined
+    seq = decoders.sequence(decoders.resolve(make_request(prompt, **fields), "causal").settings)
+    drive(decode_causal(seq, Knowing(drafts, rows), decoders.sampler.exact, decoders.sampler.exact), seq)
+    decoders.target.kernels.pipelined = False
     return seq.reply
 
 
@@ -159,9 +159,9 @@ def test_a_fence_that_is_split_among_tokens_takes_effect_at_once(rows, pipelined
 
 
 def test_infill_has_no_default_penalties_and_keeps_its_own():
-    tags, modes = ReplyTags(False, None, None, None), clover(ending=False)
+    tags, decoders = ReplyTags(False, None, None, None), clover(ending=False)
     prose, code, neutral, own = (
-        generate(modes, PROMPT, max_tokens=40, tags=tags._replace(code=code), **fields).tokens
+        generate(decoders, PROMPT, max_tokens=40, tags=tags._replace(code=code), **fields).tokens
         for code, fields in [(False, {}), (True, {}), (False, NEUTRAL), (True, DEFAULT)]
     )
     assert prose != code == neutral != own
@@ -245,11 +245,11 @@ def test_a_seed_gives_one_reply_across_phases(decode, pipelined):
 
 
 def test_the_bonus_for_ending_waits_for_the_reasoning_and_the_call():
-    modes, fields = clover(), {"max_tokens": 60, "logit_bias": ((505, -8.0), (503, -8.0))}
-    early = generate(modes, PROMPT, **fields)
+    decoders, fields = clover(), {"max_tokens": 60, "logit_bias": ((505, -8.0), (503, -8.0))}
+    early = generate(decoders, PROMPT, **fields)
     assert early.finish == "stop"
     for tags in (TAGS, ReplyTags(False, THINK_END, early.tokens[0], 507)):
-        assert len(generate(modes, PROMPT, tags=tags, **fields).tokens) > len(early.tokens)
+        assert len(generate(decoders, PROMPT, tags=tags, **fields).tokens) > len(early.tokens)
 
 
 LOOPING = {"logit_bias": ((9, 100.0),), **NEUTRAL}
@@ -310,8 +310,8 @@ def test_a_grammar_turns_the_penalties_off_for_the_answer_only():
     assert not followed([1, THINK_END], tags=TAGS, grammar="any").phases.phase.penalized
 
 
-def resolved(modes, **fields):
-    return modes.resolve(make_request((1, 2), **fields), "auto").settings
+def resolved(decoders, **fields):
+    return decoders.resolve(make_request((1, 2), **fields), "auto").settings
 
 
 @pytest.mark.parametrize(
@@ -326,8 +326,8 @@ def test_long_limits_leave_room_for_an_answer(limit, asked, budget):
 
 
 def test_the_room_for_an_answer_is_counted_within_the_context():
-    modes = load_modes(CLOVER, context=402)
-    assert resolved(modes, tags=TAGS, max_tokens=32000).thinking_budget.tokens == 300
+    decoders = load_decoders(CLOVER, context=402)
+    assert resolved(decoders, tags=TAGS, max_tokens=32000).thinking_budget.tokens == 300
 
 
 @pytest.mark.parametrize(
@@ -346,5 +346,5 @@ def test_an_unfiltered_temperature_gets_qwens_filters(fields, filters):
 
 
 def test_a_models_own_filter_stands():
-    settings = resolved(load_modes(QWEN, controls={"top_k": 7, "top_p": 1}), tags=TAGS)
+    settings = resolved(load_decoders(QWEN, controls={"top_k": 7, "top_p": 1}), tags=TAGS)
     assert (settings.top_k, settings.top_p) == (7, 1)

@@ -18,7 +18,7 @@ from tests.support.stack import (
     drive,
     expected,
     generate,
-    load_modes,
+    load_decoders,
     make_request,
 )
 
@@ -40,23 +40,25 @@ def cases(kind):
 def set_up(model, backend, case):
     data = expected(FILES[model])
     controls, decay = data["controls"][case["controls"]], case.get("history_decay", False)
-    return load_modes(model, backend, controls, history_decay=decay), data["prompts"][case["prompt"]]["ids"]
+    return load_decoders(model, backend, controls, history_decay=decay), data["prompts"][case["prompt"]][
+        "ids"
+    ]
 
 
 @cases("greedy")
 @pytest.mark.parametrize("decode", ["causal", "spec"])
 def test_greedy_replies_match(backend, model, case, decode):
-    modes, prompt = set_up(model, backend, case)
-    reply = generate(modes, prompt, decode=decode, max_tokens=case["max_new_tokens"])
+    decoders, prompt = set_up(model, backend, case)
+    reply = generate(decoders, prompt, decode=decode, max_tokens=case["max_new_tokens"])
     assert (reply.tokens, reply.finish) == (case["tokens"], case["finish"])
 
 
 @cases("diffusion")
 def test_diffusion_fixes_the_same_rows_in_the_same_passes(backend, model, case):
-    (modes, prompt), segments = set_up(model, backend, case), []
+    (decoders, prompt), segments = set_up(model, backend, case), []
     settings = {"block_size": case["block_size"], "threshold": case["threshold"]}
     reply = generate(
-        modes, prompt, segments, decode="diffusion", max_tokens=case["max_new_tokens"], **settings
+        decoders, prompt, segments, decode="diffusion", max_tokens=case["max_new_tokens"], **settings
     )
     assert (reply.tokens, reply.finish) == (case["tokens"], case["finish"])
     assert reply.cycles == sum(case["passes_per_block"])
@@ -85,18 +87,18 @@ class FrozenExact(Sampler):
 
 @cases("self_speculative")
 def test_self_speculation_drafts_and_accepts_the_same(backend, model, case):
-    (modes, prompt), segments = set_up(model, backend, case), []
+    (decoders, prompt), segments = set_up(model, backend, case), []
     settings = {"decode": "spec", "draft_width": case["width"], "max_tokens": case["max_new_tokens"]}
     if case["rule"] == "threshold" or case["controls"] == "off":
-        reply = generate(modes, prompt, segments, accept=case["rule"], **settings)
+        reply = generate(decoders, prompt, segments, accept=case["rule"], **settings)
     else:
-        seq = modes.sequence(modes.resolve(make_request(tuple(prompt), **settings), "auto").settings)
-        sampler, reply = FrozenExact(seq.kernels, modes.sampler.controls), seq.reply
-        drafter = modes.drafter("spec", seq, case["width"], lossy=True)
+        seq = decoders.sequence(decoders.resolve(make_request(tuple(prompt), **settings), "auto").settings)
+        sampler, reply = FrozenExact(seq.kernels, decoders.sampler.controls), seq.reply
+        drafter = decoders.drafter("spec", seq, case["width"], lossy=True)
         drive(decode_causal(seq, drafter, sampler.threshold, sampler.uncontrolled), seq, segments)
     assert (reply.tokens, reply.finish) == (case["tokens"], case["finish"])
 
-    steps = [segment for segment in segments if segment.kind == "step"]
+    steps = [segment for segment in segments if segment.kind == "decode"]
     assert [step.tokens.tolist() for step in steps] == [[c["pending"], *c["drafts"]] for c in case["cycles"]]
     starts = [step.start for step in steps]
     assert [b - a - 1 for a, b in pairwise(starts)] == [cycle["accepted"] for cycle in case["cycles"][:-1]]
@@ -106,8 +108,11 @@ def test_self_speculation_drafts_and_accepts_the_same(backend, model, case):
 def test_the_controls_change_each_kind_of_pass_as_expected(backend, name):
     data, arrays = expected(FILES[CLOVER]), expected(CLOVER_MINI / "expected.safetensors")
     case, logits = data["control_rows"]["cases"][name], arrays["preview.b8.logits"]
-    modes = load_modes(CLOVER, backend, data["controls"]["stress"])
-    seq, controls = modes.sequence(modes.resolve(Request((1, 2, 3)), "auto").settings), modes.sampler.controls
+    decoders = load_decoders(CLOVER, backend, data["controls"]["stress"])
+    seq, controls = (
+        decoders.sequence(decoders.resolve(Request((1, 2, 3)), "auto").settings),
+        decoders.sampler.controls,
+    )
     counts = seq.counts.at[int32(*case["reply"])].add(1)
     positions = following(int32(2 + len(case["reply"])), 8)
 

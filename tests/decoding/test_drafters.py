@@ -20,7 +20,7 @@ from tests.support.stack import (
     assert_close,
     assert_first_cycles,
     generate,
-    load_modes,
+    load_decoders,
     open_checkpoint,
     qwen_sequence,
 )
@@ -40,7 +40,7 @@ def proposals(rig, request):
     while not call.job.finished:
         rig.step()
         segment = call.job.segment
-        if segment and segment.network is rig.modes.target and segment.kind == "step":
+        if segment and segment.network is rig.decoders.target and segment.kind == "decode":
             chains.append(segment.tokens.tolist())
     return chains, call
 
@@ -56,10 +56,11 @@ def proposals(rig, request):
     ids=["sampled", "penalized", "grammar"],
 )
 def test_one_seed_gives_the_causal_reply(kind, settings):
-    modes = small(kind)
-    modes.target.kernels.pipelined = True
+    decoders = small(kind)
+    decoders.target.kernels.pipelined = True
     plain, *others = (
-        generate(modes, PROMPT, max_tokens=16, decode=mode, **settings) for mode in ("causal", kind, "auto")
+        generate(decoders, PROMPT, max_tokens=16, decode=mode, **settings)
+        for mode in ("causal", kind, "auto")
     )
     assert [reply.tokens for reply in others] == [plain.tokens] * 2
     assert others[0].drafted > 0
@@ -135,11 +136,13 @@ def test_the_plan_counts_the_caches_that_grow():
 
 @both
 def test_they_draft_beside_a_packed_cache_in_16_bits_and_pass_the_start_up_check(kind):
-    modes = load_modes(QWEN, drafter=MODELS[kind][1], dtype="auto")
-    modes.target.kv_bits = 8
-    assert "select_chain" in {call.name for call in startup.check_kernels(modes)}
-    assert not modes.target.kernels.disabled
-    plain, fast = (generate(modes, PROMPT, max_tokens=16, temperature=0, decode=m) for m in ("causal", kind))
+    decoders = load_decoders(QWEN, drafter=MODELS[kind][1], dtype="auto")
+    decoders.target.kv_bits = 8
+    assert "select_chain" in {call.name for call in startup.check_kernels(decoders)}
+    assert not decoders.target.kernels.disabled
+    plain, fast = (
+        generate(decoders, PROMPT, max_tokens=16, temperature=0, decode=m) for m in ("causal", kind)
+    )
     assert fast.tokens == plain.tokens
     assert fast.accepted > 0
 
@@ -151,9 +154,9 @@ def test_they_decode_through_the_metal_kernels(kind):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_compiled_pipelined_cycles_give_the_heads_expected_drafts():
-    modes = load_modes(QWEN, "reference", context=128)
-    modes.target.kernels.compiling = modes.target.kernels.pipelined = True
-    assert_first_cycles(modes, "mtp")
+    decoders = load_decoders(QWEN, "reference", context=128)
+    decoders.target.kernels.compiling = decoders.target.kernels.pipelined = True
+    assert_first_cycles(decoders, "mtp")
 
 
 @counted
@@ -165,13 +168,13 @@ def test_at_true_shape_a_cycle_has_few_launches_one_wait_and_no_new_trace(kind, 
 
 
 def test_auto_takes_the_best_drafter_and_the_head_is_loaded_beside_it_only_if_asked_for():
-    assert load_modes(QWEN).available == ("auto", "causal", "mtp")
-    assert load_modes(QWEN, drafter=DFLASH).available == ("auto", "causal", "dflash")
-    modes, segments = load_modes(QWEN, drafter=DFLASH, decode="mtp"), []
-    generate(modes, PROMPT, segments, max_tokens=3)
-    assert {segment.network for segment in segments} == {modes.target, modes.dflash}
+    assert load_decoders(QWEN).available == ("auto", "causal", "mtp")
+    assert load_decoders(QWEN, drafter=DFLASH).available == ("auto", "causal", "dflash")
+    decoders, segments = load_decoders(QWEN, drafter=DFLASH, decode="mtp"), []
+    generate(decoders, PROMPT, segments, max_tokens=3)
+    assert {segment.network for segment in segments} == {decoders.target, decoders.dflash}
     for kind in WIDTHS:
-        assert_first_cycles(modes, kind)
+        assert_first_cycles(decoders, kind)
 
 
 @pytest.mark.parametrize("pipelined", [False, True])

@@ -14,7 +14,7 @@ from tests.support.stack import (
     clover_prompt,
     expected,
     generate,
-    load_modes,
+    load_decoders,
     qwen_sequence,
 )
 
@@ -37,19 +37,19 @@ sampling = st.fixed_dictionaries(
 @cache
 def clover():
     """Strong penalties and short ramps, so that a control applied to the wrong row shows."""
-    return load_modes(CLOVER, controls=CASES["controls"]["stress"])
+    return load_decoders(CLOVER, controls=CASES["controls"]["stress"])
 
 
 @cache
 def qwen():
-    return load_modes(QWEN, drafter=DFLASH2)
+    return load_decoders(QWEN, drafter=DFLASH2)
 
 
-def assert_same_reply(modes, prompt, common, pipelined, **drafted):
-    modes.target.kernels.pipelined = False
-    plain = generate(modes, prompt, decode="causal", logprobs=2, **common)
-    modes.target.kernels.pipelined = pipelined
-    reply = generate(modes, prompt, logprobs=2, **common, **drafted)
+def assert_same_reply(decoders, prompt, common, pipelined, **drafted):
+    decoders.target.kernels.pipelined = False
+    plain = generate(decoders, prompt, decode="causal", logprobs=2, **common)
+    decoders.target.kernels.pipelined = pipelined
+    reply = generate(decoders, prompt, logprobs=2, **common, **drafted)
     assert (reply.tokens, reply.finish) == (plain.tokens, plain.finish)
     assert [each.chosen for each in reply.logprobs] == pytest.approx(
         [e.chosen for e in plain.logprobs], abs=1e-3
@@ -111,35 +111,35 @@ def test_sampled_diffusion_follows_its_seed():
 
 
 def test_rejected_drafts_cost_no_second_pass():
-    segments, modes = [], qwen()
-    modes.target.kernels.pipelined = False
+    segments, decoders = [], qwen()
+    decoders.target.kernels.pipelined = False
     prompt = qwen_sequence("short")["prompt_ids"]
-    reply = generate(modes, prompt, segments, decode="dflash", draft_width=8, temperature=0, max_tokens=48)
+    reply = generate(decoders, prompt, segments, decode="dflash", draft_width=8, temperature=0, max_tokens=48)
     assert reply.accepted < reply.drafted
-    assert sum(segment.network is modes.target for segment in segments) == 1 + reply.cycles
+    assert sum(segment.network is decoders.target for segment in segments) == 1 + reply.cycles
 
 
 @pytest.mark.parametrize("pipelined", [False, True])
 def test_the_drafters_window_slides_without_changing_its_drafts(pipelined):
     """Past the window's buffer, the drafts equal those of a sequence that starts there."""
-    modes, segments = qwen(), []
-    modes.target.kernels.pipelined = pipelined
+    decoders, segments = qwen(), []
+    decoders.target.kernels.pipelined = pipelined
     common = {"decode": "dflash", "draft_width": 8, "temperature": 0, "ignore_eos": True}
     prompt = qwen_sequence("long")["prompt_ids"]
-    reply = generate(modes, prompt, segments, max_tokens=520, **common)
-    history, verified = prompt + reply.tokens, [s.tokens.tolist() for s in segments if s.kind == "step"]
+    reply = generate(decoders, prompt, segments, max_tokens=520, **common)
+    history, verified = prompt + reply.tokens, [s.tokens.tolist() for s in segments if s.kind == "decode"]
     position, checked = len(prompt), 0
     for rows in verified[:-2]:
         if position > 500 and checked < 16:
             fresh = []
-            generate(modes, history[:position], fresh, max_tokens=2, **common)
-            assert next(s.tokens.tolist() for s in fresh if s.kind == "step") == rows
+            generate(decoders, history[:position], fresh, max_tokens=2, **common)
+            assert next(s.tokens.tolist() for s in fresh if s.kind == "decode") == rows
             checked += 1
         position += next((i for i, token in enumerate(rows) if token != history[position + i]), len(rows))
     assert checked == 16
 
 
 def test_thinking_off_disables_the_push_towards_its_end():
-    modes, prompt = clover(), clover_prompt("text_river")
-    assert 511 in generate(modes, prompt, max_tokens=28).tokens
-    assert 511 not in generate(modes, prompt, max_tokens=28, thinking_off=True).tokens
+    decoders, prompt = clover(), clover_prompt("text_river")
+    assert 511 in generate(decoders, prompt, max_tokens=28).tokens
+    assert 511 not in generate(decoders, prompt, max_tokens=28, thinking_off=True).tokens

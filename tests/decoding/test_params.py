@@ -7,19 +7,19 @@ from clover_serve.core import Request, SamplingAdvice, SamplingParams
 from clover_serve.decoding.sampling.params import GenerationConfig, ResolvedParams
 from clover_serve.util.errors import RequestError
 from clover_serve.util.json_fields import JsonFields
-from tests.support.stack import CLOVER, DFLASH2, QWEN, load_modes, make_request
+from tests.support.stack import CLOVER, DFLASH2, QWEN, load_decoders, make_request
 
 
 @pytest.fixture(scope="module")
 def clover():
-    return load_modes(CLOVER, context=300)
+    return load_decoders(CLOVER, context=300)
 
 
 def test_the_models_own_defaults_apply(clover):
     settings = clover.resolve(Request((1, 2)), "auto").settings
     assert (settings.temperature, settings.penalties) == (0, (0.9, 0, 1.05))
     assert (settings.max_tokens, settings.stop_ids) == (256, {503, 505})
-    qwen = load_modes(QWEN).resolve(Request((1, 2)), "auto").settings
+    qwen = load_decoders(QWEN).resolve(Request((1, 2)), "auto").settings
     assert (qwen.temperature, qwen.top_k, qwen.top_p, qwen.max_tokens) == (1, 20, 0.95, 4094)
 
 
@@ -85,7 +85,7 @@ def test_a_bad_setting_is_refused_by_name(clover, param, settings):
 
 
 def test_a_model_without_preview_weights_says_so():
-    modes = load_modes(QWEN, drafter=DFLASH2)
-    assert modes.available == ("auto", "causal", "dflash")
+    decoders = load_decoders(QWEN, drafter=DFLASH2)
+    assert decoders.available == ("auto", "causal", "dflash")
     with pytest.raises(RequestError, match="preview weights"):
-        modes.resolve(make_request((1,), decode="diffusion"), "auto")
+        decoders.resolve(make_request((1,), decode="diffusion"), "auto")

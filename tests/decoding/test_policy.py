@@ -15,7 +15,15 @@ from clover_serve.decoding.speculative.calibration import Calibration
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import COPY_WIDTHS, CopyPolicy, WidthPolicy
 from clover_serve.model.state import int32
-from tests.support.stack import CLOVER, FixedCosts, clover_prompt, drive, generate, load_modes, make_request
+from tests.support.stack import (
+    CLOVER,
+    FixedCosts,
+    clover_prompt,
+    drive,
+    generate,
+    load_decoders,
+    make_request,
+)
 
 ROW, DRAFT, LENGTH = 0.12, 0.4, 400
 VERIFY = np.tile(1 + ROW * np.arange(8), (8, 1))
@@ -42,22 +50,22 @@ class Scripted(BlockDrafter):
 @pytest.fixture(scope="module")
 def play():
     """Decodes with a scripted drafter. Returns the reply, the drafter, and the cost per token (plain: 1)."""
-    modes = load_modes(CLOVER)
+    decoders = load_decoders(CLOVER)
     request = make_request(
         (5, 6, 7), max_tokens=LENGTH, ignore_eos=True, temperature=30, seed=1, decode="causal"
     )
     truth = generate(
-        modes, request.prompt, **{k: v for k, v in vars(request).items() if k != "prompt"}
+        decoders, request.prompt, **{k: v for k, v in vars(request).items() if k != "prompt"}
     ).tokens
 
     def play(right, sure=0.9, unsure=0.2, pipelined=False, optional=True):
-        modes.target.kernels.pipelined = pipelined
+        decoders.target.kernels.pipelined = pipelined
         seq, inner = (
-            modes.sequence(modes.resolve(request, "auto").settings),
+            decoders.sequence(decoders.resolve(request, "auto").settings),
             Scripted(truth, right, sure, unsure),
         )
         drafter = AdaptiveDrafter(inner, WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), optional)
-        drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq)
+        drive(decode_causal(seq, drafter, decoders.sampler.exact, decoders.sampler.exact), seq)
         reply = seq.reply
         assert reply.tokens == truth
         return reply, inner, (reply.cycles + ROW * reply.drafted + DRAFT * inner.passes) / (LENGTH - 1)
@@ -109,15 +117,15 @@ def test_a_fair_drafter_draws_no_warning(play, caplog):
 
 @both_paths
 def test_a_passage_that_repeats_is_copied(pipelined):
-    modes = load_modes(CLOVER, controls={"presence_penalty": 0, "repetition_penalty": 1})
+    decoders = load_decoders(CLOVER, controls={"presence_penalty": 0, "repetition_penalty": 1})
     prompt, common = clover_prompt("text_river"), {"max_tokens": 200, "ignore_eos": True}
-    truth = generate(modes, prompt, decode="causal", **common).tokens
-    modes.target.kernels.pipelined = pipelined
-    seq = modes.sequence(modes.resolve(make_request(prompt, **common), "auto").settings)
+    truth = generate(decoders, prompt, decode="causal", **common).tokens
+    decoders.target.kernels.pipelined = pipelined
+    seq = decoders.sequence(decoders.resolve(make_request(prompt, **common), "auto").settings)
     drafter = AdaptiveDrafter(
         Scripted(truth, lambda _: 0, 0, 0.1), WidthPolicy(FixedCosts(VERIFY, DRAFT), 8), True
     )
-    drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq)
+    drive(decode_causal(seq, drafter, decoders.sampler.exact, decoders.sampler.exact), seq)
     assert seq.reply.tokens == truth
     history, followers, copyable = seq.reply.history.tolist(), {}, 0
     for end in range(3, len(history)):
@@ -133,28 +141,28 @@ def test_a_passage_that_repeats_is_copied(pipelined):
 def test_a_long_match_is_copied_in_wide_verifies_with_or_without_a_drafter(pipelined, drafts, widest):
     """The lines differ in one token of 20, and the model is made to repeat them."""
     passage = [token for line in range(10) for token in (32 + line, *range(64, 83))]
-    modes = load_modes(CLOVER)
-    modes.target.kernels.pipelined = pipelined
-    request, exact = make_request((*passage, 5), max_tokens=len(passage)), modes.sampler.exact
-    seq, segments = modes.sequence(modes.resolve(request, "auto").settings), []
+    decoders = load_decoders(CLOVER)
+    decoders.target.kernels.pipelined = pipelined
+    request, exact = make_request((*passage, 5), max_tokens=len(passage)), decoders.sampler.exact
+    seq, segments = decoders.sequence(decoders.resolve(request, "auto").settings), []
 
     def repeating(logits, chain, position, *rest):
         due = (passage * 2)[position.item() - len(passage) :][: len(logits)]
         return exact(1000.0 * (mx.arange(logits.shape[1]) == mx.array(due)[:, None]), chain, position, *rest)
 
-    modes.sampler.exact = repeating
+    decoders.sampler.exact = repeating
     costs = FixedCosts(np.tile(1 + ROW * np.arange(widest), (widest, 1)), DRAFT)
     inner = Scripted(passage, lambda _: 3, 0.9, 0.1)
     if drafts:
         drafter = AdaptiveDrafter(inner, WidthPolicy(costs, 8), True)
-        drive(decode_causal(seq, drafter, modes.sampler.exact, modes.sampler.exact), seq, segments)
+        drive(decode_causal(seq, drafter, decoders.sampler.exact, decoders.sampler.exact), seq, segments)
     else:
-        modes.widths, modes.policies = {}, {"auto": CopyPolicy(costs, 8)}
-        drive(modes.resolve(request, "auto").decoder(seq), seq, segments)
+        decoders.widths, decoders.policies = {}, {"auto": CopyPolicy(costs, 8)}
+        drive(decoders.resolve(request, "auto").decoder(seq), seq, segments)
     assert seq.reply.tokens == passage
     assert seq.reply.cycles <= len(passage) / 10
     assert inner.passes < seq.reply.cycles / 2  # no draft is made while a copy goes on
-    widths = {segment.tokens.size for segment in segments if segment.kind == "step"}
+    widths = {segment.tokens.size for segment in segments if segment.kind == "decode"}
     assert widest in widths
     assert not pipelined or widths <= {*range(1, 9), *COPY_WIDTHS}
 

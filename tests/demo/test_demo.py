@@ -10,7 +10,7 @@ from benchmarks.demo_accuracy import MODES, Chat, unseen
 from clover_serve.chat.conversation import Message, Tool, ToolCall
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.store.names import DEMO
-from tests.support.stack import load_modes
+from tests.support.stack import load_decoders
 from tools.demo import tasks
 from tools.demo.vocabulary import TEMPLATE, build_vocabulary
 
@@ -28,8 +28,8 @@ def chat():
 @pytest.fixture(scope="module")
 def answers(chat):
     """`dflash` goes first: a prompt that another mode has cached holds nothing for its drafter to read."""
-    modes = ("dflash", "causal", "spec", "diffusion")
-    return {mode: [chat.answer(exchange, **MODES[mode]) for exchange in PROBLEMS] for mode in modes}
+    decoders = ("dflash", "causal", "spec", "diffusion")
+    return {mode: [chat.answer(exchange, **MODES[mode]) for exchange in PROBLEMS] for mode in decoders}
 
 
 def messages(answers):
@@ -141,9 +141,9 @@ def test_the_torch_model_that_is_trained_gives_the_products_logits(tmp_path):
 
 
 def test_auto_is_within_three_percent_of_the_best_fixed_width():
-    modes = load_modes(MODEL, drafter=DRAFTER, dtype="auto")
-    recordings = width_policy.record_all(modes, MODEL, "dflash", count=3, temperature=0.6)
-    assert width_policy.margin(width_policy.rates(modes, recordings, dead_share=0.5)) > -0.03
+    decoders = load_decoders(MODEL, drafter=DRAFTER, dtype="auto")
+    recordings = width_policy.record_all(decoders, MODEL, "dflash", count=3, temperature=0.6)
+    assert width_policy.margin(width_policy.rates(decoders, recordings, dead_share=0.5)) > -0.03
 
 
 def test_the_replay_teaches_the_policy(monkeypatch):
@@ -151,6 +151,6 @@ def test_the_replay_teaches_the_policy(monkeypatch):
     monkeypatch.setattr(
         width_policy.WidthPolicy, "learn", lambda _, confidence, depth, right: graded.append(right)
     )
-    modes = load_modes(MODEL, drafter=DRAFTER, dtype="auto")
-    width_policy.rates(modes, width_policy.record_all(modes, MODEL, "dflash", 1, 0.6), dead_share=0.5)
+    decoders = load_decoders(MODEL, drafter=DRAFTER, dtype="auto")
+    width_policy.rates(decoders, width_policy.record_all(decoders, MODEL, "dflash", 1, 0.6), dead_share=0.5)
     assert any(graded)

@@ -11,7 +11,9 @@ from clover_serve.engine.batching import next_batch
 from clover_serve.model.segment import PrefillLimits, Segment
 
 TARGET, DRAFTER = object(), object()
-PLAN = SimpleNamespace(prefill=PrefillLimits(400, 400_000), mixed=PrefillLimits(200, 100_000), logit_rows=40)
+PLAN = SimpleNamespace(
+    prefill=PrefillLimits(400, 400_000), mixed=PrefillLimits(200, 100_000), logit_tokens=40
+)
 
 
 @dataclass(eq=False)
@@ -29,9 +31,9 @@ def waiting(network, kind, rows):
     return st.builds(WaitingJob, segments, st.integers(-9, 0), st.sampled_from([False] * 7 + [True]))
 
 
-verifies, drafts = waiting(TARGET, "step", st.integers(1, 32)), waiting(DRAFTER, "block", st.just(8))
-prompts = waiting(TARGET, "chunk", st.integers(33, 220))
-at_target = st.lists(verifies | prompts | waiting(TARGET, "chunk", st.integers(1, 32)), max_size=8)
+verifies, drafts = waiting(TARGET, "decode", st.integers(1, 32)), waiting(DRAFTER, "block", st.just(8))
+prompts = waiting(TARGET, "prefill", st.integers(33, 220))
+at_target = st.lists(verifies | prompts | waiting(TARGET, "prefill", st.integers(1, 32)), max_size=8)
 anywhere = st.lists(verifies | prompts | drafts, max_size=8)
 
 

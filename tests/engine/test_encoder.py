@@ -20,7 +20,7 @@ from clover_serve.weights.vision import TowerFiles
 from tests.engine.test_metal_path import on_metal
 from tests.support.engine_rig import Call, Rig, ask, text
 from tests.support.images import END, PAD, START, picture, seeing_model
-from tests.support.stack import QWEN, assert_close, load_modes, resampled
+from tests.support.stack import QWEN, assert_close, load_decoders, resampled
 
 CAT, DOG, WIDE = picture(3, 4, seed=1), picture(3, 4, seed=2), picture(6, 9, seed=3)
 
@@ -36,10 +36,10 @@ def showing(*pieces, tokens=6, **settings):
 
 
 class Seeing(Rig):
-    def __init__(self, modes=None, chunk=128, **options):
-        super().__init__("qwen", modes=modes, **options)
+    def __init__(self, decoders=None, chunk=128, **options):
+        super().__init__("qwen", decoders=decoders, **options)
         self.scheduler.plan = replace(self.plan, prefill=PrefillLimits(chunk, 10**9))
-        files = TowerFiles.find(EngineOptions(seeing_model()), self.modes.target)
+        files = TowerFiles.find(EngineOptions(seeing_model()), self.decoders.target)
         self.encoder = self.scheduler.runner.encoder = encoder.EncoderRunner(files)
 
     def finished(self, *requests):
@@ -138,7 +138,7 @@ def test_a_restart_resumes_after_the_image_without_the_tower(tmp_path, encodings
     assert (call.timings.prompt_n, encodings, rig.encoder.nbytes([])) == (8, [WIDE], 0)
     assert_as_alone(call)
 
-    other = Call(rig.modes, follow_up)
+    other = Call(rig.decoders, follow_up)
     rig.scheduler.add(Job(other.job.request, other.hear, b"another tower"))
     rig.drain()
     assert other.timings.cache_n == 0
@@ -200,7 +200,7 @@ def test_the_tower_evicts_the_cache_or_says_that_it_cannot_fit():
 
 
 def test_the_engine_keeps_room_for_the_tower_and_its_largest_image(monkeypatch):
-    monkeypatch.setattr("clover_serve.engine.startup.warm_up", lambda modes: None)
+    monkeypatch.setattr("clover_serve.engine.startup.warm_up", lambda decoders: None)
     engine = Engine(EngineOptions(seeing_model(), image_tokens=WIDE.tokens))
     engine.start()
     try:
@@ -216,7 +216,7 @@ def test_the_metal_kernels_take_the_positions_after_an_image(monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_what_was_compiled_for_text_serves_after_an_image():
-    target = load_modes(QWEN, "reference").target
+    target = load_decoders(QWEN, "reference").target
     kernels, heads = target.kernels, target.layers[-1].mixer.heads
     projected = mx.random.normal((2, 12 * 64), key=mx.random.key(0))
 
@@ -225,7 +225,7 @@ def test_what_was_compiled_for_text_serves_after_an_image():
 
     def part_with(lag):
         state = replace(target.new_state(256), length=int32(5), lag=lag)
-        return SegmentInputs.of(Segment(target, state, "step", int32(1, 2), 5), target.config)
+        return SegmentInputs.of(Segment(target, state, "decode", int32(1, 2), 5), target.config)
 
     text_only = part_with(0)
     assert text_only.position is text_only.length  # so text pays no launch

@@ -66,14 +66,14 @@ def assert_same_together(engine, requests, monkeypatch):
 
 
 def test_requests_in_any_mix_of_modes_share_passes_and_keep_their_replies(engine, monkeypatch):
-    modes = [{"decode": mode} for mode in ("auto", "causal", "spec", "diffusion")]
-    modes.append({"decode": "spec", "accept": "threshold"})
+    decoders = [{"decode": mode} for mode in ("auto", "causal", "spec", "diffusion")]
+    decoders.append({"decode": "spec", "accept": "threshold"})
     requests = [
         make_request(
             clover_prompt(name), max_tokens=24, seed=3, temperature=temperature, ignore_eos=True, **mode
         )
         for name, temperature in (("text_river", 0), ("think_bees", 0.8))
-        for mode in modes
+        for mode in decoders
     ]
     assert_same_together(engine, requests, monkeypatch)
 

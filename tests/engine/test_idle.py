@@ -40,7 +40,7 @@ def test_a_conversation_outlives_an_unload_and_a_switch_and_a_wake_checks_nothin
 
 @pytest.mark.parametrize(("end", "disk_cache"), [(Engine.close, None), (Engine.unload, 0)])
 def test_nothing_is_spilled_at_an_exit_or_with_the_disk_cache_off(tmp_path, monkeypatch, end, disk_cache):
-    monkeypatch.setattr(startup, "warm_up", lambda modes: None)
+    monkeypatch.setattr(startup, "warm_up", lambda decoders: None)
     answer(CLOVER, carryover := Carryover(SpillFile(tmp_path)), FIRST, end, disk_cache=disk_cache)
     assert not carryover.spill.names()
 
@@ -86,7 +86,7 @@ def test_an_idle_engine_frees_spare_buffers_and_writes_only_a_lasting_cache(tmp_
 
 
 def test_the_engine_frees_the_warm_ups_buffers_and_asks_to_be_unloaded(monkeypatch):
-    monkeypatch.setattr(startup, "warm_up", lambda modes: device.free_spare_buffers.reset_mock())
+    monkeypatch.setattr(startup, "warm_up", lambda decoders: device.free_spare_buffers.reset_mock())
     monkeypatch.setattr(device, "free_spare_buffers", mock.Mock())
     monkeypatch.setitem(idle.PATIENCE, "critical", (0, 0))
     with closing(Engine(EngineOptions(CLOVER))) as engine:

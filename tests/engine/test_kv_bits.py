@@ -22,7 +22,7 @@ from tests.support.stack import (
     assert_close,
     clover_prompt,
     generate,
-    load_modes,
+    load_decoders,
     prefilled,
     qwen_sequence,
     run,
@@ -32,12 +32,12 @@ both_widths = pytest.mark.parametrize("bits", [8, 4])
 TOKENS = random.Random(0).choices(range(300), k=40)
 SAMPLED = {"temperature": 0.9, "seed": 3, "max_tokens": 32, "ignore_eos": True, "logprobs": 1}
 
-loaded = cache(load_modes)
+loaded = cache(load_decoders)
 
 
-def rounding(modes, bits):
-    modes.target.kv_bits = bits
-    return modes
+def rounding(decoders, bits):
+    decoders.target.kv_bits = bits
+    return decoders
 
 
 def assert_same(reply, plain):
@@ -50,10 +50,10 @@ def logits_in_pieces(target, kind, *cuts):
     for start, end in pairwise([0, *cuts, len(TOKENS)]):
         output = run(target, state, kind, TOKENS[start:end], start)
         logits.append(output.logits)
-        if kind == "chunk":
-            state.commit_chunk(output, end)
+        if kind == "prefill":
+            state.commit_prefill(output, end)
         else:
-            state.commit_step(output, int32(end - start))
+            state.commit_decode(output, int32(end - start))
     return mx.concatenate(logits)
 
 
@@ -63,12 +63,12 @@ def logits_in_pieces(target, kind, *cuts):
     [(CLOVER, None, "spec", (2, 4, 8, 16, 32)), (QWEN, DFLASH2, "dflash", range(1, 9))],
 )
 def test_every_lossless_mode_gives_one_reply_at_every_width(bits, model, drafter, decode, widths):
-    modes = rounding(loaded(model, drafter=drafter), bits)
+    decoders = rounding(loaded(model, drafter=drafter), bits)
     prompt = qwen_sequence("long")["prompt_ids"] if drafter else clover_prompt("text_river")
     common = {**SAMPLED, "temperature": 0} if drafter else SAMPLED  # this drafter guesses only greedy text
-    plain = generate(modes, prompt, decode="causal", **common)
-    replies = [generate(modes, prompt, decode=decode, draft_width=width, **common) for width in widths]
-    for reply in (*replies, generate(modes, prompt, decode="auto", **common)):
+    plain = generate(decoders, prompt, decode="causal", **common)
+    replies = [generate(decoders, prompt, decode=decode, draft_width=width, **common) for width in widths]
+    for reply in (*replies, generate(decoders, prompt, decode="auto", **common)):
         assert_same(reply, plain)
     assert 0 < replies[-1].accepted < replies[-1].drafted
 
@@ -77,14 +77,14 @@ def test_every_lossless_mode_gives_one_reply_at_every_width(bits, model, drafter
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_token_reads_the_same_from_a_chunk_a_verify_or_a_plain_step(bits, backend):
     target = rounding(loaded(CLOVER, backend), bits).target
-    whole = logits_in_pieces(target, "chunk")
-    assert_close(logits_in_pieces(target, "chunk", 1, 18), whole)
-    assert_close(logits_in_pieces(target, "step", 1, 2, 10, 11, 39), whole)
+    whole = logits_in_pieces(target, "prefill")
+    assert_close(logits_in_pieces(target, "prefill", 1, 18), whole)
+    assert_close(logits_in_pieces(target, "decode", 1, 2, 10, 11, 39), whole)
 
 
 def test_the_error_is_small_and_follows_the_width():
     exact, fine, coarse = (
-        logits_in_pieces(rounding(loaded(CLOVER, "cpu"), bits).target, "chunk") for bits in (None, 8, 4)
+        logits_in_pieces(rounding(loaded(CLOVER, "cpu"), bits).target, "prefill") for bits in (None, 8, 4)
     )
     # The median, since a row whose experts were nearly tied can move far at any width.
     fine, coarse = (
@@ -98,29 +98,29 @@ def test_the_error_is_small_and_follows_the_width():
 def test_rows_can_be_cut_out_and_written_into_another_cache(bits):
     target = rounding(loaded(CLOVER, "cpu"), bits).target
     state = prefilled(target, TOKENS)
-    expected = run(target, state, "step", [5, 6], len(TOKENS)).logits
+    expected = run(target, state, "decode", [5, 6], len(TOKENS)).logits
     [old], moved = state.caches, replace(state, kv=target.new_state(4096).kv)
     for start, end in ((0, 13), (13, len(TOKENS))):
         moved.kv.write(0, old.copy(start, end), start)
     moved.kv.reserve(300)
-    assert mx.array_equal(run(target, moved, "step", [5, 6], len(TOKENS)).logits, expected)
+    assert mx.array_equal(run(target, moved, "decode", [5, 6], len(TOKENS)).logits, expected)
 
 
 @pytest.mark.parametrize("settings", [{"decode": "spec", "draft_width": 8}, {"decode": "diffusion"}])
 def test_the_metal_kernels_give_the_reply_of_the_others(settings):
     settings = {**SAMPLED, **settings, "max_tokens": 8, "block_size": 8}
     metal, other = (
-        generate(rounding(modes, 4), clover_prompt("think_bees"), **settings)
-        for modes in (on_metal(PACK), loaded(PACK))
+        generate(rounding(decoders, 4), clover_prompt("think_bees"), **settings)
+        for decoders in (on_metal(PACK), loaded(PACK))
     )
     assert_same(metal, other)
 
 
 @pytest.mark.parametrize(("bits", "dtype"), [(8, "auto"), (4, "float32")])
 def test_sound_kernels_pass_the_start_up_check(bits, dtype):
-    modes = rounding(load_modes(PACK, dtype=dtype), bits)
-    passed = {call.name for call in startup.check_kernels(modes)}
-    assert not modes.target.kernels.disabled
+    decoders = rounding(load_decoders(PACK, dtype=dtype), bits)
+    passed = {call.name for call in startup.check_kernels(decoders)}
+    assert not decoders.target.kernels.disabled
     assert passed >= {"pack_heads", "attend", "attend_chunk"}
 
 
@@ -128,12 +128,12 @@ def test_a_kernel_that_packs_wrongly_steps_aside():
     def packs_keys_as_values(queries, fresh, bits):
         return reference.pack_heads(queries, fresh[:, ::-1], bits)
 
-    modes = rounding(
-        load_modes(CLOVER, replace(cpu.backend(), operations={"pack_heads": packs_keys_as_values})), 8
+    decoders = rounding(
+        load_decoders(CLOVER, replace(cpu.backend(), operations={"pack_heads": packs_keys_as_values})), 8
     )
-    modes.widths = {}
-    startup.check_kernels(modes)
-    assert list(modes.target.kernels.disabled) == ["pack_heads"]
+    decoders.widths = {}
+    startup.check_kernels(decoders)
+    assert list(decoders.target.kernels.disabled) == ["pack_heads"]
 
 
 @counted

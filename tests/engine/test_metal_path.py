@@ -18,7 +18,7 @@ from tests.support.stack import (
     clover_prompt,
     expected,
     generate,
-    load_modes,
+    load_decoders,
     qwen_sequence,
 )
 
@@ -30,13 +30,13 @@ counted = pytest.mark.skipif(
 
 def on_metal(model, **options):
     """No operation may fall back, but for plain products, which are MLX's own on Metal too."""
-    modes = load_modes(model, metal.backend(kernel_factory()), **options)
-    kernels = modes.target.kernels
+    decoders = load_decoders(model, metal.backend(kernel_factory()), **options)
+    kernels = decoders.target.kernels
     kernels.pipelined = True
     assert set(reference.__all__) - kernels.tuned.keys() == {"linear", "precise_linear"}
     for name, tuned in kernels.tuned.items():
         kernels.tuned[name] = lambda *args, name=name, tuned=tuned: served(name, tuned(*args))
-    return modes
+    return decoders
 
 
 def served(name, result):
@@ -60,14 +60,16 @@ def test_clover_decodes_through_the_metal_kernels():
         ),
     ]:
         decay = case.get("history_decay", False)
-        modes = on_metal(PACK, controls=PACK_CASES["controls"][case["controls"]], history_decay=decay)
-        reply = generate(modes, PACK_CASES["prompts"][case["prompt"]]["ids"], max_tokens=16, **settings)
+        decoders = on_metal(PACK, controls=PACK_CASES["controls"][case["controls"]], history_decay=decay)
+        reply = generate(decoders, PACK_CASES["prompts"][case["prompt"]]["ids"], max_tokens=16, **settings)
         assert reply.tokens == case["tokens"][:16]
 
 
 def test_dflash_decodes_through_the_metal_kernels():
-    case, modes = qwen_sequence("long"), on_metal(QWEN, drafter=DFLASH2)
-    reply = generate(modes, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24)
+    case, decoders = qwen_sequence("long"), on_metal(QWEN, drafter=DFLASH2)
+    reply = generate(
+        decoders, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24
+    )
     assert reply.tokens == case["greedy_ids"][:24]
     assert (reply.cycles, reply.accepted) == (5, 0 + 0 + 6 + 7 + 5)
 
@@ -82,17 +84,19 @@ def test_sampling_through_the_metal_kernels_gives_the_reply_of_the_others():
         "draft_width": 8,
     }
     replies = [
-        generate(m, clover_prompt("think_bees"), **settings) for m in (on_metal(PACK), load_modes(PACK))
+        generate(m, clover_prompt("think_bees"), **settings) for m in (on_metal(PACK), load_decoders(PACK))
     ]
     assert replies[0].tokens == replies[1].tokens
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_compiled_pipelined_cycles_give_the_expected_reply():
-    case, modes = qwen_sequence("long"), load_modes(QWEN, "reference", drafter=DFLASH2, context=128)
-    kernels = modes.target.kernels
+    case, decoders = qwen_sequence("long"), load_decoders(QWEN, "reference", drafter=DFLASH2, context=128)
+    kernels = decoders.target.kernels
     kernels.compiling = kernels.pipelined = True
-    reply = generate(modes, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24)
+    reply = generate(
+        decoders, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24
+    )
     assert reply.tokens == case["greedy_ids"][:24]
     assert (reply.cycles, reply.accepted, kernels.traces) == (5, 18, 6)
 

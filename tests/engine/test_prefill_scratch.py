@@ -12,7 +12,7 @@ from clover_serve.model.segment import Segment
 from tests.engine.test_metal_path import counted
 from tests.support.emulator import kernel_factory
 from tests.support.engine_rig import text
-from tests.support.stack import QWEN, assert_close, load_modes
+from tests.support.stack import QWEN, assert_close, load_decoders
 
 
 @counted
@@ -40,7 +40,7 @@ def test_a_large_mac_keeps_whole_chunks_at_any_context():
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", "metal"])
 def test_attention_in_tiles_equals_attention_at_once(backend):
-    target = load_modes(QWEN, metal.backend(kernel_factory()) if backend == "metal" else backend).target
+    target = load_decoders(QWEN, metal.backend(kernel_factory()) if backend == "metal" else backend).target
     tiles, attend = [], target.kernels.attend_chunk
     target.kernels.attend_chunk = lambda queries, *rest: (
         tiles.append(queries.shape[1]) or attend(queries, *rest)
@@ -48,8 +48,8 @@ def test_attention_in_tiles_equals_attention_at_once(backend):
 
     def logits():
         state, tokens = target.new_state(256), mx.array(text(40))
-        state.commit_chunk(*target.run([Segment(target, state, "chunk", tokens[:17], 0)]), 17)
-        return target.run([Segment(target, state, "chunk", tokens[17:], 17)])[0].logits
+        state.commit_prefill(*target.run([Segment(target, state, "prefill", tokens[:17], 0)]), 17)
+        return target.run([Segment(target, state, "prefill", tokens[17:], 17)])[0].logits
 
     whole = logits()
     assert set(tiles) == {17, 23}

@@ -13,8 +13,8 @@ PROMPT = text(300)
 @pytest.mark.parametrize(("model", "mode"), [("clover", "diffusion"), ("clover", "causal"), ("qwen", "auto")])
 def test_a_prompts_logprobs_are_those_of_one_plain_pass(model, mode, monkeypatch):
     rig = Rig(model)
-    target = rig.modes.target
-    logits = run(target, target.new_state(len(PROMPT)), "chunk", PROMPT, 0).logits[:-1]
+    target = rig.decoders.target
+    logits = run(target, target.new_state(len(PROMPT)), "prefill", PROMPT, 0).logits[:-1]
     expected = logits[mx.arange(len(PROMPT) - 1), mx.array(PROMPT[1:])] - mx.logsumexp(logits, axis=-1)
     rig.run(ask(PROMPT, 1))  # which leaves it all in the cache
 

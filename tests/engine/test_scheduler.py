@@ -16,7 +16,7 @@ from clover_serve.decoding.speculative.policy import WidthPolicy
 from clover_serve.engine.cache import manager
 from clover_serve.model.target import Target
 from tests.support.engine_rig import Rig, ask, solo, text
-from tests.support.stack import CLOVER, cheap_rows, load_modes
+from tests.support.stack import CLOVER, cheap_rows, load_decoders
 
 MODES = {
     "clover": [
@@ -50,7 +50,7 @@ def test_a_long_prompt_takes_what_decoding_leaves_of_each_pass(passes):
     while not long.events:
         rig.step()
     assert len(passes) == 10
-    assert all(("step", 1) in rows and sum(size for _, size in rows) <= 96 for rows in passes)
+    assert all(("decode", 1) in rows and sum(size for _, size in rows) <= 96 for rows in passes)
     assert len(stream.tokens) == 12
 
 
@@ -148,7 +148,7 @@ def test_keys_and_values_are_not_copied_from_step_to_step(pipelined):
 
 @pytest.mark.parametrize("decode", ["causal", "auto"])
 def test_keys_and_values_are_not_copied_from_chunk_to_chunk(decode, monkeypatch):
-    lazy = load_modes(CLOVER, "reference", context=1024)  # as on a GPU, unread results stay in the graph
+    lazy = load_decoders(CLOVER, "reference", context=1024)  # as on a GPU, unread results stay in the graph
     monkeypatch.setattr("tests.support.engine_rig.small", lambda name: lazy)
     rig, addresses = Rig(), set()
     call = rig.send(ask(text(400), decode=decode))

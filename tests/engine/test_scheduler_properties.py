@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from clover_serve.core import Failed, Request, SamplingParams, Tokens
-from clover_serve.decoding.modes import ResolvedRequest
+from clover_serve.decoding.decoders import ResolvedRequest
 from clover_serve.decoding.sampling.params import GenerationConfig, ResolvedParams
 from clover_serve.engine.cache import disk, manager
 from clover_serve.engine.cache.files import SpillFile
@@ -71,7 +71,9 @@ class DigestModel:
         reply, prompt = seq.reply, seq.reply.history.size
         while not reply.finish:
             start, end = seq.length, seq.prefill_limits.end(seq.length, reply.history.size)
-            yield Segment(self, seq, "chunk" if start < prompt else "step", reply.history[start:end], start)
+            yield Segment(
+                self, seq, "prefill" if start < prompt else "decode", reply.history[start:end], start
+            )
             seq.length, seq.prefilled = end, min(end, prompt)
             while seq.restore_positions and seq.restore_positions[0] <= end:
                 seq.points.append(seq.point(seq.restore_positions.pop(0)))
@@ -112,7 +114,7 @@ class Traffic(RuleBasedStateMachine):
         self.patch.setattr(manager, "LEAST_SHARED", 256)
         self.patch.setattr(manager, "PREFIX_MULTIPLE", 256)
         self.patch.setattr(manager, "trim_heap", lambda: None)
-        self.patch.setattr(disk, "BLOCK_ROWS", 300)
+        self.patch.setattr(disk, "BLOCK_TOKENS", 300)
         limits = PrefillLimits(400, 10**9)
         self.plan = MemoryPlan(
             0, 0, int(contexts * FOOTPRINT.alone(CONTEXT)), FOOTPRINT, CONTEXT, limits, limits, 64

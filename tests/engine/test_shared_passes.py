@@ -16,15 +16,15 @@ from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.engine.test_metal_path import counted, on_metal
 from tests.support.engine_rig import Call, ask, solo, text
-from tests.support.stack import DFLASH2, QWEN, load_modes
+from tests.support.stack import DFLASH2, QWEN, load_decoders
 
 BATCHED = ("attend_batch", "delta_batch")
 
 
-def assert_replies_equal_those_alone(modes, requests):
-    checkpoint = Checkpoint(modes.target, modes.dflash, JsonFields({}, ""), {})
-    scheduler = new_scheduler(modes, plan_memory(checkpoint, 10**11, modes.context, False))
-    calls = [Call(modes, request) for request in requests]
+def assert_replies_equal_those_alone(decoders, requests):
+    checkpoint = Checkpoint(decoders.target, decoders.dflash, JsonFields({}, ""), {})
+    scheduler = new_scheduler(decoders, plan_memory(checkpoint, 10**11, decoders.context, False))
+    calls = [Call(decoders, request) for request in requests]
     for call in calls:
         scheduler.add(call.job)
     while scheduler.queued or scheduler.running:
@@ -34,24 +34,24 @@ def assert_replies_equal_those_alone(modes, requests):
 
 def test_replies_in_company_through_the_metal_kernels_equal_replies_alone():
     """Six streams make two groups, and then one as they leave."""
-    modes = on_metal(QWEN, drafter=DFLASH2, context=1024)
-    tuned = modes.target.kernels.tuned
+    decoders = on_metal(QWEN, drafter=DFLASH2, context=1024)
+    tuned = decoders.target.kernels.tuned
     tuned.update({name: mock.Mock(wraps=tuned[name]) for name in BATCHED})
     plain = [ask(text(length, length), 2, decode="causal") for length in (3, 4, 6)]
     drafted = [ask(text(5 + width), 4, draft_width=width) for width in (2, 3)]
-    assert_replies_equal_those_alone(modes, [*plain, *drafted, ask(text(9, 9), 4)])
+    assert_replies_equal_those_alone(decoders, [*plain, *drafted, ask(text(9, 9), 4)])
     assert all(tuned[name].called for name in BATCHED)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
 def test_compiled_shared_passes_give_the_replies_made_alone():
-    modes = load_modes(QWEN, "reference", drafter=DFLASH2, context=128)
-    target = modes.target
+    decoders = load_decoders(QWEN, "reference", drafter=DFLASH2, context=128)
+    target = decoders.target
     target.kernels.compiling = target.kernels.pipelined = True
     compiled = target.kernels.compiled  # the pieces alone: g++ takes seconds for each of the others
     target.kernels.compiled = lambda each: compiled(each) if each in target.pieces.values() else each
     requests = [ask(text(length), 8, draft_width=3) for length in (5, 9)]
-    assert_replies_equal_those_alone(modes, requests)
+    assert_replies_equal_those_alone(decoders, requests)
     assert target.kernels.traces == len(target.layers)
 
 
@@ -59,9 +59,9 @@ def test_compiled_shared_passes_give_the_replies_made_alone():
 def test_a_kernel_that_is_switched_off_does_not_serve_in_company_either(name, batched):
     operations = {each: mock.Mock(wraps=getattr(reference, each)) for each in (name, *BATCHED)}
     operations = {each: getattr(reference, each) for each in reference.__all__} | operations
-    modes = load_modes(QWEN, Backend("watched", operations), context=128)
-    modes.target.kernels.disable(name, "switched off")
-    assert_replies_equal_those_alone(modes, [ask(text(length), 3, decode="causal") for length in (3, 4)])
+    decoders = load_decoders(QWEN, Backend("watched", operations), context=128)
+    decoders.target.kernels.disable(name, "switched off")
+    assert_replies_equal_those_alone(decoders, [ask(text(length), 3, decode="causal") for length in (3, 4)])
     assert [each for each in BATCHED if not operations[each].called] == [batched]
 
 
@@ -72,7 +72,7 @@ def segment(kind, rows, live=None):
 
 
 def test_neighbouring_verifies_share_launches_and_other_segments_have_their_own():
-    segments = [*[segment("step", 2)] * 7, segment("block", 4), segment("block", 4), segment("step", 1)]
+    segments = [*[segment("decode", 2)] * 7, segment("block", 4), segment("block", 4), segment("decode", 1)]
     assert [(group.rows.start, group.offsets) for group in stream_groups(segments)] == [
         (0, (0, 2, 4, 6)),
         (6, (0, 2, 4, 6, 8)),
@@ -83,13 +83,13 @@ def test_neighbouring_verifies_share_launches_and_other_segments_have_their_own(
 
 
 def test_a_stream_with_images_keeps_its_own_position_in_a_group():
-    plain, behind = segment("step", 2), segment("step", 1)._replace(length=int32(90), position=int32(40))
+    plain, behind = segment("decode", 2), segment("decode", 1)._replace(length=int32(90), position=int32(40))
     [group] = stream_groups([plain, behind])
     assert (group.lengths.tolist(), group.positions.tolist()) == ([0, 90], [0, 40])
 
 
 def test_each_row_is_told_where_the_live_rows_of_its_segment_end():
-    segments = [segment("step", 3, live=1), segment("chunk", 2), segment("step", 3, live=2)]
+    segments = [segment("decode", 3, live=1), segment("prefill", 2), segment("decode", 3, live=2)]
     assert live_ends(segments).tolist() == [1, 1, 1, 5, 5, 7, 7, 7]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS, SamplingArrays
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS, SamplingArrays
 from clover_serve.kernels.reference.sampling import Lookback
 from tests.kernels.case import DTYPES, Case
 
@@ -99,7 +99,7 @@ def penalize_looking_back(rows: int, width: int, words: int) -> Case:
         random = np.random.default_rng(width)
         lookback = Lookback(
             mx.array([-1, width - 2]),
-            mx.array(random.choice([-1, 0, 300, 17, width - 1], MAX_STEP_ROWS), dtype=mx.int32),
+            mx.array(random.choice([-1, 0, 300, 17, width - 1], MAX_DECODE_TOKENS), dtype=mx.int32),
             mx.array(random.integers(2**32, size=words, dtype=np.uint32)),
         )
         return *penalize_arguments(rows, width, mx.bfloat16, True, 3), lookback

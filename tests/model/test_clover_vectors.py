@@ -45,7 +45,7 @@ def assert_hidden_states(norm_calls, output, prefix, rows):
 
 @layouts
 @pytest.mark.parametrize(
-    ("kind", "size"), [("chunk", 70), ("chunk", 33), ("chunk", 2), ("step", 1), ("step", 12)]
+    ("kind", "size"), [("prefill", 70), ("prefill", 33), ("prefill", 2), ("decode", 1), ("decode", 12)]
 )
 def test_causal_logits_match_however_the_tokens_are_fed(backend, model, kind, size):
     target = open_checkpoint(model, backend).target
@@ -53,10 +53,10 @@ def test_causal_logits_match_however_the_tokens_are_fed(backend, model, kind, si
     for start in range(0, len(IDS), size):
         tokens = IDS[start : start + size]
         output = run(target, state, kind, tokens, start)
-        if kind == "chunk":
-            state.commit_chunk(output, start + len(tokens))
+        if kind == "prefill":
+            state.commit_prefill(output, start + len(tokens))
         else:
-            state.commit_step(output, int32(len(tokens)))
+            state.commit_decode(output, int32(len(tokens)))
         logits.append(output.logits)
     assert_close(mx.concatenate(logits), expected(ARRAYS[model])["causal.logits"])
 
@@ -64,7 +64,7 @@ def test_causal_logits_match_however_the_tokens_are_fed(backend, model, kind, si
 def test_hidden_and_recurrent_states_match(backend):
     target, arrays = open_checkpoint(CLOVER, backend).target, expected(ARRAYS[CLOVER])
     calls = record(target.kernels, "add_norm")
-    output = run(target, target.new_state(4096), "chunk", IDS, 0)
+    output = run(target, target.new_state(4096), "prefill", IDS, 0)
     assert_hidden_states(calls, output, "causal", int32(*CASES["causal"]["hidden_positions"]))
     for layer, state in enumerate(output.recurrent):
         assert_close(state.memory, arrays[f"causal.layer{layer}.state"])
@@ -73,7 +73,7 @@ def test_hidden_and_recurrent_states_match(backend):
 
 def test_a_long_prompt_matches_across_a_growing_cache(backend):
     target, ids = open_checkpoint(CLOVER, backend).target, CASES["causal_long"]["ids"]
-    output = run(target, prefilled(target, ids[:200]), "chunk", ids[200:], 200)
+    output = run(target, prefilled(target, ids[:200]), "prefill", ids[200:], 200)
     assert_close(output.logits[-2:], expected(ARRAYS[CLOVER])["causal_long.logits"])
 
 
@@ -105,8 +105,10 @@ def test_rejected_rows_and_previews_leave_no_mark_on_the_state(backend, accepted
     start = len(IDS) - accepted
     state = prefilled(target, IDS[:start])
     run(target, state, "block", [300] * 8, start)
-    run(target, state, "step", [7] * 8, start)
-    state.commit_step(run(target, state, "step", IDS[start:] + [7] * (8 - accepted), start), int32(accepted))
+    run(target, state, "decode", [7] * 8, start)
+    state.commit_decode(
+        run(target, state, "decode", IDS[start:] + [7] * (8 - accepted), start), int32(accepted)
+    )
     output = run(target, state, "block", CASES["preview"]["b8"]["block"], len(IDS))
     assert_close(output.logits, arrays["preview.b8.logits"])
 
@@ -116,9 +118,9 @@ def test_segments_of_every_kind_give_the_same_in_one_pass_as_alone(backend):
     block = int32(*CASES["preview"]["b8"]["block"])
     chunk, unread, step, preview = target.run(
         [
-            Segment(target, prefilled(target, IDS[:9]), "chunk", int32(*IDS[9:50]), 9, slice(-1, None)),
-            Segment(target, target.new_state(4096), "chunk", int32(*IDS[:5]), 0, None),
-            Segment(target, prefilled(target, IDS[:30]), "step", int32(*IDS[30:35]), 30),
+            Segment(target, prefilled(target, IDS[:9]), "prefill", int32(*IDS[9:50]), 9, slice(-1, None)),
+            Segment(target, target.new_state(4096), "prefill", int32(*IDS[:5]), 0, None),
+            Segment(target, prefilled(target, IDS[:30]), "decode", int32(*IDS[30:35]), 30),
             Segment(target, prefilled(target, IDS), "block", block, 70, int32(1, 6)),
         ]
     )
@@ -132,6 +134,6 @@ def test_segments_of_every_kind_give_the_same_in_one_pass_as_alone(backend):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bit_logits_stay_near(backend, model, dtype):
     target = open_checkpoint(model, backend, dtype=dtype).target
-    logits = run(target, target.new_state(4096), "chunk", IDS, 0).logits
+    logits = run(target, target.new_state(4096), "prefill", IDS, 0).logits
     assert logits.dtype == getattr(mx, dtype)
     assert mx.abs(logits - expected(ARRAYS[model])["causal.logits"]).mean() <= 0.08

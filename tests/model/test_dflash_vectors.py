@@ -18,7 +18,7 @@ from tests.support.stack import (
     assert_close,
     expected,
     generate,
-    load_modes,
+    load_decoders,
     make_request,
     record,
     run,
@@ -30,17 +30,17 @@ DRAFTS = expected(DRAFTERS_MINI / "expected" / "dflash2.safetensors")
 
 
 @pytest.fixture(params=BACKENDS)
-def modes(request):
-    return load_modes(QWEN, request.param, drafter=DFLASH2, chunk=19)
+def decoders(request):
+    return load_decoders(QWEN, request.param, drafter=DFLASH2, chunk=19)
 
 
 sequences = pytest.mark.parametrize("name", ["short", "long"])
 
 
 @sequences
-def test_the_targets_aux_hidden_states_and_logits_match(modes, name):
-    case, target = CASES["sequences"][name], modes.target
-    output = run(target, target.new_state(4096), "chunk", case["prompt_ids"] + case["greedy_ids"], 0)
+def test_the_targets_aux_hidden_states_and_logits_match(decoders, name):
+    case, target = CASES["sequences"][name], decoders.target
+    output = run(target, target.new_state(4096), "prefill", case["prompt_ids"] + case["greedy_ids"], 0)
     aux_hidden = TARGET[f"{name}.layer_out"]
     assert_close(output.aux_hidden[: aux_hidden.shape[1]], mx.concatenate(list(aux_hidden), axis=-1))
     assert_close(output.hidden[: aux_hidden.shape[1]], TARGET[f"{name}.final_hidden"])
@@ -50,13 +50,13 @@ def test_the_targets_aux_hidden_states_and_logits_match(modes, name):
 
 
 @sequences
-def test_teacher_forced_cycles_match(modes, name):
-    network, prompt = modes.dflash, CASES["sequences"][name]["prompt_ids"]
-    settings = modes.resolve(make_request(tuple(prompt), temperature=0), "auto").settings
-    seq, sampling = modes.sequence(settings), SamplingMetadata.of(settings).sampling
-    drafter = modes.drafter("dflash", seq, 8)
-    output = run(modes.target, seq.state, "chunk", prompt, 0)
-    seq.state.commit_chunk(output, len(prompt))
+def test_teacher_forced_cycles_match(decoders, name):
+    network, prompt = decoders.dflash, CASES["sequences"][name]["prompt_ids"]
+    settings = decoders.resolve(make_request(tuple(prompt), temperature=0), "auto").settings
+    seq, sampling = decoders.sequence(settings), SamplingMetadata.of(settings).sampling
+    drafter = decoders.drafter("dflash", seq, 8)
+    output = run(decoders.target, seq.state, "prefill", prompt, 0)
+    seq.state.commit_prefill(output, len(prompt))
     drafter.on_prefill(TargetRows.of(int32(*prompt), output), 0, len(prompt))
 
     for index, cycle in enumerate(CASES["cycles"]["dflash2"][name]):
@@ -84,11 +84,11 @@ def test_teacher_forced_cycles_match(modes, name):
         assert_close(guess.confidence, mx.softmax(path_scores(key, cycle["draft_ids"]), axis=-1).max(axis=-1))
         assert_edges(network, draft.hidden, cycle, key)
 
-        output = run(modes.target, seq.state, "step", cycle["verify_ids"], position)
+        output = run(decoders.target, seq.state, "decode", cycle["verify_ids"], position)
         drafter.on_verify(
             seq, TargetRows.of(int32(*cycle["verify_ids"]), output), int32(cycle["accepted"] + 1)
         )
-        seq.state.commit_step(output, int32(cycle["accepted"] + 1))
+        seq.state.commit_decode(output, int32(cycle["accepted"] + 1))
 
 
 def path_scores(key, path):
@@ -114,31 +114,31 @@ def assert_edges(network, hidden, cycle, key):
     )
 
 
-def first_guess(modes, **settings):
-    seq = modes.sequence(
-        modes.resolve(
+def first_guess(decoders, **settings):
+    seq = decoders.sequence(
+        decoders.resolve(
             make_request(tuple(CASES["sequences"]["short"]["prompt_ids"]), **settings), "auto"
         ).settings
     )
-    drafter = modes.drafter("dflash", seq, 8)
-    run_alone(first_token(seq, drafter, modes.sampler.exact))
+    drafter = decoders.drafter("dflash", seq, 8)
+    run_alone(first_token(seq, drafter, decoders.sampler.exact))
     return seq, drafter
 
 
-def test_the_context_and_the_first_layer_match(modes):
-    kernels = modes.target.kernels
+def test_the_context_and_the_first_layer_match(decoders):
+    kernels = decoders.target.kernels
     norms, filtered, streams = (record(kernels, name) for name in ("add_norm", "conv_in", "conv_out_norm"))
-    seq, drafter = first_guess(modes, temperature=0)
+    seq, drafter = first_guess(decoders, temperature=0)
     assert_close(norms[-1][1][1], DRAFTS["short.context"])
     run_alone(drafter.draft(seq))
     assert_close(filtered[0][1][0], DRAFTS["short.0.layer0_attn_in"])
     assert_close(streams[1][1][0], DRAFTS["short.0.layer0_out"])
 
 
-def test_a_sampled_chain_uses_the_noise_of_the_positions_that_it_drafts(modes):
-    seq, drafter = first_guess(modes, temperature=0)
+def test_a_sampled_chain_uses_the_noise_of_the_positions_that_it_drafts(decoders):
+    seq, drafter = first_guess(decoders, temperature=0)
     seq.metadata = SamplingMetadata.of(
-        modes.resolve(make_request((1,), temperature=0.7, seed=5), "auto").settings
+        decoders.resolve(make_request((1,), temperature=0.7, seed=5), "auto").settings
     )
     path = run_alone(drafter.draft(seq)).tokens[1:].tolist()
     candidates = DRAFTS["short.0.candidates"]
@@ -150,17 +150,17 @@ def test_a_sampled_chain_uses_the_noise_of_the_positions_that_it_drafts(modes):
 
 @sequences
 @pytest.mark.parametrize("pipelined", [False, True])
-def test_a_free_run_has_the_expected_drafts_and_accept_counts(modes, name, pipelined):
+def test_a_free_run_has_the_expected_drafts_and_accept_counts(decoders, name, pipelined):
     case, cycles, segments = CASES["sequences"][name], CASES["free_run"]["dflash2"][name], []
-    modes.target.kernels.pipelined = pipelined
+    decoders.target.kernels.pipelined = pipelined
     settings = {"temperature": 0, "max_tokens": 48, "decode": "dflash", "draft_width": 8}
-    reply = generate(modes, case["prompt_ids"], segments, **settings)
+    reply = generate(decoders, case["prompt_ids"], segments, **settings)
     assert reply.tokens == case["greedy_ids"]
 
-    verified = [segment.tokens.tolist() for segment in segments if segment.kind == "step"]
+    verified = [segment.tokens.tolist() for segment in segments if segment.kind == "decode"]
     sequence = case["prompt_ids"] + case["greedy_ids"]
     assert verified[: len(cycles)] == [[sequence[c["anchor_position"]], *c["draft_ids"]] for c in cycles]
     settings["max_tokens"] = 1 + sum(cycle["accepted"] + 1 for cycle in cycles)
-    timings = generate(modes, case["prompt_ids"], **settings).timings
+    timings = generate(decoders, case["prompt_ids"], **settings).timings
     assert (timings.cycles, timings.draft_n) == (len(cycles), 7 * len(cycles))
     assert timings.draft_n_accepted == sum(cycle["accepted"] for cycle in cycles)

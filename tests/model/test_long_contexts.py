@@ -25,7 +25,7 @@ from tests.support.stack import (
     QWEN,
     assert_close,
     generate,
-    load_modes,
+    load_decoders,
     qwen_sequence,
     record,
 )
@@ -44,15 +44,15 @@ def choose_piecewise(kernels, *contexts):
 @pytest.mark.parametrize(("backend", "width"), [("cpu", 3), ("cpu", None), ("metal", 8)])
 def test_piecewise_verifies_give_the_expected_reply(backend, width):
     case = qwen_sequence("long")
-    modes = load_modes(
+    decoders = load_decoders(
         QWEN, metal.backend(kernel_factory()) if backend == "metal" else backend, drafter=DFLASH2
     )
-    kernels = modes.target.kernels
+    kernels = decoders.target.kernels
     kernels.pipelined = True
     choose_piecewise(kernels, 0)
     calls = record(kernels, "attend_chunk")
     reply = generate(
-        modes, case["prompt_ids"], decode="dflash", draft_width=width, temperature=0, max_tokens=24
+        decoders, case["prompt_ids"], decode="dflash", draft_width=width, temperature=0, max_tokens=24
     )
     assert reply.tokens == case["greedy_ids"][:24]
     assert len({args[2] for args, _ in calls if args[2] >= len(case["prompt_ids"])}) >= reply.cycles > 0
@@ -60,15 +60,15 @@ def test_piecewise_verifies_give_the_expected_reply(backend, width):
 
 @counted
 def test_a_piecewise_verify_copies_no_cache_and_needs_no_trace_as_the_length_grows():
-    modes = metal_graph.build(metal.backend(), shallow=True)
-    warmup, kernels, contexts = Warmup(modes), modes.target.kernels, (8192, 32768, 131072)
+    decoders = metal_graph.build(metal.backend(), shallow=True)
+    warmup, kernels, contexts = Warmup(decoders), decoders.target.kernels, (8192, 32768, 131072)
     choose_piecewise(kernels, *contexts)
 
     def traces():
         for context in contexts:
             warmup.skip_prefill(seq := warmup.filling(context), Drafter())
             seq.state.length = int32(context - 1000)
-            modes.target.run([seq.verify(Chain(int32(*range(6)), int32(5)))])
+            decoders.target.run([seq.verify(Chain(int32(*range(6)), int32(5)))])
             yield kernels.traces, seq
 
     with metal_graph.seeming_metal(), metal_graph.StandInDevice().installed():
@@ -81,7 +81,9 @@ def test_a_piecewise_verify_copies_no_cache_and_needs_no_trace_as_the_length_gro
 
     def verify():
         twin = metal_graph.fork(seq)
-        return modes.target.run([twin.verify(Chain(int32(*range(6)), int32(5)))])[0].logits, twin.state.caches
+        return decoders.target.run([twin.verify(Chain(int32(*range(6)), int32(5)))])[
+            0
+        ].logits, twin.state.caches
 
     with metal_graph.seeming_metal(), pytest.MonkeyPatch.context() as patch:
         for name in ("eval", "async_eval"):
@@ -116,11 +118,11 @@ def test_fused_attention_takes_tiles_that_are_bounded_by_time_and_not_by_scores(
 
 @pytest.mark.parametrize("kv_bits", [None, 8])
 def test_the_last_layer_runs_its_experts_for_one_row_and_leaves_the_same_logits_and_caches(kv_bits):
-    target = replace(load_modes(CLOVER).target, kv_bits=kv_bits)
+    target = replace(load_decoders(CLOVER).target, kv_bits=kv_bits)
     calls, results = record(target.kernels, "experts"), []
     for trimmed in (False, True):
         state = target.new_state(256)
-        chunk = Segment(target, state, "chunk", int32(*text(50)), 0, slice(-1, None), last_row_only=trimmed)
+        chunk = Segment(target, state, "prefill", int32(*text(50)), 0, slice(-1, None), last_row_only=trimmed)
         results.append((target.run([chunk])[0].logits, [cache.array for cache in state.caches]))
     layers = len(target.layers)
     assert [args[0].shape[0] for args, _ in calls] == [50] * (2 * layers - 1) + [1]
@@ -130,7 +132,7 @@ def test_the_last_layer_runs_its_experts_for_one_row_and_leaves_the_same_logits_
 
 @pytest.mark.parametrize(("decode", "rows"), [("causal", 1), ("mtp", 50), ("auto", 50)])
 def test_a_prompt_is_trimmed_unless_an_mtp_head_reads_its_rows(decode, rows):
-    modes = load_modes(QWEN)
-    calls = record(modes.target.kernels, "experts")
-    generate(modes, text(50), decode=decode, max_tokens=1)
-    assert calls[len(modes.target.layers) - 1][0][0].shape[0] == rows
+    decoders = load_decoders(QWEN)
+    calls = record(decoders.target.kernels, "experts")
+    generate(decoders, text(50), decode=decode, max_tokens=1)
+    assert calls[len(decoders.target.layers) - 1][0][0].shape[0] == rows

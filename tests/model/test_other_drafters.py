@@ -19,7 +19,7 @@ from tests.support.stack import (
     assert_close,
     expected,
     generate,
-    load_modes,
+    load_decoders,
     make_request,
     record,
     run,
@@ -33,13 +33,13 @@ def load(tmp_path_factory):
     legacy = shutil.copytree(DFLASH, tmp_path_factory.mktemp("legacy") / "drafter")
     (legacy / "config.legacy.json").replace(legacy / "config.json")
     folders = {"dflash": DFLASH, "dflash_legacy": legacy, "mtp": None}
-    return cache(lambda kind, backend="cpu": load_modes(QWEN, backend, drafter=folders[kind], chunk=19))
+    return cache(lambda kind, backend="cpu": load_decoders(QWEN, backend, drafter=folders[kind], chunk=19))
 
 
-def prefilled(modes, name, width):
+def prefilled(decoders, name, width):
     prompt = CASES["sequences"][name]["prompt_ids"]
-    seq = modes.sequence(modes.resolve(make_request(tuple(prompt), temperature=0), "auto").settings)
-    drafter = modes.drafter(next(iter(modes.widths)), seq, width)
+    seq = decoders.sequence(decoders.resolve(make_request(tuple(prompt), temperature=0), "auto").settings)
+    drafter = decoders.drafter(next(iter(decoders.widths)), seq, width)
     run_alone(prefill(seq, drafter, len(prompt)))
     return seq, drafter
 
@@ -77,8 +77,8 @@ def chained_draft(seq, drafter, cycle):
     ("kind", "name"), [(k, name) for k in ("dflash", "dflash_legacy", "mtp") for name in CASES["cycles"][k]]
 )
 def test_teacher_forced_cycles_match(load, kind, name, backend):
-    modes, drafts = load(kind, backend), expected(DRAFTERS_MINI / "expected" / f"{kind}.safetensors")
-    seq, drafter = prefilled(modes, name, 4)
+    decoders, drafts = load(kind, backend), expected(DRAFTERS_MINI / "expected" / f"{kind}.safetensors")
+    seq, drafter = prefilled(decoders, name, 4)
     assert CASES["cycles"][kind][name]
     for index, cycle in enumerate(CASES["cycles"][kind][name]):
         seq.anchor = int32(cycle["anchor_id"])
@@ -87,17 +87,17 @@ def test_teacher_forced_cycles_match(load, kind, name, backend):
         assert_close(mx.concatenate([output.logits for output in outputs]), drafts[f"{name}.{index}.logits"])
         assert guess.tokens[1:].tolist() == cycle["draft_ids"]
 
-        output = run(modes.target, seq.state, "step", cycle["verify_ids"], cycle["anchor_position"])
+        output = run(decoders.target, seq.state, "decode", cycle["verify_ids"], cycle["anchor_position"])
         kept = int32(cycle["accepted"] + 1)
         drafter.on_verify(seq, TargetRows.of(int32(*cycle["verify_ids"]), output), kept)
-        seq.state.commit_step(output, kept)
+        seq.state.commit_decode(output, kept)
 
 
 def test_dflashs_context_and_first_layer_match():
-    modes = load_modes(QWEN, drafter=DFLASH)
+    decoders = load_decoders(QWEN, drafter=DFLASH)
     drafts = expected(DRAFTERS_MINI / "expected" / "dflash.safetensors")
-    norms, cycle = record(modes.target.kernels, "add_norm"), CASES["cycles"]["dflash"]["short"][0]
-    seq, drafter = prefilled(modes, "short", 16)
+    norms, cycle = record(decoders.target.kernels, "add_norm"), CASES["cycles"]["dflash"]["short"][0]
+    seq, drafter = prefilled(decoders, "short", 16)
     assert_close(norms[-1][1][1], drafts["short.context"])
     norms.clear()
     seq.anchor = int32(cycle["anchor_id"])
@@ -108,13 +108,13 @@ def test_dflashs_context_and_first_layer_match():
 @pytest.mark.parametrize(("name", "pipelined"), [("short", False), ("long", True)])
 @pytest.mark.parametrize(("kind", "width"), [("dflash", 16), ("mtp", 4)])
 def test_a_free_run_has_the_expected_drafts_and_accept_counts(load, kind, width, name, pipelined):
-    modes, case, cycles = load(kind), CASES["sequences"][name], CASES["free_run"][kind][name]
-    modes.target.kernels.pipelined, segments = pipelined, []
+    decoders, case, cycles = load(kind), CASES["sequences"][name], CASES["free_run"][kind][name]
+    decoders.target.kernels.pipelined, segments = pipelined, []
     settings = {"temperature": 0, "max_tokens": 49, "decode": kind, "draft_width": width}
-    reply = generate(modes, case["prompt_ids"], segments, **settings)
+    reply = generate(decoders, case["prompt_ids"], segments, **settings)
     assert reply.tokens[:48] == case["greedy_ids"]
 
-    verified = [s.tokens.tolist() for s in segments if s.kind == "step" and s.network is modes.target]
+    verified = [s.tokens.tolist() for s in segments if s.kind == "decode" and s.network is decoders.target]
     sequence = case["prompt_ids"] + case["greedy_ids"]
     assert verified[: len(cycles)] == [[sequence[c["anchor_position"]], *c["draft_ids"]] for c in cycles]
     restore_positions = [False] + [drafted for c in cycles for drafted in [True] * c["accepted"] + [False]]

@@ -49,9 +49,9 @@ def on_demand(folder, slots, backend=REFERENCE, dtype="auto"):
 def logits(target, prompt=PROMPT[:33], steps=((5,), (9, 70), (11,), (5, 6, 7, 8), (200,))):
     """A chunk and verifies, none of them evaluated until all have been run."""
     state = target.new_state(256)
-    outputs = [run(target, state, "chunk", prompt, 0)]
-    state.commit_chunk(outputs[0], len(prompt))
-    outputs += [run(target, state, "step", tokens, len(prompt)) for tokens in steps]
+    outputs = [run(target, state, "prefill", prompt, 0)]
+    state.commit_prefill(outputs[0], len(prompt))
+    outputs += [run(target, state, "decode", tokens, len(prompt)) for tokens in steps]
     return np.array(mx.concatenate([output.logits for output in outputs]).astype(mx.float32))
 
 
@@ -136,12 +136,12 @@ def test_a_chunk_reads_each_missing_expert_once_and_a_repeated_step_reads_none(r
     target = on_demand(PACK, 4)
     cache, state = ExpertCache.of(target), target.new_state(256)
     reads.clear()
-    state.commit_chunk(run(target, state, "chunk", PROMPT, 0), len(PROMPT))
+    state.commit_prefill(run(target, state, "prefill", PROMPT, 0), len(PROMPT))
     assert 4 * 4 < cache.misses <= 4 * (12 - 4)
     assert len(reads) == len(set(reads)) == 9 * cache.misses
-    run(target, state, "step", [5], len(PROMPT))
+    run(target, state, "decode", [5], len(PROMPT))
     reads.clear()
-    run(target, state, "step", [5], len(PROMPT))
+    run(target, state, "decode", [5], len(PROMPT))
     assert reads == []
 
 
@@ -187,7 +187,7 @@ def test_a_harmed_file_is_named_and_leaves_nothing_in_the_cache(tmp_path, monkey
         path.chmod(0o600)
         harm(path, monkeypatch)
     with pytest.raises(CloverError, match=rf"{folder}/model-0000\d-of-00002.safetensors .* restart"):
-        run(target, target.new_state(256), "chunk", PROMPT[:rows], 0)
+        run(target, target.new_state(256), "prefill", PROMPT[:rows], 0)
     for ours, theirs in zip(target.layers, resident.layers, strict=True):
         for expert in np.flatnonzero(ours.mlp.slots.slot_of != NO_SLOT).tolist():
             slot = int(ours.mlp.slots.slot_of[expert])
@@ -205,18 +205,18 @@ def started(model, drafter=None, **options):
 @pytest.mark.parametrize(("model", "drafter", "decode"), [(PACK, None, "auto"), (QWEN, DFLASH2, "mtp")])
 def test_replies_are_equal_in_every_mode_after_a_warm_up_that_reads_nothing(reads, model, drafter, decode):
     resident = started(model, drafter, decode=decode)
-    modes = started(model, drafter, decode=decode, expert_cache=5 * ExpertSizes.of(resident.target).slot)
+    decoders = started(model, drafter, decode=decode, expert_cache=5 * ExpertSizes.of(resident.target).slot)
     reads.clear()
-    startup.warm_up(modes)
-    assert (reads, modes.target.kernels.disabled) == ([], {})
-    resident.policies = modes.policies
-    for mode in modes.available:
+    startup.warm_up(decoders)
+    assert (reads, decoders.target.kernels.disabled) == ([], {})
+    resident.policies = decoders.policies
+    for mode in decoders.available:
         settings = {"decode": mode, "max_tokens": 12, "seed": 3, "temperature": 1, "logprobs": 2}
-        ours, theirs = (generate(each, PROMPT, **settings) for each in (modes, resident))
+        ours, theirs = (generate(each, PROMPT, **settings) for each in (decoders, resident))
         assert ours.tokens == theirs.tokens
         assert mode not in ("causal", "diffusion") or ours.logprobs == theirs.logprobs
     assert reads
-    for source, policy in modes.policies.items():
+    for source, policy in decoders.policies.items():
         row, draft = policy.costs.reads()
         assert row > 0
         assert (draft > 0) == (source == "spec")

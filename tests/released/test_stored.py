@@ -15,7 +15,7 @@ from clover_serve.cli import main
 from clover_serve.engine.startup import autotune
 from clover_serve.engine.startup.warmup import Warmup
 from tests.released.stored import LONG_PROMPT, NUMERICS, STORED, TUNING, WEIGHTS_DATE, complete
-from tests.support.stack import TOLERANCE, load_modes
+from tests.support.stack import TOLERANCE, load_decoders
 
 RELEASED = json.loads((STORED / "replies.json").read_text())  # what the release answered
 
@@ -80,14 +80,14 @@ def test_an_unfinished_tuning_run_goes_on_from_its_step(home, monkeypatch, capsy
 
 def test_kernel_times_decide_without_a_new_race(tmp_path, monkeypatch):
     """Only a GPU reads them unasked. They hold for one chip and version, so those are made today's."""
-    modes = load_modes(STORED / "pack", context=300)
+    decoders = load_decoders(STORED / "pack", context=300)
     today = f"{autotune.device_name()}, MLX {version('mlx')}, clover-serve {clover_serve.__version__}"
     stored = (STORED / "home" / "kernel-times.json").read_text()
     (tmp_path / "kernel-times.json").write_text(re.sub("Test chip.*(?=, shapes)", today, stored))
     monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
     monkeypatch.setattr(Warmup, "seconds", mock.Mock(side_effect=AssertionError("it was timed again")))
-    autotune.autotune_kernels(Warmup(modes))
-    assert list(modes.target.kernels.disabled) == ["attend"]
+    autotune.autotune_kernels(Warmup(decoders))
+    assert list(decoders.target.kernels.disabled) == ["attend"]
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from clover_serve.weights.catalogue import CATALOGUE, NamedModel, Published, ide
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.dense_models import write_dense
 from tests.support.gguf_files import text_config
-from tests.support.stack import DFLASH2, generate, load_modes
+from tests.support.stack import DFLASH2, generate, load_decoders
 
 pytestmark = pytest.mark.usefixtures("machine")
 DENSE = ["qwen3.8-27b", "qwen3.6-27b", "qwen3.5-9b", "qwen3.5-4b", "qwen3.5-2b", "qwen3.5-0.8b"]
@@ -97,9 +97,9 @@ def test_a_random_pack_of_a_rows_layout_drafts_16_rows(tmp_path, name):
     drafter["dflash_config"]["mask_token_id"] = 1
     folders.write_model(tmp_path / "model", config, seed=0)
     folders.write_drafter(tmp_path / "drafter", drafter, seed=0)
-    modes = load_modes(tmp_path / "model", drafter=tmp_path / "drafter")
+    decoders = load_decoders(tmp_path / "model", drafter=tmp_path / "drafter")
     causal, drafted = (
-        generate(modes, [5, 6, 7], decode=mode, draft_width=16, max_tokens=18, seed=1, ignore_eos=True)
+        generate(decoders, [5, 6, 7], decode=mode, draft_width=16, max_tokens=18, seed=1, ignore_eos=True)
         for mode in ("causal", "dflash")
     )
     assert drafted.tokens == causal.tokens and drafted.drafted >= 15

@@ -79,7 +79,7 @@ def rows():
 def logits(folder):
     checkpoint = open_checkpoint(folder)
     assert checkpoint.mtp
-    return run(checkpoint.target, checkpoint.target.new_state(256), "chunk", PROMPT, 0).logits
+    return run(checkpoint.target, checkpoint.target.new_state(256), "prefill", PROMPT, 0).logits
 
 
 @pytest.mark.parametrize(("dense", "mode"), [(True, "nvfp4"), (False, "affine")])

@@ -13,7 +13,7 @@ from clover_serve.engine.startup import new_scheduler
 from clover_serve.model.segment import PrefillLimits
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
-from tests.support.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_modes, make_request
+from tests.support.stack import CLOVER, DFLASH, DFLASH2, QWEN, generate, load_decoders, make_request
 
 CONTEXT = 1024
 MODELS = {"clover": (CLOVER, None), "qwen": (QWEN, DFLASH2), "dflash": (QWEN, DFLASH), "mtp": (QWEN, None)}
@@ -22,7 +22,7 @@ MODELS = {"clover": (CLOVER, None), "qwen": (QWEN, DFLASH2), "dflash": (QWEN, DF
 @cache
 def small(name):
     model, drafter = MODELS[name]
-    return load_modes(model, drafter=drafter, context=CONTEXT)
+    return load_decoders(model, drafter=drafter, context=CONTEXT)
 
 
 def text(length, seed=0):
@@ -56,9 +56,9 @@ def cache_bytes(cache):
 
 
 class Call:
-    def __init__(self, modes, request):
+    def __init__(self, decoders, request):
         self.request, self.events, self.progress = request, [], []
-        self.job = Job(modes.resolve(request, "auto"), self.hear)
+        self.job = Job(decoders.resolve(request, "auto"), self.hear)
 
     def hear(self, event):
         (self.progress if isinstance(event, PrefillProgress) else self.events).append(event)
@@ -82,21 +82,21 @@ class Rig:
         cap=10**9,
         identity=b"model",
         pipelined=False,
-        modes=None,
+        decoders=None,
     ):
         """`sequences` is the budget, in sequences that fill the context. `disk` is a store, or its folder."""
-        self.name, self.modes = name, modes or small(name)
-        self.modes.target.kernels.pipelined = pipelined
+        self.name, self.decoders = name, decoders or small(name)
+        self.decoders.target.kernels.pipelined = pipelined
         checkpoint = Checkpoint(
-            self.modes.target, self.modes.dflash, JsonFields({}, ""), {}, mtp=self.modes.mtp
+            self.decoders.target, self.decoders.dflash, JsonFields({}, ""), {}, mtp=self.decoders.mtp
         )
-        plan = plan_memory(checkpoint, 10**11, self.modes.context, False)
+        plan = plan_memory(checkpoint, 10**11, self.decoders.context, False)
         budget = int(sequences * plan.footprint.alone(CONTEXT)) if sequences else plan.sequences
         plan = replace(
             plan, sequences=budget, prefill=PrefillLimits(128, 10**9), mixed=PrefillLimits(96, 10**9)
         )
         self.disk = disk and DiskCache(disk if isinstance(disk, Store) else CacheFolder(disk, cap), identity)
-        self.scheduler = new_scheduler(self.modes, plan, self.disk)
+        self.scheduler = new_scheduler(self.decoders, plan, self.disk)
         self.cache = self.scheduler.cache
 
     @property
@@ -107,7 +107,7 @@ class Rig:
         self.scheduler.plan = replace(self.plan, sequences=nbytes)
 
     def send(self, request):
-        call = Call(self.modes, request)
+        call = Call(self.decoders, request)
         self.scheduler.add(call.job)
         return call
 

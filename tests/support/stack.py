@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from clover_serve.core import EngineOptions, Request, SamplingParams
-from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
@@ -69,15 +69,15 @@ class FixedCosts(Costs):
         pass
 
 
-def load_modes(model, backend="cpu", controls=None, chunk=64, context=4096, **options):
+def load_decoders(model, backend="cpu", controls=None, chunk=64, context=4096, **options):
     checkpoint = open_checkpoint(model, backend, **options)
     generation = JsonFields({**checkpoint.generation.values, **(controls or {})}, "test")
     defaults = GenerationConfig.read(generation, checkpoint.target.config, checkpoint.advice)
-    modes = Modes.of(checkpoint, defaults, context, PrefillLimits(chunk, 10**9))
-    modes.policies = {
-        source: WidthPolicy(cheap_rows(), modes.adaptive_rows(source)) for source in modes.widths
+    decoders = Decoders.of(checkpoint, defaults, context, PrefillLimits(chunk, 10**9))
+    decoders.policies = {
+        source: WidthPolicy(cheap_rows(), decoders.adaptive_rows(source)) for source in decoders.widths
     }
-    return modes
+    return decoders
 
 
 def make_request(prompt, **settings):
@@ -90,20 +90,20 @@ def resampled(request, **changes):
     return replace(request, sampling=replace(request.sampling, **changes))
 
 
-def generate(modes, prompt, segments=None, **settings):
+def generate(decoders, prompt, segments=None, **settings):
     """The finished reply. Each segment that was run is added to `segments`."""
-    order = modes.resolve(make_request(prompt, **settings), "auto")
-    seq = modes.sequence(order.settings)
+    order = decoders.resolve(make_request(prompt, **settings), "auto")
+    seq = decoders.sequence(order.settings)
     drive(order.decoder(seq), seq, segments)
     return seq.reply
 
 
-def assert_first_cycles(modes, kind):
+def assert_first_cycles(decoders, kind):
     """The drafter of that kind starts the long sequence as the vectors have it."""
     case, counts = qwen_sequence("long"), FIRST_CYCLES[kind]
     tokens = 1 + sum(counts) + len(counts)
     reply = generate(
-        modes, case["prompt_ids"], decode=kind, draft_width=WIDTHS[kind], temperature=0, max_tokens=tokens
+        decoders, case["prompt_ids"], decode=kind, draft_width=WIDTHS[kind], temperature=0, max_tokens=tokens
     )
     assert (reply.tokens, reply.cycles, reply.accepted) == (
         case["greedy_ids"][:tokens],
@@ -133,7 +133,7 @@ def run(target, state, kind, tokens, start):
 
 def prefilled(target, tokens):
     state = target.new_state(4096)
-    state.commit_chunk(run(target, state, "chunk", tokens, 0), len(tokens))
+    state.commit_prefill(run(target, state, "prefill", tokens, 0), len(tokens))
     return state
 
 
@@ -147,3 +147,6 @@ def record(kernels, name):
 
     setattr(kernels, name, recording)
     return calls
+
+
+load_modes = load_decoders  # until its last users have moved

@@ -39,7 +39,7 @@ def samples():
     for name in ("short", "long"):
         case = qwen_sequence(name)
         tokens = case["prompt_ids"] + case["greedy_ids"]
-        aux_hidden = run(target, target.new_state(4096), "chunk", tokens, 0).aux_hidden
+        aux_hidden = run(target, target.new_state(4096), "prefill", tokens, 0).aux_hidden
         made[name] = Unrounded(aux_hidden, np.array(tokens, dtype=np.int32), len(case["prompt_ids"]))
     return made
 

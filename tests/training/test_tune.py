@@ -18,7 +18,7 @@ from clover_serve.training import batches
 from clover_serve.training.fit import Trainer
 from clover_serve.training.scratch import train_drafter
 from clover_serve.training.teacher import Example, Teacher
-from tests.support.stack import DFLASH, generate, load_modes
+from tests.support.stack import DFLASH, generate, load_decoders
 from tests.training.conftest import RING, forget_tuning
 
 
@@ -26,7 +26,7 @@ from tests.training.conftest import RING, forget_tuning
 def quick(monkeypatch):
     """Small passes, and no warm-up at each of the many loads."""
     monkeypatch.setattr(batches, "BLOCKS_PER_PASS", 16)
-    monkeypatch.setattr(startup, "check_kernels", lambda modes: [])
+    monkeypatch.setattr(startup, "check_kernels", lambda decoders: [])
     monkeypatch.setattr(Warmup, "seconds", lambda *args: 1.0)
     handler = signal.getsignal(signal.SIGTERM)
     yield
@@ -61,8 +61,8 @@ def spy(monkeypatch, owner, name, stop_at=None):
 
 
 def served(model, drafter):
-    modes = load_modes(model, drafter=drafter, dtype="auto")
-    return generate(modes, [7, RING[2]], max_tokens=21, decode="dflash", draft_width=4)
+    decoders = load_decoders(model, drafter=drafter, dtype="auto")
+    return generate(decoders, [7, RING[2]], max_tokens=21, decode="dflash", draft_width=4)
 
 
 def test_a_better_drafter_is_installed_and_an_interrupted_run_ends_the_same(
@@ -105,7 +105,7 @@ def test_the_target_is_unloaded_before_training_and_divergence_installs_nothing(
 ):
     targets, warm_up, step = [], startup.warm_up, Trainer.step
     monkeypatch.setattr(
-        startup, "warm_up", lambda modes: (targets.append(weakref.ref(modes.target)), warm_up(modes))
+        startup, "warm_up", lambda decoders: (targets.append(weakref.ref(decoders.target)), warm_up(decoders))
     )
 
     def checked(self):

@@ -53,7 +53,7 @@ def mlx_lm_pack(folder, family, config, **quantization):
 def assert_same_logits(folder, wanted):
     for backend in BACKENDS:
         target = open_checkpoint(folder, backend).target
-        assert_close(run(target, target.new_state(256), "chunk", TOKENS, 0).logits, wanted)
+        assert_close(run(target, target.new_state(256), "prefill", TOKENS, 0).logits, wanted)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_clover_pack_with_the_norms_one_added_gives_the_same_previews(tmp_path
     (tmp_path / "config.json").write_text((CLOVER / "config.json").read_text())
     cases, target = expected(CLOVER_MINI / "expected.json"), open_checkpoint(tmp_path).target
     state = target.new_state(256)
-    state.commit_chunk(run(target, state, "chunk", cases["causal"]["ids"], 0), 70)
+    state.commit_prefill(run(target, state, "prefill", cases["causal"]["ids"], 0), 70)
     logits = run(target, state, "block", cases["preview"]["b8"]["block"], 70).logits
     assert_close(logits, expected(CLOVER_MINI / "expected.safetensors")["preview.b8.logits"])
 

@@ -111,7 +111,7 @@ def mixed_export(nvfp4=nvfp4, fp8=fp8):
 
 def logits(folder, backend):
     target = open_checkpoint(folder, backend).target
-    return run(target, target.new_state(256), "chunk", range(3, 400, 57), 0).logits
+    return run(target, target.new_state(256), "prefill", range(3, 400, 57), 0).logits
 
 
 def test_an_export_runs_as_its_values_do_and_stays_nvfp4(tmp_path):
@@ -143,5 +143,5 @@ def test_compressed_tensors_and_block_fp8_give_the_logits_of_their_values(tmp_pa
     targets = [open_checkpoint(folder).target for folder in folders]
     assert targets[0].layers[0].mlp.down.bits == 4
     assert_close(
-        *(run(target, target.new_state(256), "chunk", range(3, 400, 37), 0).logits for target in targets)
+        *(run(target, target.new_state(256), "prefill", range(3, 400, 37), 0).logits for target in targets)
     )

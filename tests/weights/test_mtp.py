@@ -20,7 +20,7 @@ from tests.support.stack import (
     QWEN,
     assert_first_cycles,
     generate,
-    load_modes,
+    load_decoders,
     open_checkpoint,
     qwen_sequence,
 )
@@ -65,10 +65,10 @@ def test_a_head_whose_norms_hold_their_one_drafts_the_same(tmp_path, place):
     if place == "beside":
         mx.save_safetensors(str(model / "mtp.safetensors"), prefixed(head))
     if place == "apart":
-        assert load_modes(model).available == ("auto", "causal")
+        assert load_decoders(model).available == ("auto", "causal")
         drafter = pack(tmp_path / "head", head)
         edit_json(drafter / "config.json", model_type="qwen3_5_mtp")
-    assert_first_cycles(load_modes(model, drafter=drafter), "mtp")
+    assert_first_cycles(load_decoders(model, drafter=drafter), "mtp")
 
 
 def test_a_head_that_was_copied_raw_into_a_converted_pack_is_told_by_its_negative_norm(tmp_path):
@@ -97,9 +97,9 @@ def test_the_head_but_for_its_router_is_quantized_unless_float32_is_asked_for(dt
 
 def test_a_converted_pack_drafts_with_its_head(tmp_path):
     convert(QWEN, tmp_path / "pack", QuantizationRecipe(8, 8, 8, embedding_bits=8))
-    modes, prompt = load_modes(tmp_path / "pack"), qwen_sequence("long")["prompt_ids"]
-    reply = generate(modes, prompt, decode="mtp", draft_width=4, temperature=0, max_tokens=7)
-    assert reply.tokens == generate(modes, prompt, decode="causal", temperature=0, max_tokens=7).tokens
+    decoders, prompt = load_decoders(tmp_path / "pack"), qwen_sequence("long")["prompt_ids"]
+    reply = generate(decoders, prompt, decode="mtp", draft_width=4, temperature=0, max_tokens=7)
+    assert reply.tokens == generate(decoders, prompt, decode="causal", temperature=0, max_tokens=7).tokens
     assert reply.accepted >= 3
 
 
@@ -110,7 +110,7 @@ def test_imported_ggufs_draft_as_their_checkpoints_do(tmp_path):
     head = import_once(write_gguf(tmp_path / "mtp.gguf", metadata, alone))
     dflash = import_once(write_gguf(tmp_path / "dflash.gguf", *drafter_file(DFLASH)))
     for kind, drafter in (("mtp", None), ("mtp", head), ("dflash", dflash)):
-        assert_first_cycles(load_modes(model, drafter=drafter), kind)
+        assert_first_cycles(load_decoders(model, drafter=drafter), kind)
 
 
 def test_the_nvfp4_ggufs_head_and_drafter_give_its_causal_reply():
@@ -118,9 +118,10 @@ def test_the_nvfp4_ggufs_head_and_drafter_give_its_causal_reply():
         Import.open(shared(f"vectors/gguf-mini/{name}.gguf")).write("default")
         for name in ("qwen35moe-NVFP4-MTP", "dflash-BF16")
     )
-    modes = load_modes(model, drafter=drafter, decode="mtp", dtype="auto", context=256)
+    decoders = load_decoders(model, drafter=drafter, decode="mtp", dtype="auto", context=256)
     plain, *fast = (
-        generate(modes, (5, 6, 7), max_tokens=8, seed=1, decode=mode) for mode in ("causal", "mtp", "dflash")
+        generate(decoders, (5, 6, 7), max_tokens=8, seed=1, decode=mode)
+        for mode in ("causal", "mtp", "dflash")
     )
     assert [(reply.tokens, reply.drafted > 0) for reply in fast] == [(plain.tokens, True)] * 2
 

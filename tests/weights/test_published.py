@@ -22,7 +22,7 @@ from tests.support.stack import (
     assert_close,
     clover_prompt,
     generate,
-    load_modes,
+    load_decoders,
     open_checkpoint,
     run,
 )
@@ -52,7 +52,7 @@ def test_a_reply_ends_with_its_turn_without_a_generation_config(folder):
     (folder / "generation_config.json").unlink()
     settings = {"decode": "causal", "max_tokens": 100, "presence_penalty": 0.9, "repetition_penalty": 1.05}
     reply, wanted = (
-        generate(load_modes(each), clover_prompt("think_bees"), **settings) for each in (folder, PACK)
+        generate(load_decoders(each), clover_prompt("think_bees"), **settings) for each in (folder, PACK)
     )
     assert (reply.tokens, reply.finish) == (wanted.tokens, "stop")
 
@@ -173,4 +173,6 @@ def test_yarn_gives_transformers_logits_and_the_longer_context(tmp_path, key, se
     tokens = [(7 * i * i + 3) % 400 for i in range(96)]
     for backend in BACKENDS:
         target = open_checkpoint(folder, backend).target
-        assert_close(run(target, target.new_state(256), "chunk", tokens, 0).logits[-1, :6], np.array(wanted))
+        assert_close(
+            run(target, target.new_state(256), "prefill", tokens, 0).logits[-1, :6], np.array(wanted)
+        )

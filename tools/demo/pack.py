@@ -119,8 +119,8 @@ def check(model: TorchModel, vocabulary: Vocabulary, scratch: Path) -> float:
     prompt, block = sample.tokens[: sample.prompt], [sample.tokens[sample.prompt]] + [vocabulary.id(MASK)] * 7
 
     state = target.new_state(4096)
-    [causal] = target.run([Segment(target, state, "chunk", int32(*prompt), 0)])
-    state.commit_chunk(causal, len(prompt))
+    [causal] = target.run([Segment(target, state, "prefill", int32(*prompt), 0)])
+    state.commit_prefill(causal, len(prompt))
     [preview] = target.run([Segment(target, state, "block", int32(*block), len(prompt))])
 
     # The causal rows run on past the block's start, as they do in training. The block must not see them.

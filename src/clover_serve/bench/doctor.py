@@ -76,24 +76,24 @@ class Doctor:
             kernels.disable(name, self.kernels.disabled[name])
         checkpoint = tied_checkpoint(kernels, self.model)
         try:
-            modes, _ = startup.load(checkpoint, replace(self.options, expert_cache=sys.maxsize))
+            decoders, _ = startup.load(checkpoint, replace(self.options, expert_cache=sys.maxsize))
         except CloverError:
             yield "\nThere is too little memory for the profile of a cycle."
             return
         if on_gpu():
             kernels.compiling = kernels.pipelined = True
-            Autotuner(Warmup(modes))
+            Autotuner(Warmup(decoders))
         elif kernels.backend.name == "cpu":
             wait_for_huge_pages()
         yield f"\nA draft and a verify of {VERIFY_ROWS} rows, and a prompt, on random weights of {self.model}'s shape."
-        yield from table(profiles(modes))
+        yield from table(profiles(decoders))
 
     def _kernel_table(self) -> Iterator[str]:
         kernels = self.kernels
         checkpoint = synthetic_checkpoint(kernels, shallow=True, name=self.model)
         # It has no files, so its experts must be resident.
-        modes, _ = startup.load(checkpoint, replace(self.options, expert_cache=checkpoint.nbytes))
-        passed = startup.check_kernels(modes)
+        decoders, _ = startup.load(checkpoint, replace(self.options, expert_cache=checkpoint.nbytes))
+        passed = startup.check_kernels(decoders)
         yield f"Each kernel against stock MLX, on random weights of {self.model}'s widths. Times are of one call."
         yield f"{'kernel':15} {'check':18} {'tuned ms':>9} {'stock ms':>9}"
         for name in reference.__all__:
@@ -113,6 +113,6 @@ class Doctor:
                 check = f"ok, {len(calls)} shape{'s' * (len(calls) > 1)}"
                 yield f"{name:15} {check:18} {tuned * 1e3:9.3f} {stock * 1e3:9.3f}"
         if on_gpu():
-            startup.speed_up(modes, autotune=False)
+            startup.speed_up(decoders, autotune=False)
             self._fast_path_works = kernels.compiling
             yield f"\nCompiled, pipelined cycles: {'ok' if kernels.compiling else 'FAILED'}"

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from clover_serve.decoding.causal import first_token
-from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import Operation, on_gpu
@@ -44,16 +44,16 @@ class Profile:
         return {name: part / whole for name, part in (self.operations | {REST: whole - parts}).items()}
 
 
-def profiles(modes: Modes) -> list[Profile]:
+def profiles(decoders: Decoders) -> list[Profile]:
     """The model must have a DFlash drafter."""
-    warmup = Warmup(modes)
-    contexts = [context for context in (SHORT_CONTEXT, LONG_CONTEXT) if context <= modes.context]
+    warmup = Warmup(decoders)
+    contexts = [context for context in (SHORT_CONTEXT, LONG_CONTEXT) if context <= decoders.context]
     return [*(profile_cycle(warmup, context) for context in contexts), profile_prefill(warmup)]
 
 
 def profile_cycle(warmup: Warmup, context: int) -> Profile:
     kernels, seq = warmup.kernels, warmup.filling(context)
-    drafter = warmup.modes.drafter("dflash", seq, VERIFY_ROWS)
+    drafter = warmup.decoders.drafter("dflash", seq, VERIFY_ROWS)
     title, cycle = f"cycle at {context // 1024}K", partial(warmup.cycles, seq, drafter, 1)
     warmup.skip_prefill(seq, drafter)
     if not kernels.backend.lazy:
@@ -64,12 +64,12 @@ def profile_cycle(warmup: Warmup, context: int) -> Profile:
 
 
 def profile_prefill(warmup: Warmup) -> Profile:
-    modes = warmup.modes
-    rows = min(GPU_PROMPT if on_gpu() else CPU_PROMPT, modes.prefill_limits.tokens)
+    decoders = warmup.decoders
+    rows = min(GPU_PROMPT if on_gpu() else CPU_PROMPT, decoders.prefill_limits.tokens)
 
     def prefill() -> None:
         seq = warmup.sequence(rows)
-        run_alone(first_token(seq, modes.drafter("dflash", seq, VERIFY_ROWS), modes.sampler.exact))
+        run_alone(first_token(seq, decoders.drafter("dflash", seq, VERIFY_ROWS), decoders.sampler.exact))
 
     if on_gpu():
         prefill()  # it compiles the kernels

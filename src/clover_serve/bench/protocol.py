@@ -79,11 +79,11 @@ T = TypeVar("T")
 Step = tuple[str, Callable[[], object]]
 
 
-def measure(client: Client, plan: BenchPlan, report: Report, name: str, modes: Sequence[str] = ()) -> None:
+def measure(client: Client, plan: BenchPlan, report: Report, name: str, decoders: Sequence[str] = ()) -> None:
     """Add one server's rows to the report: a set for each mode of clover-serve, or one set under `name`."""
     health = client.health() or {}
     offered = health.get("modes") or []
-    if unknown := [mode for mode in modes if mode not in offered]:
+    if unknown := [mode for mode in decoders if mode not in offered]:
         choice = f"Choose from {', '.join(offered)}" if offered else "Leave out --modes and --decode"
         raise CloverError(f"This server and model do not offer the mode {unknown[0]}. {choice}.")
     context = health.get("context") if offered else None
@@ -97,7 +97,7 @@ def measure(client: Client, plan: BenchPlan, report: Report, name: str, modes: S
 
     run = _Run(client, plan, report, context)
     steps: list[Step] = [("warm-up", run.warm_up)]
-    for mode in modes or offered or [None]:
+    for mode in decoders or offered or [None]:
         steps += run.steps(mode or name, mode)
     with tqdm(steps, unit="step", leave=False) as bar:
         for title, step in bar:

@@ -188,11 +188,11 @@ class Calibrator:
 def with_open_block(passage: Sequence[int], config: TargetConfig) -> dict[Kind, Sequence[int]]:
     """A passage's segments. For Clover, its end is a block that is partly masked, as the preview sees one."""
     if not config.preview or len(passage) <= 2 * config.preview.block_size:
-        return {"chunk": passage}
+        return {"prefill": passage}
     size, random = config.preview.block_size, np.random.default_rng(len(passage))
     masked = random.random(size) < random.uniform(0.3, 1)
     return {
-        "chunk": passage[:-size],
+        "prefill": passage[:-size],
         "block": np.where(masked, config.preview.mask_id, passage[-size:]).tolist(),
     }
 

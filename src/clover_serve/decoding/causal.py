@@ -35,7 +35,7 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
         yield Launch(output.logits)
         acceptance = seq.accept(rule, output, chain, seq.state.length)
         absorbed = drafter.on_verify(seq, TargetRows.of(chain.tokens, output), acceptance.size)
-        seq.state.commit_step(output, acceptance.size)
+        seq.state.commit_decode(output, acceptance.size)
         yield from seq.advance(output, chain, acceptance, absorbed)
 
 

@@ -30,8 +30,8 @@ def next_block(seq: Sequence, mask_id: int, size: int, threshold: float) -> Pass
     seq.reply.extend(block, logprobs)
     if not seq.reply.finish:
         seq.counts = seq.counts.at[int32(*block)].add(1)
-        output = yield seq.segment("chunk", int32(*block), start, None)
-        seq.state.commit_chunk(output, start + size)
+        output = yield seq.segment("prefill", int32(*block), start, None)
+        seq.state.commit_prefill(output, start + size)
         yield from evaluate(seq.state.arrays, seq.counts)
 
 

@@ -27,7 +27,7 @@ def prefill(
         output = yield Segment(
             seq.target,
             seq.state,
-            "chunk",
+            "prefill",
             tokens,
             start,
             logit_rows,
@@ -36,7 +36,7 @@ def prefill(
             last_row_only=logit_rows in (None, LAST_ROW)
             and not (drafter.reads_final_rows or seq.reply.unscored),
         )
-        seq.state.commit_chunk(output, stop)
+        seq.state.commit_prefill(output, stop)
         yield Launch(seq.state.arrays)
         seq.reach(stop)
         yield from score_prompt(seq, output, start, stop)

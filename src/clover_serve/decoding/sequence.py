@@ -121,7 +121,7 @@ class Sequence:
         return Segment(
             self.target,
             self.state,
-            "step",
+            "decode",
             chain.tokens,
             start,
             ALL_ROWS,

@@ -1,6 +1,6 @@
 """The batching policy: which of the waiting segments share the next pass. It handles counts only."""
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
 from clover_serve.model.segment import Network, PrefillLimits, Segment
 from .job import Job
 from .memory import MemoryPlan
@@ -15,7 +15,7 @@ def next_batch(jobs: list[Job], target: Network, plan: MemoryPlan) -> list[Job]:
 
     batch, tokens = [], 0
     for job, segment in waiting.items():
-        if not is_long(segment) and (not tokens or tokens + segment.tokens.size <= plan.logit_rows):
+        if not is_long(segment) and (not tokens or tokens + segment.tokens.size <= plan.logit_tokens):
             batch.append(job)
             tokens += segment.tokens.size
     batch.sort(
@@ -36,7 +36,7 @@ def next_batch(jobs: list[Job], target: Network, plan: MemoryPlan) -> list[Job]:
 
 def is_long(segment: Segment) -> bool:
     """A short prefill, such as a diffusion block or a cached prompt's last tokens, costs no more than a verify."""
-    return segment.tokens.size > MAX_STEP_ROWS
+    return segment.tokens.size > MAX_DECODE_TOKENS
 
 
 def limits_beside(decode_tokens: int, plan: MemoryPlan) -> PrefillLimits:

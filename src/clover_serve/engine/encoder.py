@@ -1,4 +1,4 @@
-"""The vision encoder's runner, which encodes the images that waiting chunks need between others' passes."""
+"""The vision encoder's runner, which encodes the images that waiting prefills need between others' passes."""
 
 import logging
 from collections.abc import Iterable
@@ -72,7 +72,7 @@ class EncoderRunner:
         self._work = None
 
     def advance(self, embeddings: ImageEmbeddings) -> None:
-        """Take one turn at the first image that the chunk lacks."""
+        """Take one turn at the first image that the prefill lacks."""
         image, now = embeddings.missing[0].image, monotonic()
         if self._tower is None:
             log.info("Loading the vision tower: %.2f GB.", self._weight_bytes / 1e9)

@@ -13,7 +13,7 @@ import mlx.core as mx
 from llguidance import LLMatcher
 
 from clover_serve.core import EngineInfo, EngineOptions, EngineStats, Request
-from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.speculative.lookup import TextCodec
 from clover_serve.util.errors import BusyError, CloverError, UnavailableError
 from clover_serve.util.machine import SleepGuard
@@ -46,7 +46,7 @@ class Engine:
         self.on_memory_pressure: Callable[[], None] = lambda: None
         self._info: Future[EngineInfo] = Future()
         self._scheduler: Scheduler | None = None
-        self._modes: Modes | None = None  # set while requests are taken
+        self._decoders: Decoders | None = None  # set while requests are taken
         self._tower = b""  # its identity
         self._unloading = False
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None asks the thread to end
@@ -70,7 +70,7 @@ class Engine:
     @property
     def healthy(self) -> bool:
         """False before the start, after the end, and while the engine's thread is stuck."""
-        return self._modes is not None and not self._watchdog.stalled
+        return self._decoders is not None and not self._watchdog.stalled
 
     @property
     def stats(self) -> EngineStats:
@@ -80,19 +80,19 @@ class Engine:
 
     def compile(self, grammar: str) -> LLMatcher | None:
         """On the caller's thread, so that no stream waits. Raises RequestError. None if `submit` would refuse."""
-        modes = self._modes
-        return modes.grammars.compile(grammar) if modes else None
+        decoders = self._decoders
+        return decoders.grammars.compile(grammar) if decoders else None
 
     def submit(self, request: Request, listener: Listener) -> Job:
         """Raises RequestError or UnavailableError. The listener runs on the engine's thread, and must be quick."""
         with self._inbox_lock:
-            if self._modes is None:
+            if self._decoders is None:
                 raise UnavailableError(
                     "The engine has stopped." if self._info.done() else "The model is loading."
                 )
             if self._watchdog.stalled:
                 raise UnavailableError(STALLED)
-            job = Job(self._modes.resolve(request, self.options.decode), listener, self._tower)
+            job = Job(self._decoders.resolve(request, self.options.decode), listener, self._tower)
             if self.stats.queued >= MAX_QUEUED:
                 raise BusyError(f"The server is busy: {MAX_QUEUED} requests are waiting.", RETRY_SECONDS)
             self._inbox.put(job)
@@ -119,7 +119,7 @@ class Engine:
     def _take_inbox(self, scheduler: Scheduler) -> None:
         """For the last time."""
         with self._inbox_lock:
-            self._modes = None
+            self._decoders = None
         with suppress(Empty):
             while True:
                 if job := self._inbox.get_nowait():
@@ -146,7 +146,7 @@ class Engine:
             return
         runner = scheduler.runner
         self._tower = runner.encoder.identity if runner.encoder else b""
-        self._scheduler, self._modes = scheduler, runner.modes
+        self._scheduler, self._decoders = scheduler, runner.decoders
         self._info.set_result(info)
         try:
             self._serve(scheduler, autotuner)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from clover_serve.core import BlockProgress, Event, Failed, PrefillProgress, Tokens
-from clover_serve.decoding.modes import ResolvedRequest
+from clover_serve.decoding.decoders import ResolvedRequest
 from clover_serve.decoding.output import SequenceOutput
 from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.sequence import Sequence

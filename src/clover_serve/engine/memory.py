@@ -13,8 +13,8 @@ from clover_serve.weights.checkpoint import Checkpoint
 
 GB = 10**9
 LEAST_SCRATCH, MOST_SCRATCH = 9 * GB // 10, 6 * GB
-SCRATCH_PER_ROW = 400_000
-"""At Clover's widths, a chunk's intermediates in one layer, and what it keeps from layer to layer, with room over."""
+SCRATCH_PER_TOKEN = 400_000
+"""At Clover's widths, a prefill's intermediates in one layer, and what it keeps from layer to layer, with room over."""
 
 SCRATCH_PER_LOGIT = 12
 """A row's logits, and their float32 copies in the sampler."""
@@ -89,7 +89,7 @@ class MemoryPlan:
     context: int
     prefill: PrefillLimits  # the most prompt that a pass may take
     mixed: PrefillLimits  # the same for a pass in which someone decodes, whose tokens count too
-    logit_rows: int  # the most rows with logits in one pass
+    logit_tokens: int  # the most rows with logits in one pass
     experts: ExpertPlan | None = None  # None: all are resident
     tower: int = 0  # the part of `sequences` that is kept for the vision tower, beside a whole context
 
@@ -119,7 +119,7 @@ class MemoryPlan:
 
 
 def smallest_scratch(checkpoint: Checkpoint) -> int:
-    return min(LEAST_SCRATCH, max(checkpoint.nbytes // 16, 64 * SCRATCH_PER_ROW))
+    return min(LEAST_SCRATCH, max(checkpoint.nbytes // 16, 64 * SCRATCH_PER_TOKEN))
 
 
 def state_scratch(scratch: int) -> int:
@@ -205,7 +205,7 @@ def plan_memory(
     room = total - weights - footprint.alone(context) - tower  # for scratch, other requests and the cache
     base = min(prefill_scratch(total - weights), room)
     scratch = min(base + max(room - base - 2 * footprint.fixed, 0) // 2, MOST_SCRATCH)
-    tokens = min(GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS, scratch // 2 // SCRATCH_PER_ROW)
+    tokens = min(GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS, scratch // 2 // SCRATCH_PER_TOKEN)
     # One tile of attention. To keep a pass short, a prefill is no larger on a CPU, or while others decode.
     area = scratch // 2 // score_bytes(config.attention.heads, checkpoint.target.dtype)
     return MemoryPlan(
@@ -216,7 +216,7 @@ def plan_memory(
         context=context,
         prefill=PrefillLimits(tokens, tokens * context if on_gpu else area),
         mixed=PrefillLimits(min(tokens, GPU_MIXED_TOKENS if on_gpu else CPU_MIXED_TOKENS), area),
-        logit_rows=(scratch // 2 - state_scratch(scratch)) // (SCRATCH_PER_LOGIT * config.vocabulary),
+        logit_tokens=(scratch // 2 - state_scratch(scratch)) // (SCRATCH_PER_LOGIT * config.vocabulary),
         experts=experts,
         tower=tower,
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from clover_serve.decoding.modes import Modes
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.prefill import cuts_between
 from clover_serve.model.segment import ForwardOutput, Launch, Passes, PrefillLimits, Wait, run_alone
 from clover_serve.model.state import RestorePoint
@@ -22,15 +22,15 @@ log = logging.getLogger(__name__)
 class ModelRunner:
     """The running requests' decoders. It decides nothing: the scheduler says who starts, runs and stops."""
 
-    def __init__(self, modes: Modes, encoder: EncoderRunner | None = None) -> None:
-        self.modes, self.encoder = modes, encoder
-        self.target = modes.target
+    def __init__(self, decoders: Decoders, encoder: EncoderRunner | None = None) -> None:
+        self.decoders, self.encoder = decoders, encoder
+        self.target = decoders.target
         self._decoders: dict[Job, Passes[None]] = {}
 
     def start(self, job: Job, point: RestorePoint | None, limits: PrefillLimits) -> None:
         """Run its decoder up to the first segment. Its entry holds the keys and values before the point."""
         with self._failing([job]):
-            job.seq = seq = self.modes.sequence(job.sampling, job.reply)
+            job.seq = seq = self.decoders.sequence(job.sampling, job.reply)
             seq.state.kv, seq.prefill_limits, seq.restore_positions = job.entry.kv, limits, sorted(job.wanted)
             if point:
                 seq.restore(point)
@@ -40,12 +40,12 @@ class ModelRunner:
     def replan(self, job: Job) -> None:
         """The restore points that it wants have changed."""
         job.seq.restore_positions = sorted(job.wanted)
-        if job.segment and job.segment.kind == "chunk":
+        if job.segment and job.segment.kind == "prefill":
             job.segment = replace(job.segment, cuts=cuts_between(job.seq, job.segment.start, job.end))
 
     def run(self, jobs: list[Job], streams: int) -> None:
         """One pass over the jobs' segments. `streams` sequences are decoding."""
-        self.modes.share(max(streams, 1))
+        self.decoders.share(max(streams, 1))
         with self._failing(jobs):
             segments = [job.segment for job in jobs if job.segment]
             outputs: dict[Job, ForwardOutput | None] = dict(

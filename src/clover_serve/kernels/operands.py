@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-MAX_STEP_ROWS = 32
-"""The most rows of a verify or a preview. Longer segments are prompt chunks."""
+MAX_DECODE_TOKENS = 32
+"""The most rows of a verify or a preview. Longer segments are prefills."""
 
 TAPE_ROWS = 8
 """A tape has room for at least this many rows, so that verifies of up to 8 rows share one state shape."""

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.buckets import FUSED, Bucket
-from clover_serve.kernels.operands import MAX_STEP_ROWS, HeadWeights, Matrix, Projection
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS, HeadWeights, Matrix, Projection
 from clover_serve.kernels.reference.dense import rms_norm
 from .batch import ForwardBatch, SegmentInputs, StreamGroup
 from .kv_cache import ROWS, KVCache
@@ -58,7 +58,7 @@ class Attention:
         )
 
     def mix(self, kernels: Kernels, projected: mx.array, segment: SegmentInputs, first: int = 0) -> mx.array:
-        """Every row is stored. Of a chunk, only those from `first` on attend."""
+        """Every row is stored. Of a prefill, only those from `first` on attend."""
         if segment.angles is None:
             queries, fresh = kernels.split_heads(projected, segment.position, self.heads)
         else:
@@ -69,24 +69,24 @@ class Attention:
         if segment.kind != "block":
             segment.caches[self.slot] = segment.caches[self.slot].written(KVCache(fresh), segment.length)
         cache = segment.caches[self.slot]
-        if segment.prefix and segment.rows <= MAX_STEP_ROWS:
+        if segment.prefix and segment.rows <= MAX_DECODE_TOKENS:
             mixed = self.attend_shared(kernels, queries, fresh, projected, StreamGroup.of([segment], 0))
             return mixed[first:] if first else mixed
-        if segment.kind == "chunk":
+        if segment.kind == "prefill":
             assert segment.budget is not None
             if segment.prefix:  # stock attention takes one array, so this layer's are joined in scratch
-                tail = cache.view(0, segment.chunk_start + segment.rows - segment.prefix_length)
+                tail = cache.view(0, segment.prefill_start + segment.rows - segment.prefix_length)
                 cache = KVCache.joined([*segment.prefix.pieces(self.slot, 0, segment.prefix_length), tail])
                 segment.budget.charge(cache.nbytes, cache)
             if first:
                 queries, projected = queries[:, first:], projected[first:]
             return attend_in_tiles(
-                kernels, queries, cache, projected, segment.chunk_start + first, segment.budget
+                kernels, queries, cache, projected, segment.prefill_start + first, segment.budget
             )
         if segment.host_length is not None:
             return kernels.attend_chunk(queries, cache.array, segment.host_length, projected)
         return kernels.attend(
-            queries, fresh, cache.array, segment.length, projected, 0, segment.kind == "step", None
+            queries, fresh, cache.array, segment.length, projected, 0, segment.kind == "decode", None
         )
 
     def attend_shared(
@@ -114,9 +114,9 @@ class Attention:
 def attend_in_tiles(
     kernels: Kernels, queries: mx.array, cache: KVCache, gates: mx.array, start: int, budget: ScratchBudget
 ) -> mx.array:
-    """A chunk's attention, for as many queries at a time as the budget has room for the scores of.
+    """A prefill's attention, for as many queries at a time as the budget has room for the scores of.
 
-    That also keeps each launch short for the GPU's watchdog, however long the chunk and its context are. Fused
+    That also keeps each launch short for the GPU's watchdog, however long the prefill and its context are. Fused
     attention holds no scores, so only the watchdog bounds its tiles.
     """
     (heads, rows, dim), limit = queries.shape, budget.limit

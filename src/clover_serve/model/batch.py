@@ -22,7 +22,7 @@ class SegmentInputs(NamedTuple):
     kind: Kind
     tokens: mx.array
     live: mx.array | None
-    chunk_start: int  # 0 unless this is a chunk, since a plain value is part of a trace's key
+    prefill_start: int  # 0 unless this is a prefill, since a plain value is part of a trace's key
     length: mx.array  # of its own caches: without any prefix
     position: mx.array
     kept: mx.array
@@ -30,7 +30,7 @@ class SegmentInputs(NamedTuple):
     caches: list[KVCache]
     cuts: tuple[int, ...]
     at_cuts: list[list[Recurrent]]  # [cut][layer], filled as the pass goes
-    embeddings: ImageEmbeddings | None  # only a chunk has these two, and no chunk is compiled
+    embeddings: ImageEmbeddings | None  # only a prefill has these two, and no prefill is compiled
     angles: RopeAngles | None  # in place of `position`
     budget: ScratchBudget | None  # the whole pass's. A compiled pass is short, and has none
     prefix: KVBuffer | None = None  # a pass with one is never compiled whole
@@ -49,7 +49,7 @@ class SegmentInputs(NamedTuple):
             kind=segment.kind,
             tokens=segment.tokens,
             live=segment.live,
-            chunk_start=segment.start if segment.kind == "chunk" else 0,
+            prefill_start=segment.start if segment.kind == "prefill" else 0,
             length=state.length - kv.start if kv.prefix else state.length,
             position=state.position,
             kept=state.kept,
@@ -100,7 +100,7 @@ def stream_groups(segments: list[SegmentInputs]) -> list[StreamGroup]:
     groups: list[StreamGroup] = []
     for (kind, *_), neighbours in groupby(segments, lambda s: (s.kind, s.prefix, s.prefix_length)):
         run = list(neighbours)
-        count = -(-len(run) // MAX_STREAMS) if kind == "step" else len(run)
+        count = -(-len(run) // MAX_STREAMS) if kind == "decode" else len(run)
         for first, last in pairwise([len(run) * index // count for index in range(count + 1)]):
             groups.append(StreamGroup.of(run[first:last], groups[-1].rows.stop if groups else 0))
     return groups

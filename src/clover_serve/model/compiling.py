@@ -16,7 +16,7 @@ from .segment import Segment
 if TYPE_CHECKING:
     from .target import Target
 
-COMPILED_SHARED_ROWS = 32
+COMPILED_SHARED_TOKENS = 32
 """A shared pass of more rows is not compiled. Each count needs traces, and the device's time then hides the host's."""
 
 EARLY_LAUNCHES = (3, 11, 23)
@@ -34,9 +34,9 @@ def compiled_forward(
     if len(segments) == 1 and not first.state.kv.prefix:
         if first.settled and fuses_attention(kernels, first):
             return partial(with_fused_attention, target, first.start)
-        return None if first.kind == "chunk" else kernels.compiled(target.forward)
-    verifies = {segment.kind for segment in segments} == {"step"}
-    short = sum([segment.tokens.size for segment in segments]) <= COMPILED_SHARED_ROWS
+        return None if first.kind == "prefill" else kernels.compiled(target.forward)
+    verifies = {segment.kind for segment in segments} == {"decode"}
+    short = sum([segment.tokens.size for segment in segments]) <= COMPILED_SHARED_TOKENS
     return partial(between_mixers, target) if kernels.compiling and verifies and short else None
 
 
@@ -59,8 +59,8 @@ def between_mixers(target: "Target", batch: ForwardBatch) -> Forward:
 
 def with_fused_attention(target: "Target", length: int, batch: ForwardBatch) -> Forward:
     """One verify after `length` tokens. A piece runs from one attention layer to the next."""
-    [step], layers = batch.segments, target.layers
-    attending = step._replace(host_length=length)
+    [verify], layers = batch.segments, target.layers
+    attending = verify._replace(host_length=length)
     cuts = {
         0,
         len(layers),
@@ -69,14 +69,14 @@ def with_fused_attention(target: "Target", length: int, batch: ForwardBatch) -> 
     (x, h), aux = target.embed(batch), []
     for first, stop in pairwise(sorted(cuts)):
         slots = [layer.mixer.slot for layer in layers[first + 1 : stop]]
-        recurrent: list[Any] = [None] * len(step.recurrent)
+        recurrent: list[Any] = [None] * len(verify.recurrent)
         for slot in slots:  # the others stay out of the piece's trace
-            recurrent[slot] = step.recurrent[slot]
-        own = ForwardBatch([step._replace(caches=[], recurrent=recurrent)], batch.live)
+            recurrent[slot] = verify.recurrent[slot]
+        own = ForwardBatch([verify._replace(caches=[], recurrent=recurrent)], batch.live)
         piece = target.kernels.compiled(target.pieces[first, stop])
         x, h, more, [updated] = piece(x, layers[first].mixer.mix(target.kernels, h, attending), own)
         for slot in slots:
-            step.recurrent[slot] = updated[slot]
+            verify.recurrent[slot] = updated[slot]
         aux += more
         if stop in EARLY_LAUNCHES:
             mx.async_eval(h)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
 from clover_serve.kernels.packed import packed_bits, packed_width
 
-CACHE_ROW_MULTIPLE = 256
+CAPACITY_MULTIPLE = 256
 LARGEST_DOUBLING = 8192
 ROWS = 3  # the axis
 
@@ -105,7 +105,7 @@ class KVBuffer:
     def capacity_for(self, tokens: int, start: int) -> int:
         """The capacity for a running sequence of that length, with `start` of its tokens in a prefix."""
         return cache_capacity(
-            tokens - start, CACHE_ROW_MULTIPLE if start else self.smallest, self.context - start
+            tokens - start, CAPACITY_MULTIPLE if start else self.smallest, self.context - start
         )
 
     def pieces(self, slot: int, start: int, end: int) -> list[KVCache]:
@@ -156,7 +156,7 @@ class KVBuffer:
 
 
 def whole_tiles(rows: int) -> int:
-    return -(-rows // CACHE_ROW_MULTIPLE) * CACHE_ROW_MULTIPLE
+    return -(-rows // CAPACITY_MULTIPLE) * CAPACITY_MULTIPLE
 
 
 def cache_capacity(rows: int, smallest: int, context: int) -> int:
@@ -168,4 +168,4 @@ def cache_capacity(rows: int, smallest: int, context: int) -> int:
     while capacity < rows:
         quarter = 1 << max(capacity.bit_length() - 3, 0)
         capacity += min(capacity, max(LARGEST_DOUBLING, quarter))
-    return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_STEP_ROWS, rows))
+    return capacity if capacity < context else whole_tiles(max(context + 2 * MAX_DECODE_TOKENS, rows))

@@ -63,7 +63,7 @@ class DeltaNet:
         if segment.kind == "block":
             assert self.preview is not None
             return kernels.delta_preview(projected, state, segment.kept, self.weights, self.preview)
-        recur = kernels.delta_chunk if segment.kind == "chunk" else kernels.delta_step
+        recur = kernels.delta_chunk if segment.kind == "prefill" else kernels.delta_step
         pieces, outs, kept = (
             mx.split(projected, list(segment.cuts)) if segment.cuts else [projected],
             [],

@@ -57,7 +57,7 @@ def positions(images: Sequence[ImageSpan], start: int, stop: int) -> npt.NDArray
 
 @dataclass(frozen=True)
 class ImageEmbeddings:
-    """The images in a chunk of the prompt. It cannot run until the engine has put their rows in `encoded`."""
+    """The images in a prefill of the prompt. It cannot run until the engine has put their rows in `encoded`."""
 
     images: Sequence[ImageSpan]  # all of the prompt's
     start: int
@@ -73,7 +73,7 @@ class ImageEmbeddings:
         return [span for span in self.own if span.image.digest not in self.encoded]
 
     def merged_into(self, embedded: mx.array) -> mx.array:
-        """The chunk's embeddings, with the images' rows in place of their placeholders'."""
+        """The prefill's embeddings, with the images' rows in place of their placeholders'."""
         pieces, done = [], self.start
         for span in self.own:
             first, last = max(span.start, self.start), min(span.end, self.stop)

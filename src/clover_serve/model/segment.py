@@ -13,8 +13,8 @@ import mlx.core as mx
 from clover_serve.kernels.operands import Recurrent
 from .positions import ImageEmbeddings
 
-Kind = Literal["chunk", "step", "block"]
-"""chunk: causal rows that are certain. step: causal rows that may be rejected. block: rows that see each other."""
+Kind = Literal["prefill", "decode", "block"]
+"""prefill: causal tokens that are certain. decode: causal tokens that may be rejected. block: they see each other."""
 
 ALL_ROWS = slice(None)
 
@@ -34,13 +34,13 @@ class Segment:
     state: Any
     kind: Kind
     tokens: mx.array  # int32 [rows], possibly not yet computed
-    start: int  # no less than the first row's position; for a chunk, exactly that
+    start: int  # no less than the first row's position; for a prefill, exactly that
     logit_rows: slice | mx.array | None = field(default_factory=lambda: ALL_ROWS)
     live: mx.array | None = None  # int32 [1]: the rows from here on will not be used, and may be skipped
-    cuts: tuple[int, ...] = ()  # rising counts of a chunk's rows, after which to keep the recurrent state
-    embeddings: ImageEmbeddings | None = None  # the images among a chunk's rows
+    cuts: tuple[int, ...] = ()  # rising counts of a prefill's rows, after which to keep the recurrent state
+    embeddings: ImageEmbeddings | None = None  # the images among a prefill's rows
     settled: bool = False  # of a verify: `start` is exact, and the device has done with the KV caches
-    last_row_only: bool = False  # of a chunk: whether the last layer's output is needed for no other row
+    last_row_only: bool = False  # of a prefill: whether the last layer's output is needed for no other row
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,10 @@ class SequenceState:
         """int32 [1]: where the next row stands, for the rotary embedding."""
         return self.length - self.lag if self.lag else self.length
 
-    def commit_chunk(self, output: ForwardOutput, end: int) -> None:
+    def commit_prefill(self, output: ForwardOutput, end: int) -> None:
         self.recurrent, self.kept, self.length = list(output.recurrent), int32(0), int32(end)
 
-    def commit_step(self, output: ForwardOutput, count: mx.array) -> None:
+    def commit_decode(self, output: ForwardOutput, count: mx.array) -> None:
         """Keep the first `count` rows. The rest need no undoing."""
         self.recurrent, self.kept, self.length = list(output.recurrent), count, self.length + count
 

@@ -13,13 +13,13 @@ from .attention import Attention
 from .batch import Forward, ForwardBatch, SegmentInputs
 from .compiling import compiled_forward
 from .config import TargetConfig
-from .kv_cache import CACHE_ROW_MULTIPLE, KVBuffer, cache_capacity
+from .kv_cache import CAPACITY_MULTIPLE, KVBuffer, cache_capacity
 from .layers import DeltaNet, Layer, project
 from .scratch import ScratchBudget
 from .segment import ForwardOutput, Segment, join_rows, split_rows, take_rows
 from .state import SequenceState, int32
 
-COMPILED_CACHE_ROWS = 4096
+COMPILED_CACHE_TOKENS = 4096
 """Where passes are compiled, caches start this large, so that a short exchange meets only warmed-up traces."""
 
 Layers = tuple[mx.array, mx.array, list[mx.array], list[list[Recurrent]]]
@@ -43,7 +43,7 @@ class Target:
 
     @property
     def smallest_cache(self) -> int:
-        return COMPILED_CACHE_ROWS if self.kernels.compiling else CACHE_ROW_MULTIPLE
+        return COMPILED_CACHE_TOKENS if self.kernels.compiling else CAPACITY_MULTIPLE
 
     def new_state(self, context: int, rows: int = 0) -> SequenceState:
         capacity = cache_capacity(rows, self.smallest_cache, context)

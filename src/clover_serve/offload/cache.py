@@ -16,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 
 from clover_serve.kernels import Kernels
-from clover_serve.kernels.operands import MAX_STEP_ROWS, Matrix
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS, Matrix
 from clover_serve.model.batch import ForwardBatch
 from clover_serve.model.layers import Moe
 from clover_serve.model.segment import Kind
@@ -131,7 +131,7 @@ class CachedMoe(Moe):
 
         # Slot numbers stand in for ids only where the result stays the same to the bit. The cpu kernel adds
         # up in the order of ids, and for many rows a GPU's kernel is chosen by the size of the bank.
-        in_place = wanted.size <= slots.count and len(chosen) <= MAX_STEP_ROWS and kernels.backend.lazy
+        in_place = wanted.size <= slots.count and len(chosen) <= MAX_DECODE_TOKENS and kernels.backend.lazy
         seconds = self._admit(wanted, missing) if in_place else self._lay_out(wanted, missing)
         cache.observe(batch, wanted.size - missing.size, missing.size, seconds)
 

@@ -37,15 +37,15 @@ class Teacher:
         assert isinstance(checkpoint.dflash, DFlash2)
         self.config = checkpoint.dflash.config
         self.max_tokens = max_tokens
-        self.modes, _ = startup.load(checkpoint, options)
-        startup.warm_up(self.modes)
+        self.decoders, _ = startup.load(checkpoint, options)
+        startup.warm_up(self.decoders)
 
     def __enter__(self) -> "Teacher":
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.modes.target.kernels.forget_traces()
-        del self.modes
+        self.decoders.target.kernels.forget_traces()
+        del self.decoders
         release_memory()
 
     def answer(self, example: Example, width: int | None = None) -> SequenceOutput:
@@ -55,14 +55,14 @@ class Teacher:
             SamplingParams(max_tokens=self.max_tokens, seed=hash(example.prompt) % 2**32, draft_width=width),
             thinking_off=example.thinking_off,
         )
-        order = self.modes.resolve(request, "dflash" if width else "auto")
-        seq = self.modes.sequence(order.settings)
+        order = self.decoders.resolve(request, "dflash" if width else "auto")
+        seq = self.decoders.sequence(order.settings)
         run_alone(order.decoder(seq))
         return seq.reply
 
     def tokens_per_cycle(self, examples: Sequence[Example], label: str) -> float:
         """At the widest verify, so that the figure does not depend on this machine's speed."""
-        width = self.modes.adaptive_rows("dflash")
+        width = self.decoders.adaptive_rows("dflash")
         counts = [self.answer(example, width).timings for example in tqdm(examples, label, unit="prompt")]
         cycles = sum(count.cycles for count in counts)
         return sum(count.predicted_n - 1 for count in counts) / cycles if cycles else 1.0
@@ -71,12 +71,12 @@ class Teacher:
         """The aux hidden states come from a second pass, which is quick, as it takes the reply in chunks."""
         reply = self.answer(example).tokens if example.reply is None else example.reply
         tokens, first = [*example.prompt, *reply], oldest_seen(self.config, len(example.prompt))
-        target, start, aux_hidden = self.modes.target, 0, []
+        target, start, aux_hidden = self.decoders.target, 0, []
         state = target.new_state(len(tokens))
         while start < len(tokens):
-            end = self.modes.prefill_limits.end(start, len(tokens))
-            [output] = target.run([Segment(target, state, "chunk", int32(*tokens[start:end]), start, None)])
-            state.commit_chunk(output, end)
+            end = self.decoders.prefill_limits.end(start, len(tokens))
+            [output] = target.run([Segment(target, state, "prefill", int32(*tokens[start:end]), start, None)])
+            state.commit_prefill(output, end)
             assert output.aux_hidden is not None
             if end > first:
                 aux_hidden.append(output.aux_hidden[max(first - start, 0) :])

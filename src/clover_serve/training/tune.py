@@ -88,7 +88,7 @@ def prepare_samples(
         log.info("Resuming, with %d of %d replies collected.", len(samples), len(found))
     if before is None or len(samples) < len(found):
         with Teacher(options, max_tokens) as teacher:
-            check_room(places, teacher.modes.context)
+            check_room(places, teacher.decoders.context)
             if before is None:
                 before = teacher.tokens_per_cycle(prompts.held_out, "Measuring before")
                 (work / "before.json").write_text(f"{before}\n")

@@ -7,12 +7,12 @@ import pytest
 from tests.support.dense_models import CASES, PROMPT, write_dense
 from tests.support.gguf_files import hub_tensors, imported, pack_values, target_file
 from tests.support.paths import ROOT
-from tests.support.stack import assert_close, expected, generate, load_modes, open_checkpoint, run
+from tests.support.stack import assert_close, expected, generate, load_decoders, open_checkpoint, run
 
 
 def assert_as_the_references(folder, case):
     target = open_checkpoint(folder).target
-    logits = run(target, target.new_state(256), "chunk", PROMPT, 0).logits[-1]
+    logits = run(target, target.new_state(256), "prefill", PROMPT, 0).logits[-1]
     references = expected(ROOT / "tests" / "vectors" / "dense-mini.json")[case]
     for top in (references["transformers"], references["llama.cpp"]):
         assert_close((logits - mx.logsumexp(logits))[mx.array(list(map(int, top)))], list(top.values()))
@@ -36,13 +36,16 @@ def test_an_imported_head_drafts_and_the_model_samples_as_advised(tmp_path):
         f"blk.4.nextn.{name}.weight": tensors["token_embd.weight"]
         for name in ("embed_tokens", "shared_head_head")
     }
-    modes = load_modes(imported(tmp_path, metadata, tensors | copies))
+    decoders = load_decoders(imported(tmp_path, metadata, tensors | copies))
     causal, drafted = (
-        generate(modes, PROMPT, decode=mode, draft_width=3, max_tokens=8, seed=1)
+        generate(decoders, PROMPT, decode=mode, draft_width=3, max_tokens=8, seed=1)
         for mode in ("causal", "mtp")
     )
     assert drafted.tokens == causal.tokens and drafted.drafted > 0
-    assert (modes.defaults.sampling.temperature, modes.defaults.sampling_without_thinking.temperature) == (
+    assert (
+        decoders.defaults.sampling.temperature,
+        decoders.defaults.sampling_without_thinking.temperature,
+    ) == (
         0.6,
         0.7,
     )

@@ -36,7 +36,7 @@ from tests.support.stack import (
     clover_prompt,
     expected,
     generate,
-    load_modes,
+    load_decoders,
     open_checkpoint,
     prefilled,
     qwen_sequence,
@@ -71,7 +71,7 @@ def test_a_preview_file_previews_as_the_checkpoint_does(tmp_path):
     state = prefilled(target, cases["causal"]["ids"])
     logits = run(target, state, "block", cases["preview"]["b8"]["block"], 70).logits
     assert_close(logits, expected(CLOVER_MINI / "expected.safetensors")["preview.b8.logits"])
-    assert load_modes(pack, controls={"max_new_tokens": 256}).defaults == load_modes(CLOVER).defaults
+    assert load_decoders(pack, controls={"max_new_tokens": 256}).defaults == load_decoders(CLOVER).defaults
     ours, theirs = Tokenizer.load(pack), Tokenizer.load(CLOVER)
     text = "<|im_start|>The bee's cafe\u0301 <think>12<|mask|>\n\n</think> 你好<|im_end|>"
     assert ours.encode(text) == theirs.encode(text)
@@ -79,14 +79,14 @@ def test_a_preview_file_previews_as_the_checkpoint_does(tmp_path):
 
 
 def test_a_causal_only_file_serves_causally_and_says_why_not_otherwise(tmp_path, caplog):
-    modes = load_modes(imported(tmp_path, *target_file(CLOVER)), controls={"max_new_tokens": 12})
+    decoders = load_decoders(imported(tmp_path, *target_file(CLOVER)), controls={"max_new_tokens": 12})
     assert "`spec` and `diffusion` need a Preview GGUF" in caplog.text
     prompt = clover_prompt("think_bees")
-    assert generate(modes, prompt).tokens == generate(load_modes(CLOVER), prompt, max_tokens=12).tokens
-    assert modes.target.config.mask_id == 300
+    assert generate(decoders, prompt).tokens == generate(load_decoders(CLOVER), prompt, max_tokens=12).tokens
+    assert decoders.target.config.mask_id == 300
     for mode in ("spec", "diffusion"):
         with pytest.raises(RequestError, match="preview weights"):
-            generate(modes, prompt, decode=mode)
+            generate(decoders, prompt, decode=mode)
 
 
 @pytest.mark.parametrize("preview", [False, True])
@@ -109,8 +109,10 @@ def test_a_file_with_only_the_mtp_block_gives_that_head(tmp_path):
 def test_an_imported_drafter_drafts_as_its_checkpoint_does(tmp_path):
     target = import_once(write_gguf(tmp_path / "model.gguf", *target_file(QWEN)))
     drafter = import_once(write_gguf(tmp_path / "drafter.gguf", *drafter_file(DFLASH2)))
-    case, modes = qwen_sequence("long"), load_modes(target, drafter=drafter)
-    reply = generate(modes, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24)
+    case, decoders = qwen_sequence("long"), load_decoders(target, drafter=drafter)
+    reply = generate(
+        decoders, case["prompt_ids"], decode="dflash", draft_width=8, temperature=0, max_tokens=24
+    )
     assert (reply.tokens, reply.cycles, reply.accepted) == (case["greedy_ids"][:24], 5, 18)
 
 
@@ -189,7 +191,7 @@ def test_any_mix_of_types_runs_as_its_values_do(tmp_path, shift):
         open_checkpoint(imported(tmp_path / name, metadata, each)).target
         for name, each in (("mixed", tensors), ("plain", plain))
     ]
-    assert_close(*(run(target, target.new_state(256), "chunk", range(9), 0).logits for target in targets))
+    assert_close(*(run(target, target.new_state(256), "prefill", range(9), 0).logits for target in targets))
 
 
 def like_the_release(index, name):

@@ -20,7 +20,7 @@ from tests.support.gguf_files import (
     write_gguf,
 )
 from tests.support.images import encoded, picture, seeing_model, tower_weights
-from tests.support.stack import QWEN, assert_close, assert_first_cycles, load_modes, open_checkpoint
+from tests.support.stack import QWEN, assert_close, assert_first_cycles, load_decoders, open_checkpoint
 
 CONFIG = text_config(QWEN)
 VISION = {
@@ -90,9 +90,9 @@ def tower():
 def test_the_trunk_the_head_and_the_tower_are_all_imported(tmp_path):
     metadata, tensors = trunk()
     pack = imported(tmp_path, metadata, tensors | head() | tower())
-    assert_first_cycles(modes := load_modes(pack), "mtp")
+    assert_first_cycles(decoders := load_decoders(pack), "mtp")
     towers = [
-        TowerFiles.find(EngineOptions(folder), modes.target).tower() for folder in (pack, seeing_model())
+        TowerFiles.find(EngineOptions(folder), decoders.target).tower() for folder in (pack, seeing_model())
     ]
     assert_close(*(encoded(each, picture(2, 3)) for each in towers))
 

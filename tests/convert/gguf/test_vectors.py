@@ -48,7 +48,7 @@ def differences(name, choice, backend, dtype="float32", prompts=("text", "chat",
     for prompt in prompts:
         case = cases["files"][f"{name}.gguf"]["transformers"][prompt]
         ids = cases["prompts"][prompt]["ids"] + case["greedy"][:-1]
-        logits = run(target, target.new_state(256), "chunk", ids, 0).logits[-8:].astype(mx.float32)
+        logits = run(target, target.new_state(256), "prefill", ids, 0).logits[-8:].astype(mx.float32)
         steps = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
         found += [
             step[id_] - wanted for step, top in zip(steps, case["top5"], strict=True) for id_, wanted in top

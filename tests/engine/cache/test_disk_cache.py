@@ -24,7 +24,7 @@ FIRST = ask(text(300), restore_positions=(298,))
 
 @pytest.fixture(autouse=True)
 def short_blocks(monkeypatch):
-    monkeypatch.setattr(disk, "BLOCK_ROWS", 128)
+    monkeypatch.setattr(disk, "BLOCK_TOKENS", 128)
 
 
 def session(folder, request=FIRST, **options):

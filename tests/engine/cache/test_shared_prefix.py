@@ -11,7 +11,7 @@ from clover_serve.kernels import cpu
 from tests.engine.test_metal_path import on_metal
 from tests.kernels import cases_attention
 from tests.support.engine_rig import Rig, ask, text
-from tests.support.stack import CLOVER, DFLASH2, QWEN, generate, load_modes
+from tests.support.stack import CLOVER, DFLASH2, QWEN, generate, load_decoders
 
 SYSTEM = text(300)
 
@@ -60,12 +60,14 @@ def test_agents_share_their_system_prompt_in_every_mode(model, mode, pipelined):
 def test_choices_read_their_prompt_once_on_every_back_end(backend, bits):
     def model(name):
         options = {"drafter": DFLASH2, "context": 1024}
-        modes = on_metal(QWEN, **options) if name == "metal" else load_modes(QWEN, name, chunk=128, **options)
-        modes.target.kv_bits = bits
-        return modes
+        decoders = (
+            on_metal(QWEN, **options) if name == "metal" else load_decoders(QWEN, name, chunk=128, **options)
+        )
+        decoders.target.kv_bits = bits
+        return decoders
 
-    rig = Rig("qwen", modes=model(backend))
-    tuned = rig.modes.target.kernels.tuned
+    rig = Rig("qwen", decoders=model(backend))
+    tuned = rig.decoders.target.kernels.tuned
     tuned |= {"attend_shared": mock.Mock(wraps=tuned["attend_shared"])} if tuned else {}
     calls = [rig.send(ask(SYSTEM[:260], 3, seed=seed, temperature=9, decode="causal")) for seed in range(3)]
     rig.drain()
@@ -89,7 +91,7 @@ def test_the_cpu_kernel_gives_exactly_what_one_cache_would():
 
 def test_six_agents_hold_little_more_than_one_but_for_their_states():
     def rows_held(agents):
-        rig = Rig(modes=load_modes(CLOVER, context=4096))
+        rig = Rig(decoders=load_decoders(CLOVER, context=4096))
         calls = [
             rig.send(agent(seed, text(3584), tokens=50, decode="causal")) for seed in range(1, agents + 1)
         ]
@@ -114,7 +116,7 @@ def test_prompts_with_no_marked_prefix_compute_it_once_too():
     "evicted", [False, True], ids=["beside an idle sibling", "as the prefix's last user"]
 )
 def test_a_request_that_is_alone_again_gets_one_buffer(evicted):
-    rig = Rig(modes=load_modes(CLOVER, context=1024))
+    rig = Rig(decoders=load_decoders(CLOVER, context=1024))
     long, _ = (rig.send(agent(seed, tokens=tokens, decode="causal")) for seed, tokens in ((1, 40), (2, 2)))
     while not rig.cache.entries[1:] or rig.cache.entries[1].running:
         rig.step()

@@ -19,7 +19,7 @@ from clover_serve.kernels.buckets import CHUNK_ROWS, FUSED, PIECEWISE, STOCK, TU
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.engine_rig import ask, text
-from tests.support.stack import CLOVER, DFLASH2, QWEN, generate, load_modes
+from tests.support.stack import CLOVER, DFLASH2, QWEN, generate, load_decoders
 
 CONTEXT = 16384
 FASTER = {
@@ -52,8 +52,8 @@ def clock(monkeypatch):
 
 def start(model=CLOVER, light=reference.delta_step, context=CONTEXT, **options):
     variants = {"delta_step": {"light": light}, "attend_chunk": {FUSED: reference.attend_chunk}}
-    modes = load_modes(model, replace(cpu.backend(), variants=variants), context=context, **options)
-    return autotune.autotune_kernels(Warmup(modes))
+    decoders = load_decoders(model, replace(cpu.backend(), variants=variants), context=context, **options)
+    return autotune.autotune_kernels(Warmup(decoders))
 
 
 def chosen(autotuner):
@@ -61,13 +61,13 @@ def chosen(autotuner):
     return {bucket: variant for each in choices for bucket, variant in each.items() if variant != TUNED}
 
 
-def plan_for(modes):
-    plan = plan_memory(Checkpoint(modes.target, None, JsonFields({}, ""), {}), 10**10, 1024, False)
-    return replace(plan, context=modes.context)
+def plan_for(decoders):
+    plan = plan_memory(Checkpoint(decoders.target, None, JsonFields({}, ""), {}), 10**10, 1024, False)
+    return replace(plan, context=decoders.context)
 
 
 def idle(autotuner, clock, spare_tokens=CONTEXT):
-    plan = plan_for(autotuner.modes)
+    plan = plan_for(autotuner.decoders)
     stats = EngineStats(cached_bytes=plan.sequences - plan.footprint.alone(spare_tokens))
     while (delay := autotuner.delay) is not None:
         clock.now += delay
@@ -101,7 +101,7 @@ def test_timing_waits_for_a_pause_and_takes_no_memory_from_the_prefix_cache(cloc
     clock.now += 100
     clock.timed.clear()
     for is_idle in (False, True):
-        autotuner.work(plan_for(autotuner.modes), EngineStats(), is_idle)
+        autotuner.work(plan_for(autotuner.decoders), EngineStats(), is_idle)
     assert (clock.timed, autotuner.delay) == ([], pytest.approx(autotune.IDLE_SECONDS))
     idle(autotuner, clock, spare_tokens=8192)
     assert {bucket.context for bucket in clock.timed} == {8192}
@@ -124,9 +124,9 @@ def test_the_times_of_another_chip_or_a_broken_record_are_not_used(clock, monkey
 
 def test_a_chosen_variant_serves_its_own_bucket_alone(clock):
     light = mock.Mock(side_effect=reference.delta_step)
-    modes = start(QWEN, light, drafter=DFLASH2).modes
+    decoders = start(QWEN, light, drafter=DFLASH2).decoders
     for width in (3, 6):
-        generate(modes, text(9), decode="dflash", draft_width=width, max_tokens=3)
+        generate(decoders, text(9), decode="dflash", draft_width=width, max_tokens=3)
     assert {call.args[0].shape[0] for call in light.call_args_list} == {6}
 
 
@@ -160,7 +160,7 @@ def test_an_idle_engine_gives_the_autotuner_turns_and_a_busy_one_says_so(monkeyp
     def work(plan, stats, idle):
         turns.release() if idle else busy.set()
 
-    monkeypatch.setattr(startup, "warm_up", lambda modes: mock.Mock(delay=0.01, work=work))
+    monkeypatch.setattr(startup, "warm_up", lambda decoders: mock.Mock(delay=0.01, work=work))
     engine = Engine(EngineOptions(QWEN, decode="causal"))
     engine.start()
     assert turns.acquire(timeout=60)

@@ -23,7 +23,7 @@ from clover_serve.util import machine
 from clover_serve.weights.checkpoint import Checkpoint
 from tests.support.engine_rig import CONTEXT, Rig, ask, text
 from tests.support.paths import with_built_kernels
-from tests.support.stack import DFLASH2, QWEN, load_modes
+from tests.support.stack import DFLASH2, QWEN, load_decoders
 
 WATCHDOG, RENEWAL = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS"
 
@@ -143,8 +143,8 @@ def test_each_phase_is_logged_with_its_seconds_and_a_second_start_times_nothing(
 @pytest.mark.parametrize("stage", ["every_shape", "policies"])
 def test_a_pipelined_cycle_that_fails_on_the_device_leaves_a_plain_server(monkeypatch, caplog, stage):
     """Metal builds a kernel when its result is queued, so the error comes from `async_eval`, mid-cycle."""
-    modes = load_modes(QWEN, drafter=DFLASH2, context=CONTEXT)
-    modes.policies, kernels, queued = {}, modes.target.kernels, []
+    decoders = load_decoders(QWEN, drafter=DFLASH2, context=CONTEXT)
+    decoders.policies, kernels, queued = {}, decoders.target.kernels, []
 
     def async_eval(*arrays, real=mx.async_eval):
         queued.append(kernels.pipelined)
@@ -159,11 +159,11 @@ def test_a_pipelined_cycle_that_fails_on_the_device_leaves_a_plain_server(monkey
     monkeypatch.setattr(startup, "autotune_kernels", mock.Mock())
     if stage == "policies":
         monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
-    startup.warm_up(modes)
+    startup.warm_up(decoders)
 
     assert "failed at warm-up ([metal::Device] Unable to build metal library error: no such" in caplog.text
     assert not (kernels.compiling or kernels.pipelined)
-    assert modes.policies.keys() == modes.widths.keys()
+    assert decoders.policies.keys() == decoders.widths.keys()
     rig = Rig("qwen")
-    rig.modes = rig.scheduler.modes = modes
+    rig.decoders = rig.scheduler.decoders = decoders
     rig.run(ask(text(20)), ask(text(9, seed=1)))

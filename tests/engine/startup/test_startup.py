@@ -30,15 +30,15 @@ from tests.support.stack import (
     exact_sizes,
     expected,
     generate,
-    load_modes,
+    load_decoders,
     make_request,
 )
 
 GREEDY = expected(CLOVER_MINI / "expected.json")["greedy"][6]
 
 
-def assert_serves(modes):
-    reply = generate(modes, clover_prompt(GREEDY["prompt"]), max_tokens=24)
+def assert_serves(decoders):
+    reply = generate(decoders, clover_prompt(GREEDY["prompt"]), max_tokens=24)
     assert reply.tokens == GREEDY["tokens"][:24]
 
 
@@ -60,19 +60,19 @@ def ignores_the_tape(projected, state, kept, weights):
 
 def test_faulty_kernels_are_logged_and_disabled(caplog):
     faulty = {"route": does_not_compile, "experts": wrong_at_seven_rows, "delta_step": ignores_the_tape}
-    modes = load_modes(CLOVER, cpu_with(**faulty))
-    startup.check_kernels(modes)
-    assert modes.target.kernels.disabled.keys() == faulty.keys()
+    decoders = load_decoders(CLOVER, cpu_with(**faulty))
+    startup.check_kernels(decoders)
+    assert decoders.target.kernels.disabled.keys() == faulty.keys()
     assert "route failed its check ([metal::Device] Unable to build metal library error" in caplog.text
-    assert_serves(modes)
+    assert_serves(decoders)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
 @pytest.mark.parametrize(("model", "drafter"), [(PACK, None), (QWEN, DFLASH2)])
 def test_sound_kernels_all_pass(model, drafter, dtype):
-    modes = load_modes(model, drafter=drafter, dtype=dtype)
-    passed = {call.name for call in startup.check_kernels(modes)}
-    assert not modes.target.kernels.disabled
+    decoders = load_decoders(model, drafter=drafter, dtype=dtype)
+    passed = {call.name for call in startup.check_kernels(decoders)}
+    assert not decoders.target.kernels.disabled
     assert passed >= {
         "linear",
         "experts",
@@ -91,11 +91,11 @@ def test_without_a_compiler_the_reference_kernels_serve(monkeypatch, caplog):
 
 
 def test_a_failure_of_compiled_cycles_falls_back_to_plain_ones(monkeypatch, caplog):
-    modes = load_modes(CLOVER)
+    decoders = load_decoders(CLOVER)
     monkeypatch.setattr(mx, "compile", lambda _: does_not_compile)
-    startup.speed_up(modes)
+    startup.speed_up(decoders)
     assert "Compiled cycles failed" in caplog.text
-    assert_serves(modes)
+    assert_serves(decoders)
 
 
 def test_compiled_cycles_that_give_other_logits_are_not_used(monkeypatch, caplog):
@@ -108,15 +108,15 @@ def test_compiled_cycles_that_give_other_logits_are_not_used(monkeypatch, caplog
 
         return call
 
-    modes = load_modes(CLOVER)
+    decoders = load_decoders(CLOVER)
     monkeypatch.setattr(Warmup, "every_shape", lambda self: None)
-    monkeypatch.setattr(startup, "price_drafts", lambda modes: None)
+    monkeypatch.setattr(startup, "price_drafts", lambda decoders: None)
     for compiler, compiling in ((lambda function: function, True), (forgetful, False)):
         monkeypatch.setattr(mx, "compile", compiler)
-        modes.target.kernels.compiling = False
-        modes.target.kernels.forget_traces()
-        startup.speed_up(modes, autotune=False)
-        assert modes.target.kernels.compiling == compiling
+        decoders.target.kernels.compiling = False
+        decoders.target.kernels.forget_traces()
+        startup.speed_up(decoders, autotune=False)
+        assert decoders.target.kernels.compiling == compiling
 
 
 @pytest.mark.parametrize(("faulty", "bits"), [(False, None), (False, 8), (True, None)])
@@ -158,9 +158,9 @@ def test_no_buffer_joins_the_weights_in_the_residency_set(monkeypatch, rounding)
 
 def test_a_faulty_variant_is_disabled_and_its_kernel_and_other_variants_stay(caplog):
     variants = {"delta_step": {"wrong": ignores_the_tape, "right": reference.delta_step}}
-    modes = load_modes(CLOVER, replace(cpu.backend(), variants=variants))
-    startup.check_kernels(modes)
-    kernels = modes.target.kernels
+    decoders = load_decoders(CLOVER, replace(cpu.backend(), variants=variants))
+    startup.check_kernels(decoders)
+    kernels = decoders.target.kernels
     assert (list(kernels.disabled), list(kernels.variants["delta_step"])) == (
         ["delta_step (wrong)"],
         ["right"],
@@ -209,15 +209,15 @@ def pending_nodes(*arrays):
 
 @exact_sizes
 def test_the_pending_graph_and_the_live_arrays_stay_flat_over_10000_tokens():
-    modes = load_modes(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
-    modes.target.kernels.pipelined = True
-    seq = modes.sequence(
-        modes.resolve(make_request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings
+    decoders = load_decoders(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
+    decoders.target.kernels.pipelined = True
+    seq = decoders.sequence(
+        decoders.resolve(make_request((1, 2, 3), ignore_eos=True, temperature=0), "auto").settings
     )
-    inner = modes.drafter("dflash", seq, 8)
-    drafter = AdaptiveDrafter(inner, modes.policies["dflash"], optional=True)
+    inner = decoders.drafter("dflash", seq, 8)
+    drafter = AdaptiveDrafter(inner, decoders.policies["dflash"], optional=True)
     # Accepting every row gets there in a few thousand cycles.
-    rule = lambda *args: modes.sampler.exact(*args)._replace(size=args[1].live)  # noqa: E731
+    rule = lambda *args: decoders.sampler.exact(*args)._replace(size=args[1].live)  # noqa: E731
     run_alone(first_token(seq, drafter, rule))
 
     def held():

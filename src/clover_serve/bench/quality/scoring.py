@@ -43,12 +43,12 @@ def token_logprobs(target: Target, tokens: Sequence[int]) -> list[float]:
     state, logprobs = target.new_state(len(tokens)), []
     for start, end in zip(starts, [*starts[1:], rows], strict=True):
         stepped = start >= stepped_from
-        segment = Segment(target, state, "step" if stepped else "chunk", int32(*tokens[start:end]), start)
+        segment = Segment(target, state, "decode" if stepped else "prefill", int32(*tokens[start:end]), start)
         [output] = target.run([segment])
         if stepped:
-            state.commit_step(output, int32(end - start))
+            state.commit_decode(output, int32(end - start))
         else:
-            state.commit_chunk(output, end)
+            state.commit_prefill(output, end)
         logits = output.logits.astype(mx.float32)
         chosen = logits[mx.arange(end - start), int32(*tokens[start + 1 : end + 1])]
         logprobs.append(chosen - mx.logsumexp(logits, axis=-1))
@@ -58,12 +58,12 @@ def token_logprobs(target: Target, tokens: Sequence[int]) -> list[float]:
 
 def _score(options: EngineOptions, texts: Sequence[str]) -> tuple[list[list[float]], int]:
     tokenizer = Tokenizer.load(options.model)
-    modes, plan = startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)
-    startup.warm_up(modes)  # so that the kernels are those that would serve
+    decoders, plan = startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)
+    startup.warm_up(decoders)  # so that the kernels are those that would serve
     window, scored = max(plan.context, 2), []
     for tokens in tqdm([tokenizer.encode(text) for text in texts], "perplexity", unit="text", leave=False):
         windows = [tokens[start : start + window] for start in range(0, len(tokens) - 1, window - 1)]
-        scored.append([value for each in windows for value in token_logprobs(modes.target, each)])
+        scored.append([value for each in windows for value in token_logprobs(decoders.target, each)])
     return scored, plan.context
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 
 from clover_serve.core import ThinkingBudget
-from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
 from .params import ResolvedParams
 from .phases import Phase
 
@@ -34,7 +34,7 @@ class LoopGuard:
         if phase.thinking and not phase.in_call and tags.think_end is not None:
             if self.budget is None and repeated_run(reply, REASONING_SPANS) is not None:
                 # A whole verify later, so that no cycle can have run past that token.
-                self.budget = ThinkingBudget(reply.size + MAX_STEP_ROWS, tags.think_end)
+                self.budget = ThinkingBudget(reply.size + MAX_DECODE_TOKENS, tags.think_end)
             return False
         if settings.ignore_eos or settings.grammar is not None:
             return False

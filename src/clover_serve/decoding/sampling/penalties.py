@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
 from clover_serve.kernels.reference.sampling import NO_TOKEN, QUOTE_LENGTH, Lookback, quote_hash
 from .params import NO_PENALTIES, ResolvedParams
 from .phases import Phase
@@ -66,12 +66,12 @@ class PenaltyScope:
             lookback = lookback._replace(before=mx.array(before[2 - QUOTE_LENGTH :]))
         if (size := self._settings.window) is None or fed.size == 1:
             return lookback
-        places = history.size - size + np.arange(min(size, MAX_STEP_ROWS))
+        places = history.size - size + np.arange(min(size, MAX_DECODE_TOKENS))
         known = history[np.maximum(places, 0)]
         leaving = mx.array(np.where((places < 0) | (known == self._think_end), NO_TOKEN, known))
-        if size < MAX_STEP_ROWS:  # the drafts leave so short a window themselves
+        if size < MAX_DECODE_TOKENS:  # the drafts leave so short a window themselves
             drafts = mx.where(fed[1:] == self._think_end, NO_TOKEN, fed[1:])
-            leaving = mx.concatenate([leaving, drafts, lookback.leaving])[:MAX_STEP_ROWS]
+            leaving = mx.concatenate([leaving, drafts, lookback.leaving])[:MAX_DECODE_TOKENS]
         return lookback._replace(leaving=leaving)
 
     def _count(self, tokens: Tokens) -> mx.array:
@@ -93,7 +93,7 @@ def penalizes_twice(settings: ResolvedParams, phase: Phase) -> bool:
 @cache
 def no_lookback() -> Lookback:
     """One that changes nothing. It has every request's shapes, so that all share their compiled rules."""
-    before, leaving = mx.array([NO_TOKEN] * (QUOTE_LENGTH - 2)), mx.array([NO_TOKEN] * MAX_STEP_ROWS)
+    before, leaving = mx.array([NO_TOKEN] * (QUOTE_LENGTH - 2)), mx.array([NO_TOKEN] * MAX_DECODE_TOKENS)
     return Lookback(before, leaving, quote_table(np.zeros(0, np.uint32)))
 
 

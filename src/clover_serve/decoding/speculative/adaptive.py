@@ -7,7 +7,7 @@ import mlx.core as mx
 from clover_serve.decoding.output import to_list
 from clover_serve.decoding.sampling.sampler import Chain
 from clover_serve.decoding.sequence import Sequence
-from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
 from clover_serve.model.segment import Passes
 from clover_serve.model.state import DrafterState, int32
 from .base import BlockDrafter, DraftBlock, Drafter, TargetRows
@@ -69,7 +69,7 @@ class AdaptiveDrafter(Drafter):
         if self._verifying is not None:
             self._drafts.append((len(seq.reply.tokens), self._verifying))
         plain = self._skipping and rows.tokens.size == 1
-        if not plain or len(self._unabsorbed) == MAX_STEP_ROWS:
+        if not plain or len(self._unabsorbed) == MAX_DECODE_TOKENS:
             self.catch_up(seq.min_position)
             return self.inner.on_verify(seq, rows, kept)
         self._unabsorbed.append(rows)

@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS
-from clover_serve.model.draft.common import SAVED_ROWS, KVCacheGroup, Window
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
+from clover_serve.model.draft.common import SAVED_TOKENS, KVCacheGroup, Window
 from clover_serve.model.kv_cache import KVCache
 from clover_serve.model.state import DrafterState, SequenceState, int32
 
@@ -27,7 +27,7 @@ class DrafterCache:
 
     def drafter_state(self, end: int) -> DrafterState:
         """The rows before `end` that a later draft can see, or the latest of them."""
-        most = SAVED_ROWS if self.group.sliding_window is None else self.group.sliding_window - 1
+        most = SAVED_TOKENS if self.group.sliding_window is None else self.group.sliding_window - 1
         if end <= self.first:
             return {}
         rows = self.window.cache.copy(max(end - most - self.first, 0), end - self.first).array
@@ -41,7 +41,7 @@ class DrafterCache:
         if sliding_window is None:
             if cache.capacity < self._state.capacity:
                 self.window = self.window._replace(cache=cache.grown(self._state.capacity))
-        elif most + MAX_STEP_ROWS - self.first > cache.capacity:
+        elif most + MAX_DECODE_TOKENS - self.first > cache.capacity:
             # The rows still in view move to the front. Keys stay in time order, which a ring would not give.
             first = max(least - sliding_window + 1, 0)
             self.window, self.first = Window(cache.shifted(first - self.first), int32(first)), first

@@ -56,7 +56,7 @@ class MtpDrafter(BlockDrafter):
         select, token = seq.kernels.compiled(self.selector.select), seq.anchor
         earlier: list[Shortlists] = []
         while True:
-            output = yield Segment(self.network, state, "step", token, seq.max_position)
+            output = yield Segment(self.network, state, "decode", token, seq.max_position)
             draft, lists = select(
                 output.logits,
                 output.hidden,

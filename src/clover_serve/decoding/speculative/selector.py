@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from clover_serve.decoding.sequence import Sequence
-from clover_serve.kernels.operands import MAX_STEP_ROWS, Codebooks, SamplingArrays
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS, Codebooks, SamplingArrays
 from clover_serve.model.draft.common import Head
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.mtp import Mtp
@@ -39,7 +39,7 @@ class Selector:
         self._full, self._trimmed = network.full_head, network.trimmed_head
         self._uncovered = np.ones(self._full.tokens.size, dtype=np.bool_)
         self._uncovered[np.array(self._trimmed.tokens)] = False
-        self._zeros = mx.zeros((max(self._uncovered.size, MAX_STEP_ROWS), LEAST_RANK), network.dtype)
+        self._zeros = mx.zeros((max(self._uncovered.size, MAX_DECODE_TOKENS), LEAST_RANK), network.dtype)
         mx.eval(self._zeros)
 
     def head_for(self, seq: Sequence) -> Head:

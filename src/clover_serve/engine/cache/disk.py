@@ -28,7 +28,7 @@ from .files import Pieces, Store
 
 log = logging.getLogger(__name__)
 
-BLOCK_ROWS = 2048
+BLOCK_TOKENS = 2048
 POINT_NAME = re.compile(r"([1-9][0-9]{0,8})-[0-9a-f]+\.point")
 DTYPE_NAMES = {mx.float32: "F32", mx.float16: "F16", mx.bfloat16: "BF16", mx.int32: "I32", mx.uint32: "U32"}
 
@@ -112,7 +112,7 @@ class DiskCache:
     def load(self, tokens: TokenIds, in_memory: int, kv: KVBuffer) -> RestorePoint | None:
         """The point at the tokens' end. Its keys and values from `in_memory` on are written to `kv`."""
         name, blocks = self._point_name(tokens), self._blocks(tokens)
-        records = [(end - BLOCK_ROWS, block) for end, block in blocks.items() if end > in_memory]
+        records = [(end - BLOCK_TOKENS, block) for end, block in blocks.items() if end > in_memory]
         records.append((max(blocks, default=0), name))
         for index, (start, record) in enumerate(records):
             if (payload := self.store.read(record)) is None:
@@ -123,7 +123,7 @@ class DiskCache:
             for slot in range(len(kv.layers)):
                 if (rows := arrays.pop(f"rows.{slot}", None)) is not None:
                     first = max(start, in_memory)
-                    kv.write(slot, KVCache(rows).view(first - start, BLOCK_ROWS), first)
+                    kv.write(slot, KVCache(rows).view(first - start, BLOCK_TOKENS), first)
             mx.eval(kv.layers, arrays)
         self.store.touch([name, *reversed(blocks.values())])
         return unpack(tokens.size, arrays)
@@ -134,7 +134,7 @@ class DiskCache:
         present, records = self.store.names() - self._suspect, {}
         for end, block in blocks.items() if with_blocks else ():
             if block not in present:
-                records[block] = Record(rows_between(kv, end - BLOCK_ROWS, end))
+                records[block] = Record(rows_between(kv, end - BLOCK_TOKENS, end))
         if name not in present:
             rows = rows_between(kv, max(blocks, default=0), tokens.size)
             records[name] = Record(pack(point) | {key: mx.contiguous(array) for key, array in rows.items()})
@@ -158,7 +158,7 @@ class DiskCache:
         return self._names(tokens, [tokens.size], "point")[tokens.size]
 
     def _blocks(self, tokens: TokenIds) -> dict[int, str]:
-        return self._names(tokens, range(BLOCK_ROWS, tokens.size + 1, BLOCK_ROWS), "rows")
+        return self._names(tokens, range(BLOCK_TOKENS, tokens.size + 1, BLOCK_TOKENS), "rows")
 
     def _names(self, tokens: TokenIds, ends: Iterable[int], kind: str) -> dict[int, str]:
         """`ends` rise, so the tokens are hashed once."""

@@ -12,7 +12,7 @@ from functools import partial
 import mlx.core as mx
 
 from clover_serve.core import EngineInfo, EngineOptions
-from clover_serve.decoding.modes import WHY_NOT, Modes
+from clover_serve.decoding.decoders import WHY_NOT, Decoders
 from clover_serve.decoding.sampling.params import GenerationConfig
 from clover_serve.decoding.speculative.lookup import PromptLookup, TextCodec
 from clover_serve.engine import device
@@ -56,22 +56,22 @@ def start(
     if tower := TowerFiles.find(options, target):
         encoder = EncoderRunner(tower, smallest_scratch(checkpoint) // 2)
         room = encoder.room(tower.rules(options.image_tokens, target.config.context).max_tokens)
-    modes, plan = load(checkpoint, options, room)
-    modes.lookup = PromptLookup(codec)
+    decoders, plan = load(checkpoint, options, room)
+    decoders.lookup = PromptLookup(codec)
     numerics = str(target.dtype), target.kv_bits, kernels.backend.name, options.history_decay
     model = identity((options.model, options.drafter), *numerics)
 
     if earlier and (earlier.model, earlier.on_demand) == (model, bool(plan.experts)):
-        modes.set_costs(copy.deepcopy(earlier.costs))
+        decoders.set_costs(copy.deepcopy(earlier.costs))
         watchdog.slowest = earlier.seconds
-        autotuner = Autotuner(Warmup(modes)) if kernels.pipelined else None
+        autotuner = Autotuner(Warmup(decoders)) if kernels.pipelined else None
     else:
         kernels.compiling = kernels.pipelined = False
         with watchdog.watching():
-            autotuner = warm_up(modes)
-        costs = {source: copy.deepcopy(policy.costs) for source, policy in modes.policies.items()}
+            autotuner = warm_up(decoders)
+        costs = {source: copy.deepcopy(policy.costs) for source, policy in decoders.policies.items()}
         carryover.warm[options] = WarmModel(model, bool(plan.experts), kernels, costs, watchdog.slowest)
-    count_expert_reads(modes)
+    count_expert_reads(decoders)
     gc.collect()
     device.free_spare_buffers()
 
@@ -79,17 +79,17 @@ def start(
     images = tower.rules(options.image_tokens, plan.context) if tower else None
     dtype, chip = str(target.dtype).rpartition(".")[2], device.device_name()
     info = EngineInfo(
-        plan.context, target.config.vocabulary, modes.available, kernels.backend.name, dtype, chip, images
+        plan.context, target.config.vocabulary, decoders.available, kernels.backend.name, dtype, chip, images
     )
-    return new_scheduler(modes, plan, DiskCache(store, model) if store else None, encoder), autotuner, info
+    return new_scheduler(decoders, plan, DiskCache(store, model) if store else None, encoder), autotuner, info
 
 
 def new_scheduler(
-    modes: Modes, plan: MemoryPlan, disk: DiskCache | None = None, encoder: EncoderRunner | None = None
+    decoders: Decoders, plan: MemoryPlan, disk: DiskCache | None = None, encoder: EncoderRunner | None = None
 ) -> Scheduler:
-    empty = modes.target.new_state(plan.context).kv
+    empty = decoders.target.new_state(plan.context).kv
     empty.move(0, None, 0)
-    return Scheduler(ModelRunner(modes, encoder), CacheManager(empty, plan.footprint.point, disk), plan)
+    return Scheduler(ModelRunner(decoders, encoder), CacheManager(empty, plan.footprint.point, disk), plan)
 
 
 def start_kernels(options: EngineOptions) -> Kernels:
@@ -104,7 +104,7 @@ def start_kernels(options: EngineOptions) -> Kernels:
     return kernels
 
 
-def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tuple[Modes, MemoryPlan]:
+def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tuple[Decoders, MemoryPlan]:
     """`tower` is the memory that a vision tower needs."""
     target = checkpoint.target
     defaults = GenerationConfig.read(checkpoint.generation, target.config, checkpoint.advice)
@@ -112,8 +112,8 @@ def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tupl
     threshold = device.memory_threshold()
     plan = plan_memory(checkpoint, limit, options.context, on_gpu(), options.expert_cache, tower, threshold)
     target.most_pending = plan.most_pending
-    modes = Modes.of(checkpoint, defaults, plan.context, plan.prefill)
-    if options.decode not in modes.available:
+    decoders = Decoders.of(checkpoint, defaults, plan.context, plan.prefill)
+    if options.decode not in decoders.available:
         raise CloverError(f"--decode {options.decode} is unavailable: {WHY_NOT[options.decode]}.")
     log.info(
         "Of %s, weights take %s, scratch %s, and requests and their cache %s. The context is %d tokens%s.",
@@ -134,7 +134,7 @@ def load(checkpoint: Checkpoint, options: EngineOptions, tower: int = 0) -> tupl
         if options.wire_memory:
             device.wire_weights()
     mx.set_cache_limit(plan.scratch // (1 if on_gpu() else 8))
-    return modes, plan
+    return decoders, plan
 
 
 @contextmanager
@@ -189,13 +189,13 @@ def open_store(options: EngineOptions, carryover: Carryover) -> Store | None:
     return store
 
 
-def check_kernels(modes: Modes) -> list[Call]:
+def check_kernels(decoders: Decoders) -> list[Call]:
     """Run every shape of call beside `reference`. Returns those that passed; other kernels are disabled."""
-    target, kernels, warmup = modes.target, modes.target.kernels, Warmup(modes)
+    target, kernels, warmup = decoders.target, decoders.target.kernels, Warmup(decoders)
     shape = target.config.attention
     if not kernels.tuned:
         return []
-    with phase("Checked the kernels"), checking(kernels, modes.target.dtype) as passed:
+    with phase("Checked the kernels"), checking(kernels, decoders.target.dtype) as passed:
         if kernels.backend.lazy:
             warmup.every_shape()
             warmup.long_prefill()
@@ -205,13 +205,13 @@ def check_kernels(modes: Modes) -> list[Call]:
         else:
             warmup.every_kernel()
     if on_gpu():
-        check_piecewise(kernels, shape.heads, shape.kv_heads, shape.head_dim, modes.target.dtype)
+        check_piecewise(kernels, shape.heads, shape.kv_heads, shape.head_dim, decoders.target.dtype)
     return passed
 
 
-def speed_up(modes: Modes, autotune: bool = True) -> Autotuner | None:
+def speed_up(decoders: Decoders, autotune: bool = True) -> Autotuner | None:
     """Compile and pipeline the cycles, as suits a GPU. If that fails here, plain ones serve instead."""
-    kernels, warmup = modes.target.kernels, Warmup(modes)
+    kernels, warmup = decoders.target.kernels, Warmup(decoders)
     autotuner = None
     try:
         plain = warmup.sample_logits()
@@ -223,7 +223,7 @@ def speed_up(modes: Modes, autotune: bool = True) -> Autotuner | None:
             warmup.every_shape()
         if not mx.linalg.norm(warmup.sample_logits() - plain) <= COMPILED_TOLERANCE * mx.linalg.norm(plain):
             raise CloverError("their logits differ from those of plain ones")
-        price_drafts(modes)  # the first long runs of overlapping cycles
+        price_drafts(decoders)  # the first long runs of overlapping cycles
     except Exception as error:
         log.warning(
             "Compiled cycles failed at warm-up (%s). Serving without them, more slowly.", brief(error)
@@ -235,36 +235,36 @@ def speed_up(modes: Modes, autotune: bool = True) -> Autotuner | None:
     return autotuner
 
 
-def warm_up(modes: Modes) -> Autotuner | None:
+def warm_up(decoders: Decoders) -> Autotuner | None:
     """On a GPU it returns the autotuner, which may have work left for idle time."""
-    log.info("Checking the %s kernels and warming up.", modes.target.kernels.backend.name)
-    if cache := ExpertCache.of(modes.target):
-        warm_up_on_demand(modes, cache)
+    log.info("Checking the %s kernels and warming up.", decoders.target.kernels.backend.name)
+    if cache := ExpertCache.of(decoders.target):
+        warm_up_on_demand(decoders, cache)
         return None
-    check_kernels(modes)
-    autotuner = speed_up(modes) if on_gpu() else None
-    if not modes.target.kernels.pipelined:
-        price_drafts(modes)
+    check_kernels(decoders)
+    autotuner = speed_up(decoders) if on_gpu() else None
+    if not decoders.target.kernels.pipelined:
+        price_drafts(decoders)
     return autotuner
 
 
-def price_drafts(modes: Modes) -> None:
+def price_drafts(decoders: Decoders) -> None:
     with phase("Measured the cost of drafting"):
-        modes.set_costs(Warmup(modes).costs())
+        decoders.set_costs(Warmup(decoders).costs())
 
 
-def warm_up_on_demand(modes: Modes, cache: ExpertCache) -> None:
+def warm_up_on_demand(decoders: Decoders, cache: ExpertCache) -> None:
     """The warm-up reads nothing, so the costs that it finds lack the reads. The cache times those."""
     if on_gpu():
         log.info("Each layer waits for its routes and experts, so cycles are not compiled or pipelined.")
     with cache.warmup():
-        check_kernels(modes)
-        price_drafts(modes)
+        check_kernels(decoders)
+        price_drafts(decoders)
 
 
-def count_expert_reads(modes: Modes) -> None:
-    if cache := ExpertCache.of(modes.target):
-        for source, policy in modes.policies.items():
+def count_expert_reads(decoders: Decoders) -> None:
+    if cache := ExpertCache.of(decoders.target):
+        for source, policy in decoders.policies.items():
             preview_rows = (
                 policy.rows if source == "spec" else 0
             )  # no other drafter uses the target's experts
@@ -272,4 +272,4 @@ def count_expert_reads(modes: Modes) -> None:
 
 
 def cycle_reads(cache: ExpertCache, preview_rows: int) -> tuple[float, float]:
-    return cache.row_seconds("step"), preview_rows * cache.row_seconds("block")
+    return cache.row_seconds("decode"), preview_rows * cache.row_seconds("block")

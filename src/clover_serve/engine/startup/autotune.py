@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from clover_serve.core import EngineStats
-from clover_serve.decoding.modes import ADAPTIVE_ROWS
+from clover_serve.decoding.decoders import ADAPTIVE_ROWS
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.decoding.speculative.policy import COPY_WIDTHS
 from clover_serve.engine.device import device_name, drain
@@ -43,8 +43,8 @@ class Autotuner:
     """The choice of a variant for each bucket, from saved times or new ones."""
 
     def __init__(self, warmup: Warmup) -> None:
-        self.warmup, self.modes, self.kernels = warmup, warmup.modes, warmup.kernels
-        self.key = machine_key(device_name(), self.modes.target)
+        self.warmup, self.decoders, self.kernels = warmup, warmup.decoders, warmup.kernels
+        self.key = machine_key(device_name(), self.decoders.target)
         self.times = load_times().get(self.key, {})
         for name in list(self.kernels.tuned):
             if name in self.times and fastest(self.times[name]) == STOCK:
@@ -82,7 +82,7 @@ class Autotuner:
 
     def _buckets(self) -> Iterator[Bucket]:
         """Those that this model's requests meet, in the order in which to time them."""
-        modes, mlp = self.modes, self.modes.target.layers[0].mlp
+        decoders, mlp = self.decoders, self.decoders.target.layers[0].mlp
         dense = isinstance(mlp, Mlp) or mlp.apart is not None
         for rows in TIMED_ROWS:
             block = rows == ADAPTIVE_ROWS
@@ -90,12 +90,12 @@ class Autotuner:
                 "experts": not isinstance(mlp, Mlp),
                 "delta_step": True,
                 "attend": True,
-                "gated_linear": dense or (block and "dflash" in modes.widths),
-                "delta_preview": block and "spec" in modes.widths,
+                "gated_linear": dense or (block and "dflash" in decoders.widths),
+                "delta_preview": block and "spec" in decoders.widths,
             }
             yield from (Bucket.of(name, rows) for name in used if used[name] and name not in self.times)
         context = SHORT_CONTEXT
-        while context <= modes.context:
+        while context <= decoders.context:
             if context > SHORT_CONTEXT:
                 yield from (Bucket.of("attend", rows, context) for rows in TIMED_ROWS)
             yield Bucket.of("attend_chunk", CHUNK_ROWS, context)
@@ -107,7 +107,7 @@ class Autotuner:
         variants = [TUNED, *self.kernels.variants.get(name, ())]
         if name in self.kernels.tuned and name != "attend_chunk" and context <= LONGEST_MASKED:
             variants.append(STOCK)
-        fusable = name == "attend" and 1 < rows <= ADAPTIVE_ROWS and not self.modes.target.kv_bits
+        fusable = name == "attend" and 1 < rows <= ADAPTIVE_ROWS and not self.decoders.target.kv_bits
         if fusable and context > SHORT_CONTEXT and not self.kernels.is_disabled(name, PIECEWISE):
             variants.append(PIECEWISE)
         return variants
@@ -145,7 +145,7 @@ class Autotuner:
         try:
             with self.kernels.trying(bucket, variant):
                 if bucket.operation == "attend_chunk":
-                    return self.warmup.chunk_attention_seconds(bucket.context)
+                    return self.warmup.prefill_attention_seconds(bucket.context)
                 return self._cycle_seconds(bucket)
         except Exception as error:
             log.warning("Could not time the %s variant for %s (%s).", variant, bucket, brief(error))
@@ -154,12 +154,12 @@ class Autotuner:
 
     def _cycle_seconds(self, bucket: Bucket) -> float:
         """Whole cycles. Alone, with its weights cached, a kernel misleads."""
-        modes, name, rows = self.modes, bucket.operation, min(bucket.rows, COPY_WIDTHS[0])
+        decoders, name, rows = self.decoders, bucket.operation, min(bucket.rows, COPY_WIDTHS[0])
         seq = self.warmup.filling(bucket.context)
-        source = "spec" if name == "delta_preview" else next(iter(modes.selectors), None)
+        source = "spec" if name == "delta_preview" else next(iter(decoders.selectors), None)
         drafter: Drafter = DummyDrafter(rows, rows)  # its tokens differ, as the experts' time depends on that
-        if source and name not in ("experts", "delta_step") and 1 < rows <= modes.adaptive_rows(source):
-            drafter = modes.drafter(source, seq, rows)
+        if source and name not in ("experts", "delta_step") and 1 < rows <= decoders.adaptive_rows(source):
+            drafter = decoders.drafter(source, seq, rows)
         self.warmup.skip_prefill(seq, drafter)
         return self.warmup.seconds(seq, drafter)
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from clover_serve.core import Mode, Request, SamplingParams
 from clover_serve.decoding.causal import cycle, first_token
+from clover_serve.decoding.decoders import ADAPTIVE_ROWS, Decoders
 from clover_serve.decoding.diffusion import next_block
-from clover_serve.decoding.modes import ADAPTIVE_ROWS, Modes
 from clover_serve.decoding.prefill import prefill
 from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.sampling.sampler import Chain, Rule
@@ -22,10 +22,10 @@ from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import COPY_WIDTHS
 from clover_serve.kernels.operands import TAPE_ROWS
 from clover_serve.model.attention import attend_in_tiles
-from clover_serve.model.compiling import COMPILED_SHARED_ROWS
+from clover_serve.model.compiling import COMPILED_SHARED_TOKENS
 from clover_serve.model.config import BLOCK_SIZES
 from clover_serve.model.draft.dflash import COMPILED_STREAMS
-from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE
+from clover_serve.model.kv_cache import CAPACITY_MULTIPLE
 from clover_serve.model.scratch import ScratchBudget
 from clover_serve.model.segment import ForwardOutput, Passes, PrefillLimits, Segment, run_alone
 from clover_serve.model.state import int32
@@ -39,7 +39,7 @@ TIMED_TOKENS = 600
 """More than the cycles of one timing add."""
 
 LONG_PREFILL_TOKENS = 2100
-TIMED_CHUNK_ROWS = 1024
+TIMED_PREFILL_TOKENS = 1024
 GPU_TIMED_KEYS, CPU_TIMED_KEYS = 16384, 4096
 """The context at which attention is priced."""
 
@@ -66,13 +66,13 @@ class DummyDrafter(Drafter):
 class Warmup:
     """A runner of dummy requests, straight on the decoders."""
 
-    def __init__(self, modes: Modes) -> None:
-        self.modes = modes
-        self.kernels = modes.target.kernels
+    def __init__(self, decoders: Decoders) -> None:
+        self.decoders = decoders
+        self.kernels = decoders.target.kernels
 
     def sequence(self, prompt_length: int, sampled: bool = False) -> Sequence:
         """The sampled one uses every feature, and ids from all over the vocabulary, so the drafter's full head."""
-        vocabulary = self.modes.target.config.vocabulary
+        vocabulary = self.decoders.target.config.vocabulary
         prompt = random.Random(0).choices(
             range(vocabulary if sampled else min(vocabulary, 4096)), k=prompt_length
         )
@@ -91,24 +91,28 @@ class Warmup:
             ),
         )
         context = prompt_length + 2 * ROOM
-        return self.modes.sequence(ResolvedParams.resolve(request, self.modes.defaults, vocabulary, context))
+        return self.decoders.sequence(
+            ResolvedParams.resolve(request, self.decoders.defaults, vocabulary, context)
+        )
 
     def every_shape(self) -> None:
         """Everything that a GPU would compile or trace on first meeting."""
-        sampler = self.modes.sampler
+        sampler = self.decoders.sampler
         for prompt_length, sampled in ((1030, True), (70, False)):
             self.drafted_cycles(prompt_length, sampled)
             seq = self.started(5, sampled, Drafter(), sampler.uncontrolled)
-            for width in self.modes.widths.get("spec", ()):
+            for width in self.decoders.widths.get("spec", ()):
                 for lossy, rule in ((False, sampler.exact), (True, sampler.threshold)):
-                    self.cycles(seq, self.modes.drafter("spec", seq, width, lossy), 2, rule)
+                    self.cycles(seq, self.decoders.drafter("spec", seq, width, lossy), 2, rule)
                     self.cycles(seq, Drafter(), 1)  # a wide verify leaves a longer tape; this ends it
             self.blocks(BLOCK_SIZES, sampled)
         self.shared_passes()
         self.shared_prefix()
         for rows in range(1, BLOCK_SIZES[-1]):  # the undecided rows of a block
             mx.eval(
-                self.modes.target.read_out(mx.ones((rows, self.modes.target.config.hidden), seq.target.dtype))
+                self.decoders.target.read_out(
+                    mx.ones((rows, self.decoders.target.config.hidden), seq.target.dtype)
+                )
             )
 
     def every_kernel(self) -> None:
@@ -119,14 +123,14 @@ class Warmup:
 
     def shared_passes(self) -> None:
         """A pass commits nothing, so two sequences can stand for any number, in the memory of two."""
-        modes, compiling = self.modes, self.kernels.compiling
-        pair = [self.started(length, False, Drafter(), modes.sampler.exact) for length in (5, 70)]
+        decoders, compiling = self.decoders, self.kernels.compiling
+        pair = [self.started(length, False, Drafter(), decoders.sampler.exact) for length in (5, 70)]
         for seq, rows in zip(pair, (1, 3), strict=True):  # so that they differ in what their tapes hold, too
             self.cycles(seq, DummyDrafter(rows, rows), rows)
 
         def verify(company: tuple[int, ...]) -> list[ForwardOutput]:
             chains = [run_alone(DummyDrafter(rows, max(rows - 1, 1)).propose(pair[0])) for rows in company]
-            return modes.target.run([pair[index % 2].verify(chain) for index, chain in enumerate(chains)])
+            return decoders.target.run([pair[index % 2].verify(chain) for index, chain in enumerate(chains)])
 
         pipelined, self.kernels.pipelined = (
             self.kernels.pipelined,
@@ -139,26 +143,26 @@ class Warmup:
             self.kernels.pipelined = pipelined
         if not compiling:
             return
-        for rows in range(1, COMPILED_SHARED_ROWS):  # traced, and not run
+        for rows in range(1, COMPILED_SHARED_TOKENS):  # traced, and not run
             verify((rows, 1))
-        if modes.dflash:
-            block = next(modes.drafter("dflash", pair[0], modes.adaptive_rows("dflash")).draft(pair[0]))
+        if decoders.dflash:
+            block = next(decoders.drafter("dflash", pair[0], decoders.adaptive_rows("dflash")).draft(pair[0]))
             assert isinstance(block, Segment)
             for streams in range(2, COMPILED_STREAMS + 1):
-                modes.dflash.run([block] * streams)
+                decoders.dflash.run([block] * streams)
 
     def long_prefill(self) -> None:
         """One pass of more rows than `every_shape` gives any."""
-        run_alone(first_token(self.sequence(LONG_PREFILL_TOKENS), Drafter(), self.modes.sampler.exact))
+        run_alone(first_token(self.sequence(LONG_PREFILL_TOKENS), Drafter(), self.decoders.sampler.exact))
 
     def sample_logits(self) -> mx.array:
         """Of fixed verifies after a committed one, alone and in company, each row less its mean."""
         seq = self.sequence(70)
         run_alone(prefill(seq, Drafter(), 70))
         chain = Chain(int32(*range(10, 14)), int32(4))
-        seq.state.commit_step(self.modes.target.run([seq.verify(chain)])[0], int32(3))
+        seq.state.commit_decode(self.decoders.target.run([seq.verify(chain)])[0], int32(3))
         outputs = [
-            each for company in (1, 2) for each in self.modes.target.run([seq.verify(chain)] * company)
+            each for company in (1, 2) for each in self.decoders.target.run([seq.verify(chain)] * company)
         ]
         logits = mx.concatenate([output.logits for output in outputs]).astype(mx.float32)
         mx.eval(centred := logits - logits.mean(axis=-1, keepdims=True))
@@ -166,29 +170,29 @@ class Warmup:
 
     def shared_prefix(self) -> None:
         """A sequence that has a prefix: alone, beside itself, and in a preview."""
-        seq = self.started(12, False, Drafter(), self.modes.sampler.exact)
+        seq = self.started(12, False, Drafter(), self.decoders.sampler.exact)
         kv = seq.state.kv
-        kv.freeze(CACHE_ROW_MULTIPLE, CACHE_ROW_MULTIPLE)
-        kv.move(CACHE_ROW_MULTIPLE, kv.prefix, 8)
+        kv.freeze(CAPACITY_MULTIPLE, CAPACITY_MULTIPLE)
+        kv.move(CAPACITY_MULTIPLE, kv.prefix, 8)
         segments = [seq.verify(Chain(int32(*range(rows)), int32(rows))) for rows in (1, 3)]
         for company in (segments[:1], segments):
-            mx.eval([output.logits for output in self.modes.target.run(company)])
-        if self.modes.preview:
-            run_alone(self.modes.drafter("spec", seq, 2).queue_draft(seq))
+            mx.eval([output.logits for output in self.decoders.target.run(company)])
+        if self.decoders.preview:
+            run_alone(self.decoders.drafter("spec", seq, 2).queue_draft(seq))
 
     def drafted_cycles(self, prompt_length: int, sampled: bool) -> None:
-        modes = self.modes
-        for source in modes.selectors or [next(iter(modes.widths), None)]:
+        decoders = self.decoders
+        for source in decoders.selectors or [next(iter(decoders.widths), None)]:
             seq = self.sequence(prompt_length, sampled)
             seq.prefill_limits = PrefillLimits(min(1024, seq.prefill_limits.tokens), seq.prefill_limits.area)
-            drafter = modes.drafter(source, seq, modes.adaptive_rows(source)) if source else None
-            run_alone(first_token(seq, drafter or Drafter(), modes.sampler.exact))
+            drafter = decoders.drafter(source, seq, decoders.adaptive_rows(source)) if source else None
+            run_alone(first_token(seq, drafter or Drafter(), decoders.sampler.exact))
             self.verifies(seq)
             if source and drafter:
                 for rows in COPY_WIDTHS:
                     self.cycles(seq, DummyDrafter(rows, 1, drafter), 1)
                 self.cycles(seq, drafter, 1)
-                self.widths(seq, drafter, modes.widths[source] if modes.selectors else (drafter.width,))
+                self.widths(seq, drafter, decoders.widths[source] if decoders.selectors else (drafter.width,))
 
     def verifies(self, seq: Sequence) -> None:
         """Each width that `auto` chooses. A copy leaves a longer tape, which any width may meet."""
@@ -211,7 +215,7 @@ class Warmup:
                 self.cycles(seq, Drafter(), 1)
 
     def blocks(self, sizes: tuple[int, ...], sampled: bool) -> None:
-        if preview := self.modes.preview:
+        if preview := self.decoders.preview:
             seq = self.sequence(5, sampled)
             run_alone(prefill(seq, Drafter(), seq.reply.history.size))
             for size in sizes:
@@ -224,7 +228,7 @@ class Warmup:
 
     def filling(self, context: int) -> Sequence:
         """A sequence that nearly fills a cache of that size: stock attention reads all of one, ours what it holds."""
-        return self.sequence(max(min(context, self.modes.context) - TIMED_TOKENS, 8))
+        return self.sequence(max(min(context, self.decoders.context) - TIMED_TOKENS, 8))
 
     def skip_prefill(self, seq: Sequence, drafter: Drafter) -> None:
         """Go on as if the prompt had been read. The caches hold zeros, which take as long to attend to."""
@@ -234,11 +238,11 @@ class Warmup:
         seq.reply.extend([int(seq.anchor)], [])
         mx.eval(seq.state.arrays)
 
-    def chunk_attention_seconds(self, context: int) -> float:
+    def prefill_attention_seconds(self, context: int) -> float:
         """One layer's, at the far end of a bucket, where tiles are smallest. It is bound by arithmetic."""
-        target = self.modes.target
-        rows = min(TIMED_CHUNK_ROWS, self.modes.prefill_limits.tokens)
-        context = max(context, min(2 * context - 1, self.modes.context) - rows)
+        target = self.decoders.target
+        rows = min(TIMED_PREFILL_TOKENS, self.decoders.prefill_limits.tokens)
+        context = max(context, min(2 * context - 1, self.decoders.context) - rows)
         cache = target.new_state(context + rows, context + rows).caches[0]
         queries, gates = self.attention_inputs(rows)
         mx.eval(cache, queries, gates)
@@ -251,7 +255,7 @@ class Warmup:
 
     def attention_inputs(self, rows: int) -> tuple[mx.array, mx.array]:
         """Queries, and the projection that holds their gates."""
-        shape, dtype = self.modes.target.config.attention, self.modes.target.dtype
+        shape, dtype = self.decoders.target.config.attention, self.decoders.target.dtype
         width = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
         return mx.ones((shape.heads, rows, shape.head_dim), dtype), mx.ones((rows, width), dtype)
 
@@ -261,7 +265,7 @@ class Warmup:
         before = seq.reply.cycles
         for step in range(count + 1):
             if step < count:
-                run_alone(cycle(seq, drafter, rule or self.modes.sampler.exact))
+                run_alone(cycle(seq, drafter, rule or self.decoders.sampler.exact))
             else:
                 run_alone(seq.reply.collect())
             if seq.reply.cycles > before and (last := seq.reply.last_cycle) and last.seconds:
@@ -276,12 +280,14 @@ class Warmup:
 
     def costs(self) -> dict[Mode, Costs]:
         """This machine's, for each drafter. With no drafter, those of copies, under "auto"."""
-        seq = self.started(5, False, Drafter(), self.modes.sampler.exact)
+        seq = self.started(5, False, Drafter(), self.decoders.sampler.exact)
         verify, attention = self.verify_seconds(seq), self.attention_seconds()
         costs: dict[Mode, Costs] = {}
-        for source in self.modes.widths:
-            rows = self.modes.adaptive_rows(source)
-            draft = self.draft_seconds(seq, self.modes.drafter(source, seq, rows), verify[rows - 1, rows - 1])
+        for source in self.decoders.widths:
+            rows = self.decoders.adaptive_rows(source)
+            draft = self.draft_seconds(
+                seq, self.decoders.drafter(source, seq, rows), verify[rows - 1, rows - 1]
+            )
             costs[source] = Costs(verify, max(draft, 0.05 * verify[0, 0]), attention)
         return costs or {"auto": Costs(verify, 0.0, attention)}
 
@@ -308,15 +314,15 @@ class Warmup:
 
     def attention_seconds(self) -> Floats:
         """[rows, live]: what each token of context adds to a verify. In a pipeline, dead rows attend too."""
-        keys = min(GPU_TIMED_KEYS if self.kernels.pipelined else CPU_TIMED_KEYS, self.modes.context)
-        keys = max(keys, 2 * CACHE_ROW_MULTIPLE)
-        added = self.attending(keys) - self.attending(CACHE_ROW_MULTIPLE)
-        table = np.tile(np.maximum(added, 0) / (keys - CACHE_ROW_MULTIPLE), (WIDEST, 1))
+        keys = min(GPU_TIMED_KEYS if self.kernels.pipelined else CPU_TIMED_KEYS, self.decoders.context)
+        keys = max(keys, 2 * CAPACITY_MULTIPLE)
+        added = self.attending(keys) - self.attending(CAPACITY_MULTIPLE)
+        table = np.tile(np.maximum(added, 0) / (keys - CAPACITY_MULTIPLE), (WIDEST, 1))
         return table.T if self.kernels.pipelined else table
 
     def attending(self, keys: int) -> Floats:
         """[rows]: the seconds of all attention layers in a chain. Beside a whole cycle's noise they would be lost."""
-        caches = self.modes.target.new_state(keys, keys).caches
+        caches = self.decoders.target.new_state(keys, keys).caches
 
         def chain(rows: int) -> None:
             queries, gates = self.attention_inputs(rows)

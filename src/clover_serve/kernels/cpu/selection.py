@@ -4,7 +4,7 @@ from ctypes import CDLL, byref, c_float
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS, Codebooks, SamplingArrays
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS, Codebooks, SamplingArrays
 from clover_serve.kernels.reference.sampling import QUOTE_LENGTH, Lookback
 from .arrays import address, checked, finish, float_type, require, zeros
 
@@ -47,11 +47,11 @@ def penalize(
     bonus = (checked(bonus_ids, mx.int32, count), checked(bonuses, mx.float32, rows, count), count)
     history: tuple[object, ...] = (None, 0, None, None, 0)
     if fed is not None and lookback is not None:
-        require(rows <= MAX_STEP_ROWS)
+        require(rows <= MAX_DECODE_TOKENS)
         earlier, words = QUOTE_LENGTH - 2, lookback.quotes.size
         before, leaving = (
             checked(lookback.before, mx.int32, earlier),
-            checked(lookback.leaving, mx.int32, MAX_STEP_ROWS),
+            checked(lookback.leaving, mx.int32, MAX_DECODE_TOKENS),
         )
         history = (before, earlier, leaving, checked(lookback.quotes, mx.uint32, words), words)
     out = zeros((rows, width), mx.float32)

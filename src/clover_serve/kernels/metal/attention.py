@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from clover_serve.kernels.backend import on_gpu
 from clover_serve.kernels.buckets import FUSED
-from clover_serve.kernels.operands import MAX_STEP_ROWS, MAX_STREAMS, HeadWeights, Offsets
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS, MAX_STREAMS, HeadWeights, Offsets
 from clover_serve.kernels.packed import packed_bits, packed_width
 from .launch import LANES, Launcher, ceil_div, float_bits
 
@@ -177,7 +177,7 @@ def attend_shared(
 
 def serves(queries: mx.array, offsets: Offsets, caches: tuple[mx.array, ...]) -> bool:
     readable = caches[0].dtype in (queries.dtype, mx.uint32)
-    fits = max(map(sub, offsets[1:], offsets)) <= MAX_STEP_ROWS and len(caches) <= MAX_STREAMS
+    fits = max(map(sub, offsets[1:], offsets)) <= MAX_DECODE_TOKENS and len(caches) <= MAX_STREAMS
     return readable and fits and queries.shape[2] in HEAD_DIMS and all(map(SIZE, caches))
 
 
@@ -316,7 +316,7 @@ def attend_chunk_fused(
 ) -> mx.array | None:
     """Left to itself, MLX fuses heads of 256 only on an M5 and from 512 rows, or in a long first chunk."""
     _, rows, dim = queries.shape
-    if rows <= MAX_STEP_ROWS or dim < 64 or not on_gpu():
+    if rows <= MAX_DECODE_TOKENS or dim < 64 or not on_gpu():
         return None
     return attend_chunk(launch, queries, cache, start, gates, fused=True)
 

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS, Matrix
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS, Matrix
 from clover_serve.kernels.reference.moe import expert_linear, unscaled_expert_linear
 from .dense import MATRIX_HEADERS, by_quads, matrix_format, matrix_inputs, readable, swiglu
 from .launch import LANES, Launcher, ceil_div, float_bits
@@ -29,7 +29,7 @@ def route(
     rows, slots = logits.shape[0], top_k + shared
     if count > MAX_EXPERTS or slots > LANES or rows == 0:
         return None
-    if coreset_top_p is not None and rows > MAX_STEP_ROWS:
+    if coreset_top_p is not None and rows > MAX_DECODE_TOKENS:
         return None
     ids, shares = launch(
         "route",
@@ -55,7 +55,7 @@ def experts(
 ) -> mx.array | None:
     if not (readable(gate_up) and readable(down)) or ids.size == 0:
         return None
-    many = x.shape[0] > MAX_STEP_ROWS and ids.size >= SLOTS_PER_EXPERT * down.weight.shape[0]
+    many = x.shape[0] > MAX_DECODE_TOKENS and ids.size >= SLOTS_PER_EXPERT * down.weight.shape[0]
     return (sorted_experts if many else direct_experts)(launch, x, ids, weights, gate_up, down)
 
 

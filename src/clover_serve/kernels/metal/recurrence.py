@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 
 from clover_serve.kernels.operands import (
-    MAX_STEP_ROWS,
+    MAX_DECODE_TOKENS,
     MAX_STREAMS,
     TAPE_ROWS,
     DeltaWeights,
@@ -113,7 +113,7 @@ def delta_preview(
     preview: PreviewWeights,
 ) -> mx.array | None:
     rows = projected.shape[0]
-    if not served(projected, state, weights) or rows > MAX_STEP_ROWS:
+    if not served(projected, state, weights) or rows > MAX_DECODE_TOKENS:
         return None
     return launch(
         "delta_preview",

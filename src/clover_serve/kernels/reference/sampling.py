@@ -22,7 +22,7 @@ class Lookback(NamedTuple):
     """What the penalties of a verify's rows need of the history, besides its counts."""
 
     before: mx.array  # int32 [QUOTE_LENGTH - 2]: the tokens before the anchor
-    leaving: mx.array  # int32 [MAX_STEP_ROWS]: row t no longer counts the first t of these
+    leaving: mx.array  # int32 [MAX_DECODE_TOKENS]: row t no longer counts the first t of these
     quotes: mx.array  # uint32 [a power of two]: a bit set of the `quote_hash` of the prompt's runs
 
 

@@ -8,11 +8,11 @@ import mlx.core as mx
 from clover_serve.kernels import Kernels
 from clover_serve.kernels.operands import Matrix
 from clover_serve.model.config import AttentionShape
-from clover_serve.model.kv_cache import CACHE_ROW_MULTIPLE, KVCache, whole_tiles
+from clover_serve.model.kv_cache import CAPACITY_MULTIPLE, KVCache, whole_tiles
 from clover_serve.model.segment import join_rows, split_rows
 from clover_serve.model.state import int32
 
-SAVED_ROWS = 4096
+SAVED_TOKENS = 4096
 """Every restore point holds a copy of the drafter's cache, so of one without a window it keeps only this many rows."""
 
 
@@ -63,14 +63,14 @@ class KVCacheGroup:
     @property
     def saved_bytes(self) -> int:
         """No less than a restore point keeps. With a sliding window, it is also the size of the Window."""
-        return self.capacity(SAVED_ROWS) * self.row_bytes
+        return self.capacity(SAVED_TOKENS) * self.row_bytes
 
     def capacity(self, target_capacity: int) -> int:
         """Without a sliding window it grows with the target's cache, so both need new traces at the same time."""
         return (
             target_capacity
             if self.sliding_window is None
-            else whole_tiles(self.sliding_window + CACHE_ROW_MULTIPLE)
+            else whole_tiles(self.sliding_window + CAPACITY_MULTIPLE)
         )
 
     def new_window(self, first: int, target_capacity: int) -> Window:

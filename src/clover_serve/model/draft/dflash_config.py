@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clover_serve.kernels.operands import MAX_STEP_ROWS
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
 from clover_serve.model.config import AttentionShape, TargetConfig, Yarn, read_attention, read_layer_count
 from clover_serve.util.json_fields import JsonFields
 
@@ -54,7 +54,7 @@ class DFlashConfig:
             aux_layers=fields.integers("target_layer_ids", below=len(target.full_attention)),
         )
         fields.require(bool(config.aux_layers), "target_layer_ids", "a list of layers")
-        fields.require(config.block_size <= MAX_STEP_ROWS, "block_size", f"at most {MAX_STEP_ROWS}")
+        fields.require(config.block_size <= MAX_DECODE_TOKENS, "block_size", f"at most {MAX_DECODE_TOKENS}")
         fields.require(config.mask_id < target.vocabulary, "mask_token_id", "below vocab_size")
         return config
 

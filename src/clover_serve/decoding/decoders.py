@@ -62,7 +62,7 @@ class ResolvedRequest:
     group: object
 
 
-class Modes:
+class Decoders:
     """A loaded model's target, drafters and sampler, and the decoders that can be made of them."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Modes:
     @classmethod
     def of(
         cls, checkpoint: Checkpoint, defaults: GenerationConfig, context: int, prefill_limits: PrefillLimits
-    ) -> "Modes":
+    ) -> "Decoders":
         return cls(
             checkpoint.target,
             checkpoint.dflash,
