@@ -36,7 +36,7 @@ _limits = partial(
 )
 _TOO_SLOW = "it is too ambiguous to match"
 _FIRST_DETOUR = 16  # tokens
-_REBUILD_SECONDS = 2  # of the processor. Every other stream waits meanwhile
+_MOST_SECONDS = 2  # of the processor, for one mask or one rebuild. Every other stream waits meanwhile
 _MOST_FORCED = 1024  # tokens in a row that a grammar may dictate, beyond its own length
 
 
@@ -124,10 +124,10 @@ class GrammarMatcher:
         grammars, length = self._grammars, len(self._tokens)
         if self._detour_end is not None and length >= self._detour_end:
             self._rebuild(detour=False)
-        bits = self._matcher.compute_bitmask()
+        bits = self._bitmask()
         if self._matcher.is_error():
             self._rebuild(detour=True)
-            bits = self._matcher.compute_bitmask()
+            bits = self._bitmask()
         mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=grammars.vocabulary, bitorder="little")
         if self._matcher.is_error() or not mask.any():
             raise _cannot_follow(
@@ -152,6 +152,14 @@ class GrammarMatcher:
         if count and not self._matcher.rollback(len(taken_back)):
             self._rebuild(detour=True)
 
+    def _bitmask(self) -> bytes:
+        """Under an ambiguous grammar each mask costs more than the last, in work that llguidance does not count."""
+        deadline = time.thread_time() + _MOST_SECONDS
+        bits = self._matcher.compute_bitmask()
+        if time.thread_time() > deadline:
+            raise _cannot_follow(_TOO_SLOW)
+        return bits
+
     def _spelt(self, tokens: list[int]) -> list[int]:
         """The tokens as the present matcher takes them."""
         if self._detour_end is None:
@@ -166,7 +174,7 @@ class GrammarMatcher:
         self._matcher = self._grammars.compile(self._grammar, bytewise=detour)
         self._detour_end = len(self._tokens) + self._next_detour if detour else None
         self._next_detour *= 2 if detour else 1
-        deadline = time.thread_time() + _REBUILD_SECONDS
+        deadline = time.thread_time() + _MOST_SECONDS
         for token in self._spelt(self._tokens):
             self._matcher.consume_token(token)
             if time.thread_time() > deadline:
