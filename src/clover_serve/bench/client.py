@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import httpx2
 
 from clover_serve.util.errors import CloverError
-from clover_serve.util.http import LOOPBACK as LOOPBACK
 from clover_serve.util.http import ApiClient
 from clover_serve.util.http import Json as Json
 from clover_serve.util.http import RefusedError as RefusedError
