@@ -33,7 +33,7 @@ expect.set_options(timeout=60_000)
 def chromium():
     path = program("chromium", "google-chrome", "chromium-browser")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+        yield playwright.chromium.launch(executable_path=path, args=[*QUIET, "--disable-gpu"])
 
 
 def say(page, text):

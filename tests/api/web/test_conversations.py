@@ -257,6 +257,16 @@ def test_a_chat_that_cannot_be_saved_says_so_and_is_saved_whole_later(server, vi
     shows(page, "One", "First", "Two", "Second")
 
 
+def test_a_reload_loses_nothing_that_the_browser_had_yet_to_write(server, visit):
+    page = visit(server)
+    answered(server, page, "One", "First")
+    page.evaluate("() => { IDBObjectStore.prototype.get = () => ({}) }")  # no write ever ends
+    write(start(server, page, "Two"), "</think>So far")
+    shows(page, "One", "First", "Two", "So far")
+    page.reload()
+    shows(page, "One", "First", "Two", "So far")
+
+
 def test_the_chat_that_an_earlier_version_left_in_the_tab_is_kept(server, visit):
     def turn(text, answer, images=()):
         content, reasoning = {"text": answer, "marks": "1" * len(answer)}, {"text": "Hm.", "marks": "000"}

@@ -8,6 +8,7 @@ import { offerModes, requestFor, restoreOptions } from "./options.js";
 import { isEmpty } from "./reply.js";
 import * as server from "./server.js";
 import { Sidebar } from "./sidebar.js";
+import { tab } from "./settings.js";
 import * as store from "./store.js";
 import { ThreadView } from "./thread.js";
 
@@ -41,12 +42,23 @@ const connection = new Connection(() => {
   if (connection.model) offerModes(connection.model);
   draw();
 });
-let opening = migrated.then((id) => open(id ?? location.hash.slice(1), true));
+let opening = saveLeftovers()
+  .then(() => migrated)
+  .then((id) => open(id ?? location.hash.slice(1), true));
 
 function draw() {
   thread.show(current, connection.model?.model);
   setText(byId("send"), running.has(current) ? "Stop" : "Send");
   document.title = current.title ? `${current.title} · Clover` : "Clover";
+}
+
+/** A reload cuts short the browser's writes, so the page leaves them to its successor in the tab. */
+async function saveLeftovers() {
+  const unsaved = () => [...opened.values()].map((conversation) => conversation.unsaved).filter(Boolean);
+  const left = tab.get("unsaved") ?? [];
+  await Promise.allSettled(left.map((change) => store.write(...change)));
+  tab.set("unsaved", []);
+  addEventListener("pagehide", () => tab.set("unsaved", unsaved()));
 }
 
 /** With no such conversation, a new one. On the page's `first`, what has been typed already stays. */
@@ -176,7 +188,9 @@ async function stream(conversation, question, fresh, signal) {
   try {
     for await (const chunk of server.chat(body, signal)) {
       view.add(chunk);
-      if (!isEmpty(reply)) saving ??= setTimeout(save, Math.max(due - Date.now(), 0));
+      if (isEmpty(reply)) continue;
+      conversation.touch(reply);
+      saving ??= setTimeout(save, Math.max(due - Date.now(), 0));
     }
   } catch (error) {
     if (!signal.aborted) fault = error;

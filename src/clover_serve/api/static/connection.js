@@ -12,6 +12,8 @@ const STATES = {
   failed: "The engine has stopped. Restart the server.",
 };
 
+const described = ({ model, modes, decode }) => JSON.stringify([model, modes, decode]);
+
 let outage = false; // whether the notice is of the server's own fault, and so goes when the server is back
 
 export function notify(text, ...actions) {
@@ -104,7 +106,7 @@ export class Connection {
       this.model = health;
       setText(byId("model"), `${health.model} · ${count(health.context)} tokens of context`);
     }
-    if (health.status === "ok" && (restarted || before.status !== "ok" || before.model !== health.model)) {
+    if (health.status === "ok" && (restarted || before.status !== "ok" || described(before) !== described(health))) {
       if (outage) notify("");
       this.#onReady();
     }

@@ -29,6 +29,7 @@ export class Conversation {
   messages = new Map();
   stored = false;
   #unsaved = new Set(); // ids of messages that were added, changed or removed
+  #writing = new Set(); // lists of those that the browser is still writing
 
   /** `leaf` chooses the versions on show. `dropped` is the last message that the model is no longer sent. */
   constructor({ id = newId(), title = "", leaf = null, dropped = null, updated = 0 } = {}) {
@@ -94,9 +95,20 @@ export class Conversation {
     return this.#write(fields);
   }
 
+  /** The arguments of `store.write` for what the browser does not have yet, or null. */
+  get unsaved() {
+    const ids = [...new Set([...this.#unsaved, ...[...this.#writing].flat()])];
+    return ids.length && this.messages.size ? this.#change({ leaf: this.leaf, updated: this.updated }, ids) : null;
+  }
+
+  /** Marks a message for the next save. */
+  touch({ id }) {
+    this.#unsaved.add(id);
+  }
+
   /** Returns whether the browser has it now. What could not be saved is tried again with the next message. */
   save(...messages) {
-    for (const { id } of messages) this.#unsaved.add(id);
+    for (const message of messages) this.touch(message);
     return this.#write({ leaf: this.leaf, updated: this.updated });
   }
 
@@ -118,20 +130,28 @@ export class Conversation {
     return [...this.messages.values()].filter((each) => each.parent === parent).sort((a, b) => a.created - b.created);
   }
 
-  async #write(fields) {
+  /** The arguments of `store.write` for these messages. */
+  #change(fields, ids) {
     const { id, title, leaf, dropped, updated, stored } = this;
-    const ids = [...this.#unsaved];
     const written = ids.map((id) => this.messages.get(id)).filter(Boolean);
     const removed = ids.filter((id) => !this.messages.has(id));
+    return [id, stored ? fields : { title, leaf, dropped, updated }, written, removed, !stored];
+  }
+
+  async #write(fields) {
+    const ids = [...this.#unsaved];
     this.#unsaved.clear();
+    this.#writing.add(ids);
     try {
-      await store.write(id, stored ? fields : { title, leaf, dropped, updated }, written, removed, !stored);
+      await store.write(...this.#change(fields, ids));
       this.stored = this.messages.size > 0;
       return true;
     } catch {
       for (const id of ids) this.#unsaved.add(id);
       notify(UNSAVED);
       return false;
+    } finally {
+      this.#writing.delete(ids);
     }
   }
 }

@@ -45,7 +45,7 @@ export class MarkdownView {
     while (this.#parsed < this.#text.length) {
       const shows = this.#shows;
       const ms = await (turn = turn.then(() => this.#parse()).catch(() => null));
-      await new Promise((resume) => setTimeout(resume, ms === null ? 1000 : Math.max(PAUSE_MS, 3 * ms)));
+      await new Promise((resume) => setTimeout(resume, ms === null ? 1000 : Math.min(PAUSE_MS + 2 * ms, 1000)));
       if (ms === null && shows === this.#shows) break; // the next `show` tries again
     }
     this.#parsing = false;
