@@ -404,9 +404,10 @@ IF_B_THEN_C = {"if": {"properties": {"b": {"const": 1}}}, "then": {"required": [
         (ABC | {"required": ["c", "a"]}, "ac,abc,acb"),
         (ABC | {"required": ["a"], "minProperties": 2, "maxProperties": 2}, "ab,ac"),
         ({"allOf": [IF_B_THEN_C], **ABC, "required": ["a", "b"]}, "abc"),
+        ({"properties": {}, "maxProperties": 1}, ",z"),
         ({"properties": {"a": {}}, "additionalProperties": True, "maxProperties": 2}, ",a,z,az,za,zz"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_required_keys_keep_their_order_and_an_optional_one_is_never_passed_for_good(schema, expected):
     assert orders(schema, [*schema["properties"], "z"]) == set(expected.split(","))

@@ -121,10 +121,7 @@ class JsonRules:
         if most is not None and least > most:
             return None
         options = [" COMMA ".join(items[:count]) for count in range(least, len(items))]
-        longest = " COMMA ".join(items)
-        if len(items) != most:
-            more = f"{max(least - len(items), 0)},{'' if most is None else most - len(items)}"
-            longest += f" (COMMA {items[-1]}){{{more}}}"
+        longest = " COMMA ".join(items) + _more(items, least, most)
         return " | ".join(f"OPEN_ARRAY {option} CLOSE_ARRAY" for option in [*options, longest])
 
     def _object(self, case: Case, path: str) -> str | None:
@@ -153,7 +150,7 @@ class JsonRules:
         if members:
             body = self._members(members, needed, other, least, most)
         else:
-            body = f"{other} (COMMA {other}){{{max(least - 1, 0)},{'' if most is None else most - 1}}} CLOSE_OBJECT"
+            body = f"{other}{_more([str(other)], least, most)} CLOSE_OBJECT"
         return " | ".join([f"OPEN_OBJECT {body}", *empty])
 
     def _members(
@@ -238,3 +235,11 @@ def _key(key: str) -> str:
 def _item(part: JsonObject, index: int) -> Schema:
     listed: list[Schema] = part.get("prefixItems", [])
     return listed[index] if index < len(listed) else part.get("items", True)
+
+
+def _more(written: list[str], least: int, most: int | None) -> str:
+    """Repeats of the last item written, which bring their number within the bounds."""
+    count = len(written)
+    if count == most:
+        return ""
+    return f" (COMMA {written[-1]}){{{max(least - count, 0)},{'' if most is None else most - count}}}"
