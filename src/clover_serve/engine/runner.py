@@ -98,7 +98,7 @@ class ModelRunner:
             with self._failing([job]):
                 run_alone(job.reply.collect())
                 point = job.seq.last_point()
-                mx.eval(point.arrays)
+                mx.eval(point.arrays, job.entry.kv.layers)  # a last verify may have been left as a graph
                 job.report()
         self._decoders.pop(job, None)
         job.segment = None
