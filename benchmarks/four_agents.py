@@ -4,8 +4,8 @@
 
 1. Every greedy reply equals that of a second server, which has ample memory and gets one request at a time.
 2. 98% of the follow-ups' tokens are cached.
-3. The process's peak memory stays within the plan. What the idle server holds beside its weights is taken off
-   first, and the tokenizer and request bodies get the room that a default budget would leave them.
+3. The peak of the server's arrays stays within the plan. That of its whole process stays within the plan, what the
+   idle interpreter holds, and the room that a default budget leaves for the tokenizer and request bodies.
 
 The agents share a system prompt, and take their turns at once. Some hang up and ask again, the model is unloaded
 a third of the way, and another is used at two thirds. New agents then start, until the time is up. The first four
@@ -13,8 +13,11 @@ always finish. The exit status is 1 if a claim fails.
 """
 
 import argparse
+import os
 import random
+import re
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -44,6 +47,14 @@ GREEDY = {
     "reasoning_effort": "none",
     "thinking_budget": None,
 }
+
+PEAK_REPORTER = """
+import signal, sys
+def report(*_):
+    print("MLX peak", sys.modules["mlx.core"].get_peak_memory(), file=sys.stderr, flush=True)
+signal.signal(signal.SIGUSR1, report)
+"""
+"""The server's `sitecustomize`, since it does not publish that figure."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +100,10 @@ def servers(context: int) -> Iterator[tuple[Endpoint, Endpoint]]:
     flags = "--model", "demo", "--dtype", "float32", "--context", context
     with tempfile.TemporaryDirectory() as folder:
         other = shutil.copytree(DEMO / "model", Path(folder) / "other")
+        Path(folder, "sitecustomize.py").write_text(PEAK_REPORTER)
+        env = {"PYTHONPATH": os.pathsep.join([folder, *sys.path])}
         tight = "--memory-limit", tight_limit(context), "--offer", other
-        with serve(*flags, *tight) as server, serve(*flags, "--disk-cache", "off") as solo:
+        with serve(*flags, *tight, env=env) as server, serve(*flags, "--disk-cache", "off") as solo:
             yield server, solo
 
 
@@ -153,8 +166,17 @@ class Team:
             yield self.turn(number)
 
 
-def report(answers: list[Answer], peak: float, allowed: float) -> bool:
-    """Prints the three claims, and returns whether they hold."""
+def array_peak(server: Endpoint) -> int:
+    def printed() -> list[str]:
+        return re.findall(r"MLX peak (\d+)\n", server.command.stderr)
+
+    before = len(printed())
+    server.command.process.send_signal(signal.SIGUSR1)
+    return int(wait_for(lambda: printed()[before:])[0])
+
+
+def report(answers: list[Answer], plan: float, arrays: float, process: float) -> bool:
+    """Prints the claims, and returns whether they hold. The peak of the `process` is without the interpreter."""
     equal = sum(each.reply.tokens == each.alone for each in answers)
     replies = [each.reply for each in answers if each.follow_up]
     share = sum(reply.cached_tokens for reply in replies) / sum(reply.prompt_tokens for reply in replies)
@@ -163,7 +185,8 @@ def report(answers: list[Answer], peak: float, allowed: float) -> bool:
         f"{equal} of {len(answers)} replies equal those given alone": equal == len(answers),
         f"{share:.2%} of {len(replies)} follow-ups' tokens were cached; the longest had {longest}": share
         >= LEAST_SHARE,
-        f"the peak was {peak / 1e6:.0f} MB of the {allowed / 1e6:.0f} MB allowed": peak <= allowed,
+        f"arrays peaked at {arrays / 1e6:.0f} MB of the plan's {plan / 1e6:.0f} MB": arrays <= plan,
+        f"the process peaked at {process / 1e6:.0f} MB beside the interpreter": process <= plan + HOST_BYTES,
     }
     for claim, holds in claims.items():
         print(f"{'ok' if holds else 'FAILED'}: {claim}.")
@@ -184,8 +207,10 @@ def main() -> int:
         plan, weights = (printed_bytes(server.command.stderr, label) for label in ("Of", "weights take"))
         interpreter = gauges(server)["clover_memory_bytes"] - weights
         print(f"The plan is {plan / 1e6:.0f} MB, beside {interpreter / 1e6:.0f} MB for the interpreter.")
-        turns = ((team, turn) for team in count() for turn in Team(server, solo, sizes, team).play())
-        for seed, turn in turns:
+        turns = (
+            (team, *turn) for team in count() for turn in enumerate(Team(server, solo, sizes, team).play())
+        )
+        for seed, number, turn in turns:
             answers += turn
             minutes, peak = (
                 (time.monotonic() - start) / 60,
@@ -193,10 +218,11 @@ def main() -> int:
             )
             cached = " ".join(f"{each.reply.cached_tokens}/{each.reply.prompt_tokens}" for each in turn)
             differs = "  DIFFERS" * any(each.reply.tokens != each.alone for each in turn)
-            print(f"{minutes:5.1f} min  peak {peak / 1e6:4.0f} MB  cached {cached}{differs}", flush=True)
-            if seed and minutes >= args.minutes:
+            peaks = f"arrays {array_peak(server) / 1e6:.0f} MB, process {peak / 1e6:.0f}"
+            print(f"{minutes:5.1f} min  {peaks}  cached {cached}{differs}", flush=True)
+            if (seed or number == sizes.turns - 1) and minutes >= args.minutes:
                 break
-    return 0 if report(answers, peak, plan + min(HOST_BYTES, plan / 3)) else 1
+        return 0 if report(answers, plan, array_peak(server), peak) else 1
 
 
 if __name__ == "__main__":

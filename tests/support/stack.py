@@ -147,6 +147,3 @@ def record(kernels, name):
 
     setattr(kernels, name, recording)
     return calls
-
-
-load_modes = load_decoders  # until its last users have moved
