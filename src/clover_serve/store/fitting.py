@@ -32,7 +32,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Fit:
+class ModelFit:
     """How a named model would be served."""
 
     name: str
@@ -40,7 +40,7 @@ class Fit:
     experts_on_disk: bool
 
 
-def fit_of(name: str, budget: Budget, drafting: bool = True) -> Fit | None:
+def fit_of(name: str, budget: Budget, drafting: bool = True) -> ModelFit | None:
     """None if the model would be refused."""
     shape, drafter = true_shapes(name)
     checkpoint = build(Kernels(), shape, drafter if drafting else None)
@@ -52,26 +52,26 @@ def fit_of(name: str, budget: Budget, drafting: bool = True) -> Fit | None:
         )
     except CloverError:
         return None
-    return Fit(name, plan.context, plan.experts is not None)
+    return ModelFit(name, plan.context, plan.experts is not None)
 
 
-def fits(budget: Budget) -> list[Fit]:
+def fits(budget: Budget) -> list[ModelFit]:
     """The models that fit with their drafters, the most capable first."""
     return [fit for name in NAMES if (fit := fit_of(name, budget))]
 
 
-def best(choices: list[Fit]) -> Fit | None:
+def best(choices: list[ModelFit]) -> ModelFit | None:
     """The most capable that is wholly in memory, with room for an agent's context if any has that."""
     return min(choices, key=lambda fit: (fit.experts_on_disk, fit.context < AGENT_CONTEXT), default=None)
 
 
-def recommendation(choices: list[Fit]) -> str:
+def recommendation(choices: list[ModelFit]) -> str:
     if not (fit := best(choices)):
         return "None of the named models fits. `clover-serve demo` serves a toy."
     return f"The best choice for this machine: clover-serve {fit.name}"
 
 
-def table(choices: list[Fit]) -> list[str]:
+def table(choices: list[ModelFit]) -> list[str]:
     """A line for each named model, then the command for the best."""
     lines, by_name = [f"{'MODEL':17}{'DOWNLOAD':>9}  CONTEXT"], {fit.name: fit for fit in choices}
     for name in NAMES:
