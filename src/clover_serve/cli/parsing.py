@@ -68,7 +68,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    words = list(argv) or ["--help"]
+    if not (words := list(argv)):
+        print(f"{build_parser().format_help()}\n{_what_fits()}")
+        raise SystemExit(0)
     if _leaves_out_serve(words[0]):
         words.insert(0, "serve")
     verb, parser = words[0], build_parser()
@@ -85,10 +87,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if verb in _SERVING:
         args.model, args.words = args.model_word or args.model, words
         if not args.model and not getattr(args, "shared", False):
+            print(f"{_what_fits()}\n", file=sys.stderr)
             parser.error(
                 f"name a model, as in `clover-serve {verb} clover`, with --model, or in the settings file"
             )
     return args
+
+
+def _what_fits() -> str:
+    from clover_serve.store.fitting import Budget, fits, table
+
+    return "\n".join(table(fits(Budget.here())))
 
 
 def _leaves_out_serve(first: str) -> bool:

@@ -18,11 +18,13 @@ from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.core import EngineInfo, EngineOptions, EngineStats, Event, Request
 from clover_serve.engine import Engine
 from clover_serve.engine.carryover import Carryover
+from clover_serve.engine.memory import TooLargeError
 from clover_serve.frontend.cards import ModelCard
 from clover_serve.frontend.defaults import RequestDefaults
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.model.config import TargetConfig
 from clover_serve.store.damage import damage_in
+from clover_serve.store.fitting import Budget, fits, recommendation
 from clover_serve.store.imports import missing_template
 from clover_serve.store.in_use import InUse
 from clover_serve.store.names import name_key
@@ -144,7 +146,17 @@ class ModelLoader:
 
     def _options_for(self, folder: Path) -> EngineOptions:
         """The flags, less those that are about the first model's own files."""
-        return replace(self.options, model=folder, drafter=None, mmproj=None, chat_template=None)
+        longest = TargetConfig.read(JsonFields.read(folder / "config.json")).longest_context
+        context = self.options.context and min(self.options.context, longest)
+        return replace(
+            self.options,
+            model=folder,
+            context=context,
+            drafter=None,
+            mmproj=None,
+            chat_template=None,
+            image_tokens=None,
+        )
 
     def _card(self, model: StoredModel) -> ModelCard:
         if (key := _dated(model)) not in self._cards:
@@ -179,5 +191,8 @@ def _started(engine: Engine) -> Engine:
         traceback.clear_frames(error.__traceback__)  # they hold whatever weights had been read
         gc.collect()
         mx.clear_cache()
+        if isinstance(error, TooLargeError):
+            advice = recommendation(fits(Budget.here(engine.options.memory_limit)))
+            raise TooLargeError(f"{error} {advice}") from None
         raise
     return engine
