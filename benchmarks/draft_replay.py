@@ -1,11 +1,11 @@
-"""Replays DFlash2's candidates against a Mac's cycle costs, to price two levers: draft trees, and a learning selector.
+"""Replays DFlash2's candidates against a Mac's cycle costs, to price draft trees.
 
     python -m benchmarks.draft_replay --drafter FOLDER/drafter
 
 FOLDER is that of `benchmarks.demo_tuning`, whose drafter was trained for other tasks. The drafter first runs at
 every position of some real replies. Each way of drafting then walks through them on a simulated clock, and verifies
 as many rows as are worth their time. Each gets the best of several settings in hindsight. The net gain also charges
-a lever for work of its own, which is an estimate.
+a tree for work of its own, which is an estimate.
 """
 
 import argparse
@@ -36,8 +36,6 @@ SHARPNESSES = (0.15, 0.25, 0.35)
 RATES = (250, 400)
 """Prices of time, in tokens a second."""
 
-LEARNING_RATES = (0.03, 0.1, 0.3)
-
 OWN_WORK = 1e-4
 """Seconds a cycle: about 25 small launches of 2 microseconds, and a compiled call on the host."""
 
@@ -54,35 +52,11 @@ class Lattice:
     truth: list[int]
 
 
-class ReplayedSelector:
-    """DFlash2's selector. With a learning rate, it takes an Adagrad step on its codebooks for each graded row."""
-
-    def __init__(self, codebooks: np.ndarray, learning_rate: float) -> None:
-        self.codebooks, self.learning_rate = codebooks.copy(), learning_rate  # [predecessor | successor]
-        self.squares = np.zeros(codebooks.shape[:2])
-
-    def scores(self, lattice: Lattice, depth: int, before: int) -> np.ndarray:
-        predecessor, successor = self.codebooks
-        wanted = predecessor[before] * lattice.hidden[depth]
-        return lattice.logits[depth] + successor[lattice.candidates[depth]] @ wanted
-
-    def learn(self, lattice: Lattice) -> None:
-        """Each row is given the true token before it."""
-        predecessor, successor = self.codebooks
-        for depth, (before, token) in enumerate(
-            zip([lattice.anchor, *lattice.truth], lattice.truth, strict=False)
-        ):
-            candidates, hidden = lattice.candidates[depth], lattice.hidden[depth]
-            if token in candidates:
-                error = softmax(self.scores(lattice, depth, before)) - (candidates == token)
-                to_successors = error[:, None] * (predecessor[before] * hidden)
-                self.step(0, before, error @ successor[candidates] * hidden)
-                self.step(1, candidates, to_successors)
-
-    def step(self, side: int, tokens: int | np.ndarray, gradient: np.ndarray) -> None:
-        self.squares[side, tokens] += (gradient**2).mean(axis=-1)
-        scale = self.learning_rate / np.sqrt(self.squares[side, tokens] + 1e-3)
-        self.codebooks[side, tokens] -= np.expand_dims(scale, -1) * gradient
+def scores(lattice: Lattice, codebooks: np.ndarray, depth: int, before: int) -> np.ndarray:
+    """DFlash2's selector."""
+    predecessor, successor = codebooks
+    wanted = predecessor[before] * lattice.hidden[depth]
+    return lattice.logits[depth] + successor[lattice.candidates[depth]] @ wanted
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:
@@ -90,15 +64,15 @@ def softmax(scores: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def nodes(lattice: Lattice, selector: ReplayedSelector, branches: int, sharpness: float) -> Iterator[tuple]:
+def nodes(lattice: Lattice, codebooks: np.ndarray, branches: int, sharpness: float) -> Iterator[tuple]:
     """The likeliest paths from the anchor, best first, each with its chance. One branch makes a chain."""
     frontier = [(-1.0, ())]
     for _ in range(ROWS):
         chance, path = heapq.heappop(frontier)
         yield -chance, path
         if (depth := len(path)) < len(lattice.candidates):
-            scores = selector.scores(lattice, depth, path[-1] if path else lattice.anchor)
-            shares = softmax(sharpness * (scores + lattice.noise[depth]))
+            own = scores(lattice, codebooks, depth, path[-1] if path else lattice.anchor)
+            shares = softmax(sharpness * (own + lattice.noise[depth]))
             for index in np.argsort(-shares)[:branches]:
                 heapq.heappush(
                     frontier, (chance * shares[index], (*path, int(lattice.candidates[depth, index])))
@@ -106,23 +80,20 @@ def nodes(lattice: Lattice, selector: ReplayedSelector, branches: int, sharpness
 
 
 def replay(
-    replies: list[list[Lattice]], selector: ReplayedSelector, branches: int, sharpness: float, rate: float
+    replies: list[list[Lattice]], codebooks: np.ndarray, branches: int, sharpness: float, rate: float
 ) -> tuple[float, float]:
-    """Tokens a second, and a cycle. A selector learns from a draft once the reply has passed its end."""
+    """Tokens a second, and a cycle."""
     seconds = cycles = 0.0
     for reply in replies:
-        position, ungraded = 0, []
+        position = 0
         while position < len(reply):
             lattice = reply[position]
-            chances, paths = zip(*nodes(lattice, selector, branches, sharpness), strict=True)
+            chances, paths = zip(*nodes(lattice, codebooks, branches, sharpness), strict=True)
             rows = 1 + int((np.cumsum(chances) - rate * CYCLE).argmax())
-            ungraded.append(position)
             position += 1 + max(
                 len(path) for path in paths[:rows] if list(path) == lattice.truth[: len(path)]
             )
             seconds, cycles = seconds + CYCLE[rows - 1], cycles + 1
-            while selector.learning_rate and ungraded and min(ungraded[0] + ROWS - 1, len(reply)) <= position:
-                selector.learn(reply[ungraded.pop(0)])
     tokens = sum(map(len, replies))
     return tokens / seconds, tokens / cycles
 
@@ -171,15 +142,10 @@ def main() -> None:
     codebooks = np.stack([floats(books.predecessor), floats(books.successor)])
     replies = record_lattices(decoders, args.count, args.temperature)
 
-    def run(branches: int, learning_rate: float, sharpness: float, rate: float) -> tuple[float, float]:
-        return replay(replies, ReplayedSelector(codebooks, learning_rate), branches, sharpness, rate)
-
-    chains = {setting: run(1, 0, *setting) for setting in product(SHARPNESSES, RATES)}
-    best = max(chains, key=chains.get)
+    settings = list(product(SHARPNESSES, RATES))
     found = {
-        "a chain": chains[best],
-        "a tree of 8 nodes": max(run(ROWS - 1, 0, *setting) for setting in chains),
-        "a chain, with a selector that learns": max(run(1, rate, *best) for rate in LEARNING_RATES),
+        name: max(replay(replies, codebooks, branches, *setting) for setting in settings)
+        for name, branches in (("a chain", 1), ("a tree of 8 nodes", ROWS - 1))
     }
     print(
         f"{len(replies)} replies, {sum(map(len, replies))} tokens\n\n| Drafts | tok/s | Tokens a cycle | Gain | Net |"
@@ -187,7 +153,7 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for name, (rate, per_cycle) in found.items():
         net = per_cycle / (per_cycle / rate + OWN_WORK * (name != "a chain"))
-        gains = " | ".join(f"{each / chains[best][0] - 1:+.1%}" for each in (rate, net))
+        gains = " | ".join(f"{each / found['a chain'][0] - 1:+.1%}" for each in (rate, net))
         print(f"| {name} | {rate:.0f} | {per_cycle:.2f} | {gains} |")
 
 

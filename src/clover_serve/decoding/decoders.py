@@ -25,7 +25,7 @@ from .speculative.adaptive import AdaptiveDrafter
 from .speculative.base import BlockDrafter, Drafter
 from .speculative.costs import Costs
 from .speculative.dflash import DFlashDrafter
-from .speculative.dflash2 import EdgeSelector
+from .speculative.dflash2 import DFlash2Drafter, EdgeSelector
 from .speculative.lookup import PromptLookup
 from .speculative.mtp import MOST_ROWS, MtpDrafter
 from .speculative.policy import CopyPolicy, WidthPolicy
@@ -158,7 +158,11 @@ class Decoders:
         for policy in self.policies.values():
             policy.share(streams)
 
-    def drafter(self, source: Mode, seq: Sequence, width: int, lossy: bool = False) -> BlockDrafter:
+    def drafter(
+        self, source: Mode, seq: Sequence, width: int, lossy: bool = False, teaches: bool = False
+    ) -> BlockDrafter:
+        if isinstance(selector := self.selectors.get(source), EdgeSelector):
+            return DFlash2Drafter(selector, seq, width, teaches)
         if source == "dflash":
             assert self.dflash is not None
             return DFlashDrafter(self.dflash, self.selectors[source], seq, width)
@@ -184,7 +188,9 @@ class Decoders:
         def decoder(seq: Sequence) -> Passes[None]:
             drafter = Drafter()
             if not plain:
-                drafter = block = self.drafter(source, seq, width or self.adaptive_rows(source), lossy)
+                drafter = block = self.drafter(
+                    source, seq, width or self.adaptive_rows(source), lossy, not width
+                )
                 if not (width or lossy):  # a lossy reply depends on the width, so nothing may vary it
                     drafter = AdaptiveDrafter(block, self.policies[source], mode == "auto")
             elif mode == "auto" and width is None and mode in self.policies:

@@ -3,9 +3,9 @@
 import mlx.core as mx
 
 from clover_serve.decoding.sequence import Sequence
-from clover_serve.model.draft.common import Window
+from clover_serve.model.draft.common import Head, Window
 from clover_serve.model.draft.dflash import DFlash, DraftState
-from clover_serve.model.segment import Passes, Segment
+from clover_serve.model.segment import ForwardOutput, Passes, Segment
 from clover_serve.model.state import DrafterState, int32
 from .base import BlockDrafter, DraftBlock, TargetRows
 from .cache import DrafterCache
@@ -45,13 +45,16 @@ class DFlashDrafter(BlockDrafter):
         rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
         block = seq.behind_anchor(config.mask_id, rows)
         output = yield Segment(self.network, DraftState(self.windows, position, head), "block", block, latest)
+        return self.select(seq, output, head)
+
+    def select(self, seq: Sequence, output: ForwardOutput, head: Head) -> DraftBlock:
         draft, _ = seq.kernels.compiled(self.selector.select)(
             output.logits,
             output.hidden,
             [],
             head.tokens,
             seq.anchor,
-            position,
+            seq.state.length,
             seq.counts,
             seq.metadata.sampling,
         )

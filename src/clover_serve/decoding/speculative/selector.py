@@ -22,6 +22,9 @@ CANDIDATES = 16
 LEAST_RANK = 8
 """Of codebooks that every back end serves."""
 
+Books = tuple[mx.array, mx.array]
+"""Codebooks that may change. A compiled function must be given them, or its trace would keep the first ones."""
+
 
 class Shortlists(NamedTuple):
     """Each draft row's top-k candidates."""
@@ -47,7 +50,7 @@ class Selector:
         covered = np.count_nonzero(self._uncovered.take(recent)) <= MOST_UNCOVERED * recent.size
         return self._trimmed if covered else self._full
 
-    def edges(self, hidden: mx.array, drafts: int) -> tuple[mx.array, Codebooks]:
+    def edges(self, hidden: mx.array, drafts: int, books: Books | None) -> tuple[mx.array, Codebooks]:
         """What scores a candidate against the token before it. Here that token makes no difference."""
         return self._zeros[:drafts], Codebooks(self._zeros, self._zeros)
 
@@ -61,6 +64,7 @@ class Selector:
         position: mx.array,
         counts: mx.array,
         sampling: SamplingArrays,
+        books: Books | None = None,
     ) -> tuple[DraftBlock, Shortlists]:
         """The chain after the anchor at `position`, through any `earlier` rows and then these. Also their shortlists.
 
@@ -71,6 +75,6 @@ class Selector:
             lists = Shortlists(
                 *(mx.concatenate(list(arrays)) for arrays in zip(*earlier, lists, strict=True))
             )
-        edges = self.edges(hidden, lists.columns.shape[0])
+        edges = self.edges(hidden, lists.columns.shape[0], books)
         chain = self.kernels.select_chain(anchor, *lists, head_tokens, *edges, counts, position + 1, sampling)
         return DraftBlock(*chain), lists
