@@ -7,8 +7,8 @@ import argparse
 from itertools import count
 
 from clover_serve.engine.device import CACHE_THRESHOLD
+from clover_serve.engine.job import HEADROOM
 from clover_serve.engine.memory import MemoryPlan, mac_working_set, plan_memory
-from clover_serve.engine.scheduler import HEADROOM
 from clover_serve.kernels import Kernels
 from clover_serve.model.kv_cache import CAPACITY_MULTIPLE, cache_capacity
 from clover_serve.weights.synthetic import synthetic_checkpoint

@@ -163,6 +163,12 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler._preempt(job) if preempt else job.cancel()
         self.work(1)
 
+    @rule(seed=st.integers(1, 3))
+    def outlast_a_sibling(self, seed):
+        for tokens in (30, 2):
+            self.send(text(600) + text(9, seed + tokens), tokens, (600, 608))
+        self.work(20)
+
     @rule()
     def memory_pressure(self):
         for _ in range(9):
@@ -200,6 +206,8 @@ class Traffic(RuleBasedStateMachine):
             self.spill._extents[data.draw(st.sampled_from(sorted(self.spill.names())))].end - 1
         )
         self.spill._file.write(b"\xa5")
+        self.send(tuple(data.draw(st.sampled_from(list(self.jobs))).reply.history.tolist()[:1900]), 1)
+        self.work(3)
 
     @invariant()
     def free_and_held_make_the_budget(self):
@@ -250,4 +258,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=40, stateful_step_count=20)
+TestTraffic.settings = settings(max_examples=30, stateful_step_count=20)

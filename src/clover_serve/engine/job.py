@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Listener = Callable[[Event], None]
 
+HEADROOM = 64
+
 
 class Job:
     """A request, its reply and its listener. Any thread may call `cancel`; the rest is the engine thread's."""
@@ -67,6 +69,11 @@ class Job:
         return self.keys[: unscored.start if unscored else -1]
 
     @property
+    def room(self) -> int:
+        """The tokens that it must have room for, to start."""
+        return self.reply.history.size + HEADROOM
+
+    @property
     def end(self) -> int:
         """The position after its next segment, or a bound on that."""
         return self.segment.start + self.segment.tokens.size if self.segment else 0
@@ -98,6 +105,12 @@ class Job:
             scores = () if sent else tuple(reply.prompt_logprobs)
             event = Tokens(tuple(reply.tokens[sent:]), logprobs, reply.timings, reply.finish, drafted, scores)
             self._emit(event, last=reply.finish is not None)
+
+    def detach(self) -> None:
+        """Let go of its arrays, however long its caller keeps it."""
+        self.segment = None
+        for name in ("entry", "seq"):
+            vars(self).pop(name, None)
 
     def abort(self, message: str, bad_request: bool = False) -> None:
         self._emit(Failed(message, bad_request), last=True)

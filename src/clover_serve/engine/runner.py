@@ -101,8 +101,6 @@ class ModelRunner:
                 mx.eval(point.arrays, job.entry.kv.layers)  # a last verify may have been left as a graph
                 job.report()
         self._decoders.pop(job, None)
-        job.segment = None
-        vars(job).pop("seq", None)  # its caller may keep the job for long
         return None if job.failed else point
 
     def encode_images(self, jobs: list[Job]) -> None:

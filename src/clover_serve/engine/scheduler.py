@@ -23,9 +23,6 @@ from .runner import ModelRunner
 log = logging.getLogger(__name__)
 
 MAX_RUNNING = 128
-HEADROOM = 64
-"""A request is admitted if it has room for this many tokens beyond its history."""
-
 LOOKAHEAD = 512
 """Eviction starts this many tokens before a KV cache must grow, so that its writes are done by then."""
 
@@ -97,7 +94,7 @@ class Scheduler:
             self.runner.fail(self.running, error)
             for job in self.running:
                 self.runner.stop(job)
-                vars(job).pop("entry", None)
+                job.detach()
             self.running, self._changed = [], True
             self.cache.clear()
 
@@ -116,33 +113,32 @@ class Scheduler:
             if self._awaits_prefill(job, match):
                 waiting.remove(job)
             elif self.running and not self._has_room(job, match):
-                if self._release_encoder(job, match):
-                    continue
-                if running[job.group] or max(running.values()) == 1:
+                if not (self._release_encoder(job, match) or self._preempt_for(job)):
                     return
-                self._preempt(self._victim())
-            elif self.cache.is_busy(match):
+            elif self.cache.is_busy(match) or (self.cache.writing and self._lacks(job, match)):
                 return
-            elif self.cache.nbytes > self._room_for(job, match) and (
-                self.cache.writing or self.cache.evict(keep=match.point) or self._release_encoder(job, match)
+            elif self._lacks(job, match) and (
+                self.cache.evict(match.point) or self._release_encoder(job, match)
             ):
-                if self.cache.writing:
-                    return
+                continue  # the match may have changed
             elif self._start(job, match):
                 waiting.remove(job)
 
+    def _preempt_for(self, job: Job) -> bool:
+        """A call that has nothing running takes a place from one that has several. Returns whether it did."""
+        running = Counter(each.group for each in self.running)
+        if unfair := not running[job.group] and max(running.values()) > 1:
+            self._preempt(self._victim())
+        return unfair
+
     def _has_room(self, job: Job, match: Match) -> bool:
         """Beside the running requests, once all else is evicted. One restore point must always fit too."""
-        needed = (
-            self.cache.running_bytes(match, job.reply.history.size + HEADROOM) + self.plan.footprint.point
-        )
+        needed = self.cache.running_bytes(match, job.room) + self.plan.footprint.point
         return len(self.running) < MAX_RUNNING and needed <= self._cache_limit(job, match)
 
-    def _room_for(self, job: Job, match: Match) -> int:
-        """What the cache may hold just before the job starts."""
-        return self._cache_limit(job, match) - self.cache.added_bytes(
-            match, job.reply.history.size + HEADROOM
-        )
+    def _lacks(self, job: Job, match: Match) -> bool:
+        """Whether the cache must give up more before the job starts."""
+        return self.cache.nbytes + self.cache.added_bytes(match, job.room) > self._cache_limit(job, match)
 
     def _awaits_prefill(self, job: Job, match: Match) -> bool:
         """Whether a running prefill will leave a point that spares this job much of its own. It may ask for one."""
@@ -166,10 +162,10 @@ class Scheduler:
         started = time.perf_counter()
         self.queued.remove(job)
         self.running.append(job)  # so that a fault in the restoring fails it
-        if not (acquired := self.cache.acquire(match, tokens, job.reply.history.size + HEADROOM)):
+        if not (acquired := self.cache.acquire(match, tokens, job.room)):
             self.queued.insert(0, self.running.pop())
             return False
-        job.entry, point = acquired
+        (job.entry, point), self._alone = acquired, 0
         job.entry.system_end, job.entry.last_turn = system_end(asked), last_turn(asked, length)
         if not job.started:
             job.started, job.reply.cached = started, match.length
@@ -192,7 +188,7 @@ class Scheduler:
     def _cache_limit(self, starting: Job | None = None, match: Match | None = None) -> int:
         """What the running requests' own states and the vision tower leave for the cache, if one more starts."""
         lengths = [max(job.entry.kv.end, job.entry.reach) for job in self.running]
-        lengths += [starting.reply.history.size + HEADROOM] if starting else []
+        lengths += [starting.room] if starting else []
         own = self.plan.states(len(lengths))
         if per_token := self.plan.footprint.draft_token:
             own += per_token * sum(self.cache.empty.capacity_for(length, 0) for length in lengths)
@@ -235,13 +231,12 @@ class Scheduler:
         ready = [job for job in self.running if job.end <= job.entry.kv.end and self._hold_points(job)]
 
         limit = self._cache_limit()
-        self._alone = (
-            self._alone + 1
-            if len(self.running) == 1 and not self.queued and not self.running[0].wanted
-            else 0
-        )
-        if self._alone == ALONE_PASSES:
-            self.cache.flatten(self.running[0].entry, limit)
+        if len(self.running) != 1 or self.queued or self.running[0].wanted:
+            self._alone = 0
+        elif not self.cache.writing:
+            self._alone += 1
+            if self._alone == ALONE_PASSES:
+                self.cache.flatten(self.running[0].entry, limit)
         most = self.cache.running_bytes() + self.plan.most_cached
         self.cache.shrink(min(limit - self._growth(LOOKAHEAD), most), worth=math.inf)
         return ready
@@ -311,7 +306,8 @@ class Scheduler:
         """Whether it finished, failed, was cancelled or is being preempted."""
         last = self.runner.stop(job)
         self.running.remove(job)
-        entry, self._changed = vars(job).pop("entry"), True
+        entry, self._changed = job.entry, True
+        job.detach()
         if job.corrupt:
             self.cache.discard(entry)
         else:

@@ -60,9 +60,9 @@ class Store(ABC):
         """No fsync: after a power cut, the checksum finds what did not reach the disk."""
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if (size := HEADER_BYTES + sum(map(len, payload))) > self.cap():
+            if (size := HEADER_BYTES + sum(map(len, payload))) > (cap := self.cap()):
                 return False
-            self._put(name, [header_for(name, payload), *payload], size)
+            self._put(name, [header_for(name, payload), *payload], size, cap)
         except OSError as error:
             if not self._warned:
                 log.warning("Could not write to the disk cache in %s (%s).", self.folder, error.strerror)
@@ -91,7 +91,7 @@ class Store(ABC):
     def _get(self, name: str) -> tuple[bytes, bytes]: ...
 
     @abstractmethod
-    def _put(self, name: str, record: Pieces, size: int) -> None: ...
+    def _put(self, name: str, record: Pieces, size: int, cap: int) -> None: ...
 
     @abstractmethod
     def _remove(self, name: str) -> None: ...
@@ -136,13 +136,12 @@ class SpillFile(Store):
             descriptor, payload = self._file.fileno(), start + HEADER_BYTES
             return os.pread(descriptor, HEADER_BYTES, start), os.pread(descriptor, end - payload, payload)
 
-    def _put(self, name: str, record: Pieces, size: int) -> None:
+    def _put(self, name: str, record: Pieces, size: int, cap: int) -> None:
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self.folder, buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
             if sys.platform == "darwin":  # the point is to free memory, not to move it to the file cache
                 fcntl.fcntl(self._file, fcntl.F_NOCACHE, 1)
-        cap = max(self.cap(), size)
         with self._lock:
             self._extents = {
                 key: each for key, each in self._extents.items() if each.end <= cap and key != name
@@ -210,8 +209,8 @@ class CacheFolder(Store):
         with (self.folder / name).open("rb", buffering=0) as file:
             return file.read(HEADER_BYTES), file.readall()
 
-    def _put(self, name: str, record: Pieces, size: int) -> None:
-        self._trim(self.cap() - size)
+    def _put(self, name: str, record: Pieces, size: int, cap: int) -> None:
+        self._trim(cap - size)
         with atomic_write(self.folder / name, mode=0o600) as file:
             file.writelines(record)
 

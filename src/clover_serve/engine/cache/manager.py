@@ -184,7 +184,7 @@ class CacheManager:
 
     def flatten(self, entry: Entry, limit: int) -> None:
         """Give a lone request one buffer again, unless something of worth would have to be evicted for that."""
-        if not entry.prefix or entry.flattened or self.writing:
+        if not entry.prefix or entry.flattened:
             return
         capacity = entry.capacity(0)
         added = (capacity - entry.kv.capacity) * entry.kv.token_bytes
