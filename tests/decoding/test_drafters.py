@@ -112,15 +112,14 @@ def test_drafting_resumes_from_a_point_that_has_no_drafter_state(kind):
 
 @both
 def test_the_cache_grows_with_the_targets_and_its_saved_state_stays_bounded(kind, monkeypatch):
-    monkeypatch.setattr(drafter_cache, "SAVED_ROWS", 40)
+    monkeypatch.setattr(drafter_cache, "SAVED_TOKENS", 40)
     rig = Rig(kind)
     call = rig.run(ask(text(250), 12, decode=kind))
     assert rig.run(ask([*text(250), *call.tokens, 5], decode=kind)).timings.cache_n == 261
     rows = {
         a.shape[3]
-        for n in rig.cache.nodes()
-        if n.point
-        for a in n.point.drafter_state.values()
+        for point in rig.cache.entries[0].points.values()
+        for a in point.state.drafter_state.values()
         if a.ndim == 5
     }
     assert rows == {"dflash": {23, 40}, "mtp": {40}}[kind]
@@ -183,7 +182,7 @@ def test_a_skipped_drafter_catches_up_with_every_row(monkeypatch, model, pipelin
     def last_drafter_state(**settings):
         rig = Rig(model, pipelined=pipelined)
         rig.run(ask(text(20), 90, temperature=30, **settings))
-        return max(rig.cache.nodes(), key=lambda node: node.end).point.drafter_state
+        return max(rig.cache.entries[0].points.items())[1].state.drafter_state
 
     rests = itertools.cycle([True] * 40 + [False] + [True] * 5 + [False])
     monkeypatch.setattr(WidthPolicy, "skips_draft", lambda _: next(rests))

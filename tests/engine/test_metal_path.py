@@ -104,7 +104,7 @@ def test_compiled_pipelined_cycles_give_the_expected_reply():
 @counted
 @pytest.mark.parametrize("rows", [*range(1, 9), *COPY_WIDTHS])
 def test_a_verify_takes_at_most_450_launches(rows):
-    launches = metal_graph.verify_launches(rows)
+    launches = metal_graph.verify_launches(rows, chosen=rows not in COPY_WIDTHS)
     assert launches["delta_step"] == 30
     assert launches.total() <= 450
 

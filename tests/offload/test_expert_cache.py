@@ -208,6 +208,7 @@ def test_replies_are_equal_in_every_mode_after_a_warm_up_that_reads_nothing(read
     decoders = started(model, drafter, decode=decode, expert_cache=5 * ExpertSizes.of(resident.target).slot)
     reads.clear()
     startup.warm_up(decoders)
+    startup.count_expert_reads(decoders)
     assert (reads, decoders.target.kernels.disabled) == ([], {})
     resident.policies = decoders.policies
     for mode in decoders.available:
