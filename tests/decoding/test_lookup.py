@@ -1,6 +1,7 @@
 """Prompt lookup, against replies that are known."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,10 +10,13 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.edit_cases import FORMS, Change, codex, numbered, turn
+from benchmarks.edit_cases import FORMS, Change, numbered, turn, whole_file
+from benchmarks.edit_replay import Server, Tally, requests
+from benchmarks.edit_verbatim import NoLookup
 from clover_serve.bench.prompts import source_code
 from clover_serve.chat.tokenizer import Tokenizer
 from clover_serve.decoding.speculative.lookup import PromptLookup
+from clover_serve.decoding.speculative.policy import COPY_WIDTHS
 
 CODE = source_code(2500).rpartition("\n")[0] + '\n\n    # naïve → "größer\\n"\n' + source_code(600, seed=1)
 FILE = Change("Tidy up", "core.py", CODE, CODE)
@@ -83,13 +87,26 @@ def test_a_copy_resumes_after_an_insertion_where_it_left_off(tokenizer):
 
 
 def test_a_patch_is_copied_through_its_changes_of_marker(tokenizer):
-    lines = CODE.splitlines(True)
-    kept = "".join(line for number, line in enumerate(lines) if number % 6)
-    each = codex(Change("Remove some lines", "core.py", CODE, kept))
-    markers = [line[:1] for line in each.reply.splitlines()]
-    changes = sum(a != b for a, b in pairwise(markers))
-    opening = len(tokenizer.encode(each.reply.partition("@@")[0] + each.reply.partition("*** End")[2]))
-    assert len(played(tokenizer, each)) <= len(tokenizer.encode(CODE)) / ROWS + changes + opening + 10
+    """Each change of marker is one wrong guess, and costs no more than that cycle."""
+    rng = random.Random(0)
+    lines = [f"    kept = {rng.random()}\n" for _ in range(40)]
+    listing = numbered("{}: ")("".join(lines))
+
+    def patch(markers):
+        reply = "".join(marker + line for marker, line in zip(markers, lines, strict=True))
+        return len(played(tokenizer, turn(FILE, listing, reply)))
+
+    markers = " " * 4 + "--  " * 9
+    assert patch(markers) <= patch(" " * 40) + sum(a != b for a, b in pairwise(markers))
+
+
+def test_the_policy_turns_copies_into_speed_beside_a_drafter(tokenizer):
+    """On the replay's clock, with the host a cycle behind the device."""
+    [request] = requests([whole_file(replace(FILE, after=CODE.replace("limit", "most")))], tokenizer)
+    alone, copying = Tally(), Tally()
+    Server(NoLookup(), 8).serve(*request, tokenizer, alone)
+    Server(PromptLookup(tokenizer), COPY_WIDTHS[-1]).serve(*request, tokenizer, copying)
+    assert copying.seconds < alone.seconds / 1.2
 
 
 def test_lookup_learns_where_copies_end():
