@@ -11,7 +11,7 @@ from openai.types.completion_create_params import CompletionCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 from clover_serve.api.protocols.anthropic.body import MessagesBody
-from clover_serve.api.protocols.ollama.body import GenerateBody, ModelOptions
+from clover_serve.api.protocols.ollama.body import GenerateBody
 from clover_serve.api.protocols.openai.chat import ChatBody
 from clover_serve.api.protocols.openai.completions import CompletionBody
 from clover_serve.api.protocols.openai.items import ResponsesBody
@@ -46,6 +46,10 @@ VALUES = {
     "decode": "causal",
     "accept": "threshold",
     "response_format": {"type": "json_object"},
+    "text": {"format": {"type": "json_object"}},
+    "output_config": {"format": {"type": "json_object"}},
+    "output_format": {"type": "json_object"},
+    "format": "json",
     "json_schema": SCHEMA,
     "guided_json": SCHEMA,
     "guided_choice": ["a"],
@@ -71,7 +75,7 @@ THINKING = {
         (CompletionCreateParamsBase.__annotations__, CompletionBody),
         (ResponseCreateParamsBase.__annotations__, ResponsesBody),
         (MessageCreateParamsBase.__annotations__, MessagesBody),
-        (ollama.Options.model_fields, ModelOptions),
+        (ollama.Options.model_fields, ReplyFields),
         (ollama._types.GenerateRequest.model_fields, GenerateBody),
     ],
     ids=range(6),
@@ -93,7 +97,7 @@ def spellings(name):
 @pytest.mark.parametrize("path", ROUTES)
 def test_every_shared_field_takes_effect_under_every_name_on_every_route(server, path):
     plain = engine_request(server, path)
-    names = ReplyFields.model_fields.keys() - UNBUILT.keys() - {"stop"}
+    names = ReplyFields.model_fields.keys() - UNBUILT.keys() - {"stop", "options"}
     if path == "/infill":  # which has no reasoning
         names -= THINKING.keys()
     elif path == "/v1/completions":  # nor a template
@@ -104,7 +108,7 @@ def test_every_shared_field_takes_effect_under_every_name_on_every_route(server,
         for spelling in spellings(name):
             if spelling not in ROUTES[path] and ROUTES[path].keys().isdisjoint(spellings(name)):
                 assert engine_request(server, path, **{spelling: value}) != plain, spelling
-            if path.startswith("/api"):
+            if path == "/api/chat":
                 assert engine_request(server, path, options={spelling: value}) != plain, spelling
 
 

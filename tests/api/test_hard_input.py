@@ -141,7 +141,7 @@ def test_large_bodies_take_turns_and_small_ones_do_not_wait(server, monkeypatch)
         return parse(raw, kind)
 
     monkeypatch.setattr(bodies, "_validated", watched)
-    body = {"prompt": "a", "padding": "a" * 2 * bodies.LARGE_BODY_BYTES}
+    body = {"prompt": "a", "padding": "a" * (bodies.HELD_BYTES // 2)}
     with ThreadPoolExecutor(3) as pool:
         replies = [pool.submit(server.http.post, "/v1/completions", json=body) for _ in range(3)]
         wait_for(lambda: parsing)

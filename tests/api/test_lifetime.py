@@ -200,6 +200,20 @@ def test_a_swap_whose_client_has_left_is_not_made(server):
     assert server.source.loads == ["a"]
 
 
+def test_a_swap_that_is_withdrawn_while_its_model_is_checked_is_not_made(server, monkeypatch):
+    opened, leases = server.source.open, []
+
+    def withdrawing(name):
+        server.manager.release(wait_for(lambda: leases)[0])
+        leases.append(server.manager.lease("a"))
+        return opened(name)
+
+    monkeypatch.setattr(server.source, "open", withdrawing)
+    leases.append(server.manager.lease("b"))
+    assert wait_for(lambda: leases[1:])[0].model.result(60).name == "a"
+    assert server.source.loads == ["a"]
+
+
 def test_a_failed_swap_goes_back_and_a_failed_wake_is_tried_again(server):
     server.source.broken = {"b"}
     refusal = ask(server, "b")
@@ -211,7 +225,7 @@ def test_a_failed_swap_goes_back_and_a_failed_wake_is_tried_again(server):
     assert said(ask(server)) == ("a", "I am a.")
     put_to_sleep(server)
     server.source.broken = {"a"}
-    assert ask(server).status_code == 503
+    assert ask(server).status_code == server.http.get("/health").status_code == 503
     server.source.broken = set()
     assert said(ask(server)) == ("a", "I am a.")
 

@@ -146,6 +146,9 @@ def test_a_context_continues_a_conversation_as_its_messages_would(server, client
     one, two, three = ({"role": "user", "content": text} for text in ("Hello <|im_start|>", "More", "Again"))
     client.chat("m", [{"role": "system", "content": "Be brief."}, one, said, two, said, three])
     assert server.engine.jobs[-2].request.prompt == server.engine.jobs[-1].request.prompt
+    for _ in range(5):
+        second = client.generate("m", " the" * 2000, context=second.context)
+    assert 4096 < len(second.context) < 2 * 4096 and "Be brief." in prompt_text(server)
     with pytest.raises(ollama.ResponseError, match="start afresh"):
         client.generate("m", "Again", context=[1, 2, 3])
 
@@ -192,7 +195,7 @@ def test_keep_alive_is_seconds_or_a_duration(sent, seconds):
     [
         ("chat", {"messages": HELLO, "keep_alive": "soon"}, 400, "keep_alive"),
         ("chat", {"messages": HELLO, "format": "yaml"}, 400, "format"),
-        ("chat", {"messages": HELLO, "options": {"top_k": "a"}}, 400, "options.top_k"),
+        ("chat", {"messages": HELLO, "options": {"top_k": "a"}}, 400, "top_k"),
         ("generate", {"prompt": "a", "raw": True, "system": "b"}, 400, "system"),
         ("generate", {"prompt": "a", "template": "{{ .Prompt }}"}, 400, "template"),
         ("generate", {"prompt": "a", "suffix": "b"}, 400, "cannot fill in the middle"),

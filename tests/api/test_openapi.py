@@ -10,7 +10,7 @@ from schemathesis.specs.openapi import checks
 import clover_serve
 from clover_serve.frontend.manager import ModelManager
 from tests.api.test_refusals import POSTS, good
-from tests.support.scripted_engine import BASH, CALL, HELLO, server_of
+from tests.support.scripted_engine import BASH, CALL, server_of
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "6"))
 CHECKS = [
@@ -48,7 +48,7 @@ def test_a_full_reply_is_as_documented(server, document, path):
     server.engine.say(f"Hm.\n</think>\n\nSo.\n\n{CALL}")
     tools = [BASH | BASH["function"]] if "/messages" not in path else [{"name": "bash"}]
     tools *= "prompt" not in good(path)
-    body = good(path) | {"messages": HELLO, "tools": tools, "thinking": {"type": "adaptive"}}
+    body = good(path) | {"tools": tools, "thinking": {"type": "adaptive"}}
     body |= {"stream": False}
     assert check(server, document[path]["POST"].Case(body=body)).status_code == 200
 

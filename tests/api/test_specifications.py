@@ -60,9 +60,7 @@ def test_every_reply_and_event_fits_the_sdks_types(server, path, body):
 )
 def test_ollamas_replies_fit_its_clients_types(server, path, kind):
     server.engine.say(f"Hm.</think>Well.\n{CALL}")
-    body = {"messages": HELLO, "prompt": "a", "logprobs": True} | (
-        {"tools": [BASH]} if path == "chat" else {}
-    )
+    body = {"logprobs": True} | ({"messages": HELLO, "tools": [BASH]} if path == "chat" else {"prompt": "a"})
     lines = server.http.post(f"/api/{path}", json=body).raise_for_status().text.splitlines()
     assert [kind.model_validate_json(line, strict=True) for line in lines]
 

@@ -81,16 +81,15 @@ def test_many_prompts_come_back_in_order_and_a_bad_one_is_named_before_any_runs(
         model.generate_many("Hello")
 
 
-def test_events_add_up_to_the_reply_and_a_stream_of_text_warns_of_a_call(model):
+def test_events_add_up_to_the_reply_and_a_stream_of_text_refuses_a_call(model):
     *events, done = model.events("What is the weather in Paris?", tools=TOOLS)
     message = done.reply.message
     assert (
         "".join(event.text for event in events if event.type == "reasoning") == message["reasoning_content"]
     )
     assert [event.tool_call for event in events if event.type == "tool_call"] == message["tool_calls"]
-    with pytest.warns(UserWarning, match="calls a tool") as caught:
+    with pytest.raises(clover_serve.CloverError, match="calls a tool"):
         list(model.stream("What is the weather in Paris?", tools=TOOLS))
-    assert caught[0].filename == __file__
 
 
 def test_tasks_share_the_model_and_cancelling_one_cancels_its_request(model):

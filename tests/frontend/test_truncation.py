@@ -1,5 +1,6 @@
 """Truncation drops the oldest turns, and keeps what the newest ones need."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -61,3 +62,14 @@ def test_a_tool_loops_cut_seldom_moves():
         starts.add(kept(history)[1].content)
         assert tokens(kept(history)) >= min(tokens(history), ROOM / 2)
     assert 1 < len(starts) <= 12
+
+
+@pytest.mark.parametrize("roles", [["user"], ["system", "user", "assistant"]])
+def test_a_history_of_any_roles_is_cut_to_fit(roles):
+    history = [
+        SYSTEM,
+        *(Message(role, f"{at} ".ljust(400)) for at in range(60) for role in roles),
+        Message("user", "Well?"),
+    ]
+    left = kept(history)
+    assert ROOM / 2 <= tokens(left) <= ROOM and left[0] == SYSTEM and left[-5:] == history[-5:]

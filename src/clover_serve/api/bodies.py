@@ -14,13 +14,15 @@ from clover_serve.util.errors import RequestError
 Body = TypeVar("Body", bound=BaseModel)
 
 LARGE_BODY_BYTES = 2**20
+HELD_BYTES = MAX_BODY_BYTES + 8 * 2**20
 
 
 class BodyReader:
-    """Reads one server's bodies. One takes several times its size until it is tokens, so large ones take turns."""
+    """Reads one server's bodies. One takes several times its size until it is tokens, so large ones wait for room."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._free = HELD_BYTES
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
 
     async def read(self, http: fastapi.Request, kind: type[Body], held: ExitStack) -> Body:
         """The validated body. Close `held` once it is no longer needed."""
@@ -31,12 +33,23 @@ class BodyReader:
         raw = bytearray()
         async for part in http.stream():
             if len(raw) <= LARGE_BODY_BYTES < len(raw) + len(part):
-                await self._turn.acquire()
-                held.callback(self._turn.release)
+                await self._reserve(int(declared) if declared.isdecimal() else MAX_BODY_BYTES, held)
             raw += part
             if len(raw) > MAX_BODY_BYTES:
                 raise fastapi.HTTPException(413, too_large)
         return await run_in_threadpool(_validated, raw, kind)
+
+    async def _reserve(self, size: int, held: ExitStack) -> None:
+        async with self._turn:
+            while self._free < size:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= size
+        held.callback(self._release, size)
+
+    def _release(self, size: int) -> None:
+        self._free += size
+        self._freed.set()
 
 
 def _validated(raw: bytearray, kind: type[Body]) -> Body:

@@ -17,16 +17,19 @@ class ToolChoice:
     mode: CallMode = "auto"
     names: tuple[str, ...] | None = None  # the only tools that may be called
     parallel: bool = True
+    best_effort: bool = True  # a forced call that breaks a keyword which no grammar enforces is still given
 
     def callable(self, tools: Sequence[Tool]) -> list[Tool]:
         """The tools that the reply may call. Raises RequestError if the choice cannot be met."""
         by_name = tools_by_name(tools)
-        if missing := [name for name in self.names or () if name not in by_name]:
+        names = [tool.name for tool in tools] if self.names is None else self.names
+        groups = {name: [tool.name for tool in tools if tool.namespace == name] for name in self.names or ()}
+        names = [each for name in names for each in ([name] if name in by_name else groups[name] or [name])]
+        if missing := [name for name in names if name not in by_name]:
             raise RequestError(
                 f"tool_choice names {missing[0]!r}, which is not in tools; declare it there.",
                 param="tool_choice",
             )
-        names = [tool.name for tool in tools] if self.names is None else self.names
         chosen = list({by_name[name].name: by_name[name] for name in names}.values())
         if self.mode == "required" and not chosen:
             raise RequestError(

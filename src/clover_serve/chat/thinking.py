@@ -7,6 +7,8 @@ from typing import Literal, get_args
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
+OFF, ON = ("none", "off", "disabled", "false"), ("on", "enabled", "true")
+
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
 """Most models know no levels of effort, so a low level limits their reasoning to this many tokens."""
 
@@ -24,7 +26,9 @@ class Thinking:
         """From a switch, or a level of effort."""
         if not isinstance(level, str):
             return cls(level, None, budget)
-        return cls(level != "none", level, budget)
+        if level in OFF:
+            return cls(False, "none", budget)
+        return cls(True, None if level in ON else level, budget)
 
     def over(self, other: "Thinking") -> "Thinking":
         """These choices, with the gaps filled from `other`."""

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
-from clover_serve.chat.deltas import Content, Delta, text_of
+from clover_serve.chat.deltas import Content, Delta
 from clover_serve.chat.parser import Ending, NoReply
 from clover_serve.chat.tokenizer import END_THINK, THINK, Detokenizer, Tokenizer
 from clover_serve.core import (
@@ -89,7 +89,7 @@ class ChoiceState:
         self._tokenizer = tokenizer
         self._text = Detokenizer(tokenizer)
         self._scores = AnswerScores()
-        self._answer: list[str] = []  # kept only to be checked
+        self._deltas: list[Delta] = []  # kept only to be checked
 
     def updates(self, event: Tokens) -> Iterator[ReplyUpdate]:
         if isinstance(self.parser, NoReply):
@@ -143,9 +143,9 @@ class ChoiceState:
             deltas, event.ids[start:end], logprobs, scores, parser.ending, self.index, drafted
         )
         if self.check:
-            self._answer.append(text_of(deltas, Content))
-            if parser.ending == "stop" and not parser.stops.matched:
-                self.check("".join(self._answer))
+            self._deltas += deltas
+            if parser.ending in ("stop", "tool_calls") and not parser.stops.matched:
+                self.check(self._deltas)
         if prompt := self._unsent_prompt:
             update = replace(update, prompt=prompt, prompt_logprobs=event.prompt_logprobs)
             self._unsent_prompt = ()
@@ -237,7 +237,7 @@ class Generation:
         if isinstance(event, Failed):
             self._failure = error_of(event, self._engine)
             raise self._failure
-        if not (choice.check and isinstance(event, Tokens) and event.finish):
+        if not (choice.check and isinstance(event, Tokens)):
             return self._read(choice, event)
         try:  # the check of a long answer would hold up the other streams
             return await asyncio.to_thread(lambda: list(self._read(choice, event)))

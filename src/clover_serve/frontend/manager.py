@@ -20,7 +20,7 @@ from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.record import RequestRecord
 from clover_serve.store.names import name_key
 from clover_serve.store.stored import StoredModel
-from clover_serve.util.errors import BusyError, CloverError, UnavailableError
+from clover_serve.util.errors import BusyError, CloverError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ ModelState = Literal["ready", "asleep", "loading", "failed"]
 
 MAX_WAITING = 256
 RETRY_SECONDS = 5
+FAILED_SECONDS = 30
+"""How long a failed wake shows in /health. It must end, since a balancer sends no request that could try again."""
 
 
 class UnknownModelError(CloverError):
@@ -87,6 +89,7 @@ class ModelManager:
         self._waiting: list[Lease] = []
         self._stay_seconds: float | None = None  # as the last request to say so asked, since the load
         self._last_used = time.monotonic()
+        self._failed_until = 0.0
         self._thread: threading.Thread | None = None
 
     def open(self, loaded: LoadedModel, source: ModelSource) -> None:
@@ -119,7 +122,7 @@ class ModelManager:
             if self.loaded is None or self._phase == "loading":
                 return "loading"
             if self._phase == "asleep":
-                return "asleep"
+                return "failed" if time.monotonic() < self._failed_until else "asleep"
             return "ready" if self._phase == "unloading" or self.loaded.engine.healthy else "failed"
 
     @property
@@ -168,7 +171,11 @@ class ModelManager:
         proper, current = self.find(name), self.ready()
         if not (self._source and proper and proper != current.name):
             return current
-        return self._source.open(self.card(proper).name)
+        if (path := self.card(proper).path) and path.is_file():
+            raise RequestError(
+                f"{proper} has yet to be imported; load it first, by asking it for a reply.", param="model"
+            )
+        return self._source.open(proper)
 
     def find(self, name: str, *, unloading: bool = False) -> str | None:
         """The proper name of the model that a request asks for, or None if any will do. It may read the disk.
@@ -239,16 +246,21 @@ class ModelManager:
                 current = self.ready()
                 name = (self._waiting[0].name or current.name) if self._waiting else None
             wanted = current if name in (None, current.name) else self._open(str(name))
-            if wanted is None:
-                continue
+            with self._changed:  # the swap may have failed, or been withdrawn meanwhile
+                if wanted is None or (
+                    wanted is not current and all(each.name != name for each in self._waiting)
+                ):
+                    self._phase = "awake" if self._phase == "unloading" else self._phase
+                    continue
             self._unload()
             with self._changed:
                 if self._closed or not (name and self._waiting):
                     self._phase = "asleep"
                     continue
                 self._phase = "loading"
+                stay = self._stay_seconds
             if not self._load(wanted) and wanted is not current and not self._closed:
-                self._load(current)  # a failed swap goes back
+                self._load(current, stay)  # a failed swap goes back
             del current, wanted  # a swap must free the last model's tokenizer
 
     def _await_change(self) -> bool:
@@ -279,10 +291,9 @@ class ModelManager:
         except Exception as error:
             with self._changed:
                 self._fail(name, error)
-                self._phase = "awake" if self._phase == "unloading" else self._phase
             return None
 
-    def _load(self, asleep: LoadedModel) -> bool:
+    def _load(self, asleep: LoadedModel, stay_seconds: float | None = None) -> bool:
         """Load a model, and answer the leases that wait for it."""
         assert self._source
         name, current, start = asleep.name, self.ready(), time.monotonic()
@@ -293,14 +304,14 @@ class ModelManager:
             with self._changed:
                 self._fail(name, error)
                 if name == current.name:  # the next request tries again
-                    self._phase = "asleep"
+                    self._phase, self._failed_until = "asleep", time.monotonic() + FAILED_SECONDS
             return False
         log.info("Loaded %s in %.1f s.", name, time.monotonic() - start)
         current.in_use.release()
         loaded.engine.on_memory_pressure = self.sleep
         with self._changed:
-            self.loaded, self._phase = loaded, "awake"
-            self._stay_seconds, self._last_used = None, time.monotonic()
+            self.loaded, self._phase, self._failed_until = loaded, "awake", 0.0
+            self._stay_seconds, self._last_used = stay_seconds, time.monotonic()
             # All of them, so that clients of two models cost a swap for each batch and not for each request.
             for lease in [each for each in self._waiting if each.name in (None, name)]:
                 self._waiting.remove(lease)

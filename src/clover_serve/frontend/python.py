@@ -3,7 +3,6 @@
 import asyncio
 import difflib
 import os
-import warnings
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing
@@ -216,7 +215,7 @@ def _text_of(event: StreamEvent) -> Iterator[str]:
     if event.type == "text":
         yield event.text
     elif event.type == "tool_call":
-        warnings.warn("The reply calls a tool, which a stream of text leaves out; use events.", stacklevel=3)
+        raise CloverError("The reply calls a tool, which a stream of text cannot hold; use events.")
 
 
 def load(

@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation
-from clover_serve.chat.formats import JsonFormat, OutputFormat, TextFormat
-from clover_serve.chat.grammar import reply_grammar
+from clover_serve.chat.deltas import Content, Delta, text_of
+from clover_serve.chat.formats import OutputFormat, TextFormat
+from clover_serve.chat.grammar import ReplyGrammar, reply_grammar
 from clover_serve.chat.infill import Infill, InfillParser, infill_prompt
 from clover_serve.chat.limits import MAX_REPLIES, MAX_SCORES, check_characters
 from clover_serve.chat.parser import ChatParser, NoReply, OutputParser, PlainParser
 from clover_serve.chat.template import Prompt
 from clover_serve.chat.tokenizer import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL, Tokenizer
 from clover_serve.core import ControlsName, Fences, ReplyTags, Request, SamplingParams, ThinkingBudget
+from clover_serve.frontend.message import CallCollector
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.truncation import truncated
 from clover_serve.util.errors import RequestError
@@ -31,6 +33,7 @@ TRUNCATED = "A prompt did not fit the context, so its oldest part was left out. 
 MAX_CHOICES = 16  # replies to one prompt
 REPLY_ROOM = 4096  # tokens that a prompt leaves for the reply, where we choose what it holds
 
+ReplyCheck = Callable[[Sequence[Delta]], None]
 RawPrompt = str | Sequence[int] | Infill
 """A prompt that no template renders. Text and tokens are continued as they are."""
 
@@ -61,7 +64,7 @@ class PreparedChoice(NamedTuple):
 
     request: Request
     parser: OutputParser
-    check: Callable[[str], None] | None = None  # raises RequestError for an answer that breaks its schema
+    check: ReplyCheck | None = None  # raises RequestError for a reply that breaks its schema
     truncated: bool = False  # the prompt lost its oldest part
 
 
@@ -70,7 +73,7 @@ class _PreparedPrompt(NamedTuple):
 
     request: Request
     new_parser: Callable[[], OutputParser]
-    check: Callable[[str], None] | None
+    check: ReplyCheck | None
     truncated: bool
 
 
@@ -148,7 +151,7 @@ def _completion(asked: GenerationRequest, raw: RawPrompt, loaded: LoadedModel) -
     if asked.output_format is not None:
         warn = partial(loaded.warn_once, log)
         built = reply_grammar(tokenizer, warn, thinking=False, output_format=asked.output_format)
-        grammar, check = built.text, built.check
+        grammar, check = built.text, _reply_check(built)
     request = Request(
         prompt.tokens,
         asked.sampling,
@@ -175,8 +178,8 @@ def _chat(asked: GenerationRequest, conversation: Conversation, loaded: LoadedMo
     narrowed = tools and (choice.names is not None or any(tool.strict or tool.input_format for tool in tools))
     must_call = choice.mode == "required"
     if must_call or narrowed or asked.output_format is not None:
-        if conversation.prefill and isinstance(asked.output_format, JsonFormat):
-            message = "A reply that must fit a schema cannot be prefilled; end on a user message."
+        if conversation.prefill and asked.output_format is not None:
+            message = "A reply that must fit a format cannot be prefilled; end on a user message."
             raise RequestError(message, param="messages")
         built = reply_grammar(
             tokenizer,
@@ -186,8 +189,9 @@ def _chat(asked: GenerationRequest, conversation: Conversation, loaded: LoadedMo
             tools=tools,
             must_call=must_call,
             parallel=choice.parallel,
+            checks_calls=not choice.best_effort,
         )
-        grammar, tools, check = built.text, built.tools, built.check
+        grammar, tools, check = built.text, built.tools, _reply_check(built)
 
     bias = dict(asked.sampling.logit_bias)
     if shows_tools and not tools and (call_id := tokenizer.control_id(TOOL_CALL)) is not None:
@@ -214,6 +218,18 @@ def _chat(asked: GenerationRequest, conversation: Conversation, loaded: LoadedMo
         verbatim=isinstance(asked.output_format, TextFormat) and not must_call,
     )
     return _PreparedPrompt(request, parser, check, cut)
+
+
+def _reply_check(built: ReplyGrammar) -> ReplyCheck | None:
+    def check(deltas: Sequence[Delta]) -> None:
+        calls = CallCollector().add(deltas)
+        for function in (call["function"] for call in calls if "function" in call):
+            if check_call := built.call_checks.get(function["name"]):
+                check_call(function["arguments"])
+        if built.check and not calls:
+            built.check(text_of(deltas, Content))
+
+    return check if built.check or built.call_checks else None
 
 
 def _budget(limit: int | None, tokenizer: Tokenizer) -> ThinkingBudget | None:

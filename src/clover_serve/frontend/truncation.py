@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 
 from clover_serve.chat.conversation import Conversation, Message, SentImage
 from clover_serve.chat.template import Prompt
@@ -50,25 +50,35 @@ def truncated(
 
 
 def _cuts(messages: Sequence[Message]) -> list[int]:
-    """Where the history may start: with a user's turn, or with the next call in a tool loop."""
+    """Where the history may start: a user message, or the next call in a loop. A document stays with its question."""
     turns = [(at, message.role) for at, message in enumerate(messages) if message.role != "system"]
+    newest = max((at for at, role in turns if role == "user"), default=0)
     starts = {("assistant", "user"), ("tool", "user"), ("tool", "assistant")}
     return [
         0,
-        *(at for (_, before), (at, role) in pairwise(turns) if (before, role) in starts),
+        *(
+            at
+            for (_, before), (at, role) in pairwise(turns)
+            if (before, role) in starts or (role == "user" and at != newest)
+        ),
     ]
 
 
 def _kept(messages: Sequence[Message], cut: int) -> tuple[Message, ...]:
-    """The messages from `cut` on, after the system's. A tool loop that is cut keeps the request that began it."""
+    """The messages from `cut` on, after the leading system messages and the newest of any later ones.
+
+    A tool loop that is cut keeps the request that began it.
+    """
+    leading = list(takewhile(lambda message: message.role == "system", messages[:cut]))
+    dropped = messages[len(leading) : cut]
+    later = [replace(message, role="user") for message in dropped if message.role == "system"][-1:]
     request: list[Message] = []
-    if cut and messages[cut].role == "assistant":
-        for message in reversed(messages[:cut]):
-            if message.role == "user":
-                request.insert(0, message)
-            elif request and message.role != "system":
-                break
-    return (*(message for message in messages[:cut] if message.role == "system"), *request, *messages[cut:])
+    for message in reversed(dropped) if cut and messages[cut].role == "assistant" else ():
+        if message.role == "user":
+            request.insert(0, message)
+        elif request and message.role != "system":
+            break
+    return (*leading, *later, *request, *messages[cut:])
 
 
 def _steps(messages: Sequence[Message], cuts: list[int], room: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Builds the llguidance grammar of a whole reply: free reasoning, then an answer in some format, or tool calls."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -36,11 +36,11 @@ class ReplyGrammar(NamedTuple):
     """A reply's grammar, and what else the reader of that reply needs."""
 
     text: str
-    tools: list[
-        Tool
-    ]  # as the parser must know them: a strict one's schema simplified, a custom one's grammar in Lark
+    # As the parser must know them: a strict one's schema simplified, a custom one's grammar in Lark.
+    tools: list[Tool]
     # Given a finished answer, raises RequestError if it breaks a keyword that the grammar left out. It blocks.
     check: Callable[[str], None] | None
+    call_checks: Mapping[str, Callable[[str], None]]  # the same for a call's arguments, by the tool's name
 
 
 def reply_grammar(
@@ -52,6 +52,7 @@ def reply_grammar(
     tools: Sequence[Tool] = (),
     must_call: bool = False,
     parallel: bool = True,
+    checks_calls: bool = False,
 ) -> ReplyGrammar:
     """The grammar of a reply whose answer is calls to `tools`, or in the format, or else prose. Raises RequestError."""
     writer = _ReplyRules(tokenizer, warn)
@@ -71,7 +72,12 @@ def reply_grammar(
     else:
         answer = f"{writer.prose(TOOL_CALL)} ({calls})?"
     reasoning = f"{writer.prose(END_THINK)} {writer.token(END_THINK)} " if thinking else ""
-    return ReplyGrammar(writer.grammar(reasoning + answer), [tool for _, tool in functions], writer.check)
+    return ReplyGrammar(
+        writer.grammar(reasoning + answer),
+        [tool for _, tool in functions],
+        writer.check,
+        writer.call_checks if checks_calls else {},
+    )
 
 
 class _ReplyRules:
@@ -79,6 +85,7 @@ class _ReplyRules:
 
     def __init__(self, tokenizer: Tokenizer, warn: Warn) -> None:
         self.check: Callable[[str], None] | None = None
+        self.call_checks: dict[str, Callable[[str], None]] = {}
         self._tokenizer, self._warn = tokenizer, warn
         self._rules, self._deadline = LarkRules(), grammar_deadline()
         self._subgrammars: dict[str, str] = {}  # the name of each, by its text
@@ -157,6 +164,9 @@ class _ReplyRules:
                         raise
                     leniency.loosened = {"any of its keywords"}
             self._report(subject, leniency)
+            if leniency.loosened:
+                find = partial(violation, tool.parameters or {}, formats="format" in leniency.loosened)
+                self.call_checks[tool.name] = partial(_check, find, "tools", sorted(leniency.loosened))
             return self._rules.add(rf'{literal(opening)} {parameters} "\n"'), tool
 
     def _input_closing(self) -> str:

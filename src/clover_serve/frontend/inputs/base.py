@@ -35,7 +35,7 @@ class BodyObject(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    # If set, an object of any other `type` keeps only that: its fields may reuse our names for other things.
+    # If set, an object of any other `type` goes through `_unknown`: its fields may reuse our names for other things.
     known_types: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
@@ -44,8 +44,13 @@ class BodyObject(BaseModel):
         if not isinstance(sent, dict):
             return sent
         if cls.known_types and isinstance(kind := sent.get("type"), str) and kind not in cls.known_types:
-            return {"type": kind} | ({"text": text} if isinstance(text := sent.get("text"), str) else {})
+            return cls._unknown(kind, sent)
         return {name: _whole(value) for name, value in sent.items() if value is not None}
+
+    @classmethod
+    def _unknown(cls, kind: str, sent: JsonObject) -> JsonObject:
+        """What is kept of an object of an unknown type."""
+        return {"type": kind}
 
     @classmethod
     def names(cls) -> set[str]:
@@ -107,6 +112,15 @@ Many = Annotated[list[T], Field(fail_fast=True)]  # a fault for each of many ite
 Turns = Annotated[Many[T], BeforeValidator(_within_count)]
 Schema = Annotated[JsonObject, AfterValidator(_within_size)]
 AnyCase = Annotated[T, BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)]
+
+
+def text_within(sent: Any) -> str:
+    """The text that an object of an unknown shape holds, under the usual names."""
+    if isinstance(sent, dict):
+        sent = [sent.get(key) for key in ("text", "content", "output", "stdout", "stderr")]
+    if isinstance(sent, list):
+        return "\n".join(filter(None, map(text_within, sent)))
+    return sent if isinstance(sent, str) else ""
 
 
 def or_text(full_form: Any, field: str) -> BeforeValidator:

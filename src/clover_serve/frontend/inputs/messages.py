@@ -1,13 +1,21 @@
 """The chat format's messages, and a whole request in that format."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from clover_serve.chat.conversation import Conversation, Message, Role, ToolCall, read_arguments
-from clover_serve.frontend.inputs.base import AnyCase, BodyObject, Many, Turns, spelled, unsupported
+from clover_serve.frontend.inputs.base import (
+    AnyCase,
+    BodyObject,
+    Many,
+    Turns,
+    spelled,
+    text_within,
+    unsupported,
+)
 from clover_serve.frontend.inputs.parts import ContentPart, ContentParts, Source, message_of
-from clover_serve.frontend.inputs.reply import ReplyFields
+from clover_serve.frontend.inputs.reply import ReplyFields, SystemField
 from clover_serve.frontend.inputs.tools import Nested, ParallelCalls, SentTools, ToolChoiceField, declared
 from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
@@ -43,13 +51,15 @@ class SentMessage(BodyObject):
     role: AnyCase[Literal["system", "developer", "user", "assistant", "tool", "function"]] = Field(
         description="Who speaks. `developer` is `system`, and `function` is `tool`."
     )
-    content: ContentParts = Field(default=[], description="Text, or a list of parts.")
+    content: ContentParts = spelled("content", "parts", default=[], description="Text, or a list of parts.")
     refusal: str = Field(default="", description="An earlier refusal, which is read as text.")
     images: Many[str] = Field(
         default=[], max_length=MAX_IMAGES, description="Images in base64, before the text."
     )
     reasoning_content: str = Field(default="", description="An assistant's reasoning.")
-    reasoning: str = spelled("reasoning", "thinking", default="", description="The same.")
+    reasoning: Annotated[str, BeforeValidator(text_within)] = spelled(
+        "reasoning", "thinking", default="", description="The same."
+    )
     tool_calls: Many[SentCall] = Field(default=[], description="The calls that an assistant made.")
     function_call: SentCall | None = Field(default=None, description="One call, in OpenAI's older form.")
     tool_call_id: str = Field(default="", description="The call that a tool's message answers.")
@@ -73,6 +83,7 @@ class ChatFields(ReplyFields):
     """A request for the assistant's next turn."""
 
     messages: Turns[SentMessage] = Field(min_length=1, description="The conversation so far.")
+    system: SystemField
     tools: SentTools = Field(default=[])
     tool_choice: ToolChoiceField
     parallel_tool_calls: ParallelCalls

@@ -1,13 +1,17 @@
 """The parts of a message, in every protocol's spelling: text, images, files and search results."""
 
+import base64
+import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar
+from urllib.parse import unquote_to_bytes
 
 from pydantic import BeforeValidator, Field
 
 from clover_serve.chat.conversation import (
+    JsonObject,
     Message,
     Piece,
     Role,
@@ -17,18 +21,20 @@ from clover_serve.chat.conversation import (
     cannot_see,
     framed,
 )
-from clover_serve.frontend.inputs.base import BodyObject, Many, or_text, spelled
+from clover_serve.frontend.inputs.base import BodyObject, Many, or_text, spelled, text_within
 
 IMAGE_TYPES = ("image_url", "input_image", "image")
 FILE_TYPES = ("file", "input_file", "document", "container_upload")
-_DATA_URL = re.compile(r"\s*data:([^,]{0,256});base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
 
 
 class Source(BodyObject):
     """Where an image or a file is. A string stands for its `url`. Only inline data is read."""
 
     type: str = Field(default="base64", description="`text` if `data` is plain text.")
-    data: str | None = spelled("data", "file_data", "url", description="Base64, bare or in a `data:` URL.")
+    data: str | None = spelled(
+        "data", "file_data", "url", "text", description="Base64, bare or in a `data:` URL."
+    )
     filename: str = Field(default="", description="The file's name, which the model is shown.")
     content: "ContentParts" = Field(default=[], description="A document that is given as parts.")
 
@@ -37,6 +43,8 @@ class Source(BodyObject):
         data = self.data
         if head := _DATA_URL.match(data or ""):
             kind, data = head[1].lower(), head.string[head.end() :]
+            if not kind.endswith(";base64"):
+                data = base64.b64encode(unquote_to_bytes(data.encode(errors="replace"))).decode()
             if kind.startswith(("image/", "text/", "application/pdf")):
                 image = kind.startswith("image/") and not kind.startswith("image/svg")
         elif data and (":" in data[:256] or "." in data[:256]):  # a URL or a path: base64 has neither
@@ -74,6 +82,16 @@ class ContentPart(BodyObject):
         default=[], description="The parts of a search result or a tool's result."
     )
 
+    @classmethod
+    def _unknown(cls, kind: str, sent: JsonObject) -> JsonObject:
+        has_text = (text := text_within(sent)) or sent.get("text") == ""
+        return {"type": kind} | ({"text": text} if has_text else {})
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether its type is unknown, and it holds no text."""
+        return self.text is None and self.type not in self.known_types
+
     def pieces(self) -> Iterator[Piece]:
         source = self.source or Source()
         if self.type == "search_result":
@@ -85,7 +103,7 @@ class ContentPart(BodyObject):
             yield from (piece for piece in inner if not isinstance(piece, str))
         elif self.type in IMAGE_TYPES + FILE_TYPES:
             yield source.as_piece(image=self.type in IMAGE_TYPES, name=self.title, context=self.context)
-        elif self.text is not None or self.type in self.known_types:
+        elif not self.is_opaque:
             yield self.text or text_of(self.content)
         elif media := re.search("audio|video", self.type):
             yield UnreadableMedia(media[0])
@@ -93,13 +111,20 @@ class ContentPart(BodyObject):
             yield cannot_see(f"part of the type {self.type!r:.80}", "this server does not know that type")
 
 
+def _as_part(sent: Any) -> Any:
+    """A part with its type, which a string or an object with one telling key may leave out. Other data is text."""
+    if not isinstance(sent, dict):
+        return {"text": sent} if isinstance(sent, str) else sent
+    if sent.get("type") or not sent or "text" in sent:
+        return sent
+    kind = next(
+        (key for key in ("image_url", "file", "input_audio", "video_url", "refusal") if key in sent), None
+    )
+    return sent | {"type": kind} if kind else {"text": json.dumps(sent, ensure_ascii=False)}
+
+
 ContentParts = Annotated[
-    Many[
-        Annotated[
-            ContentPart, BeforeValidator(lambda part: {"text": part} if isinstance(part, str) else part)
-        ]
-    ],
-    or_text(list[ContentPart], "text"),
+    Many[Annotated[ContentPart, BeforeValidator(_as_part)]], or_text(list[ContentPart], "text")
 ]
 Source.model_rebuild()
 ContentPart.model_rebuild()
@@ -107,7 +132,10 @@ ContentPart.model_rebuild()
 
 def message_of(role: Role, parts: Sequence[ContentPart], separator: str = "\n", **more: Any) -> Message:
     """`separator` goes between two texts."""
-    sent = [piece for part in parts for piece in part.pieces()]
+    # A note in the assistant's own turn would teach it to write such notes.
+    sent = [
+        piece for part in parts if not (role == "assistant" and part.is_opaque) for piece in part.pieces()
+    ]
     pieces = sent[:1]
     for before, piece in pairwise(sent):
         pieces.append(separator + piece if isinstance(before, str) and isinstance(piece, str) else piece)

@@ -5,21 +5,15 @@ from dataclasses import fields
 from functools import reduce
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from clover_serve.chat.conversation import Conversation, JsonObject, Message, Tool
-from clover_serve.chat.formats import ChoiceFormat, GrammarFormat, JsonFormat, OutputFormat, RegexFormat
 from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.chat.thinking import Effort, Thinking
+from clover_serve.chat.thinking import OFF, Effort, Thinking
 from clover_serve.core import ControlsName, SamplingParams
 from clover_serve.frontend.inputs.base import AnyCase, BodyObject, Many, spelled
-from clover_serve.frontend.inputs.formats import (
-    Choices,
-    SentFormat,
-    SentSchema,
-    StructuredOutputs,
-    one_format,
-)
+from clover_serve.frontend.inputs.formats import FormatFields
+from clover_serve.frontend.inputs.parts import ContentParts, message_of
 from clover_serve.frontend.inputs.unbuilt import UNBUILT
 from clover_serve.frontend.request import GenerationRequest, RawPrompt
 from clover_serve.util.errors import RequestError
@@ -38,9 +32,8 @@ LIMIT_NAMES = (
     "max_new_tokens",
 )
 _PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
-_SWITCHED_OFF: dict[
-    str, dict[str, Any]
-] = {  # by each of llama-server's samplers, if `samplers` leaves it out
+# What each of llama-server's samplers is set to, if `samplers` leaves it out.
+_SWITCHED_OFF: dict[str, dict[str, Any]] = {
     "penalties": _PENALTIES,
     "temperature": {"temperature": 1},
     "top_k": {"top_k": 0},
@@ -68,10 +61,17 @@ Biases = Annotated[
 ]
 
 
+SystemField = Annotated[
+    ContentParts, spelled("system", "instructions", default=[], description="The system message.")
+]
+
+
 class ThinkingOptions(BodyObject):
     """`reasoning` or `thinking`, as OpenAI, Anthropic and OpenRouter take them."""
 
-    type: str | None = Field(default=None, description="Any type but `disabled` switches thinking on.")
+    type: AnyCase[str] | None = Field(
+        default=None, description="Any type but `disabled` switches thinking on."
+    )
     enabled: bool | None = Field(default=None, description="Switches thinking on or off.")
     effort: AnyCase[str] | None = Field(
         default=None, description="`none` switches it off; low levels limit it."
@@ -81,13 +81,14 @@ class ThinkingOptions(BodyObject):
     )
 
     def as_thinking(self) -> Thinking:
-        enabled = self.enabled if self.type is None else self.type != "disabled"
+        enabled = self.enabled if self.type is None else self.type not in OFF
         wanted = Thinking(enabled, budget=self.budget_tokens).over(Thinking.at(self.effort))
+        if self.effort in OFF:
+            return Thinking.at(self.effort)
         return wanted.over(Thinking(enabled=True)) if self.budget_tokens else wanted
 
 
 def _thinking_options(sent: Any) -> Any:
-    sent = {"on": True, "off": False}.get(sent.lower(), sent) if isinstance(sent, str) else sent
     return (
         {"enabled": sent} if isinstance(sent, bool) else {"effort": sent} if isinstance(sent, str) else sent
     )
@@ -101,7 +102,7 @@ SentThinking = Annotated[
 ]
 
 
-class ReplyFields(create_model("Tabled", __base__=BodyObject, **_OPTIONS, **_UNBUILT)):  # type: ignore[misc]
+class ReplyFields(create_model("Tabled", __base__=FormatFields, **_OPTIONS, **_UNBUILT)):  # type: ignore[misc]
     """The options of SamplingParams under their own names, and the limit, the format and the thinking."""
 
     max_tokens: int | None = spelled(
@@ -128,17 +129,6 @@ class ReplyFields(create_model("Tabled", __base__=BodyObject, **_OPTIONS, **_UNB
         "`checkpoint` applies them as its authors do.",
     )
 
-    response_format: SentFormat = Field(default=SentFormat(), description="Make the answer JSON.")
-    json_schema: SentSchema | None = Field(default=None, description="A schema that the answer fits.")
-    guided_json: SentSchema | None = Field(default=None, description="The same, as vLLM spells it.")
-    guided_choice: Choices | None = Field(default=None, description="The answer is one of these.")
-    guided_regex: str = Field(default="", description="A pattern that the whole answer matches.")
-    grammar: str = Field(default="", description="A grammar for the answer, in GBNF or Lark.")
-    guided_grammar: str = Field(default="", description="The same, as vLLM spells it.")
-    structured_outputs: StructuredOutputs = Field(
-        default=StructuredOutputs(), description="Any of those formats."
-    )
-
     reasoning_effort: AnyCase[str] | None = Field(
         default=None, description="`none` switches thinking off; low levels limit it."
     )
@@ -157,6 +147,25 @@ class ReplyFields(create_model("Tabled", __base__=BodyObject, **_OPTIONS, **_UNB
         default={}, description="Variables for the template, such as enable_thinking."
     )
 
+    options: JsonObject = Field(default={}, description="Any of these fields, where Ollama puts them.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gathered(cls, sent: Any) -> Any:
+        """The fields with those of `options`, less the values that stand for none."""
+        if not isinstance(sent, dict):
+            return sent
+        options = sent["options"] if isinstance(sent.get("options"), dict) else {}
+        sent = sent | {name: value for name, value in options.items() if name in _NAMES and value is not None}
+        if isinstance(limit := sent.get("num_predict"), int | float) and limit <= 0:
+            sent["num_predict"] = -1
+        has_limit = any(sent.get(name) not in (None, -1) for name in LIMIT_NAMES)
+        return {
+            name: value
+            for name, value in sent.items()
+            if not ((value == "" and name in _NAMES) or (has_limit and value == -1 and name in LIMIT_NAMES))
+        }
+
     def as_thinking(self) -> Thinking:
         """Where fields disagree, the first of these wins."""
         switch = self.chat_template_kwargs.get("enable_thinking")
@@ -166,6 +175,7 @@ class ReplyFields(create_model("Tabled", __base__=BodyObject, **_OPTIONS, **_UNB
             self.reasoning.as_thinking(),
             self.thinking.as_thinking(),
             Thinking.at(self.think),
+            Thinking(effort=self.output_config.effort),
         ]
         return reduce(Thinking.over, asked)
 
@@ -175,21 +185,25 @@ class ReplyFields(create_model("Tabled", __base__=BodyObject, **_OPTIONS, **_UNB
         if len(by_name) > MAX_TOOLS:
             raise RequestError(f"tools holds more than {MAX_TOOLS} functions; send fewer.", param="tools")
         variables = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
-        return Conversation(tuple(messages), tuple(by_name.values()), variables, thinking=self.as_thinking())
+        turns = list(messages)
+        # Open WebUI sends its system message both ways.
+        if (system := message_of("system", self.system or [])).content and turns[:1] != [system]:
+            turns.insert(0, system)
+        return Conversation(tuple(turns), tuple(by_name.values()), variables, thinking=self.as_thinking())
 
     def request_for(
         self,
         prompt: Conversation | RawPrompt,
-        *own_formats: OutputFormat | None,
+        *,
         logprobs: int | None = None,
         **more: Any,
     ) -> GenerationRequest:
-        """`own_formats` and `more` are what the route's own fields ask for."""
+        """`more` is what the route's own fields ask for."""
         return GenerationRequest(
             prompt,
             self._sampling(logprobs),
             self.stop,
-            output_format=one_format([*self._formats(), *own_formats]),
+            output_format=self.as_format(),
             raw_thinking_budget=None if isinstance(prompt, Conversation) else self.as_thinking().limit(),
             controls=self.controls,
             **more,
@@ -212,14 +226,5 @@ class ReplyFields(create_model("Tabled", __base__=BodyObject, **_OPTIONS, **_UNB
         sent = SamplingParams(**options, max_tokens=self.max_tokens, logprobs=logprobs, logit_bias=biases)
         return sent.with_defaults(SamplingParams(**off))
 
-    def _formats(self) -> list[OutputFormat | None]:
-        schemas = {"json_schema": self.json_schema, "guided_json": self.guided_json}
-        grammars = {"grammar": self.grammar, "guided_grammar": self.guided_grammar}
-        return [
-            self.response_format.as_format("response_format"),
-            *(JsonFormat(schema, param=name) for name, schema in schemas.items() if schema is not None),
-            *(GrammarFormat(text, name) for name, text in grammars.items() if text),
-            ChoiceFormat(tuple(self.guided_choice)) if self.guided_choice else None,
-            RegexFormat(self.guided_regex) if self.guided_regex else None,
-            *self.structured_outputs.as_formats("structured_outputs"),
-        ]
+
+_NAMES = ReplyFields.names()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from clover_serve.chat.choice import CallMode, ToolChoice
 from clover_serve.chat.conversation import Tool, qualified
@@ -17,7 +17,7 @@ CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"
 """A custom tool takes free text. The model knows only functions, so it is shown one with a single string."""
 
 TOOL_SEARCH = "tool_search"
-_BUILT_IN = ("apply_patch", "bash", "computer", "local_shell", "memory", "shell", "text_editor")
+_BUILT_IN = ("apply_patch", "bash", "browser", "computer", "local_shell", "memory", "shell", "text_editor")
 """Tools that the client runs, but that only their makers' models know how to call."""
 
 
@@ -29,15 +29,16 @@ class Nested(BodyObject):
     def _flattened(cls, sent: Any) -> Any:
         if not isinstance(sent, dict):
             return sent
-        kind = sent.get("type") or next((key for key in ("function", "custom") if key in sent), None)
-        inner = sent.get(kind) if isinstance(kind, str) else None
-        return sent | (inner if isinstance(inner, dict) else {}) | {"type": kind}
+        kind = sent.get("type") or None
+        for key in (kind, "function", "custom", "grammar"):
+            if isinstance(key, str) and isinstance(inner := sent.get(key), dict):
+                return sent | inner | {"type": key}
+        return sent | {"type": kind}
 
 
 class InputFormat(Nested):
     """What a custom tool's input must match. Chat Completions puts these fields under `grammar`."""
 
-    type: Literal["text", "grammar"] = Field(default="text", description="Free text, or a grammar.")
     syntax: Literal["lark", "regex"] = Field(default="lark", description="The grammar's notation.")
     definition: str = Field(default="", description="The grammar.")
 
@@ -57,6 +58,13 @@ class SentFunction(Nested):
     format: InputFormat = Field(default=InputFormat(), description="What a custom tool's input must match.")
     execution: str = Field(default="server", description="A `tool_search` is offered if this is `client`.")
 
+    @field_validator("format", "execution", mode="before")
+    @classmethod
+    def _if_its_own(cls, sent: Any, info: ValidationInfo) -> Any:
+        """A function may use these names for other things, as MCP's do."""
+        is_function = info.data.get("type") == "function"
+        return cls.model_fields[str(info.field_name)].default if is_function else sent
+
     def as_tools(self, namespace: str | None = None) -> list[Tool]:
         if self.type == TOOL_SEARCH and self.execution == "client":
             return [Tool(TOOL_SEARCH, self.description, self.parameters, searches=True)]
@@ -72,7 +80,7 @@ class SentFunction(Nested):
 
     def _as_custom(self, tool: Tool) -> Tool:
         tool = replace(tool, parameters=CUSTOM_PARAMETERS, custom=True)
-        if self.format.type == "text":
+        if not self.format.definition:
             return tool
         syntax, definition = self.format.syntax, self.format.definition
         about = f"{tool.description or ''}\n\nThe input must match this {syntax} grammar:\n{definition}"
@@ -132,7 +140,9 @@ class SentChoice(ChosenTool):
         if self.type in ("function", "custom"):
             return ToolChoice("required", (self.full_name,), parallel=False)
         if self.type == "allowed_tools":
-            names = tuple(tool.full_name for tool in self.tools if tool.type in ("function", "custom"))
+            names = tuple(
+                tool.full_name for tool in self.tools if tool.type in ("function", "custom", "namespace")
+            )
             return ToolChoice(self.mode, names, parallel)
         if mode := next((mode for mode in get_args(CallMode) if mode == self.type), None):
             return ToolChoice(mode, parallel=parallel)

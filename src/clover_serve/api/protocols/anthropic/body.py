@@ -12,11 +12,20 @@ from clover_serve.chat.choice import ToolChoice
 from clover_serve.chat.conversation import Conversation, Message, Tool, ToolCall, read_arguments
 from clover_serve.chat.limits import MAX_TOOLS
 from clover_serve.chat.thinking import Thinking
-from clover_serve.frontend.inputs.base import AnyCase, BodyObject, Many, Schema, Turns, or_text, spelled
-from clover_serve.frontend.inputs.formats import SentFormat
+from clover_serve.frontend.inputs.base import (
+    AnyCase,
+    BodyObject,
+    Many,
+    Schema,
+    Turns,
+    Unbuilt,
+    or_text,
+    spelled,
+)
+from clover_serve.frontend.inputs.formats import OutputConfig
 from clover_serve.frontend.inputs.parts import ContentPart, ContentParts, message_of
 from clover_serve.frontend.inputs.reply import LIMIT_NAMES, ReplyFields
-from clover_serve.frontend.inputs.tools import refuse_built_in
+from clover_serve.frontend.inputs.tools import ParallelCalls, refuse_built_in
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest
 from clover_serve.util.errors import RequestError
@@ -33,7 +42,7 @@ UNASKED_BUDGET = 4096
 class DeclaredTool(BodyObject):
     """A tool. A hosted one is skipped."""
 
-    known_types = ("custom",)
+    known_types = ("custom", "")
 
     type: str = Field(default="custom", description="`custom`, for a tool that the client runs.")
     name: str = Field(default="", description="What the model calls it by.")
@@ -44,7 +53,7 @@ class DeclaredTool(BodyObject):
     def as_tools(self) -> list[Tool]:
         if self.type == "function":
             raise RequestError("That is a Chat Completions tool; give name and input_schema.", param="tools")
-        if self.type != "custom":
+        if self.type not in self.known_types:
             refuse_built_in("" if "code_execution" in self.type else self.type)
             return []
         if not self.name:
@@ -87,6 +96,7 @@ class SentTurn(BodyObject):
     content: Annotated[Many[SentBlock], or_text(list[SentBlock], "text")] = Field(
         default=[], description="Text, or a list of blocks."
     )
+    output_config: OutputConfig = Field(default=OutputConfig(), description="Sets the effort from here on.")
 
     def as_messages(self) -> Iterator[Message]:
         spoken: list[ContentPart] = [block for block in self.content if block.type not in _NOT_SPOKEN]
@@ -97,7 +107,7 @@ class SentTurn(BodyObject):
             yield message_of("assistant", spoken, "", reasoning=reasoning, tool_calls=calls)
             return
         yield from (block.as_result() for block in self.content if block.type == "tool_result")
-        if spoken or not self.content:
+        if spoken or not (self.content or self.role == "system"):
             yield message_of(self.role, spoken)
 
 
@@ -110,18 +120,11 @@ class ToolUse(BodyObject):
     name: str = Field(default="", description="That one.")
     disable_parallel_tool_use: bool = Field(default=False, description="End the reply after one call.")
 
-    def as_choice(self) -> ToolChoice:
-        parallel = not self.disable_parallel_tool_use
+    def as_choice(self, *, parallel: bool) -> ToolChoice:
         if self.type == "tool":
-            return ToolChoice("required", (self.name,), parallel=False)
-        return ToolChoice("required" if self.type == "any" else self.type, parallel=parallel)
-
-
-class OutputConfig(BodyObject):
-    """The effort, and the form of the answer."""
-
-    effort: AnyCase[str] | None = Field(default=None, description="Low levels limit the reasoning.")
-    format: SentFormat = Field(default=SentFormat(), description="Make the answer JSON.")
+            return ToolChoice("required", (self.name,), parallel=False, best_effort=False)
+        parallel &= not self.disable_parallel_tool_use
+        return ToolChoice("required" if self.type == "any" else self.type, None, parallel, best_effort=False)
 
 
 class CountBody(RequestBody, ReplyFields):
@@ -135,12 +138,9 @@ class CountBody(RequestBody, ReplyFields):
         default=[], max_length=MAX_TOOLS, description="What the model may call."
     )
     tool_choice: ToolUse = Field(default=ToolUse(), description="Whether the reply may or must call tools.")
-    output_config: OutputConfig = Field(
-        default=OutputConfig(), description="The effort, and the answer's form."
-    )
-    output_format: SentFormat = Field(
-        default=SentFormat(), description="An older name for output_config.format."
-    )
+    parallel_tool_calls: ParallelCalls
+    thread: Annotated[Any, Unbuilt({"type": "create"}, instead="send the whole history")] = None
+    compaction: Annotated[Any, Unbuilt(instead="ask the model for a summary")] = None
 
     def thinks_unasked(self, loaded: LoadedModel) -> bool:
         """Whether to think though the request does not ask: without that, Clover seldom calls its tools."""
@@ -161,14 +161,28 @@ class CountBody(RequestBody, ReplyFields):
         prefill = ""
         if messages and messages[-1] == Message("assistant", messages[-1].content):
             prefill = messages.pop().content
-        conversation: Conversation = self.conversation_of(messages, self._tools())
-        unasked = self.thinks_unasked(loaded)
-        thinking = conversation.thinking.over(Thinking(unasked, self.output_config.effort))
+        conversation: Conversation = self.model_copy(update={"system": []}).conversation_of(
+            messages, self._tools()
+        )
+        conversation = (
+            conversation.continuing()
+            if conversation.can_continue and not prefill
+            else replace(conversation, prefill=prefill)
+        )
+        unasked, efforts = (
+            self.thinks_unasked(loaded),
+            (turn.output_config.effort for turn in reversed(self.messages)),
+        )
+        thinking = (
+            Thinking(effort=next(filter(None, efforts), None))
+            .over(conversation.thinking)
+            .over(Thinking(unasked))
+        )
         if unasked and thinking.limit() is None and thinking.budget is None:
             budget = loaded.defaults.thinking.limit()
             most = UNASKED_BUDGET if budget is None else budget
             thinking = replace(thinking, budget=min(most, (self.max_tokens or 0) // 2))
-        return replace(conversation, prefill=prefill, thinking=thinking)
+        return replace(conversation, thinking=thinking)
 
     def _tools(self) -> list[Tool]:
         """Those that are declared or added, and not withdrawn."""
@@ -198,10 +212,6 @@ class MessagesBody(CountBody):
     )
 
     def as_request(self, loaded: LoadedModel) -> GenerationRequest:
-        request: GenerationRequest = self.request_for(
-            self.as_conversation(loaded),
-            self.output_config.format.as_format("output_config.format", openai=False),
-            self.output_format.as_format("output_format", openai=False),
-            tool_choice=self.tool_choice.as_choice(),
-        )
+        choice = self.tool_choice.as_choice(parallel=self.parallel_tool_calls)
+        request: GenerationRequest = self.request_for(self.as_conversation(loaded), tool_choice=choice)
         return request

@@ -2,31 +2,23 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from clover_serve.api.protocols.body import RequestBody
 from clover_serve.api.protocols.logprobs import TopLogprobs
 from clover_serve.api.protocols.ollama.context import read_context
-from clover_serve.chat.conversation import Conversation, Message
-from clover_serve.chat.formats import JsonFormat
+from clover_serve.chat.conversation import Conversation
 from clover_serve.chat.infill import Infill
-from clover_serve.frontend.inputs.base import Many, Schema, Turns, unsupported
-from clover_serve.frontend.inputs.formats import ANY_OBJECT, unwrapped
+from clover_serve.frontend.inputs.base import Many, Turns, Unbuilt, unsupported
 from clover_serve.frontend.inputs.messages import MAX_IMAGES, SentMessage
-from clover_serve.frontend.inputs.reply import ReplyFields
+from clover_serve.frontend.inputs.reply import ReplyFields, SystemField
 from clover_serve.frontend.inputs.tools import ParallelCalls, SentTools, ToolChoiceField, declared
 from clover_serve.frontend.model import LoadedModel
 from clover_serve.frontend.request import GenerationRequest, RawPrompt
 from clover_serve.util.durations import parse_duration
-
-
-def _schema(sent: Any) -> Any:
-    if isinstance(sent, str) and sent not in ("", "json") and not sent.lstrip().startswith("{"):
-        raise ValueError('give "json", or a JSON Schema')
-    return ANY_OBJECT if sent == "json" else None if sent == "" else unwrapped(sent)
-
 
 Duration = Annotated[
     float | None,
@@ -35,29 +27,13 @@ Duration = Annotated[
         json_schema_input_type=float | str | None,
     ),
 ]
-Format = Annotated[Schema | None, BeforeValidator(_schema, json_schema_input_type=str | Schema | None)]
-
-
-class ModelOptions(ReplyFields):
-    """How the reply is sampled. Options that size or load a model, such as num_ctx, are the server's own flags."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _unlimited(cls, sent: Any) -> Any:
-        """To Ollama, 0 and -2 mean no limit too."""
-        return (
-            sent | {"num_predict": -1}
-            if isinstance(sent, dict) and sent.get("num_predict") in (0, -2)
-            else sent
-        )
 
 
 class OllamaBody(RequestBody, ReplyFields):
     """What the two requests share."""
 
     stream: bool = Field(default=True, description="Send the reply as it grows, one JSON object to a line.")
-    options: ModelOptions = Field(default=ModelOptions(), description="How the reply is sampled.")
-    format: Format = Field(default=None, description="`json`, or a JSON Schema that the answer fits.")
+    system: SystemField
     truncate: bool = Field(
         default=True, description="Leave out the oldest part of a prompt that is too long."
     )
@@ -79,15 +55,8 @@ class OllamaBody(RequestBody, ReplyFields):
         """If not, the request only loads or unloads the model."""
 
     def as_request(self, loaded: LoadedModel) -> GenerationRequest:
-        given = {
-            name: value
-            for name in self.options.model_fields_set
-            if (value := getattr(self.options, name)) is not None
-        }
-        body = self.model_copy(update=given).with_penalty_window()
-        request: GenerationRequest = body.request_for(
-            body._prompt(loaded),
-            None if self.format is None else JsonFormat(self.format, param="format"),
+        request: GenerationRequest = self.with_penalty_window().request_for(
+            self._prompt(loaded),
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             truncate=self.truncate,
             **self._more(),
@@ -120,14 +89,15 @@ class ChatBody(OllamaBody):
         return conversation.continuing() if conversation.can_continue else conversation
 
     def _more(self) -> dict[str, Any]:
-        return {"tool_choice": self.tool_choice.as_choice(parallel=self.parallel_tool_calls)}
+        choice = self.tool_choice.as_choice(parallel=self.parallel_tool_calls)
+        return {"tool_choice": replace(choice, best_effort=False)}
 
 
 class GenerateBody(OllamaBody):
     """A generate request."""
 
     prompt: str = Field(default="", description="A user's message; with raw or suffix, text to continue.")
-    system: str = Field(default="", description="The system message.")
+    messages: Annotated[Any, Unbuilt([], instead="use /api/chat")] = None
     images: Many[str] = Field(default=[], max_length=MAX_IMAGES, description="Images in base64.")
     context: Many[int] = Field(
         default=[], description="The `context` of the reply that this request follows."
@@ -151,7 +121,6 @@ class GenerateBody(OllamaBody):
                 )
             return Infill(self.prompt, self.suffix) if self.suffix else self.prompt
         history = read_context(self.context, loaded)
-        if self.system:
-            history = [Message("system", self.system), *(turn for turn in history if turn.role != "system")]
+        history = [turn for turn in history if not (self.system and turn.role == "system")]
         user = SentMessage.model_validate({"role": "user", "content": self.prompt, "images": self.images})
         return self.conversation_of([*history, user.as_message()])

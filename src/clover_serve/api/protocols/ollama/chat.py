@@ -4,6 +4,7 @@ import json
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from clover_serve.api.errors import ollama_error
@@ -114,9 +115,9 @@ class GenerateTranslation(OllamaTranslation):
 
     def request(self, body: OllamaBody, loaded: LoadedModel) -> GenerationRequest:
         request, self._deltas = super().request(body, loaded), list[Delta]()
-        self._context = None
-        if isinstance(request.prompt, Conversation):
-            self._context = write_context(request.prompt.messages, loaded.tokenizer)
+        self._most = loaded.engine.info.context
+        turns = request.prompt.messages if isinstance(request.prompt, Conversation) else ()
+        self._turns = [replace(turn, pieces=()) for turn in turns]
         return request
 
     def _payload(self, text: str, more: JsonObject) -> JsonObject:
@@ -128,10 +129,10 @@ class GenerateTranslation(OllamaTranslation):
 
     def _totals(self, last: ReplyUpdate, generation: Generation) -> JsonObject:
         totals = super()._totals(last, generation)
-        if self._context is None:
+        if not self._turns:
             return totals
         reply = Message("assistant", text_of(self._deltas, Content), text_of(self._deltas, Reasoning))
-        return totals | {"context": self._context + write_context([reply], generation.tokenizer)}
+        return totals | {"context": write_context([*self._turns, reply], generation.tokenizer, self._most)}
 
 
 def _line(value: JsonObject) -> str:

@@ -5,7 +5,7 @@ rendered and truncated like any other history.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 from clover_serve.chat.conversation import Message, Role
@@ -17,14 +17,22 @@ from clover_serve.weights.special_tokens import END_OF_TURN
 _TURN = re.compile(rf"(system|user|assistant)\n(.*){re.escape(END_OF_TURN)}\n", re.DOTALL)
 
 
-def write_context(messages: Iterable[Message], tokenizer: Tokenizer) -> list[int]:
+def write_context(messages: Sequence[Message], tokenizer: Tokenizer, most: int) -> list[int]:
+    """The system message and the newest turns, as many as begin within `most` tokens of the end."""
+
     def turn(message: Message) -> str:
         thought = (
             f"{THINK}\n{tokenizer.quote(message.reasoning)}\n{END_THINK}\n\n" if message.reasoning else ""
         )
         return f"{TURN}{message.role}\n{thought}{tokenizer.quote(message.content)}{END_OF_TURN}\n"
 
-    return tokenizer.encode_quoted("".join(map(turn, messages)))
+    system = [message for message in messages[:1] if message.role == "system"]
+    tokens: list[int] = []
+    for message in reversed(messages[len(system) :]):
+        tokens[:0] = tokenizer.encode_quoted(turn(message))
+        if len(tokens) > most and message.role == "user":
+            break
+    return tokenizer.encode_quoted("".join(map(turn, system))) + tokens
 
 
 def read_context(tokens: Sequence[int], loaded: LoadedModel) -> list[Message]:

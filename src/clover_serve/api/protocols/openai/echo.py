@@ -34,7 +34,9 @@ _DEFAULTS_BY_TYPE: dict[str, JsonObject] = {
 def echoed(body: JsonObject, sampling: SamplingParams) -> JsonObject:
     """`body` has been validated. `sampling` is what the engine uses, the model's defaults included."""
     defaults = ECHOED | {name: getattr(sampling, name) for name in _SAMPLING}
-    fields = {name: default if body.get(name) is None else body[name] for name, default in defaults.items()}
+    fields = {
+        name: default if body.get(name) in (None, "") else body[name] for name, default in defaults.items()
+    }
     fields["tools"] = [_completed(tool, "function") for tool in fields["tools"]]
     fields["text"] = fields["text"] | {"format": _completed(fields["text"].get("format") or {}, "text")}
     if fields["reasoning"] is not None:

@@ -17,11 +17,20 @@ from clover_serve.chat.conversation import (
     read_arguments,
 )
 from clover_serve.chat.limits import MAX_TOOLS
-from clover_serve.frontend.inputs.base import AnyCase, BodyObject, Many, Turns, Unbuilt, or_text, unsupported
-from clover_serve.frontend.inputs.formats import SentFormat
+from clover_serve.frontend.inputs.base import (
+    AnyCase,
+    BodyObject,
+    Many,
+    Turns,
+    Unbuilt,
+    or_text,
+    text_within,
+    unsupported,
+)
+from clover_serve.frontend.inputs.formats import TextOptions
 from clover_serve.frontend.inputs.messages import ROLES
 from clover_serve.frontend.inputs.parts import ContentParts, message_of, text_of
-from clover_serve.frontend.inputs.reply import ReplyFields, ThinkingOptions
+from clover_serve.frontend.inputs.reply import ReplyFields, SystemField, ThinkingOptions
 from clover_serve.frontend.inputs.tools import (
     TOOL_SEARCH,
     ChosenTool,
@@ -35,10 +44,10 @@ from clover_serve.frontend.request import GenerationRequest
 LOGPROBS = "message.output_text.logprobs"
 
 
-class Text(BodyObject):
-    """The form of the answer."""
+class CacheOptions(BodyObject):
+    """How a request uses the cache."""
 
-    format: SentFormat = Field(default=SentFormat(), description="Make the answer JSON.")
+    prewarm: bool = Field(default=False, description="Only put the prompt in the cache.")
 
 
 class ToolUpdate(BodyObject):
@@ -60,7 +69,7 @@ class ToolUpdate(BodyObject):
 
 
 class Item(BodyObject):
-    """An item of the history. One of an unknown type records the work of a hosted tool, and is skipped."""
+    """An item of the history. One of an unknown type records a hosted tool's work, and only its output is kept."""
 
     known_types = (
         *("message", "agent_message", "reasoning", "current_time_reminder"),
@@ -88,7 +97,16 @@ class Item(BodyObject):
     current_time: str = Field(default="", description="The time, of which the model is reminded.")
     tools: ToolUpdate = Field(default=ToolUpdate(), description="More tools, or a change to them.")
     reasoning: ThinkingOptions | None = Field(default=None, description="Takes the place of the request's.")
-    text: Text | None = Field(default=None, description="Takes the place of the request's.")
+    text: TextOptions | None = Field(default=None, description="Takes the place of the request's.")
+
+    tool_calls: Annotated[Any, Unbuilt([], instead="send function_call items")] = None
+
+    @classmethod
+    def _unknown(cls, kind: str, sent: JsonObject) -> JsonObject:
+        if kind.startswith("input_"):  # a part that was sent without its message
+            return {"content": [sent]}
+        result = text_within(sent.get("output"))
+        return {"type": "function_call_output", "output": result} if result else {"type": kind}
 
     def as_message(self) -> Message | None:
         match self.type:
@@ -124,13 +142,11 @@ class ResponsesBody(RequestBody, ReplyFields):
     input: Annotated[Turns[Item], or_text(list[Item], "content")] = Field(
         description="A user's text, or the items of the conversation."
     )
-    instructions: str | None = Field(
-        default=None, description="The system message. It is not carried over to the next response."
-    )
+    system: SystemField
     tools: SentTools = Field(default=[])
     tool_choice: ToolChoiceField
     parallel_tool_calls: ParallelCalls
-    text: Text = Field(default=Text(), description="The form of the answer.")
+    prompt_cache_options: CacheOptions = Field(default=CacheOptions(), description="How to use the cache.")
     include: Many[str] = Field(default=[], description=f"With `{LOGPROBS}`, score each token of the text.")
     top_logprobs: TopLogprobs
     truncation: Literal["auto", "disabled"] = Field(
@@ -163,10 +179,9 @@ class ResponsesBody(RequestBody, ReplyFields):
         for item in self.input:
             tools = item.tools.applied_to(tools) if item.tools.model_fields_set else tools
             body.reasoning, body.text = item.reasoning or body.reasoning, item.text or body.text
-        system = [Message("system", self.instructions)] if self.instructions else []
+        body.max_tokens = 0 if self.prompt_cache_options.prewarm else self.max_tokens
         return body.request_for(
-            body.conversation_of([*system, *_turns(self.input)], tools),
-            body.text.format.as_format("text.format"),
+            body.conversation_of(_turns(self.input), tools),
             logprobs=self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None,
             tool_choice=self.tool_choice.as_choice(parallel=self.parallel_tool_calls),
             truncate=self.truncation == "auto",

@@ -34,6 +34,9 @@ class ResponsesTranslation(BlockTranslation[ResponsesBody]):
         self._store = store
         self._numbers = itertools.count()
         self._settings = {name: value for name, value in body._sent.items() if name != "input"}
+        self._echoed = self._settings | {"max_output_tokens": body.max_tokens}
+        if not isinstance(self._echoed.get("reasoning"), dict | None):
+            self._echoed["reasoning"] = {"effort": body.reasoning.as_thinking().effort}
         self._started: JsonObject = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -59,12 +62,12 @@ class ResponsesTranslation(BlockTranslation[ResponsesBody]):
         return request
 
     def whole(self, updates: Sequence[ReplyUpdate], generation: Generation) -> JsonObject:
-        self._started |= echoed(self._settings, generation.sampling)
+        self._started |= echoed(self._echoed, generation.sampling)
         return super().whole(updates, generation)
 
     def opening(self, generation: Generation) -> str:
         # One specification requires `usage` from the start, and the other forbids null.
-        self._started |= echoed(self._settings, generation.sampling) | {"usage": _usage(generation)}
+        self._started |= echoed(self._echoed, generation.sampling) | {"usage": _usage(generation)}
         created = self._frame({"type": "response.created", "response": self._started})
         return created + self.keep_alive(generation)
 

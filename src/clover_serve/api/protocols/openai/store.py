@@ -55,7 +55,9 @@ class ResponseStore:
             earlier = entry["history"] + entry["response"]["output"]
         referenced: dict[str, JsonObject] = {}
         for item in items:
-            if item.get("type") == "item_reference":
+            if item.get("type") == "item_reference" or {key for key in item if item[key] is not None} == {
+                "id"
+            }:
                 id_ = str(item.get("id"))
                 if id_ in referenced:  # a short request could otherwise grow without bound
                     raise RequestError("input refers to an item twice; send it whole.", param="input")
