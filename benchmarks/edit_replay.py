@@ -267,6 +267,8 @@ def cost(repositories: list[Repository], tokenizer: Tokenizer, count: int) -> No
     for context in (4096, 131_072):
         earlier = np.array(list(islice(cycle(text), context)), dtype=np.int32)
         for kind in ("opencode", "Pi", "Codex", "whole file", "new code", "prose"):
+            if len(turns[kind]) < 2:
+                continue
             lookup, tally = TimedLookup(PromptLookup(tokenizer)), Tally()
             server = Server(lookup, policy.COPY_WIDTHS[-1])
             for prompt, reply in requests(turns[kind], tokenizer):

@@ -53,12 +53,9 @@ class Copier:
         self._index, self._rates, self._text = index, rates, index.text
         self._reply_start = len(index.text)
         self._source: CopySource | None = None
-        self._matched = self._copied = (
-            0  # tokens that match before the source's place; those since it was found
-        )
-        self._breaks: dict[
-            bool, Break
-        ] = {}  # the last from a source in the prompt, and from one in the reply
+        self._matched = 0  # tokens that match before the source's place
+        self._copied = 0  # those of them since it was found
+        self._breaks: dict[bool, Break] = {}  # the latest, by whether its source was in the reply
         self._last_break = -RESUME_SOON
         self._searched = False  # whether `_offer` is known for the history as it stands
         self._offer: Copy | None = None
@@ -99,13 +96,9 @@ class Copier:
         if self._source is None or self._matched < SETTLED_MATCH:
             self._search()
         if self._source and (tokens := self._tokens(self._source, most)):
-            before, ends_line = (
-                [0, 0, *self._index.tokens[-3:].tolist()][-3:],
-                self._index.spellings.ends_line,
-            )
-            rates, self._features = self._rates.predict(
-                before + tokens, ends_line, self._matched, self._copied
-            )
+            context = [0, 0, *self._index.tokens[-3:].tolist()][-3:] + tokens
+            ends_line = self._index.spellings.ends_line
+            rates, self._features = self._rates.predict(context, ends_line, self._matched, self._copied)
             self._offer = Copy(tokens[: len(rates)], rates)
         return self._offer
 
@@ -117,14 +110,13 @@ class Copier:
             if source.peek(len(text)) == text:
                 return (own * most)[:most]  # a source that runs into the present repeats itself
         tokens = spellings.encode(source.peek(most * (BYTES_PER_TOKEN + 1)))[:most]
-        spellings.decode(tokens)
+        spellings.decode(tokens)  # enters any new ones in its tables
         return tokens
 
     def _grade(self, copy: Copy, written: list[int]) -> None:
         """The reply does not depend on its drafts, so it grades even a copy that was never verified."""
-        for offered, token, rate, features in zip(
-            copy.tokens, written, copy.rates, self._features, strict=False
-        ):
+        graded = zip(copy.tokens, written, copy.rates, self._features, strict=False)
+        for offered, token, rate, features in graded:
             self._rates.learn(features, (offered == token) - rate)
             if offered != token:
                 break
