@@ -1,4 +1,4 @@
-"""The token mixers' operations for several streams at once, with their rows end to end.
+"""The token mixers' operations, and the draw, for several streams at once, with their rows end to end.
 
 Each gives what the operation for one stream gives, stream by stream. Counts and positions are int32 [streams].
 """
@@ -7,9 +7,10 @@ from itertools import pairwise
 
 import mlx.core as mx
 
-from clover_serve.kernels.operands import DeltaWeights, HeadWeights, Offsets, Recurrent
+from clover_serve.kernels.operands import DeltaWeights, HeadWeights, Offsets, Recurrent, SamplingArrays
 from .attention import attend, attend_own, join_heads, split_heads, times_cache
 from .recurrence import delta_step
+from .sampling import draw
 
 
 def delta_batch(
@@ -77,6 +78,17 @@ def attend_shared(
     own, own_total = (mx.concatenate(list(each), axis=1) for each in zip(*parts, strict=True))
     own_share = mx.sigmoid(own_total - mx.logsumexp(scores, axis=-1, keepdims=True))
     return join_heads((own_share * own + (1 - own_share) * shared).astype(queries.dtype), gates)
+
+
+def draw_batch(
+    logits: tuple[mx.array, ...], anchors: tuple[mx.array, ...], samplings: tuple[SamplingArrays | None, ...]
+) -> mx.array:
+    """`draw` for each stream, at the positions that follow its anchor's, which is int32 [1]."""
+    drawn = [
+        draw(own, anchor + mx.arange(1, own.shape[0] + 1), sampling)
+        for own, anchor, sampling in zip(logits, anchors, samplings, strict=True)
+    ]
+    return mx.concatenate(drawn)
 
 
 def streams(offsets: Offsets) -> list[tuple[int, slice]]:
