@@ -22,7 +22,13 @@ FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidd
 
 AVX2 = ("avx2", "fma")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-INSTRUCTION_SETS = {"avx512-vnni": (*AVX512, "avx512vnni"), "avx512": AVX512, "avx2": AVX2, "portable": ()}
+INSTRUCTION_SETS = {
+    "avx512-zen": (*AVX512, "avx512vnni", "avx512bf16", "sse4a"),  # only AMD's processors have the last
+    "avx512-vnni": (*AVX512, "avx512vnni"),
+    "avx512": AVX512,
+    "avx2": AVX2,
+    "portable": (),
+}
 """The processor features that each build needs, fastest first."""
 
 CHECKSUM_BYTES = hashlib.sha256().digest_size

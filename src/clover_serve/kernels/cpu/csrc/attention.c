@@ -3,10 +3,10 @@
 // Keys are visited in blocks that start at fixed positions, wherever the cache ends and the fresh rows begin,
 // and a hidden key adds exactly 0. So a row gets the same result alone as among drafts.
 #include "packed.h"
+#include "pairs.h"
 #include "pool.h"
 #include "tile.h"
 
-#define KEY_BLOCK 64
 #define KEY_SPAN 512  // a few rows share out their keys between threads in spans of this many
 
 // Mirrored in structs.py.
@@ -118,10 +118,15 @@ static uint8_t *stage(const Attention *a, uint8_t *staging, const uint8_t *rows,
     return staging + count * a->dim * sizeof(float);
 }
 
-// `count` keys or values from position `first` on. `plane` is a KV head, plus `kv_heads` for its values.
+// Where a key or value lies, or else where the cached ones end. `plane` is a KV head, plus `kv_heads` for its values.
+INLINE const uint8_t *in_cache(const Attention *a, long plane, int position) {
+    return a->cache + (plane * a->capacity + MIN(position, a->cached)) * row_bytes(a);
+}
+
+// `count` keys or values from position `first` on.
 static const uint8_t *gather(const Attention *a, long plane, int first, int count, uint8_t *staging) {
     long bytes = row_bytes(a), old = MAX(0, MIN(count, a->cached - first));
-    const uint8_t *cache = a->cache + (plane * a->capacity + MIN(first, a->cached)) * bytes;
+    const uint8_t *cache = in_cache(a, plane, first);
     if (old == count && !a->bits) return cache;
     uint8_t *rest = stage(a, staging, cache, old);
     if (old < count) stage(a, rest, a->fresh + (plane * a->all_rows + first + old - a->cached) * bytes, count - old);
@@ -135,22 +140,50 @@ INLINE int end_seen(const Attention *a, int row) {
 }
 
 // Turns one query's scores into weights, of which keys `from` to `to` are visible, and updates its highest
-// score and total. Returns the factor by which its earlier sums shrink.
-static float softmax_block(
-    vfloat scores[KEY_BLOCK / LANES], int from, int to, float scale, float *highest, float *total
-) {
+// score and total. The weights take the scores' place, in `type`. Returns the factor by which its earlier sums shrink.
+INLINE float softmax_block(Scores weights, int type, int from, int to, float scale, float *highest, float *total) {
+    Scores scores;
     vint lane;
-    for (int i = 0; i < LANES; i++) lane[i] = i;
+    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
     vfloat most = splat(*highest), sum = {0};
     UNROLL for (int part = 0; part < KEY_BLOCK / LANES; part++, lane += LANES) {
-        scores[part] = choose((lane >= from) & (lane < to), scores[part] * scale, splat(-INFINITY));
+        scores[part] = choose((lane >= from) & (lane < to), weights[part] * scale, splat(-INFINITY));
         most = larger(most, scores[part]);
     }
     float peak = lane_max(most), shrink = peak == *highest ? 1 : expf(*highest - peak);
-    UNROLL for (int part = 0; part < KEY_BLOCK / LANES; part++)
-        sum += scores[part] = vector_exp(scores[part] - (peak == -INFINITY ? 0 : peak));
+    UNROLL for (int part = 0; part < KEY_BLOCK / LANES; part++) {
+        vfloat weight = vector_exp(scores[part] - (peak == -INFINITY ? 0 : peak));
+        store(weights, type, part * LANES, LANES, weight);
+        sum += round_to(weight, type);
+    }
     *highest = peak, *total = *total * shrink + lane_sum(sum);
     return shrink;
+}
+
+// As `score_pairs`, for float queries. The matrix of keys may run on past `keys`, and that part is prefetched.
+static void score_floats(const Matrix *matrix, int keys, const void *const *queries, int count, Scores *scores) {
+    Pair sums[count];
+    for (int key = 0; key < keys; key += TILE) {
+        Tile after = adjacent_panels(MIN(key + TILE, matrix->out), matrix->out);
+        multiply_tile(matrix, adjacent_panels(key, keys), after, queries, count, false, sums);
+        for (int i = 0; i < count; i++) memcpy(&scores[i][key / LANES], sums[i], sizeof(Pair));
+    }
+}
+
+// As `add_value_pairs`, for float weights.
+static void add_value_floats(KeyBlock values, int type, const void *const *weights, int count, Pair *sums) {
+    Pair columns[KEY_BLOCK];
+    for (int tile = 0, dim = values.dim; tile < CEIL_DIV(dim, TILE); tile++) {
+        for (long key = 0; key < values.count; key++) {
+            prefetch(values.rows, ((key + KEY_BLOCK) * dim + tile * TILE) * size_of(type));
+            UNROLL for (int side = 0; side < 2; side++) {
+                int column = tile * TILE + side * LANES;
+                columns[key][side] =
+                    column < dim ? load(values.rows, type, key * dim + column, dim - column) : splat(0);
+            }
+        }
+        accumulate_floats(columns, values.count, weights, 0, count, sums + tile * count);
+    }
 }
 
 // An item is one span of one KV head, for a batch of the queries that read it. Query n of that KV head is row
@@ -162,16 +195,22 @@ static void attend_item(const void *job, int item, int next) {
     int batch = a->batches - 1 - item / a->own_spans / a->kv_heads;  // the longest work goes first
     int repeats = a->heads / a->kv_heads, start = batch * MAX_INPUTS, tiles = CEIL_DIV(dim, TILE);
     int count = MIN(MAX_INPUTS, a->rows * repeats - start);
+    bool paired = in_pairs(type, dim);
 
-    vfloat queries[count][2 * tiles + 1], weights[count][KEY_BLOCK / LANES];
-    Pair sums[tiles][count], scores[count], values[KEY_BLOCK];
-    float highest[count], total[count];
+    vfloat queries[count][(paired ? tiles : 2 * tiles) + 1];
+    Scores weights[count];
+    Pair sums[tiles][count];
+    float highest[count], total[count], scale = 1 / sqrtf(dim);
     const void *query_rows[count], *weight_rows[count];
     _Alignas(CACHE_LINE) uint8_t staging[KEY_BLOCK * dim * size_of(type)];
     memset(sums, 0, sizeof sums), memset(weights, 0, sizeof weights);
     for (int i = 0; i < count; i++) {
         long head = kv * repeats + (start + i) % repeats;
-        load_row(queries[i], a->queries, a->type, (head * a->all_rows + (start + i) / repeats) * dim, dim);
+        long query = (head * a->all_rows + (start + i) / repeats) * dim;
+        if (paired)
+            memcpy(queries[i], (const uint16_t *)a->queries + query, dim * sizeof(uint16_t));
+        else
+            load_row(queries[i], a->queries, a->type, query, dim);
         query_rows[i] = queries[i], weight_rows[i] = weights[i], highest[i] = -INFINITY, total[i] = 0;
     }
 
@@ -179,32 +218,27 @@ static void attend_item(const void *job, int item, int next) {
     int end = MIN((span + 1L) * a->span, end_seen(a, (start + count - 1) / repeats));
     for (; first < end; first += KEY_BLOCK) {
         int keys = MIN(KEY_BLOCK, end - first);
-        // The matrix runs on through the cache, so that the next block is prefetched.
-        int known = a->bits ? keys : MAX(keys, MIN(end, a->cached) - first);
-        Matrix matrix = {gather(a, kv, first, keys, staging), .experts = 1, known, dim, .type = type};
-        for (int key = 0; key < keys; key += TILE) {
-            Tile after = adjacent_panels(MIN(key + TILE, known), known);
-            multiply_tile(&matrix, adjacent_panels(key, keys), after, query_rows, count, false, scores);
-            for (int i = 0; i < count; i++) memcpy(&weights[i][key / LANES], scores[i], sizeof(Pair));
+        const uint8_t *rows = gather(a, kv, first, keys, staging);
+        if (paired) {
+            KeyBlock block = {rows, in_cache(a, a->kv_heads + kv, first), keys, dim};
+            score_pairs(block, query_rows, count, weights);
+        } else {
+            int known = a->bits ? keys : MAX(keys, MIN(end, a->cached) - first);
+            score_floats(&(Matrix){rows, .experts = 1, known, dim, .type = type}, keys, query_rows, count, weights);
         }
         for (int i = 0; i < count; i++) {
             int row = (start + i) / repeats, from = first_seen(a, row) - first, to = end_seen(a, row) - first;
-            float shrink = softmax_block(weights[i], from, to, 1 / sqrtf(dim), &highest[i], &total[i]);
+            float shrink =
+                softmax_block(weights[i], paired ? BFLOAT16 : FLOAT32, from, to, scale, &highest[i], &total[i]);
             for (int tile = 0; tile < tiles && shrink != 1; tile++)
                 sums[tile][i][0] *= shrink, sums[tile][i][1] *= shrink;
         }
-        const uint8_t *rows = gather(a, a->kv_heads + kv, first, keys, staging);
-        for (int tile = 0; tile < tiles; tile++) {
-            for (long key = 0; key < keys; key++) {
-                prefetch(rows, ((key + KEY_BLOCK) * dim + tile * TILE) * size_of(type));
-                UNROLL for (int side = 0; side < 2; side++) {
-                    int column = tile * TILE + side * LANES;
-                    values[key][side] =
-                        column < dim ? load(rows, type, key * dim + column, dim - column) : splat(0);
-                }
-            }
-            accumulate_floats(values, keys, weight_rows, 0, count, sums[tile]);
-        }
+        rows = gather(a, a->kv_heads + kv, first, keys, staging);
+        KeyBlock values = {rows, in_cache(a, kv, first + KEY_BLOCK), keys, dim};
+        if (paired)
+            add_value_pairs(values, weight_rows, count, sums[0]);
+        else
+            add_value_floats(values, type, weight_rows, count, sums[0]);
     }
 
     float own[PARTIAL(a)];

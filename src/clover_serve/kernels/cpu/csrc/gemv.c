@@ -40,15 +40,15 @@ INLINE void multiply_panels(
     EACH_INPUT EACH_SIDE total[i][side] = splat(0), x[i] = inputs[i];
     for (long group = 0; group < groups; group++) {
         EACH_SIDE {
-            prefetch(ahead.panels[side].scales, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
-            prefetch(ahead.panels[side].biases, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
+            prefetch_once(ahead.panels[side].scales, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
+            prefetch_once(ahead.panels[side].biases, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
         }
         for (long block = 2 * group; block < 2 * group + 2; block++) {
             vint dots[MOST_HELD][2];
             EACH_INPUT EACH_SIDE dots[i][side] = dots_start();
             UNROLL for (int part = 0; part < BLOCK / 4; part++) {
                 if (part * sizeof(vword) % (2 * CACHE_LINE) == 0) {
-                    EACH_SIDE prefetch(ahead.panels[side].codes, ahead.done);
+                    EACH_SIDE prefetch_once(ahead.panels[side].codes, ahead.done);
                     ahead.done += ahead.step;
                 }
                 vword codes[2];

@@ -95,8 +95,8 @@ INLINE Prefetch plan_prefetch(const uint8_t *array, long stride, Tile next, int 
 INLINE void prefetch_step(Prefetch *p) {
     long done = p->done;
     for (long end = MIN(done + p->step, p->bytes); done < end; done += CACHE_LINE) {
-        prefetch(p->panels[0], done);
-        prefetch(p->panels[1], done);
+        prefetch_once(p->panels[0], done);
+        prefetch_once(p->panels[1], done);
     }
     p->done = done;
 }

@@ -48,6 +48,16 @@ typedef float float4 __attribute__((vector_size(16), may_alias));
 // Starts bringing a line into the core's second-level cache. Any address is allowed.
 INLINE void prefetch(const void *base, long offset) { __builtin_prefetch((const char *)base + offset, 0, 2); }
 
+// The same for a line that is read once. Zen then evicts it first, so that streaming the weights leaves the code
+// and data between two products in the cache. Intel's cores would hold it only in the first level, which is too small.
+INLINE void prefetch_once(const void *base, long offset) {
+#ifdef __SSE4A__
+    __builtin_prefetch((const char *)base + offset, 0, 0);
+#else
+    prefetch(base, offset);
+#endif
+}
+
 // What every entry point returns. A call is declined if an index is out of range or memory runs out.
 enum { DONE, DECLINED };
 
@@ -291,6 +301,27 @@ INLINE vword look_up(const uint8_t table[16], vword bytes) {
     return bytes;
 #endif
 }
+
+// ---- Pairs of bfloat16
+
+#ifdef __AVX512BF16__
+#define HAS_PAIRS true
+
+// Adds the products of each lane's two halves.
+INLINE vfloat pairs_add(vfloat sums, vword a, vword b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+
+// Lane j of the two results holds half j of `low`, then half j of `high`.
+INLINE void zip_halves(vword zipped[2], vword low, vword high) {
+    vword places = (vword){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (2 * LANES << 16);
+    UNROLL for (int side = 0; side < 2; side++, places += LANES * 0x10001)
+        zipped[side] = (vword)_mm512_permutex2var_epi16((native)low, (native)places, (native)high);
+}
+#else
+#define HAS_PAIRS false
+#endif
 
 // ---- Integer dot products
 //
