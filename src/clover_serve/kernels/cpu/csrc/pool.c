@@ -10,10 +10,11 @@
 #include <stdatomic.h>
 #include <time.h>
 
-#include "simd.h"
+#include "ahead.h"
 
 // Long enough to bridge the Python between two kernels, where waking a thread would cost more.
 #define SPIN_NANOSECONDS 2000000
+#define STEPS_BETWEEN_YIELDS 4
 #define STACK_BYTES (4 << 20)
 
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -70,8 +71,10 @@ static void *worker(void *unused) {
     for (;;) {
         if (run_items()) wake(&finished);
         // Yielding hands the core to MLX's own thread whenever that has work.
-        for (long long until = nanoseconds() + SPIN_NANOSECONDS; !unclaimed && nanoseconds() < until;)
-            sched_yield();
+        for (long long until = nanoseconds() + SPIN_NANOSECONDS; !unclaimed && nanoseconds() < until;) {
+            for (int step = 0; step < STEPS_BETWEEN_YIELDS && !unclaimed && read_ahead(); step++) continue;
+            if (!unclaimed) sched_yield();
+        }
         if (unclaimed) continue;
         pthread_mutex_lock(&sleep_lock);
         sleepers++;

@@ -1,4 +1,5 @@
 // The linear operations and `experts`: which tiles meet which inputs, and where the sums go.
+#include "ahead.h"
 #include "pool.h"
 #include "tile.h"
 
@@ -89,7 +90,9 @@ EXPORT int linear(void *out, const void *x, int type, int rows, const Matrix *ma
     Batch batches[CEIL_DIV(rows, MAX_INPUTS)];
     int count = cut_batches(batches, 0, 0, rows);
     Product p = {matrix, .batches = batches, .batch_count = count, .gated = gated, .out = out, .type = type};
-    return project(p, prepare_inputs(x, type, rows, 1, matrix));
+    int status = project(p, prepare_inputs(x, type, rows, 1, matrix));
+    note_product(matrix);
+    return status;
 }
 
 // Two rounded terms hold an input to about 16 bits, for far less than floats cost. `out` arrives as zeros.
@@ -100,6 +103,7 @@ EXPORT int precise_linear(float *out, const void *x, int type, int rows, const M
     float *sums = malloc(rows * terms * width * sizeof(float));
     Product p = {matrix, .batches = batches, .batch_count = count, .out = sums, .type = FLOAT32};
     int status = sums ? project(p, prepare_inputs(x, type, rows, terms, matrix)) : DECLINED;
+    note_product(matrix);
     for (long term = 0; status == DONE && term < rows * terms; term++)
         for (long i = 0; i < width; i++) out[term / terms * width + i] += sums[term * width + i];
     free(sums);
