@@ -42,7 +42,7 @@ from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.dflash import DFlashDrafter
 from clover_serve.decoding.speculative.lookup import Copier
 from clover_serve.decoding.speculative.mtp import MtpDrafter
-from clover_serve.decoding.speculative.policy import WidthPolicy
+from clover_serve.decoding.speculative.policy import WIDE_ROWS, WidthPolicy
 from clover_serve.engine.job import Job
 from clover_serve.engine.memory import MemoryPlan, plan_memory
 from clover_serve.engine.scheduler import Scheduler
@@ -79,7 +79,10 @@ ORIGINAL = {"is_causal": None, "sliding_window": 4096, "block_size": 16}
 TAGS = (ReplyTags(True, 3, 4, 5), ReplyTags(True, 4, 3, 5), ReplyTags(False, 4, 3, 3))
 """The stand-in device only ever says 3. With these, that ends the reasoning, opens a call, or opens and shuts many."""
 
-Family = Literal["dflash2", "dflash", "mtp"]
+Family = Literal["dflash2", "dflash", "mtp", "qwen3.8-27b", "qwen3.5-9b"]
+"""A kind of drafter at Clover's shape, or a dense model with its own."""
+
+DENSE: tuple[Family, ...] = ("qwen3.8-27b", "qwen3.5-9b")
 FAMILIES: tuple[Family, ...] = ("dflash2", "dflash", "mtp")
 
 
@@ -92,9 +95,9 @@ def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Decode
     """With the other drafters the target is Qwen3.6, which is Clover without its preview."""
     kernels = Kernels(backend)
     kernels.compiling = kernels.pipelined = True
-    checkpoint = synthetic_checkpoint(kernels, shallow)
+    checkpoint = synthetic_checkpoint(kernels, shallow, family if family in DENSE else "clover")
     target = checkpoint.target
-    if family != "dflash2":
+    if family in ("dflash", "mtp"):
         target.config, target.aux_layers, checkpoint.dflash = replace(target.config, preview=None), (), None
     if family == "mtp":
         checkpoint.mtp = build_mtp(RandomTensors(), target, with_one=True)
@@ -130,9 +133,9 @@ def fork(seq: Sequence) -> Sequence:
 
 
 @seeming_metal()
-def verify_launches(rows: int, streams: int = 1, chosen: bool = True) -> Launches:
+def verify_launches(rows: int, streams: int = 1, chosen: bool = True, family: Family = "dflash2") -> Launches:
     """From the drafter's draft to the commit: any choice of width, the pass, the controls, sampling, acceptance."""
-    decoders = true_shape()
+    decoders = true_shape(family)
     bases = [sequence(decoders) for _ in range(streams)]
 
     def verify(*proposals: tuple[DraftBlock, mx.array, Chain, mx.array]) -> Any:
@@ -146,7 +149,11 @@ def verify_launches(rows: int, streams: int = 1, chosen: bool = True) -> Launche
             results.append((acceptance, output.aux_hidden, seq.state.arrays))
         return results
 
-    draft, chain = DraftBlock(int32(*range(8)), mx.ones(7)), Chain(int32(*range(rows)), int32(rows))
+    block = decoders.adaptive_rows("dflash")
+    draft, chain = (
+        DraftBlock(int32(*range(block)), mx.ones(block - 1)),
+        Chain(int32(*range(rows)), int32(rows)),
+    )
     return count_launches(verify, *[(draft, mx.ones((3, max(rows - 1, 1))), chain, mx.ones(1))] * streams)
 
 
@@ -209,7 +216,8 @@ def drafter_launches(family: Family = "dflash2", width: int = 8) -> Launches:
         drafter.on_verify(base, rows, kept)
         return run_alone(drafter.draft(base))
 
-    final, aux_hidden = (mx.zeros((5, count * 2048), mx.bfloat16) for count in (1, 8))
+    hidden, read = decoders.target.config.hidden, len(decoders.target.aux_layers)
+    final, aux_hidden = (mx.zeros((5, count * hidden), mx.bfloat16) for count in (1, read))
     return count_launches(draft, TargetRows(int32(*range(5)), final, aux_hidden), int32(3))
 
 
@@ -321,7 +329,8 @@ def run_cycles(mode: Mode, cycles: int = 200, family: Family = "dflash2") -> tup
     drafter = Drafter()
     if mode != "causal":
         source = next(iter(decoders.widths)) if mode == "auto" else mode
-        drafter = AdaptiveDrafter(decoders.drafter(source, seq, 8), kapitsa_policy(), optional=mode == "auto")
+        policy = policy_for(family)
+        drafter = AdaptiveDrafter(decoders.drafter(source, seq, policy.rows), policy, optional=mode == "auto")
 
     def seconds() -> float:
         device.graphs.clear()
@@ -486,7 +495,7 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
 
     def serve() -> tuple[int, set[object]]:
         Warmup(decoders).every_shape()
-        decoders.policies = {source: kapitsa_policy() for source in decoders.widths}
+        decoders.policies = {source: policy_for(family) for source in decoders.widths}
         traces, known = kernels.traces, set(variants)
         prompts = rotate(
             [(7,), (200_000,) * 9, (7,) * 33, (7,) * 120, (200_000,) * 700, (7,) * 3000, (7,) * 7]
@@ -527,6 +536,12 @@ def new_after_warm_up(family: Family = "dflash2") -> tuple[int, set[object]]:
 
 def kapitsa_policy() -> WidthPolicy:
     return WidthPolicy(Costs(np.tile(KAPITSA_CYCLE_MS, (8, 1)) / 1000 - 1e-3, 1e-3), 8)
+
+
+def policy_for(family: Family) -> WidthPolicy:
+    """A dense model's rows are taken to be free, so that it verifies all that it may."""
+    free_rows = Costs(np.ones((WIDE_ROWS, WIDE_ROWS)), 0.1)
+    return WidthPolicy(free_rows, WIDE_ROWS) if family in DENSE else kapitsa_policy()
 
 
 def print_host_times(rounds: int = 5) -> None:
@@ -573,6 +588,11 @@ def main() -> None:
     for rows in (8, 32):
         print(f"preview, {rows:2} rows  {preview_launches(rows).total():5}")
 
+    print("\nDense models: launches in a verify of 1, 4, 8 and 16 rows, and in a draft of 8 and 16")
+    for family in DENSE:
+        verifies = [verify_launches(rows, family=family).total() for rows in (1, 4, 8, WIDE_ROWS)]
+        print(f"{family:13}", *verifies, "and", *(drafter_launches(family, rows).total() for rows in (8, 16)))
+
     print(f"\nStreams of {SHARED_ROWS} rows  launches  Python calls  waits a cycle")
     for n in STREAMS:
         launches, calls = verify_launches(SHARED_ROWS, n, False).total(), python_calls(SHARED_ROWS, n)
@@ -580,7 +600,7 @@ def main() -> None:
     print("\nPrefill chunks:", ", ".join(f"{prefill_chunks(n)} for {n:,} tokens" for n in PROMPTS))
 
     print("\nThe warm-up makes {} traces and meets {} kernel variants".format(*first_start()))
-    for family in FAMILIES:
+    for family in (*FAMILIES, *DENSE):
         traces, variants = new_after_warm_up(family)
         print(f"After warm-up with {family}: {traces} new traces, {len(variants)} new kernel variants")
 

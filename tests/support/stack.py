@@ -75,7 +75,7 @@ def load_decoders(model, backend="cpu", controls=None, chunk=64, context=4096, *
     defaults = GenerationConfig.read(generation, checkpoint.target.config, checkpoint.advice)
     decoders = Decoders.of(checkpoint, defaults, context, PrefillLimits(chunk, 10**9))
     decoders.policies = {
-        source: WidthPolicy(cheap_rows(), decoders.adaptive_rows(source)) for source in decoders.widths
+        source: WidthPolicy(cheap_rows(), decoders.adaptive_blocks(source)[0]) for source in decoders.widths
     }
     return decoders
 

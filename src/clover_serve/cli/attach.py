@@ -38,7 +38,10 @@ def server_flags() -> argparse.ArgumentParser:
 def _model_flags() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(add_help=False, conflict_handler="resolve")
     add_engine_flags(parser)
-    parser.add_argument("--model", help="what to serve if no server is running (default: clover)")
+    parser.add_argument(
+        "--model",
+        help="what to serve if no server is running (default: clover if it is stored, else the best that fits)",
+    )
     return parser
 
 

@@ -44,8 +44,6 @@ def run(args: argparse.Namespace) -> None:
     _on_stop(partial(_quit, "Stopped before the model was ready."))
     from clover_serve.api.address import listen
 
-    if args.model is None:  # only a shared server may name none
-        args.model = "clover"
     allow_remote = bool(args.api_key) or args.allow_unauthenticated
     # The port comes first: a taken one should not cost a download, and /health answers during the load.
     with _logging(args.daemon) as announce, listen(args.host, args.port, allow_remote=allow_remote) as port:
@@ -88,7 +86,7 @@ def model_loader(args: argparse.Namespace) -> "ModelLoader":
     from clover_serve.chat.template import check_variables
     from clover_serve.frontend.defaults import RequestDefaults
     from clover_serve.frontend.loading import ModelLoader
-    from clover_serve.store.resolve import resolve
+    from clover_serve.store.resolve import default_model, resolve
     from clover_serve.store.stored import StoredModel
 
     defaults = RequestDefaults(
@@ -99,8 +97,10 @@ def model_loader(args: argparse.Namespace) -> "ModelLoader":
     )
     check_variables(defaults.chat_template_kwargs)
     offered = [StoredModel(path.name.removesuffix(".gguf"), path) for path in args.offer]
-    found = resolve(args.model, args.drafter, wired=not args.no_wired_memory)
-    first = StoredModel(args.alias or found.name, found.model, other_name=args.model)
+    wired = not args.no_wired_memory
+    model = args.model or default_model(args.memory_limit, wired)  # only a shared server may name none
+    found = resolve(model, args.drafter, wired)
+    first = StoredModel(args.alias or found.name, found.model, other_name=model)
     return ModelLoader(
         first, engine_options(args, found.model, found.drafter, found.drafter_by_shape), defaults, offered
     )

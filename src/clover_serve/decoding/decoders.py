@@ -23,18 +23,16 @@ from .sampling.sampler import Sampler
 from .sequence import Sequence
 from .speculative.adaptive import AdaptiveDrafter
 from .speculative.base import BlockDrafter, Drafter
+from .speculative.calibration import Floats
 from .speculative.costs import Costs
 from .speculative.dflash import DFlashDrafter
 from .speculative.dflash2 import DFlash2Drafter, EdgeSelector
 from .speculative.lookup import PromptLookup
 from .speculative.mtp import MOST_ROWS, MtpDrafter
-from .speculative.policy import CopyPolicy, WidthPolicy
+from .speculative.policy import ADAPTIVE_ROWS, WIDE_ROWS, CopyPolicy, WidthPolicy, affords_wide
 from .speculative.prefill_only import PrefillOnlyDrafter
 from .speculative.preview import PreviewDrafter, PreviewReader
 from .speculative.selector import Selector
-
-ADAPTIVE_ROWS = 8
-"""The widest verify of drafts that is chosen unasked. More rows touch more experts, and have not paid on this model."""
 
 NO_PREVIEW = (
     "it needs Clover's preview weights, which this model lacks. Qwen3.6 has none, and llama.cpp's converter drops "
@@ -149,7 +147,7 @@ class Decoders:
         self.policies = {
             source: CopyPolicy(own, ADAPTIVE_ROWS, self.lookup)
             if source == "auto"
-            else WidthPolicy(own, self.adaptive_rows(source), self.lookup)
+            else WidthPolicy(own, self.adaptive_rows(source, own.verify), self.lookup)
             for source, own in costs.items()
         }
 
@@ -174,8 +172,16 @@ class Decoders:
             self.reader.likeliest if lossy else self.reader.drawn, self.preview.mask_id, width
         )
 
-    def adaptive_rows(self, source: Mode) -> int:
-        return min(ADAPTIVE_ROWS, self.widths[source][-1])
+    def adaptive_blocks(self, source: Mode) -> tuple[int, ...]:
+        """The rows that a drafter may be asked to fill when no request says how many, the fewest first."""
+        most = self.widths[source][-1]
+        wide = most >= WIDE_ROWS and self.target.config.moe is None
+        return (ADAPTIVE_ROWS, WIDE_ROWS) if wide else (min(ADAPTIVE_ROWS, most),)
+
+    def adaptive_rows(self, source: Mode, verify: Floats | None = None) -> int:
+        """The most of those, or with a table of verifies' times, the most that are worth their time."""
+        *narrower, widest = self.adaptive_blocks(source)
+        return narrower[0] if narrower and verify is not None and not affords_wide(verify) else widest
 
     def _causal(self, settings: ResolvedParams, mode: Mode) -> Callable[[Sequence], Passes[None]]:
         source: Mode = next(iter(self.widths), "causal") if mode == "auto" else mode
@@ -187,12 +193,12 @@ class Decoders:
 
         def decoder(seq: Sequence) -> Passes[None]:
             drafter = Drafter()
-            if not plain:
-                drafter = block = self.drafter(
-                    source, seq, width or self.adaptive_rows(source), lossy, not width
-                )
-                if not (width or lossy):  # a lossy reply depends on the width, so nothing may vary it
-                    drafter = AdaptiveDrafter(block, self.policies[source], mode == "auto")
+            if not plain and (width or lossy):  # a lossy reply depends on the width, so nothing may vary it
+                drafter = self.drafter(source, seq, width or self.adaptive_rows(source), lossy)
+            elif not plain:
+                policy = self.policies[source]
+                block = self.drafter(source, seq, policy.rows, teaches=True)
+                drafter = AdaptiveDrafter(block, policy, mode == "auto")
             elif mode == "auto" and width is None and mode in self.policies:
                 drafter = AdaptiveDrafter(drafter, self.policies[mode], optional=True)
             keeps_drafter_state = source in self.selectors and not plain

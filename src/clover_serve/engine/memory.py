@@ -187,7 +187,7 @@ def plan_memory(
             f"This model needs {amount(limit - spare(shortest))} of memory"
             f"{' even with its experts on disk' if experts else ''}, "
             f"and may have {amount(limit)}. Raise --memory-limit if you set it, or use a smaller pack or a machine "
-            "with more memory. `--model demo` is a toy that fits anywhere."
+            "with more memory."
         )
     context = context or max(
         min(longest(limit - weights), AGENT_CONTEXT), longest(preferred - weights - tower)

@@ -75,12 +75,10 @@ def table(choices: list[ModelFit]) -> list[str]:
     """A line for each named model, then the command for the best."""
     lines, by_name = [f"{'MODEL':17}{'DOWNLOAD':>9}  CONTEXT"], {fit.name: fit for fit in choices}
     for name in NAMES:
-        row, context = CATALOGUE[name], "does not fit"
+        context = "does not fit"
         if fit := by_name.get(name):
             context = (
                 f"{fit.context // 1024}K{', slowly: its experts are read from disk' * fit.experts_on_disk}"
             )
-        lines.append(
-            f"{name:17}{row.pack.gigabytes + (row.drafter.gigabytes if row.drafter else 0):6.1f} GB  {context}"
-        )
+        lines.append(f"{name:17}{CATALOGUE[name].gigabytes:6.1f} GB  {context}")
     return [*lines, "", recommendation(choices)]

@@ -12,7 +12,7 @@ from clover_serve.util import machine
 from clover_serve.util.disk import amount, same_disk
 from clover_serve.util.errors import CloverError
 from clover_serve.util.home import data_folder
-from clover_serve.weights.catalogue import NamedModel, identify
+from clover_serve.weights.catalogue import CATALOGUE, NamedModel, identify
 from clover_serve.weights.index import weight_files
 from . import checksums
 from .download import Download, check_disk, discard_damaged, edited_files
@@ -22,6 +22,7 @@ from .imports import import_named, imported, mend_tokenizer, missing_template
 from .locate import Located, locate, locate_mmproj, locate_to_pull, path_of
 from .names import NAMED_MODELS, Role, named_model
 from .receipts import Receipt, write_missing_refs
+from .stored import find_stored
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +47,7 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
     any of those but a name; or "none"; or None for the one that fits. Whatever can be refused is refused before
     any download. `wired` says whether the weights will be wired, which a Mac must know from the start.
     """
-    if platform.system() == "Darwin":
-        # A download's memory check and an import use the GPU before the engine does.
-        machine.raise_mac_limits(wired)
+    _prepare_mac(wired)
     write_missing_refs()
     row = named_model(model)
     chosen = None if drafter in (None, "none") else locate(str(drafter), "drafter")
@@ -70,6 +69,33 @@ def resolve(model: str, drafter: str | None, wired: bool = True) -> ResolvedMode
         model = target.stem if target.is_file() else target.name
     by_shape = bool(drafter_folder) and drafter is None and not row.drafter
     return ResolvedModel(model, model_folder, drafter_folder, by_shape)
+
+
+def default_model(memory_limit: int | None = None, wired: bool = True) -> str:
+    """The name to serve when the user gave none: Clover if it is stored, or else the best that fits."""
+    from .fitting import Budget, best, fits, recommendation  # loads MLX
+
+    if find_stored("clover"):
+        return "clover"
+    _prepare_mac(wired)
+    budget = Budget.here()
+    if memory_limit and memory_limit < budget.limit:  # as in the engine, it cannot give more
+        budget = Budget.here(memory_limit)
+    if not (fit := best(choices := fits(budget))):
+        raise CloverError(recommendation(choices))
+    log.info(
+        "No model is named, so this serves %s, the best choice for this machine (%.1f GB, downloaded once). "
+        "--model names another, and `clover-serve` alone lists them.",
+        fit.name,
+        CATALOGUE[fit.name].gigabytes,
+    )
+    return fit.name
+
+
+def _prepare_mac(wired: bool) -> None:
+    """A memory check and an import use the GPU before the engine does."""
+    if platform.system() == "Darwin":
+        machine.raise_mac_limits(wired)
 
 
 def pull(model: str, drafter: str | None, say: Callable[[str], None], dry_run: bool = False) -> None:
@@ -251,7 +277,7 @@ def _offering_the_demo(model: str) -> Iterator[None]:
     try:
         yield
     except CloverError as error:
-        if model == "demo" or model.lower() not in NAMED_MODELS:
+        if model == "demo" or model.lower() not in NAMED_MODELS or "clover-serve demo" in str(error):
             raise
         raise CloverError(
             f"{str(error).removesuffix('.')}. To try the server with no download, use `--model demo`."

@@ -31,6 +31,11 @@ class NamedModel:
     drafter: Published | None = None
     advice: SamplingAdvice | None = None  # None: as its generation_config.json says
 
+    @property
+    def gigabytes(self) -> float:
+        """To download, with the drafter."""
+        return self.pack.gigabytes + (self.drafter.gigabytes if self.drafter else 0)
+
 
 def _sampling(temperature: float, top_p: float, presence: float) -> SamplingParams:
     return SamplingParams(temperature=temperature, top_p=top_p, top_k=20, presence_penalty=presence)

@@ -13,12 +13,22 @@ import numpy as np
 
 from clover_serve.decoding.output import CycleResult
 from clover_serve.kernels.buckets import context_bucket
+from clover_serve.kernels.operands import MAX_DECODE_TOKENS
 from .calibration import Calibration, Floats
 from .costs import Costs
 from .lookup import Copy, PromptLookup
 
-COPY_WIDTHS = (16, 24)
-"""The rows of a verify that only a copy can fill. They are few, since each shape needs traces of its own.
+ADAPTIVE_ROWS = 8
+"""A verify of drafts may have any number of rows up to this. More touch more experts, and have not paid on Clover."""
+
+WIDE_ROWS, MOST_WIDE_COST = 16, 1.5
+"""A dense model also verifies this many, unless they take that many times as long as ADAPTIVE_ROWS.
+
+Even if nine drafts in ten are right, they give only 1.43 times the tokens.
+"""
+
+COPY_WIDTHS = (WIDE_ROWS, 24)
+"""The wider verifies, which a copy can fill on any model. They are few, since each shape needs traces of its own.
 
 From 25 rows on, MLX splits a product in every layer, and a verify would exceed its budget of launches.
 """
@@ -115,7 +125,7 @@ class WidthPolicy:
             best = self._weights @ np.maximum(best, (self._expected[:, None] - price).max(axis=-1))
         if must_draft:
             best[0] = -math.inf
-        row = int(best.argmax())
+        row = self._best_row(best)
         wide, most = None, best[row]
         for rows in COPY_WIDTHS:
             if self.rows < rows <= self.costs.rows and rates.size >= self.rows:
@@ -167,13 +177,19 @@ class WidthPolicy:
         """Replay the remembered drafts at the best width. That gives the rate, and drafting's gain."""
         verify = self.costs.verify
         gains = self._expected[:, None] - self._prices(self.rate)  # [drafts, rows, live]
-        row = int((self._weights @ gains.max(axis=-1)).argmax())
+        row = self._best_row(self._weights @ gains.max(axis=-1))
         live = gains[:, row].argmax(axis=-1)
         tokens = self._weights @ self._expected[np.arange(live.size), live]
         drafting = float(tokens / (self._weights @ verify[row, live] + self.costs.draft))
         self._speed_up = drafting * self.costs.plain
         self.rate = max(drafting, 1 / self.costs.plain)
         self._rates[context_bucket(self.costs.context)] = self.rate, self._speed_up
+
+    def _best_row(self, gains: Floats) -> int:
+        """The last row of the verify that gains most. No pass of many wide verifies was timed, or is compiled."""
+        row = int(gains[:ADAPTIVE_ROWS].argmax())
+        wide = self.rows * self.costs.streams <= MAX_DECODE_TOKENS and gains[-1] > gains[row]
+        return self.rows - 1 if wide else row
 
     def _prices(self, rate: float) -> Floats:
         """[rows, live], in tokens."""
@@ -193,6 +209,12 @@ class CopyPolicy(WidthPolicy):
 
     def _replay(self) -> None:
         self.rate, self._speed_up = 1 / self.costs.plain, 1.0
+
+
+def affords_wide(verify: Floats) -> bool:
+    """Whether a drafter should fill WIDE_ROWS, by a table of verifies' times. Its own pass then takes longer too."""
+    seconds = verify.diagonal()
+    return bool(seconds[WIDE_ROWS - 1] < MOST_WIDE_COST * seconds[ADAPTIVE_ROWS - 1])
 
 
 def expected_tokens(rates: Floats) -> Floats:

@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from clover_serve.core import EngineStats
-from clover_serve.decoding.decoders import ADAPTIVE_ROWS
 from clover_serve.decoding.speculative.base import Drafter
-from clover_serve.decoding.speculative.policy import COPY_WIDTHS
+from clover_serve.decoding.speculative.policy import ADAPTIVE_ROWS, WIDE_ROWS
 from clover_serve.engine.device import device_name, drain
 from clover_serve.engine.memory import MemoryPlan
 from clover_serve.kernels.buckets import CHUNK_ROWS, PIECEWISE, SHORT_CONTEXT, STOCK, TUNED, Bucket
@@ -32,7 +31,7 @@ IDLE_SECONDS = 3.0
 MARGIN = 0.97
 """Another variant must beat the tuned kernel by more than timing noise."""
 
-TIMED_ROWS = (ADAPTIVE_ROWS, 4, 1, COPY_WIDTHS[0])
+TIMED_ROWS = (ADAPTIVE_ROWS, 4, 1, WIDE_ROWS)
 """The commonest first."""
 
 LONGEST_MASKED = 32768
@@ -154,7 +153,7 @@ class Autotuner:
 
     def _cycle_seconds(self, bucket: Bucket) -> float:
         """Whole cycles. Alone, with its weights cached, a kernel misleads."""
-        decoders, name, rows = self.decoders, bucket.operation, min(bucket.rows, COPY_WIDTHS[0])
+        decoders, name, rows = self.decoders, bucket.operation, min(bucket.rows, WIDE_ROWS)
         seq = self.warmup.filling(bucket.context)
         source = "spec" if name == "delta_preview" else next(iter(decoders.selectors), None)
         drafter: Drafter = DummyDrafter(rows, rows)  # its tokens differ, as the experts' time depends on that

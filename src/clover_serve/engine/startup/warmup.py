@@ -9,7 +9,7 @@ import numpy as np
 
 from clover_serve.core import Mode, Request, SamplingParams
 from clover_serve.decoding.causal import cycle, first_token
-from clover_serve.decoding.decoders import ADAPTIVE_ROWS, Decoders
+from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.diffusion import next_block
 from clover_serve.decoding.prefill import prefill
 from clover_serve.decoding.sampling.params import ResolvedParams
@@ -19,7 +19,7 @@ from clover_serve.decoding.speculative.adaptive import choose_chain
 from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, TargetRows
 from clover_serve.decoding.speculative.calibration import Floats
 from clover_serve.decoding.speculative.costs import Costs
-from clover_serve.decoding.speculative.policy import COPY_WIDTHS
+from clover_serve.decoding.speculative.policy import ADAPTIVE_ROWS, COPY_WIDTHS
 from clover_serve.kernels.operands import TAPE_ROWS
 from clover_serve.model.attention import attend_in_tiles
 from clover_serve.model.compiling import COMPILED_SHARED_TOKENS
@@ -145,11 +145,11 @@ class Warmup:
             return
         for rows in range(1, COMPILED_SHARED_TOKENS):  # traced, and not run
             verify((rows, 1))
-        if decoders.dflash:
-            block = next(decoders.drafter("dflash", pair[0], decoders.adaptive_rows("dflash")).draft(pair[0]))
+        for rows in decoders.adaptive_blocks("dflash") if decoders.dflash else ():
+            block = next(decoders.drafter("dflash", pair[0], rows).draft(pair[0]))
             assert isinstance(block, Segment)
             for streams in range(2, COMPILED_STREAMS + 1):
-                decoders.dflash.run([block] * streams)
+                block.network.run([block] * streams)
 
     def long_prefill(self) -> None:
         """One pass of more rows than `every_shape` gives any."""
@@ -191,7 +191,9 @@ class Warmup:
             if source and drafter:
                 for rows in COPY_WIDTHS:
                     self.cycles(seq, DummyDrafter(rows, 1, drafter), 1)
-                self.cycles(seq, drafter, 1)
+                for drafter.width in decoders.adaptive_blocks(source):
+                    self.cycles(seq, drafter, 1)
+                    self.choices(seq, drafter)
                 self.widths(seq, drafter, decoders.widths[source] if decoders.selectors else (drafter.width,))
 
     def verifies(self, seq: Sequence) -> None:
@@ -203,11 +205,14 @@ class Warmup:
                 self.cycles(seq, drafter, 1)
             self.cycles(seq, drafter, 1)
 
-    def widths(self, seq: Sequence, drafter: BlockDrafter, widths: tuple[int, ...]) -> None:
+    def choices(self, seq: Sequence, drafter: BlockDrafter) -> None:
+        """The device's choice of a chain, in each verify that a policy plans for this drafter."""
         draft = run_alone(drafter.queue_draft(seq))
-        for rows in range(2, drafter.width + 1):
+        for rows in (*range(2, min(drafter.width, ADAPTIVE_ROWS + 1)), drafter.width):
             fallback = Chain(draft.tokens[:rows], int32(1))
             mx.eval(self.kernels.compiled(choose_chain)(draft, mx.ones((3, rows - 1)), fallback, mx.zeros(1)))
+
+    def widths(self, seq: Sequence, drafter: BlockDrafter, widths: tuple[int, ...]) -> None:
         for drafter.width in widths if self.kernels.backend.lazy else widths[-1:]:
             self.cycles(seq, drafter, 1)
             if drafter.width > TAPE_ROWS:  # it leaves a longer tape, which is met once and then ended
@@ -284,7 +289,7 @@ class Warmup:
         verify, attention = self.verify_seconds(seq), self.attention_seconds()
         costs: dict[Mode, Costs] = {}
         for source in self.decoders.widths:
-            rows = self.decoders.adaptive_rows(source)
+            rows = self.decoders.adaptive_rows(source, verify)
             draft = self.draft_seconds(
                 seq, self.decoders.drafter(source, seq, rows), verify[rows - 1, rows - 1]
             )

@@ -16,6 +16,9 @@ MATRIX_HEADERS = ("matrix", "fp4")
 FUSED_ROWS = (1, 2, 4, 8)
 """The row counts that `gated_linear.metal` is compiled for."""
 
+MATRIX_ROWS, SHALLOW_MATRIX = 4, 2048
+"""From this many rows on, MLX multiplies a deeper matrix on the GPU's matrix units, which a kernel of ours lacks."""
+
 FUSED_THREADS = 64
 FUSED_TEAMS = 8  # in a threadgroup
 QUAD_THREADS = 128
@@ -62,13 +65,25 @@ def add_norm(
     return stream, normed
 
 
-def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix, outputs: int = 2) -> mx.array | None:
+def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
+    """One fused launch for a few rows. For more, MLX's product of both halves, and a launch for the activation."""
+    if x.ndim != 2 or x.size == 0 or gate_up.out_features % 8:
+        return None
+    on_matrix_units = x.shape[0] >= MATRIX_ROWS and gate_up.in_features > SHALLOW_MATRIX
+    fused = None if on_matrix_units else fused_gated_linear(launch, x, gate_up, outputs=2)
+    return swiglu(launch, reference.linear(x, gate_up)) if fused is None else fused
+
+
+def fused_gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix, outputs: int) -> mx.array | None:
     """A team of threads makes `outputs` outputs."""
     rows, width = x.shape[0], gate_up.out_features // 2
-    if x.ndim != 2 or rows == 0 or width % (FUSED_TEAMS * outputs):
+    if (
+        x.ndim != 2
+        or not 0 < rows <= FUSED_ROWS[-1]
+        or width % (FUSED_TEAMS * outputs)
+        or not readable(gate_up)
+    ):
         return None
-    if rows > FUSED_ROWS[-1] or not readable(gate_up):
-        return swiglu(launch, reference.linear(x, gate_up))
     return launch(
         "gated_linear",
         inputs={"x": x, **matrix_inputs(gate_up)},
@@ -88,7 +103,7 @@ def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix, outputs: int = 
 
 def gated_linear_light(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
     """It reads x twice as often, but at 8 rows a thread holds about 52 values, where the default's 96 may spill."""
-    return gated_linear(launch, x, gate_up, outputs=1) if x.shape[0] <= FUSED_ROWS[-1] else None
+    return fused_gated_linear(launch, x, gate_up, outputs=1)
 
 
 def swiglu(launch: Launcher, gate_up: mx.array) -> mx.array:
