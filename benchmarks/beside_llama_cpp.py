@@ -1,23 +1,24 @@
-"""Time the cpu kernels beside llama.cpp's own benchmarks, on the same weights.
+"""Time the cpu kernels beside the benchmarks of llama.cpp and ik_llama.cpp, on the same weights.
 
     python benchmarks/make_pack.py OUT --layers 8 --gguf OUT/model.gguf
-    python -m benchmarks.beside_llama_cpp OUT --llama-bin FOLDER [TEST ...]
+    python -m benchmarks.beside_llama_cpp OUT --llama-cpp FOLDER --ik-llama-cpp FOLDER [--plot FILE] [TEST ...]
 
-FOLDER holds llama-bench and llama-batched-bench. A test is one of these, with any number:
+Each FOLDER holds llama-bench and llama-batched-bench. A test is one of these, with any number:
 
     decode:0     plain decoding, after so many tokens
     verify:5     a cycle of so many rows, against a prompt of that length (llama-bench makes one row's logits)
     streams:4    plain decoding of so many sequences, in total
     prefill:256  a prompt of so many tokens
 
-The engines take turns, after a round to warm up. Our times are the client's, and include sampling.
+The engines take turns. Short tests have a round to warm up. Our times are the client's, and include sampling.
 """
 
 import argparse
-import json
+import csv
 import os
 import queue
 import random
+import re
 import signal
 import statistics
 import subprocess
@@ -25,8 +26,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
+from contextlib import ExitStack, closing
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,10 +43,20 @@ from clover_serve.util.machine import chip
 USUAL_TESTS = ("decode:0", "verify:5", "streams:4", "streams:8", "prefill:256")
 TOKENS = 32  # decoded in a round
 PASSES = 8  # of several rows or streams, in a round
-SHORT_PROMPT = 4
+SHORT_PROMPT, LONG_PROMPT = 4, 4096
+OURS, IK = "clover-serve", "ik_llama.cpp"
+LABELS = {
+    "decode": "decoding\nafter {:,} tokens",
+    "verify": "a verify\nof {} rows",
+    "streams": "{} streams",
+    "prefill": "prefill\nof {:,} tokens",
+}
 
 Rates = Iterator[float]
 """Tokens a second. Each is measured when it is asked for."""
+
+Results = dict[str, list[float]]
+"""By engine: its rate in each round of a test."""
 
 
 class Test(NamedTuple):
@@ -59,6 +70,13 @@ class Test(NamedTuple):
         if least is None or not size.isdecimal() or int(size) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a test, such as {', '.join(USUAL_TESTS)}")
         return cls(kind, int(size))
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.size}"
+
+    @property
+    def warm_ups(self) -> int:
+        return int(self.size < LONG_PROMPT)
 
 
 def random_prompt(length: int) -> list[int]:
@@ -112,47 +130,50 @@ def our_rates(engine: Engine, test: Test) -> Rates:
             yield test.size * PASSES / (time.perf_counter() - start)
 
 
-def llama_command(args: argparse.Namespace, test: Test) -> list[str]:
-    """It prints a line for each round."""
+def llama_command(args: argparse.Namespace, peer: str, test: Test) -> list[str]:
+    """It prints a line for each round. ik_llama.cpp repacks its weights, which is its fastest setting."""
 
     def rounds(value: int) -> str:
-        return ",".join([str(value)] * (args.rounds + 1))
+        return ",".join([str(value)] * (args.rounds + test.warm_ups))
 
+    decode, cold = f"-n {rounds(TOKENS)} -d {test.size}", "--no-warmup"
+    if peer == IK:
+        after_prompt = "-n 0" + f" -gp {test.size},{TOKENS}" * (args.rounds + test.warm_ups)
+        decode, cold = after_prompt if test.size else f"-n {rounds(TOKENS)}", "-w 0"
     flags = {
-        "decode": f"-p 0 -n {rounds(TOKENS)} -d {test.size} -r 1 -o jsonl",
-        "verify": f"-p {rounds(test.size)} -n 0 -r {PASSES} -o jsonl",
-        "prefill": f"-p {rounds(test.size)} -n 0 -r 1 --no-warmup -o jsonl",
-        "streams": f"-npp {SHORT_PROMPT} -ntg {PASSES} -npl {rounds(test.size)} -c {256 * test.size}"
-        " --output-format jsonl",
-    }
-    program = args.llama_bin / ("llama-batched-bench" if test.kind == "streams" else "llama-bench")
-    return [
-        str(program),
-        "-m",
-        str(args.pack / "model.gguf"),
-        "-t",
-        str(thread_count()),
-        *flags[test.kind].split(),
-    ]
+        "decode": f"-p 0 {decode} -r 1 -o csv",
+        "verify": f"-p {rounds(test.size)} -n 0 -r {PASSES} -o csv",
+        "prefill": f"-p {rounds(test.size)} -n 0 -r 1 {cold} -o csv",
+        "streams": f"-npp {SHORT_PROMPT} -ntg {PASSES} -npl {rounds(test.size)} -c {256 * test.size}",
+    }[test.kind]
+    program, repack = ("llama-batched-bench", "-rtr") if test.kind == "streams" else ("llama-bench", "-rtr 1")
+    flags += f" -t {thread_count()} {repack if peer == IK else ''}"
+    return [str(args.peers[peer] / program), "-m", str(args.pack.resolve() / "model.gguf"), *flags.split()]
 
 
 def llama_rates(command: list[str]) -> Rates:
     """Between rounds the process is suspended, in the untimed work that opens the next."""
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
-    ):
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    log, columns = "", []
+    with tempfile.TemporaryDirectory() as folder, subprocess.Popen(command, cwd=folder, **output) as process:
         try:
             for line in process.stdout:
-                if line.startswith("{"):
-                    process.send_signal(signal.SIGSTOP)
-                    result = json.loads(line)
-                    yield result.get("avg_ts") or result["speed_tg"]
-                    process.send_signal(signal.SIGCONT)
+                log += line
+                if line.startswith("build_commit,"):
+                    columns = line.strip().split(",")
+                    continue
+                if columns and line.startswith('"'):
+                    rate = next(csv.reader([line]))[columns.index("avg_ts")]
+                elif re.fullmatch(r"(\|[ \d.]+){10}\|\s*", line):  # a row of llama-batched-bench's table
+                    rate = line.split("|")[8]
+                else:
+                    continue
+                process.send_signal(signal.SIGSTOP)
+                yield float(rate)
+                process.send_signal(signal.SIGCONT)
         finally:
             process.kill()
-        log.seek(0)
-        raise CloverError(f"{command[0]} ended early:\n{log.read()[-2000:]}")
+    raise CloverError(f"{command[0]} ended early:\n{log[-2000:]}")
 
 
 def started_engine(pack: Path, tests: list[Test]) -> Engine:
@@ -163,30 +184,61 @@ def started_engine(pack: Path, tests: list[Test]) -> Engine:
     return engine
 
 
-def in_turns(args: argparse.Namespace) -> Iterator[list[tuple[float, float]]]:
-    """For each test, our rate and theirs in each round."""
+def measure(args: argparse.Namespace, test: Test, engines: dict[str, Rates]) -> Results:
+    """The engines take turns, a round at a time."""
+    with ExitStack() as stack:
+        turns = zip(*(stack.enter_context(closing(rates)) for rates in engines.values()), strict=True)
+        rounds = list(islice(turns, test.warm_ups, test.warm_ups + args.rounds))
+    return dict(zip(engines, map(list, zip(*rounds, strict=True)), strict=True))
+
+
+def race(args: argparse.Namespace) -> Iterator[Results]:
+    """For each test. With `--apart`, each peer has run before our model is loaded."""
+    peers = [
+        {peer: llama_rates(llama_command(args, peer, test)) for peer in args.peers} for test in args.tests
+    ]
+    earlier: list[Results] = [{} for _ in args.tests]
+    for test, waiting, results in zip(args.tests, peers, earlier, strict=True):
+        while args.apart and waiting:
+            results |= measure(args, test, dict([waiting.popitem()]))
     with closing(started_engine(args.pack, args.tests)) as engine:
-        for test in args.tests:
-            with closing(llama_rates(llama_command(args, test))) as theirs:
-                yield list(islice(zip(our_rates(engine, test), theirs, strict=True), 1, args.rounds + 1))
+        for test, waiting, results in zip(args.tests, peers, earlier, strict=True):
+            yield results | measure(args, test, {OURS: our_rates(engine, test)} | waiting)
 
 
-def one_after_the_other(args: argparse.Namespace) -> Iterator[list[tuple[float, float]]]:
-    def measured(rates: Rates) -> list[float]:
-        with closing(rates):
-            return list(islice(rates, 1, args.rounds + 1))
-
-    theirs = [measured(llama_rates(llama_command(args, test))) for test in args.tests]
-    with closing(started_engine(args.pack, args.tests)) as engine:
-        for test, rates in zip(args.tests, theirs, strict=True):
-            yield list(zip(measured(our_rates(engine, test)), rates, strict=True))
+def ratios(results: Results, peer: str) -> list[float]:
+    return [ours / theirs for ours, theirs in zip(results[OURS], results[peer], strict=True)]
 
 
-def table_row(test: Test, pairs: list[tuple[float, float]]) -> str:
-    """Medians, with their ranges."""
-    columns = [*zip(*pairs, strict=True), [ours / theirs for ours, theirs in pairs]]
-    cells = [f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})" for values in columns]
-    return f"| {test.kind}:{test.size} | {' | '.join(cells)} |"
+def table_row(test: Test, results: Results, peers: list[str]) -> str:
+    """Median rates, then median ratios with their ranges."""
+    cells = [f"{statistics.median(results[name]):.1f}" for name in (OURS, *peers)]
+    for values in (ratios(results, peer) for peer in peers):
+        cells.append(f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})")
+    return f"| {test} | {' | '.join(cells)} |"
+
+
+def plot(by_test: dict[Test, Results], peers: list[str], file: Path) -> None:
+    """Each engine's speed as a multiple of the faster peer's."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes, names = figure.subplots(), [OURS, *peers]
+    fastest = [max(peers, key=lambda peer: statistics.median(each[peer])) for each in by_test.values()]
+    for index, (name, colour) in enumerate(zip(names, ("#2e7d46", "#b8bcc2", "#70757c"), strict=False)):
+        speeds = [
+            statistics.median(own / best for own, best in zip(each[name], each[peer], strict=True))
+            for each, peer in zip(by_test.values(), fastest, strict=True)
+        ]
+        places = [place + 0.27 * (index - len(peers) / 2) for place in range(len(speeds))]
+        axes.bar_label(axes.bar(places, speeds, 0.25, label=name, color=colour), fmt="%.2f", fontsize=8)
+    axes.set_xticks(range(len(by_test)), [LABELS[test.kind].format(test.size) for test in by_test])
+    axes.set(
+        ylabel="speed; the faster peer is 1", title=f"On {thread_count()} cores of an {chip()}, not on a Mac"
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.savefig(file, dpi=110)
 
 
 def parse() -> argparse.Namespace:
@@ -195,7 +247,9 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("pack", type=Path, help="the folder that make_pack.py wrote, with model.gguf")
     parser.add_argument("tests", nargs="*", type=Test.parse, default=[*map(Test.parse, USUAL_TESTS)])
-    parser.add_argument("--llama-bin", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER")
+    parser.add_argument("--ik-llama-cpp", type=Path, metavar="FOLDER")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     usable = build.usable_instruction_sets()
     parser.add_argument(
@@ -207,9 +261,11 @@ def parse() -> argparse.Namespace:
         parser.error("--rounds must be above 0")
     if not (args.pack / "model.gguf").is_file():
         parser.error(f"{args.pack} has no model.gguf; make_pack.py --gguf writes one")
-    for test in args.tests:
-        if not os.access(program := llama_command(args, test)[0], os.X_OK):
-            parser.error(f"{program} is not a program; check --llama-bin")
+    folders = {"llama.cpp": args.llama_cpp, IK: args.ik_llama_cpp}
+    args.peers = {peer: folder.resolve() for peer, folder in folders.items() if folder}
+    for peer, test in product(args.peers, args.tests):
+        if not os.access(program := llama_command(args, peer, test)[0], os.X_OK):
+            parser.error(f"{program} is not a program")
     return args
 
 
@@ -217,10 +273,15 @@ def main() -> None:
     args = parse()
     build.INSTRUCTION_SETS = {args.instruction_set: build.INSTRUCTION_SETS[args.instruction_set]}
     print(f"{chip()}, {args.instruction_set}, {thread_count()} threads, {args.rounds} rounds\n")
-    print("| tok/s | clover-serve | llama.cpp | Ratio |\n|---|---|---|---|")
-    with closing(one_after_the_other(args) if args.apart else in_turns(args)) as results:
-        for test, pairs in zip(args.tests, results, strict=True):
-            print(table_row(test, pairs), flush=True)
+    peers, by_test = list(args.peers), {}
+    columns = ["tok/s", OURS, *peers, *(f"Ratio to {peer}" for peer in peers)]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    with closing(race(args)) as measured:
+        for test, results in zip(args.tests, measured, strict=True):
+            by_test[test] = results
+            print(table_row(test, results, peers), flush=True)
+    if args.plot and peers:
+        plot(by_test, peers, args.plot)
 
 
 if __name__ == "__main__":

@@ -143,8 +143,11 @@ def verify_launches(rows: int, streams: int = 1, chosen: bool = True, family: Fa
         choose = decoders.target.kernels.compiled(choose_chain)
         chains = [choose(*proposal) if chosen and rows > 1 else proposal[2] for proposal in proposals]
         outputs = decoders.target.run([seq.verify(chain) for seq, chain in zip(seqs, chains, strict=True)])
-        for seq, chain, output in zip(seqs, chains, outputs, strict=True):
-            acceptance = seq.accept(decoders.sampler.exact, output, chain, seq.state.length)
+        sampler, verifies = decoders.sampler, zip(seqs, outputs, chains, strict=True)
+        inputs = [seq.rule_inputs(output, chain, seq.state.length) for seq, output, chain in verifies]
+        alone = decoders.target.kernels.compiled(sampler.exact)
+        acceptances = sampler.exact_batch(inputs) if streams > 1 else [alone(*inputs[0])]
+        for seq, output, acceptance in zip(seqs, outputs, acceptances, strict=True):
             seq.state.commit_decode(output, acceptance.size)
             results.append((acceptance, output.aux_hidden, seq.state.arrays))
         return results

@@ -172,8 +172,8 @@ def test_the_device_has_a_draft_to_work_on_while_the_host_wakes(context, streams
 @counted
 def test_the_first_start_has_no_more_to_compile_than_is_known():
     traces, variants = metal_graph.first_start()
-    assert 0 < traces <= 185
-    assert 0 < variants <= 57
+    assert 0 < traces <= 201
+    assert 0 < variants <= 59
 
 
 @counted

@@ -10,6 +10,7 @@ from clover_serve.engine.memory import plan_memory
 from clover_serve.engine.startup import new_scheduler
 from clover_serve.kernels import reference
 from clover_serve.kernels.backend import Backend
+from clover_serve.kernels.operands import MAX_STREAMS
 from clover_serve.model.batch import SegmentInputs, live_ends, stream_groups
 from clover_serve.model.state import int32
 from clover_serve.util.json_fields import JsonFields
@@ -41,6 +42,19 @@ def test_replies_in_company_through_the_metal_kernels_equal_replies_alone():
     drafted = [ask(text(5 + width), 4, draft_width=width) for width in (2, 3)]
     assert_replies_equal_those_alone(decoders, [*plain, *drafted, ask(text(9, 9), 4)])
     assert all(tuned[name].called for name in BATCHED)
+
+
+def test_streams_that_draw_together_keep_their_own_seeds_and_settings():
+    decoders = on_metal(QWEN, drafter=DFLASH2, context=1024)
+    tuned = decoders.target.kernels.tuned
+    tuned["draw_batch"] = draws = mock.Mock(wraps=tuned["draw_batch"])
+    settings = [
+        {"temperature": 1.3, "seed": 1, "draft_width": 3},
+        {"temperature": 0.8, "seed": 2, "top_k": 3, "decode": "causal"},
+        {"temperature": 0, "presence_penalty": 1.0, "draft_width": 2},
+    ]
+    assert_replies_equal_those_alone(decoders, [ask(text(4, i), 4, **own) for i, own in enumerate(settings)])
+    assert 3 in {len(call.args[0]) for call in draws.call_args_list}
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, mx.compile needs g++")
@@ -98,6 +112,7 @@ def test_each_row_is_told_where_the_live_rows_of_its_segment_end():
 def test_a_shared_verify_stays_within_its_launches(streams, most):
     launches = metal_graph.verify_launches(3, streams, chosen=False)
     assert launches["route"] == 40
+    assert launches["draw"] == -(-streams // MAX_STREAMS)
     assert launches.total() <= most
 
 

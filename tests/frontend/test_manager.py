@@ -68,7 +68,8 @@ def test_sleeping_leaks_no_thread_and_a_conversation_resumes_from_the_disk(tmp_p
     wait_for(lambda: psutil.Process().num_threads() <= threads[0] - 1)  # the manager's own has ended
 
 
-def test_a_model_is_described_and_tokenized_the_same_whether_or_not_it_is_loaded(tmp_path):
+def test_a_model_is_described_and_tokenized_the_same_whether_or_not_it_is_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "home"))  # without other tests' imports
     options = EngineOptions(CLOVER_MINI / "hf", decode="causal", kernels="reference", context=256)
     own = [StoredModel(name, shutil.copytree(DEMO / "model", tmp_path / name)) for name in ("Toy", "cut")]
     (tmp_path / "cut" / "model.safetensors").write_bytes(b"")

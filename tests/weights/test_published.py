@@ -50,7 +50,13 @@ def assert_same_tensors(folder, wanted):
 
 def test_a_reply_ends_with_its_turn_without_a_generation_config(folder):
     (folder / "generation_config.json").unlink()
-    settings = {"decode": "causal", "max_tokens": 100, "presence_penalty": 0.9, "repetition_penalty": 1.05}
+    settings = {
+        "decode": "causal",
+        "max_tokens": 100,
+        "temperature": 0,
+        "presence_penalty": 0.9,
+        "repetition_penalty": 1.05,
+    }
     reply, wanted = (
         generate(load_decoders(each), clover_prompt("think_bees"), **settings) for each in (folder, PACK)
     )

@@ -33,14 +33,14 @@ _ADVICE = {
     "--reasoning-budget --thinking-token-budget": "use --thinking-budget",
     "--default-reasoning-effort": "use --reasoning-effort",
     "--chat-template": "use --chat-template-file",
-    "--repeat-last-n": "not available: penalties cover the whole reply",
     "--rope-scaling --rope-scale --yarn-orig-ctx": "not needed: set --context, up to the model's limit",
     "--sleep-idle-seconds --idle-release": "use --idle-unload",
     "--models-dir --models-preset --models-max": "use --switch-models",
     "--model-id": "use --alias",
     "--api-key-file": "set CLOVER_API_KEY, or api-key in the settings file",
     "--log-file": "use `clover-serve start`, and then `clover-serve logs`",
-    "--embedding --embeddings --rerank --reranking": "not available: this server only generates",
+    "--embedding --embeddings": "use --embedding-model REPO, beside the chat model",
+    "--rerank --reranking": "not available: this server has no reranker",
 }
 ADVICE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
 

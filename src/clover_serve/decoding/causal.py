@@ -33,7 +33,7 @@ def cycle(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     yield from seq.reply.collect(seq.before_verify(chain))
     if not seq.reply.finish:
         yield Launch(output.logits)
-        acceptance = seq.accept(rule, output, chain, seq.state.length)
+        acceptance = yield from seq.accept(rule, output, chain, seq.state.length)
         absorbed = drafter.on_verify(seq, TargetRows.of(chain.tokens, output), acceptance.size)
         seq.state.commit_decode(output, acceptance.size)
         yield from seq.advance(output, chain, acceptance, absorbed)
@@ -43,6 +43,7 @@ def first_token(seq: Sequence, drafter: Drafter, rule: Rule) -> Passes[None]:
     output = yield from prefill(seq, drafter, seq.reply.history.size, LAST_ROW)
     assert output is not None
     chain = Chain(seq.anchor, int32(1))
-    yield from seq.advance(output, chain, seq.accept(rule, output, chain, int32(seq.min_position)))
+    acceptance = yield from seq.accept(rule, output, chain, int32(seq.min_position))
+    yield from seq.advance(output, chain, acceptance)
     yield from seq.reply.collect()
     yield Launch([point.arrays for point in seq.points])  # the first token is sent meanwhile

@@ -9,6 +9,7 @@ from clover_serve.core import Image
 from clover_serve.model.positions import ImageEmbeddings, lag_at
 from clover_serve.model.segment import (
     ALL_ROWS,
+    Batched,
     ForwardOutput,
     Kind,
     Launch,
@@ -22,7 +23,7 @@ from .output import LogprobArrays, PendingCycle, SequenceOutput, to_list
 from .sampling.constraints import MASK_SECONDS, Allowed, LogitConstraints
 from .sampling.controls import SamplingMetadata, after_first, floats
 from .sampling.penalties import PenaltyScope
-from .sampling.sampler import Acceptance, Chain, Rule, Sampler
+from .sampling.sampler import Acceptance, Chain, Rule, RuleInputs, Sampler
 
 
 class Sequence:
@@ -156,8 +157,18 @@ class Sequence:
         counts, penalties = self.counts + self._reasoning_counts, floats(*self.settings.own_penalties)
         return self.sampler.controls.penalize_only(logits, counts, fed, penalties)
 
-    def accept(self, rule: Rule, output: ForwardOutput, chain: Chain, position: mx.array) -> Acceptance:
-        """The graph that chooses a verify's tokens. It reads the whole history, so no cycle may be unread."""
+    def accept(
+        self, rule: Rule, output: ForwardOutput, chain: Chain, position: mx.array
+    ) -> Passes[Acceptance]:
+        """The graph that chooses a verify's tokens."""
+        inputs = self.rule_inputs(output, chain, position)
+        if output.alone or not self.sampler.batches(rule, chain.tokens.size):
+            return self.kernels.compiled(rule)(*inputs)
+        acceptance: Acceptance = yield Batched(self.sampler.exact_batch, inputs)
+        return acceptance
+
+    def rule_inputs(self, output: ForwardOutput, chain: Chain, position: mx.array) -> RuleInputs:
+        """A verify's logits and settings. They depend on the whole history, so no cycle may be unread."""
         self.update_controls()
         allowed = self._allowed(output, chain)
         if allowed is not None and (unmasked := chain.tokens.size - len(allowed)):
@@ -167,7 +178,7 @@ class Sequence:
             chain = chain._replace(live=int32(1))
         logits = self.constrain(output.logits, allowed, chain.tokens)
         metadata = self.metadata._replace(lookback=self._scope.lookback(self.reply.history, chain.tokens))
-        return self.kernels.compiled(rule)(logits, chain, position, self.counts, metadata)
+        return RuleInputs(logits, chain, position, self.counts, metadata)
 
     def _allowed(self, output: ForwardOutput, chain: Chain) -> Allowed | None:
         """The tokens that a grammar or a budget allows in each row. The device verifies while the host finds them."""

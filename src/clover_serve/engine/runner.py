@@ -1,15 +1,25 @@
 """The model runner: it runs the decoders and their passes, does their waiting, and meets the device's faults."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
 from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.prefill import cuts_between
-from clover_serve.model.segment import ForwardOutput, Launch, Passes, PrefillLimits, Wait, run_alone
+from clover_serve.model.segment import (
+    Batched,
+    ForwardOutput,
+    Launch,
+    Passes,
+    PrefillLimits,
+    Segment,
+    Wait,
+    run_alone,
+)
 from clover_serve.model.state import RestorePoint
 from clover_serve.util.errors import CloverError, RequestError
 from . import device
@@ -59,37 +69,36 @@ class ModelRunner:
 
         A wait comes first, as all must see their last cycle end before anyone launches the pass that they share.
         """
-        waits: dict[Job, object] = {}
-        launches: dict[Job, object] = {}
+        pending: dict[Job, Wait | Launch | Batched] = {}
 
-        def send(job: Job, output: ForwardOutput | None = None) -> None:
+        def send(job: Job, result: object) -> None:
             job.segment = None
             try:
-                asked = None if job.failed else self._decoders[job].send(output)
+                asked = None if job.failed else self._decoders[job].send(result)
             except StopIteration:
                 asked = None
             except Exception as error:
                 self.fail([job], error)
                 return
-            if isinstance(asked, Wait | Launch):
-                (waits if isinstance(asked, Wait) else launches)[job] = asked.arrays
-            else:
+            if isinstance(asked, Segment | None):
                 job.segment = asked
+            else:
+                pending[job] = asked
             job.report()
 
-        def serve(pending: dict[Job, object], evaluate: Callable[[object], None]) -> None:
-            jobs = list(pending)
-            evaluate([pending.pop(job) for job in jobs])
-            for job in jobs:
-                send(job)
+        def serve(kind: type) -> bool:
+            jobs = [job for job, asked in pending.items() if isinstance(asked, kind)]
+            if jobs:
+                for job, result in zip(jobs, answer([pending.pop(job) for job in jobs]), strict=True):
+                    send(job, result)
+            return bool(jobs)
 
         for job in list(outputs):
             send(job, outputs.pop(job))
-        while waits or launches:
-            if waits:
-                serve(waits, mx.eval)
-            while launches:
-                serve(launches, mx.async_eval)
+        while pending:
+            serve(Wait)
+            while serve(Batched) or serve(Launch):
+                pass
 
     def stop(self, job: Job) -> RestorePoint | None:
         """Free its decoder, and return where it stands, unless it has failed."""
@@ -142,3 +151,12 @@ class ModelRunner:
             yield
         except Exception as error:
             self.fail(jobs, error)
+
+
+def answer(asked: list[Any]) -> list[Any]:
+    """Do at once the waits, launches or batched calls that decoders have yielded. Returns what each is sent."""
+    first = asked[0]
+    if isinstance(first, Batched):
+        return first.function([each.item for each in asked])
+    (mx.eval if isinstance(first, Wait) else mx.async_eval)([each.arrays for each in asked])
+    return [None] * len(asked)

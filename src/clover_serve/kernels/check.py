@@ -13,9 +13,10 @@ import mlx.core as mx
 from . import reference
 from .backend import Operation, on_gpu
 from .buckets import PIECEWISE
+from .check_calls import normal
 from .dispatch import Kernels
 from .operands import Recurrent
-from .packed import GROUP, as_matrix, pack, packed_bits
+from .packed import GROUP, as_matrix, packed_bits
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,6 @@ OUTLIER = 2.0
 
 FLIPPED_SHARE = 0.1
 """The most packed codes that may round the other way. Ties cause a few; rounding down would cause half."""
-
-LONG_KEYS = 12288
-"""Enough for each of attention's splits to take several blocks, and so to rescale its sums."""
 
 PIECEWISE_KEYS = 4352
 """Enough for MLX to split them among threadgroups."""
@@ -142,32 +140,6 @@ def checking(kernels: Kernels, dtype: mx.Dtype) -> Iterator[list[Call]]:
 def reject_variant(kernels: Kernels, name: str, variant: str, fault: str) -> None:
     log.warning("The %s variant of %s failed its check (%s), and is not used.", variant, name, fault)
     kernels.disable_variant(name, variant, f"failed its check: {fault}")
-
-
-def normal(seed: int, *shape: int) -> mx.array:
-    return mx.random.normal(shape, key=mx.random.key(seed))
-
-
-def call_long_attention(
-    kernels: Kernels, heads: int, kv_heads: int, dim: int, dtype: mx.Dtype, bits: int | None
-) -> None:
-    """Attention as an agent's context meets it, for `checking` to watch. Scores keep growing, so sums are rescaled."""
-
-    def stored(rows: mx.array) -> mx.array:
-        return pack(rows, bits) if bits else rows.astype(dtype)
-
-    growth = (mx.arange(LONG_KEYS) // 64 % 5 * 6 * dim**-0.5)[:, None]
-    cache = stored(normal(0, 1, 2, kv_heads, LONG_KEYS, dim) + mx.stack([growth, 0 * growth])[:, None])
-    for rows in (1, 8):
-        queries, fresh = (
-            (1 + normal(1, heads, rows, dim)).astype(dtype),
-            stored(normal(2, 1, 2, kv_heads, rows, dim)),
-        )
-        gates = normal(3, rows, 2 * (heads + kv_heads) * dim).astype(dtype)
-        kernels.attend(queries, fresh, cache, mx.array([LONG_KEYS - 101]), gates, 0, True, None)
-    offsets, lengths = (0, 3, 8), mx.array([LONG_KEYS - 101, 5000])
-    kernels.attend_batch(queries, offsets, fresh, (cache, cache), lengths, gates, 0, True, None)
-    kernels.attend_shared(queries, offsets, fresh, cache, LONG_KEYS, (cache, cache), lengths, gates, True)
 
 
 def check_piecewise(kernels: Kernels, heads: int, kv_heads: int, dim: int, dtype: mx.Dtype) -> None:

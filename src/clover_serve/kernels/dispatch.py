@@ -54,6 +54,7 @@ class Kernels:
         self.select_chain = self._bind(reference.select_chain)
         self.penalize = self._bind(reference.penalize)
         self.draw = self._bind(reference.draw)
+        self.draw_batch = self._bind(reference.draw_batch)
         self.shortlist = self._bind(reference.shortlist)
 
     @property

@@ -3,7 +3,7 @@
 It also yields what it wants of the device, so that requests can share each launch and each wait.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -72,6 +72,13 @@ class Wait(NamedTuple):
     arrays: object
 
 
+class Batched(NamedTuple):
+    """A request for one item's result, from a function that takes the items of all who ask for it at once."""
+
+    function: Callable[[list[Any]], list[Any]]
+    item: object
+
+
 class PrefillLimits(NamedTuple):
     """Limits on the prompt in one pass. Attention's time grows with its area: tokens times context."""
 
@@ -84,7 +91,7 @@ class PrefillLimits(NamedTuple):
 
 
 Result = TypeVar("Result")
-Passes = Generator[Segment | Launch | Wait, Any, Result]
+Passes = Generator[Segment | Launch | Wait | Batched, Any, Result]
 """Work that needs the device, and ends in a result. It is sent a ForwardOutput for each Segment."""
 
 
@@ -102,6 +109,8 @@ def run_alone(passes: Passes[Result]) -> Result:
             asked, output = passes.send(output), None
             if isinstance(asked, Segment):
                 [output] = asked.network.run([asked])
+            elif isinstance(asked, Batched):
+                [output] = asked.function([asked.item])
             else:
                 (mx.eval if isinstance(asked, Wait) else mx.async_eval)(asked.arrays)
             del asked  # it may hold a cache that is about to be updated in place
@@ -117,7 +126,9 @@ def join_rows(parts: Sequence[mx.array]) -> mx.array:
 def split_rows(x: mx.array, rows: Sequence[int]) -> list[mx.array]:
     if len(rows) == 1:
         return [x]
-    return [x[end - count : end] for count, end in zip(rows, accumulate(rows), strict=True)]
+    return list(
+        mx.split(x, list(accumulate(rows[:-1])))
+    )  # one operation, so one evaluation makes all the parts
 
 
 def take_rows(x: mx.array, rows: slice | mx.array | None) -> mx.array:

@@ -116,7 +116,7 @@ def test_every_call_that_a_strict_tools_grammar_allows_is_read_as_valid_argument
         schema = {"type": "object", "properties": {"a": first, "b": {} if at_top else second}, **definitions}
         schema |= {"allOf": [second]} if at_top else {"required": ["a"]}
         try:
-            grammar, tools, _ = built(tools=[Tool("f", None, schema, True)], must_call=True, parallel=False)
+            grammar, tools, *_ = built(tools=[Tool("f", None, schema, True)], must_call=True, parallel=False)
         except RequestError:
             return
         for seed in range(3):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,7 +7,8 @@ from tests.support.paths import ROOT
 
 def fuzzed(first, count):
     command = [sys.executable, "-m", "tests.chat.grammar.fuzz", str(first), str(count)]
-    child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    child = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert child.returncode == 0, child.stdout[-30:] + child.stderr
     return child.stdout
 

@@ -85,7 +85,7 @@ def read(tokens, thinking, tools):
 @pytest.mark.parametrize("schema", [None, {"type": "array", "items": {"type": "string"}, "maxItems": 2}])
 def test_whatever_the_grammar_allows_is_read_as_valid_calls_or_json(thinking, schema):
     strict = [Tool(tool.name, None, tool.parameters, True) for tool in FORCED]
-    rules, tools, _ = built(thinking, schema, tools=strict, must_call=not schema)
+    rules, tools, *_ = built(thinking, schema, tools=strict, must_call=not schema)
     schemas = {tool.name: tool.parameters or {"maxProperties": 0} for tool in FORCED}
     seen = set()
     for seed in range(40):

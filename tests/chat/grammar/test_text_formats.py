@@ -132,7 +132,7 @@ USUAL = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_raw_parameter_in_a_format_is_what_a_validator_takes_for_it(name):
     schema = {"properties": {"a": {"type": "string", "format": name, "maxLength": 60}}, "required": ["a"]}
-    rules, tools, _ = built(tools=[Tool("f", None, schema, True)], must_call=True, parallel=False)
+    rules, tools, *_ = built(tools=[Tool("f", None, schema, True)], must_call=True, parallel=False)
     assert accepts(rules, call("f", a=USUAL[name]))
     for seed in range(8):
         [made] = read(wander(rules, random.Random(seed), [USUAL[name], *".:/@-0"]), False, tools)[
@@ -162,7 +162,7 @@ line: /[+<]/ /.*/ LF
 )
 def test_a_custom_tools_input_always_follows_its_grammar(input_format, pattern, inputs):
     custom = Tool("f", custom=True, input_format=input_format)
-    rules, tools, _ = built(tools=[custom, Tool("other")])
+    rules, tools, *_ = built(tools=[custom, Tool("other")])
     for text in inputs:
         reply = f"So:\n{call('f', input=text)}\n{call('other', a=1)}"
         assert accepts(rules, reply)

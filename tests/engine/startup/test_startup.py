@@ -16,7 +16,8 @@ from clover_serve.engine.startup.warmup import Warmup
 from clover_serve.kernels import Kernels, choose, cpu, metal, reference
 from clover_serve.kernels.backend import BackendUnavailableError
 from clover_serve.kernels.buckets import PIECEWISE
-from clover_serve.kernels.check import brief, call_long_attention, check_piecewise, checking
+from clover_serve.kernels.check import brief, check_piecewise, checking
+from clover_serve.kernels.check_calls import call_long_attention, call_sampling
 from clover_serve.model.batch import ForwardBatch
 from clover_serve.model.segment import run_alone
 from tests.support.emulator import kernel_factory
@@ -132,6 +133,21 @@ def test_a_fault_in_attentions_rescaling_disables_it(faulty, bits):
     with checking(kernels, mx.bfloat16):
         call_long_attention(kernels, 2, 1, 64, mx.bfloat16, bits)
     assert kernels.disabled.keys() == ({"attend", "attend_batch", "attend_shared"} if faulty else set())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "sound", "faulty"),
+    [(None, "", ""), ("draw", "min_p > 0.0f", "min_p > 9.0f"), ("penalize", "uses[i] = 0;", "")],
+)
+def test_a_fault_in_a_rare_sampling_setting_disables_its_kernel(kernel, sound, faulty):
+    def factory(**definition):
+        return kernel_factory()(**definition | {"source": definition["source"].replace(sound, faulty)})
+
+    kernels = Kernels(metal.backend(factory))
+    with checking(kernels, mx.bfloat16) as passed:
+        call_sampling(kernels)
+    assert kernels.disabled.keys() == {kernel} - {None}
+    assert passed
 
 
 def test_a_compilers_error_is_kept_however_many_warnings_precede_it():

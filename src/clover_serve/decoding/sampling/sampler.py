@@ -6,12 +6,17 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import MAX_STREAMS
+from clover_serve.model.segment import split_rows
 from clover_serve.model.state import int32
 from .controls import LogitsProcessor, SamplingMetadata
 from .filters import apply_filters
 
 THRESHOLD_SCALE = 0.6
 """The threshold rule accepts a draft whose probability is at least this, times exp(-entropy)."""
+
+MOST_BATCHED_ROWS = 8
+"""A wider verify draws by itself. Such verifies are rare in company, and each width needs traces of its own."""
 
 
 class Chain(NamedTuple):
@@ -30,8 +35,17 @@ class Acceptance(NamedTuple):
     counts: mx.array  # int32 [vocabulary]: the penalties' counts, with these tokens added
 
 
+class RuleInputs(NamedTuple):
+    """What an acceptance rule takes, in order."""
+
+    logits: mx.array  # [rows, vocabulary]
+    chain: Chain
+    position: mx.array  # int32 [1]: the anchor's
+    counts: mx.array  # int32 [vocabulary]: what the penalties count
+    metadata: SamplingMetadata
+
+
 Rule = Callable[[mx.array, Chain, mx.array, mx.array, SamplingMetadata], Acceptance]
-"""Takes a verify's logits and chain, the anchor's position, the reply's counts and its sampling metadata."""
 
 
 class Sampler:
@@ -51,9 +65,43 @@ class Sampler:
     ) -> Acceptance:
         """The lossless rule: keep a draft if it is the very token that plain decoding would draw there."""
         positions = following(position, logits.shape[0])
-        drawn = self.draw(
-            self.controls.causal(logits, positions, counts, metadata, chain.tokens), positions, metadata
+        logits = self.controls.causal(logits, positions, counts, metadata, chain.tokens)
+        return self._match(self.draw(logits, positions, metadata), chain, counts, metadata)
+
+    def batches(self, rule: Rule, rows: int) -> bool:
+        """Whether `exact_batch` should serve a verify that shares its pass. It saves launches, which only a GPU has."""
+        return (
+            rule == self.exact
+            and rows <= MOST_BATCHED_ROWS
+            and {"draw", "draw_batch"} <= self.kernels.tuned.keys()
         )
+
+    def exact_batch(self, verifies: list[RuleInputs]) -> list[Acceptance]:
+        """The exact rule for several streams, with one draw for as many as a launch can take."""
+        adjust, match = self.kernels.compiled(self._adjust), self.kernels.compiled(self._match)
+        group, rest = verifies[:MAX_STREAMS], verifies[MAX_STREAMS:]
+        samplings = tuple(None if each.metadata.greedy else each.metadata.sampling for each in group)
+        # Only the draw asks whether a stream is greedy, so both kinds can share the other traces.
+        group = [each._replace(metadata=each.metadata._replace(greedy=False)) for each in group]
+        logits = tuple(adjust(*each) for each in group)
+        drawn = self.kernels.draw_batch(logits, tuple(each.position for each in group), samplings)
+        parts = zip(split_rows(drawn, [own.shape[0] for own in logits]), group, strict=True)
+        accepted = [match(own, each.chain, each.counts, each.metadata) for own, each in parts]
+        return accepted + self.exact_batch(rest) if rest else accepted
+
+    def _adjust(
+        self, logits: mx.array, chain: Chain, position: mx.array, counts: mx.array, metadata: SamplingMetadata
+    ) -> mx.array:
+        """The logits that the exact rule draws from."""
+        logits = self.controls.causal(
+            logits, following(position, logits.shape[0]), counts, metadata, chain.tokens
+        )
+        return apply_filters(logits, metadata.filters)
+
+    def _match(
+        self, drawn: mx.array, chain: Chain, counts: mx.array, metadata: SamplingMetadata
+    ) -> Acceptance:
+        """The acceptance of the drafts that equal the drawn tokens."""
         drafts = chain.tokens[1:, None]
         accepted = (drafts == drawn[:-1, None]) & ~self.controls.ends_bonus(drafts, metadata)
         return finalize(drawn, leading(accepted, chain, metadata), counts)

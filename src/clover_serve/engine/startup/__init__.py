@@ -27,7 +27,8 @@ from clover_serve.engine.scheduler import Scheduler
 from clover_serve.engine.watchdog import Watchdog
 from clover_serve.kernels import Kernels, reference
 from clover_serve.kernels.backend import on_gpu
-from clover_serve.kernels.check import Call, brief, call_long_attention, check_piecewise, checking
+from clover_serve.kernels.check import Call, brief, check_piecewise, checking
+from clover_serve.kernels.check_calls import call_long_attention, call_sampling
 from clover_serve.kernels.choose import choose_backend
 from clover_serve.offload.cache import ExpertCache
 from clover_serve.offload.on_demand import read_on_demand
@@ -198,7 +199,8 @@ def check_kernels(decoders: Decoders) -> list[Call]:
     with phase("Checked the kernels"), checking(kernels, decoders.target.dtype) as passed:
         if kernels.backend.lazy:
             warmup.every_shape()
-            warmup.long_prefill()
+            warmup.other_prefills()
+            call_sampling(kernels)
             call_long_attention(
                 kernels, shape.heads, shape.kv_heads, shape.head_dim, target.dtype, target.kv_bits
             )

@@ -11,9 +11,9 @@ from clover_serve.core import Mode, Request, SamplingParams
 from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.diffusion import next_block
-from clover_serve.decoding.prefill import prefill
+from clover_serve.decoding.prefill import LAST_ROW, prefill
 from clover_serve.decoding.sampling.params import ResolvedParams
-from clover_serve.decoding.sampling.sampler import Chain, Rule
+from clover_serve.decoding.sampling.sampler import MOST_BATCHED_ROWS, Chain, Rule
 from clover_serve.decoding.sequence import Sequence
 from clover_serve.decoding.speculative.adaptive import choose_chain
 from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, TargetRows
@@ -141,6 +141,7 @@ class Warmup:
                 mx.eval([output.logits for output in verify(company)])
         finally:
             self.kernels.pipelined = pipelined
+        self.shared_draws()
         if not compiling:
             return
         for rows in range(1, COMPILED_SHARED_TOKENS):  # traced, and not run
@@ -151,9 +152,23 @@ class Warmup:
             for streams in range(2, COMPILED_STREAMS + 1):
                 block.network.run([block] * streams)
 
-    def long_prefill(self) -> None:
-        """One pass of more rows than `every_shape` gives any."""
-        run_alone(first_token(self.sequence(LONG_PREFILL_TOKENS), Drafter(), self.decoders.sampler.exact))
+    def shared_draws(self) -> None:
+        """Each width of verify, greedy and sampled, in full and partly filled launches."""
+        sampler, verifies = self.decoders.sampler, []
+        pair = [self.started(5, sampled, Drafter(), sampler.exact) for sampled in (False, True)]
+        for rows in range(1, MOST_BATCHED_ROWS + 1):
+            seq = pair[rows % 2]
+            chain = run_alone(DummyDrafter(rows, rows).propose(seq))
+            [output] = self.decoders.target.run([seq.verify(chain)])
+            verifies.append(seq.rule_inputs(output, chain, seq.state.length))
+        mx.eval(sampler.exact_batch(verifies))
+
+    def other_prefills(self) -> None:
+        """One of more rows than `every_shape` gives any, and one that follows a reply, as an agent's next turn does."""
+        seq = self.started(LONG_PREFILL_TOKENS, False, Drafter(), self.decoders.sampler.exact)
+        self.cycles(seq, Drafter(), 1)
+        turn = seq.segment("prefill", int32(*range(11)), seq.min_position, LAST_ROW)
+        mx.eval(self.decoders.target.run([turn])[0].logits)
 
     def sample_logits(self) -> mx.array:
         """Of fixed verifies after a committed one, alone and in company, each row less its mean."""

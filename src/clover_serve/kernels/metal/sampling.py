@@ -1,8 +1,10 @@
 """Sampling, with no sort. `shaders/tokens.h` describes the slices that make that possible."""
 
+from itertools import accumulate
+
 import mlx.core as mx
 
-from clover_serve.kernels.operands import SamplingArrays
+from clover_serve.kernels.operands import MAX_STREAMS, SamplingArrays
 from clover_serve.kernels.reference.sampling import Lookback
 from .launch import Launcher, ceil_div
 
@@ -56,15 +58,42 @@ def penalize(
 def draw(
     launch: Launcher, logits: mx.array, positions: mx.array, sampling: SamplingArrays | None
 ) -> mx.array | None:
-    rows, width = logits.shape
     if sampling is None:
         best = shortlist(launch, logits, 1)
-        return None if best is None else best[0].reshape(rows)
-    if width not in WIDTHS or logits.dtype != mx.float32:
+        return None if best is None else best[0].reshape(logits.shape[0])
+    return draw_streams(launch, [(logits, positions, sampling.filters, sampling.seed)], anchored=False)
+
+
+def draw_batch(
+    launch: Launcher,
+    logits: tuple[mx.array, ...],
+    anchors: tuple[mx.array, ...],
+    samplings: tuple[SamplingArrays | None, ...],
+) -> mx.array | None:
+    """With no noise and no filter, the kernels give a greedy stream its argmax."""
+    greedy = mx.array([0.0, 0.0, 1.0, 0.0]), mx.array([0, 0], mx.uint32)
+    streams = [
+        (own, anchor, *((sampling.filters, sampling.seed) if sampling else greedy))
+        for own, anchor, sampling in zip(logits, anchors, samplings, strict=True)
+    ]
+    return draw_streams(launch, streams, anchored=True) if len(streams) <= MAX_STREAMS else None
+
+
+def draw_streams(launch: Launcher, streams: list[tuple[mx.array, ...]], anchored: bool) -> mx.array | None:
+    """Each stream has its logits, positions, filters and seed. If `anchored`, its rows follow its one position."""
+    offsets = [0, *accumulate([stream[0].shape[0] for stream in streams])]
+    rows, width = offsets[-1], streams[0][0].shape[1]
+    if width not in WIDTHS or streams[0][0].dtype != mx.float32:
         return None
 
-    groups, shape = slicing(logits)
-    inputs = {"logits": logits, "positions": positions, "filters": sampling.filters, "seed": sampling.seed}
+    # The first stream stands in for absent ones, so that one variant of the kernels serves any company.
+    bound = MAX_STREAMS if anchored else 1
+    inputs = {"offsets": mx.array(offsets)} | {
+        f"{name}{index}": array
+        for index, stream in enumerate(streams + streams[:1] * (bound - len(streams)))
+        for name, array in zip(("logits", "positions", "filters", "seed"), stream, strict=True)
+    }
+    groups, shape = slicing(rows, width)
     summaries = {
         "peaks": (shape, mx.float32),
         "masses": (shape, mx.float32),
@@ -73,21 +102,23 @@ def draw(
     }
     found = launch(
         "draw_slices",
-        headers=["tokens", "draw"],
+        headers=["tokens", "draw", "streams"],
         inputs=inputs,
         outputs=summaries,
-        template={},
+        template={"ANCHORED": int(anchored)},
         groups=groups,
         threads=THREADS,
+        streams=bound,
     )
     return launch(
         "draw",
-        headers=["tokens", "draw"],
+        headers=["tokens", "draw", "streams"],
         inputs=inputs | dict(zip(summaries, found, strict=True)),
         outputs={"tokens": ((rows,), mx.int32)},
-        template={},
+        template={"ANCHORED": int(anchored)},
         groups=(rows, 1, 1),
         threads=THREADS,
+        streams=bound,
     )[0]
 
 
@@ -95,7 +126,7 @@ def shortlist(launch: Launcher, logits: mx.array, count: int) -> tuple[mx.array,
     rows, width = logits.shape
     if width not in WIDTHS or not 1 <= count <= min(MAX_SHORTLIST, width):
         return None
-    groups, shape = slicing(logits)
+    groups, shape = slicing(rows, width)
     (peaks,) = launch(
         "slice_peaks",
         headers=["tokens"],
@@ -117,11 +148,10 @@ def shortlist(launch: Launcher, logits: mx.array, count: int) -> tuple[mx.array,
     return columns, chosen
 
 
-def slicing(logits: mx.array) -> tuple[tuple[int, int, int], tuple[int, int]]:
+def slicing(rows: int, width: int) -> tuple[tuple[int, int, int], tuple[int, int]]:
     """The grid that gives each slice a simdgroup, and the shape of a result with one value for each."""
-    rows, width = logits.shape
     groups = ceil_div(width, SLICE * SLICES_PER_GROUP)
     return (groups, rows, 1), (rows, groups * SLICES_PER_GROUP)
 
 
-OPERATIONS = (penalize, draw, shortlist)
+OPERATIONS = (penalize, draw, draw_batch, shortlist)

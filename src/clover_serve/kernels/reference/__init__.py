@@ -5,7 +5,7 @@ float32. Counts and positions are int32 arrays of shape [1], as they may not hav
 """
 
 from .attention import attend, attend_chunk, pack_heads, split_context, split_heads
-from .batched import attend_batch, attend_shared, delta_batch, split_batch
+from .batched import attend_batch, attend_shared, delta_batch, draw_batch, split_batch
 from .dense import add_norm, embed, gated_linear, linear, precise_linear
 from .drafting import conv_in, conv_out_norm, select_chain
 from .moe import experts, route
@@ -25,6 +25,7 @@ __all__ = [
     "delta_preview",
     "delta_step",
     "draw",
+    "draw_batch",
     "embed",
     "experts",
     "gated_linear",

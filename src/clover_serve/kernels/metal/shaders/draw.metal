@@ -6,15 +6,18 @@ threadgroup float exchange[2 * SIMDS * 3];
 
 const int index = threadgroup_position_in_grid.x;
 const int slices = peaks_shape[1];
-const float temperature = filters[0];
-const float top_k = filters[1];
-const float top_p = filters[2];
-const float min_p = filters[3];
-const uint key = noise_key(seed[0], seed[1], positions[index]);
+const int stream = stream_of(offsets, index);
+const int own_row = index - offsets[stream];
+const float temperature = OWN(filters)[0];
+const float top_k = OWN(filters)[1];
+const float top_p = OWN(filters)[2];
+const float min_p = OWN(filters)[3];
+const int place = ANCHORED ? OWN(positions)[0] + 1 + own_row : OWN(positions)[own_row];
+const uint key = noise_key(OWN(seed)[0], OWN(seed)[1], place);
 
 LogitRow row;
-row.width = logits_shape[1];
-row.logits = logits + index * row.width;
+row.width = logits0_shape[1];
+row.logits = OWN(logits) + own_row * row.width;
 row.simd = simdgroup_index_in_threadgroup;
 row.lane = thread_index_in_simdgroup;
 row.visits = visits + row.simd * LANES * PEAKS_PER_THREAD;
