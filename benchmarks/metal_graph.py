@@ -86,9 +86,14 @@ DENSE: tuple[Family, ...] = ("qwen3.8-27b", "qwen3.5-9b")
 FAMILIES: tuple[Family, ...] = ("dflash2", "dflash", "mtp")
 
 
-@cache
+BUILT: dict[Family, Decoders] = {}
+
+
 def true_shape(family: Family = "dflash2") -> Decoders:
-    return build(metal.backend(), shallow=False, family=family)
+    """The one model of that family, which all the counts share."""
+    if family not in BUILT:
+        BUILT[family] = build(metal.backend(), shallow=False, family=family)
+    return BUILT[family]
 
 
 def build(backend: Backend, shallow: bool, family: Family = "dflash2") -> Decoders:

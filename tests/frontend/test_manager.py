@@ -17,7 +17,7 @@ from clover_serve.kernels.cpu import arrays
 from clover_serve.store.names import DEMO
 from clover_serve.store.stored import StoredModel
 from clover_serve.util.errors import CloverError
-from tests.support.paths import CLOVER_MINI
+from tests.support.paths import CLOVER_MINI, with_built_kernels
 from tests.support.scripted_engine import HELLO, server_of
 from tests.support.serving import wait_for
 
@@ -49,7 +49,7 @@ def test_closing_gives_the_memory_back_and_the_model_opens_again():
 
 
 def test_sleeping_leaks_no_thread_and_a_conversation_resumes_from_the_disk(tmp_path, monkeypatch):
-    monkeypatch.setenv("CLOVER_HOME", str(tmp_path))
+    monkeypatch.setenv("CLOVER_HOME", with_built_kernels(tmp_path))
     options = EngineOptions(CLOVER_MINI / "hf", decode="causal", context=2048, disk_cache=10**8)
     loader = ModelLoader(StoredModel("mini", options.model), options, RequestDefaults())
     manager, rounds = ModelManager(idle_seconds=0), []

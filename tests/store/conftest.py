@@ -2,6 +2,7 @@ import pytest
 
 from clover_serve.store import external, hub
 from clover_serve.util.errors import CloverError
+from tests.support.paths import with_built_kernels
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def machine(tmp_path, monkeypatch):
         raise CloverError(f"Asked the Hub for {repo}.")
 
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("CLOVER_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CLOVER_HOME", with_built_kernels(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.setattr(external.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(hub, "look_up", offline)

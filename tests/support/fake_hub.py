@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from tests.support.paths import with_built_kernels
+
 
 @dataclass
 class Repo:
@@ -52,7 +54,7 @@ class FakeHub:
             "HOME": str(folder),
             "OLLAMA_MODELS": "",
             "HF_HOME": str(folder / "hf"),
-            "CLOVER_HOME": str(folder / "home"),
+            "CLOVER_HOME": with_built_kernels(folder / "home"),
             "HF_HUB_CACHE": str(folder / "hf" / "hub"),
             **dict.fromkeys(("HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"), ""),
             **dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1"),

@@ -14,7 +14,8 @@ def with_built_kernels(home):
     builds = ROOT / ".pytest_cache" / "kernels"
     for folder in (builds, home):
         folder.mkdir(parents=True, exist_ok=True)
-    (home / "kernels").symlink_to(builds)
+    if not (home / "kernels").exists():
+        (home / "kernels").symlink_to(builds)
     return str(home)
 
 

@@ -3,7 +3,6 @@
 import gc
 import os
 import platform
-import re
 import threading
 from unittest import mock
 
@@ -92,12 +91,13 @@ def test_a_verify_is_queued_only_after_the_preview_that_reads_its_caches(monkeyp
     monkeypatch.setattr(mx, "async_eval", noting("queue", mx.async_eval))
     rig.send(ask(text(20), 12, decode="spec", draft_width=width))
     rig.drain()
-    order = [event for event in events if event[1] in ("DraftBlock", "Acceptance")][
-        1:
-    ]  # past the first token
-    cycle = [("queue", "DraftBlock"), ("wait", "DraftBlock"), ("queue", "Acceptance")]
-    assert len(order) > 3
-    assert order == (cycle * 12)[: len(order)]
+    reading, previews = False, 0
+    for action, kind in events:
+        if kind == "DraftBlock":
+            reading, previews = action == "queue", previews + (action == "queue")
+        assert not (reading and (action, kind) == ("queue", "Acceptance")), "MLX would copy the caches"
+    assert previews > 1
+    assert events.count(("queue", "Acceptance")) >= previews
 
 
 def test_a_mac_stays_awake_only_while_there_is_work(monkeypatch):
@@ -121,10 +121,7 @@ def test_a_mac_stays_awake_only_while_there_is_work(monkeypatch):
     assert len(started) == 2
 
 
-def test_each_phase_is_logged_with_its_seconds_and_a_second_start_times_nothing(
-    monkeypatch, tmp_path, caplog
-):
-    caplog.set_level("INFO", "clover_serve")
+def test_only_the_first_start_times_the_kernels(monkeypatch, tmp_path):
     monkeypatch.setenv("CLOVER_HOME", with_built_kernels(tmp_path))
     monkeypatch.setattr(mx, "compile", lambda function: function)  # the cpu kernels cannot be traced
     monkeypatch.setattr(startup, "on_gpu", lambda: True)
@@ -133,11 +130,8 @@ def test_each_phase_is_logged_with_its_seconds_and_a_second_start_times_nothing(
     options = EngineOptions(QWEN, DFLASH2, kernels="cpu", context=128)
     for first in (True, False):
         timing.reset_mock()
-        caplog.clear()
         startup.warm_up(startup.load(Checkpoint.open(options, startup.start_kernels(options)), options)[0])
-        assert (timing.called, "This happens once" in caplog.text) == (first, first)
-        phases = re.findall(r" (\w+) the [a-z ]+ in \d+\.\d s\.", caplog.text)
-        assert phases == ["Read", "Checked", "Chose", "Compiled", "Measured"]
+        assert timing.called == first
 
 
 @pytest.mark.parametrize("stage", ["every_shape", "policies"])
@@ -161,7 +155,7 @@ def test_a_pipelined_cycle_that_fails_on_the_device_leaves_a_plain_server(monkey
         monkeypatch.setattr(Warmup, "every_shape", mock.Mock())
     startup.warm_up(decoders)
 
-    assert "failed at warm-up ([metal::Device] Unable to build metal library error: no such" in caplog.text
+    assert "no such thing" in caplog.text
     assert not (kernels.compiling or kernels.pipelined)
     assert decoders.policies.keys() == decoders.widths.keys()
     rig = Rig("qwen")

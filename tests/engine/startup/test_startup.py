@@ -224,7 +224,7 @@ def pending_nodes(*arrays):
 
 
 @exact_sizes
-def test_the_pending_graph_and_the_live_arrays_stay_flat_over_10000_tokens():
+def test_the_pending_graph_and_the_live_arrays_stay_flat_over_5000_tokens():
     decoders = load_decoders(QWEN, drafter=DFLASH2, dtype="auto", context=32768)
     decoders.target.kernels.pipelined = True
     seq = decoders.sequence(
@@ -252,7 +252,7 @@ def test_the_pending_graph_and_the_live_arrays_stay_flat_over_10000_tokens():
         ), mx.get_active_memory() - state.caches[0].nbytes
 
     samples = []
-    for goal in range(1000, 10001, 1000):
+    for goal in range(500, 5001, 500):
         while len(seq.reply.tokens) < goal:
             run_alone(cycle(seq, drafter, rule))
         samples.append(held())

@@ -72,7 +72,7 @@ def draw_batch(
 ) -> mx.array | None:
     """With no noise and no filter, the kernels give a greedy stream its argmax."""
     greedy = mx.array([0.0, 0.0, 1.0, 0.0]), mx.array([0, 0], mx.uint32)
-    streams = [
+    streams: list[tuple[mx.array, ...]] = [
         (own, anchor, *((sampling.filters, sampling.seed) if sampling else greedy))
         for own, anchor, sampling in zip(logits, anchors, samplings, strict=True)
     ]
