@@ -2,7 +2,6 @@
 
     python -m benchmarks.gguf_import plan       each choice's size, and a verify's launches on Metal
     python -m benchmarks.gguf_import time       time and peak memory on two layers, projected to all 40
-    python -m benchmarks.gguf_import kernels    the cpu back end's experts, in NVFP4 and in 4-bit affine
 
 `plan` uses 40-layer files that are holes but for their headers. `time` needs 5 GB in the temporary folder.
 """
@@ -13,9 +12,7 @@ import resource
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
-from timeit import repeat
 from unittest import mock
 
 import gguf
@@ -29,13 +26,12 @@ from benchmarks.random_pack import plan
 from clover_serve.convert.gguf import Import, ImportChoice
 from clover_serve.convert.gguf.formats import piece_of, specs_of
 from clover_serve.convert.gguf.importing import flag
-from clover_serve.kernels import Kernels, cpu, metal, reference
+from clover_serve.kernels import Kernels, metal
 from clover_serve.model.config import TargetConfig
 from clover_serve.util.disk import amount
 from clover_serve.util.json_fields import JsonFields
 from clover_serve.weights.synthetic import synthetic_checkpoint
 from clover_serve.weights.target import build_target, target_tensors
-from tests.kernels.case import matrix, normal
 from tests.support.gguf_files import gguf_name, random_blocks, start_writer, target_metadata
 
 POOL_ROWS = 257
@@ -148,32 +144,19 @@ def show_times(folder: Path, release: str, layers: int) -> None:
     )
 
 
-def show_kernels(count: int = 64) -> None:
-    experts = cpu.backend().operations["experts"]
-    for name, form in {"affine": (mx.bfloat16, 64), "nvfp4": (mx.uint8, 16)}.items():
-        make = partial(matrix, 0, count + 1, dtype=form[0], group_size=form[1])
-        banks = make(1024, 2048), make(2048, 512)
-        for rows in (1, 8, 128):
-            routes = reference.route(normal(1, rows, count + 1), None, count, 8, True, None)
-            call = partial(experts, normal(2, rows, 2048, dtype=mx.bfloat16), *routes, *banks)
-            print(f"{name:7} {rows:4} rows  {min(repeat(call, number=1, repeat=10)) * 1000:7.2f} ms a layer")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=("plan", "time", "kernels"))
+    parser.add_argument("what", choices=("plan", "time"))
     parser.add_argument("--release", choices=RELEASES, default="IQ4_XS", help="for `time`")
     parser.add_argument("--layers", type=int, default=2, help="for `time`")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if args.what == "plan":
             show_plans(Path(folder))
-        elif args.what == "time":
-            show_times(Path(folder), args.release, args.layers)
         else:
-            show_kernels()
+            show_times(Path(folder), args.release, args.layers)
 
 
 if __name__ == "__main__":

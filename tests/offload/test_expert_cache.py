@@ -16,6 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm.models import qwen3_5_moe
 
+from benchmarks.random_pack import folders
+from benchmarks.random_pack.plan import model_config
 from clover_serve.core import EngineOptions, Failed
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import WidthPolicy
@@ -63,6 +65,17 @@ def test_the_logits_are_the_resident_models_to_the_bit_at_any_size(backend, dtyp
     wanted = logits(open_checkpoint(PACK, backend, dtype=dtype).target)
     for slots in (1, 4, 11):
         np.testing.assert_array_equal(logits(on_demand(PACK, slots, backend, dtype)), wanted)
+
+
+def test_the_cpu_kernels_get_the_experts_in_their_fast_layout(tmp_path):
+    narrow = {"hidden_size": 128, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    config = model_config(4, "qwen3.6-35b-a3b") | narrow | {"num_experts": 12, "vocab_size": 512}
+    folders.write_model(tmp_path, config | {"eos_token_id": 0}, seed=0)
+    target = on_demand(tmp_path, 9, cpu.backend())
+    resident = open_checkpoint(tmp_path, cpu.backend(), dtype="auto").target
+    banks = [bank for layer in target.layers for bank in (layer.mlp.held, layer.mlp.whole)]
+    assert all(bank.gate_up.panel_rows and bank.down.panel_rows for bank in banks)
+    np.testing.assert_array_equal(logits(target), logits(resident))
 
 
 def test_the_metal_kernels_give_the_same_bits_from_slots():

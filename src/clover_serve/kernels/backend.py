@@ -23,6 +23,8 @@ class Backend:
     variants: Mapping[str, Mapping[str, Operation]] = field(default_factory=dict)
     # Rewrites matrices in place, into the layout that the products read fastest.
     interleave: Callable[[Iterable[Matrix]], None] | None = None
+    # Does so again for one expert of such a bank, after it has been overwritten.
+    interleave_expert: Callable[[Matrix, int], None] = lambda bank, index: None
 
 
 def on_gpu() -> bool:

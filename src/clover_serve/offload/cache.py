@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from typing import cast
 
 import mlx.core as mx
@@ -106,14 +107,15 @@ class CachedMoe(Moe):
     held: ExpertBank  # the slots, then the shared expert unless it is apart
     whole: ExpertBank  # room for every expert, where the resident model has it. The layers take turns with it
     read: Callable[[dict[int, ExpertBuffers]], None]  # by expert. If it raises, the entries hold anything
+    interleave: Callable[[Matrix, int], None]  # `Backend.interleave_expert`
 
     def fill(self) -> None:
         """Read the first experts, which also shows how fast the disk is."""
-        count, start = self.slots.count, time.perf_counter()
-        self.read(dict(zip([*range(count), self.experts], self.held.entries, strict=False)))
+        count, places = self.slots.count, np.arange(len(self.held.entries))
+        seconds = self._timed_read(np.where(places < count, places, self.experts), self.held, places)
         self.slots.slot_of[:count] = np.arange(count)
         misses = self.top_k * (1 - count / self.experts)
-        self.cache.cold_row_seconds += misses * (time.perf_counter() - start) / len(self.held.entries)
+        self.cache.cold_row_seconds += misses * seconds / places.size
 
     def weighted_sum(
         self, kernels: Kernels, x: mx.array, ids: mx.array, weights: mx.array, batch: ForwardBatch | None
@@ -168,6 +170,8 @@ class CachedMoe(Moe):
     def _timed_read(self, experts: Ids, bank: ExpertBank, places: Ids) -> float:
         start = time.perf_counter()
         self.read({int(expert): bank.entries[place] for expert, place in zip(experts, places, strict=True)})
+        for matrix, place in product((bank.gate_up, bank.down), places.tolist()):
+            self.interleave(matrix, place)
         return time.perf_counter() - start
 
 

@@ -65,7 +65,9 @@ def read_on_demand(checkpoint: Checkpoint, slots: int) -> None:
                 *(wholes.setdefault(signature(bank), empty_like(bank, entries)) for bank in pair)
             ),
             read=ExpertReader(files, index, moe, target.dtype),
+            interleave=target.kernels.backend.interleave_expert,
         )
+        checkpoint.interleave({held.gate_up, held.down, cached.whole.gate_up, cached.whole.down})
         cached.fill()
         target.layers[index] = replace(target.layers[index], mlp=cached)
 

@@ -1,7 +1,7 @@
 """A model and its drafters, validated and sized before any weight is read."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,14 +107,12 @@ class Checkpoint:
         """`on_disk` are the matrices that were left unread, and are not to be touched."""
         for part in list(self.unread):
             self.unread.pop(part).read(f"Loading the {part}")
-        self._interleave(spared=[self.target.embedding, *on_disk])
+        # This comes last, as a drafter's trimmed head is read from the target's.
+        matrices = instances_in((self.target, self.dflash, self.mtp), Matrix)
+        self.interleave(matrix for matrix in matrices if matrix not in (self.target.embedding, *on_disk))
 
-    def _interleave(self, spared: list[Matrix]) -> None:
-        """Give the matrices the back end's own layout, unless stock MLX is to multiply them.
-
-        It comes last, as a drafter's trimmed head is read from the target's.
-        """
+    def interleave(self, matrices: Iterable[Matrix]) -> None:
+        """Give the matrices the back end's own layout, unless stock MLX is to multiply them."""
         kernels = self.target.kernels
         if kernels.backend.interleave and not PRODUCTS & kernels.disabled.keys():
-            matrices = instances_in((self.target, self.dflash, self.mtp), Matrix)
-            kernels.backend.interleave(matrix for matrix in matrices if matrix not in spared)
+            kernels.backend.interleave(matrices)

@@ -52,7 +52,13 @@ def backend(instruction_set: str | None = None) -> Backend:
     library = load_library(instruction_set or usable_instruction_sets()[0])
     library.start_threads(threads)
     operations = {kernel.__name__: bind(kernel, library) for kernel in KERNELS}
-    return Backend("cpu", operations, lazy=False, interleave=partial(layout.interleave, library))
+    return Backend(
+        "cpu",
+        operations,
+        lazy=False,
+        interleave=partial(layout.interleave, library),
+        interleave_expert=partial(layout.interleave_expert, library),
+    )
 
 
 def thread_count() -> int:

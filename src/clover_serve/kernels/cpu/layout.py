@@ -26,7 +26,7 @@ def interleave(library: CDLL, matrices: Iterable[Matrix]) -> None:
         if all(owners[place] == 1 for place in own):
             with suppress(NotServedError):
                 struct = matrix_struct(matrix)
-                library.interleave(byref(struct))
+                library.interleave(byref(struct), 0, struct.experts)
                 matrix.panel_rows = struct.panel_rows
     spans = [
         (array.nbytes, place)
@@ -38,6 +38,12 @@ def interleave(library: CDLL, matrices: Iterable[Matrix]) -> None:
         threading.Thread(
             target=use_huge_pages, args=(library, sorted(spans)), name=MOVER, daemon=True
         ).start()
+
+
+def interleave_expert(library: CDLL, bank: Matrix, index: int) -> None:
+    """Give one expert, which has just been written row by row, the layout of its bank."""
+    if bank.panel_rows:
+        library.interleave(byref(matrix_struct(bank)), index, 1)
 
 
 def use_huge_pages(library: CDLL, spans: list[tuple[int, int]]) -> None:

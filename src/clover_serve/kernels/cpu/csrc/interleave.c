@@ -32,9 +32,10 @@ static void interleave_panels(const void *job, int item, int next) {
     }
 }
 
-// Declines a matrix that is not whole tiles, or whose rows of scales are not whole words.
-EXPORT int interleave(Matrix *m) {
-    long panels = (long)m->experts * m->out / LANES;
+// Rewrites `count` of its experts, from `first` on. Declines a matrix that is not whole tiles, or whose rows of
+// scales are not whole words.
+EXPORT int interleave(Matrix *m, int first, int count) {
+    long panels = (long)count * m->out / LANES;
     long scale_stride = m->in / m->group * (m->row_scales ? 1 : size_of(m->type));
     if (m->out % TILE || scale_stride % 4) return DECLINED;
     Array arrays[] = {
@@ -42,8 +43,10 @@ EXPORT int interleave(Matrix *m) {
         {(uint8_t *)m->scales, scale_stride, panels},
         {(uint8_t *)m->biases, scale_stride, panels},
     };
-    for (int i = 0; i < (m->biases ? 3 : 2); i++)
+    for (int i = 0; i < (m->biases ? 3 : 2); i++) {
+        arrays[i].data += arrays[i].stride * m->out * first;
         share_work(interleave_panels, &arrays[i], CEIL_DIV(panels, ITEM_PANELS));
+    }
     m->panel_rows = LANES;
     return DONE;
 }
