@@ -95,7 +95,7 @@ def verify_launches(job: Import, choice: ImportChoice, rows: int) -> Launches:
     specs = {name: spec for part, form in job.plan(choice) for name, spec in specs_of(part, form).items()}
     arrays = {name: mx.zeros(spec.shape, MLX_TYPES[spec.dtype]) for name, spec in specs.items()}
 
-    def imported(kernels: Kernels, shallow: bool) -> object:
+    def imported(kernels: Kernels, shallow: bool, name: str) -> object:
         checkpoint = synthetic_checkpoint(kernels, shallow)
         config = TargetConfig.read(JsonFields(job.contents.config, "imported"))
         target = build_target(config, target_tensors(Path(), arrays, "auto"), kernels, history_decay=False)
@@ -104,7 +104,7 @@ def verify_launches(job: Import, choice: ImportChoice, rows: int) -> Launches:
 
     with mock.patch.object(metal_graph, "synthetic_checkpoint", imported):
         decoders = metal_graph.build(metal.backend(), shallow=False)
-    with mock.patch.object(metal_graph, "true_shape", lambda: decoders):
+    with mock.patch.object(metal_graph, "true_shape", lambda _: decoders):
         return metal_graph.verify_launches(rows)
 
 
