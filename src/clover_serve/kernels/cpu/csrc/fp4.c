@@ -67,7 +67,7 @@ INLINE void add_span(int held, const Span *span, const void *const *inputs, Pair
             EACH_SUM dots[i][side] = small_dots_from(x[i][block].starts[half]);
             UNROLL for (int step = 0; step < HALF / 4; step++) EACH_SUM {
                 long part = half * (HALF / 4) + step;
-                vint four = (vint){0} + x[i][block].codes[part];
+                vint four = broadcast(&x[i][block].codes[part]);
                 dots[i][side] = dots_add(dots[i][side], span->codes[block][part][side], four, true);
             }
             EACH_SUM {

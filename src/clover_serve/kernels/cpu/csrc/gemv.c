@@ -43,7 +43,8 @@ INLINE void multiply_panels(
             prefetch_once(ahead.panels[side].scales, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
             prefetch_once(ahead.panels[side].biases, ahead.done / CODE_BYTES_PER_SCALE_BYTE);
         }
-        for (long block = 2 * group; block < 2 * group + 2; block++) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            long block = 2 * group + half;
             vint dots[MOST_HELD][2];
             EACH_INPUT EACH_SIDE dots[i][side] = dots_start();
             UNROLL for (int part = 0; part < BLOCK / 4; part++) {
@@ -57,7 +58,7 @@ INLINE void multiply_panels(
                     codes[side] = words >> 4 * (part % 2) & 0x0F0F0F0F;
                 }
                 EACH_INPUT {
-                    vint four = (vint){0} + x[i][block].codes[part];
+                    vint four = broadcast(&x[i][block].codes[part]);
                     EACH_SIDE dots[i][side] = dots_add(dots[i][side], codes[side], four, true);
                 }
             }

@@ -105,7 +105,7 @@ INLINE void prefetch_step(Prefetch *p) {
 
 // Inputs whose sums stay in registers.
 #define MOST_HELD 6
-#define HELD (LANES == 16 ? MOST_HELD : 4)
+#define HELD (LANES == 16 ? MOST_HELD : 5)
 
 // How many of `left` inputs to hold next. Two even passes beat a full one and a thin one.
 INLINE int next_held(int left) { return left <= HELD ? left : left < 2 * HELD ? (left + 1) / 2 : HELD; }

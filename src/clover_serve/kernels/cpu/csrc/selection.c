@@ -147,42 +147,59 @@ static float penalized_one(
     return penalized(splat(logit), (vint){count}, p)[0];
 }
 
-// `before`, `leaving` and `quotes` are those of `Lookback`, or NULL.
+#define PENALIZED_TOKENS 8192  // in one item of work
+
+typedef struct {
+    float *out;
+    const void *logits;
+    int type, rows, width;
+    const int *counts, *fed;
+    Penalties penalties;
+    const int *before, *leaving;  // these and `quotes` are those of `Lookback`, or NULL
+    const uint32_t *quotes;
+    int earlier, words;
+} Penalizing;
+
+// An item is a run of tokens, in every row.
+static void penalize_item(const void *job, int item, int next) {
+    Penalizing p = *(const Penalizing *)job;
+    int first = item * PENALIZED_TOKENS, count = MIN(PENALIZED_TOKENS, p.width - first);
+    int uses[PENALIZED_TOKENS];  // the counts of the row in hand
+    memcpy(uses, p.counts + first, count * sizeof(int));
+    for (long row = 0; row < p.rows; row++) {
+        if (row && p.fed && (unsigned)p.fed[row] - first < (unsigned)count) uses[p.fed[row] - first]++;
+        if (row && p.leaving && (unsigned)p.leaving[row - 1] - first < (unsigned)count)
+            uses[p.leaving[row - 1] - first]--;
+        uint32_t context = 0;  // `quote_hash` in reference/sampling.py, up to the run's last token
+        for (long at = row; p.quotes && at <= row + p.earlier; at++)
+            context = (context + (at < p.earlier ? p.before[at] : p.fed[at - p.earlier])) * 0x5BD1E995;
+        for (long i = 0, place = row * p.width + first; i < count; i += LANES, place += LANES) {
+            vint seen = (vint)load(uses, FLOAT32, i, count - i);
+            vfloat logits = load(p.logits, p.type, place, count - i);
+            if (any_lane(seen > 0)) {
+                for (int lane = 0; p.quotes && lane < LANES; lane++) {
+                    uint32_t hashed = context + first + i + lane;
+                    if (p.quotes[hashed >> 5 & (p.words - 1)] >> (hashed & 31) & 1) seen[lane] = 0;
+                }
+                logits = penalized(logits, seen, p.penalties);
+            }
+            store(p.out, FLOAT32, place, count - i, logits);
+        }
+    }
+}
+
 EXPORT int penalize(
     float *out, const void *logits, int type, int rows, int width, const int *counts, const int *fed,
     const Penalties *penalties, const int *bonus_ids, const float *bonuses, int bonus_count, const int *before,
     int earlier, const int *leaving, const uint32_t *quotes, int words
 ) {
-    int *uses = malloc(width * sizeof(int));  // the counts of the row in hand
-    if (!uses) return DECLINED;
-    memcpy(uses, counts, width * sizeof(int));
-    int status = DONE;
-    for (long row = 0; row < rows; row++, out += width) {
-        if (row && fed && (unsigned)fed[row] < (unsigned)width) uses[fed[row]]++;
-        if (row && leaving && (unsigned)leaving[row - 1] < (unsigned)width) uses[leaving[row - 1]]--;
-        uint32_t context = 0;  // `quote_hash` in reference/sampling.py, up to the run's last token
-        for (long at = row; quotes && at <= row + earlier; at++)
-            context = (context + (at < earlier ? before[at] : fed[at - earlier])) * 0x5BD1E995;
-        for (int i = 0; i < width; i += LANES) {
-            vint seen = (vint)load(uses, FLOAT32, i, width - i);
-            if (quotes && any_lane(seen > 0)) {
-                for (int lane = 0; lane < LANES; lane++) {
-                    uint32_t hashed = context + i + lane;
-                    if (quotes[hashed >> 5 & (words - 1)] >> (hashed & 31) & 1) seen[lane] = 0;
-                }
-            }
-            vfloat raw = load(logits, type, row * width + i, width - i);
-            store(out, FLOAT32, i, width - i, penalized(raw, seen, *penalties));
-        }
-        for (int i = 0; i < bonus_count; i++) {
-            if (bonus_ids[i] < 0 || bonus_ids[i] >= width)
-                status = DECLINED;
-            else
-                out[bonus_ids[i]] += bonuses[row * bonus_count + i];
-        }
+    Penalizing job = {out, logits, type, rows, width, counts, fed, *penalties, before, leaving, quotes, earlier, words};
+    share_work(penalize_item, &job, CEIL_DIV(width, PENALIZED_TOKENS));
+    for (int i = 0; i < bonus_count; i++) {
+        if (bonus_ids[i] < 0 || bonus_ids[i] >= width) return DECLINED;
+        for (long row = 0; row < rows; row++) out[row * width + bonus_ids[i]] += bonuses[row * bonus_count + i];
     }
-    free(uses);
-    return status;
+    return DONE;
 }
 
 // The noise of reference/sampling.py, in three steps.

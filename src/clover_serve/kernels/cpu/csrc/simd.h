@@ -329,6 +329,17 @@ INLINE void zip_halves(vword zipped[2], vword low, vword high) {
 // `dots_scaled` gives each lane's total times `scale`. `small` promises that the sums fit in 16 bits, as with
 // codes below 16. `offset` is -MAGIC * scale, and must be exact.
 
+// A word of memory in every lane.
+INLINE vint broadcast(const int32_t *word) {
+#if LANES == 8
+    vint all;  // Zen's load units do this alone, where the integer form also takes an arithmetic unit
+    __asm__("vbroadcastss %1, %0" : "=x"(all) : "m"(*word));
+    return all;
+#else
+    return (vint){0} + *word;
+#endif
+}
+
 #ifdef __AVX512VNNI__
 // Sums that start at MAGIC's bits are floats already, which saves converting them.
 INLINE vint dots_start(void) { return (vint){0} + MAGIC_BITS; }

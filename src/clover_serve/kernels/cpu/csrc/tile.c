@@ -94,7 +94,7 @@ INLINE void add_blocks(
             vint dots[MOST_HELD][2];
             EACH_SUM dots[i][side] = dots_start();
             UNROLL for (int part = 0; part < BLOCK / 4; part++) EACH_SUM {
-                vint four = (vint){0} + x[i][block].codes[part];
+                vint four = broadcast(&x[i][block].codes[part]);
                 dots[i][side] = dots_add(dots[i][side], chunk.codes[block][part][side], four, small);
             }
             EACH_SUM {
