@@ -78,7 +78,11 @@ def replies(server: Endpoint, size: Size) -> dict[str, Case]:
     """Random weights do not end a reply, so each has its full length. After one round, the cache has the prompts."""
     text, limit = size.text, {"max_tokens": size.tokens}
     chat = {"model": "clover", "messages": [{"role": "user", "content": text}], **limit}
-    text_schema = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+    text_schema = {
+        "type": "object",
+        "properties": {"text": {"type": "string", "minLength": 500}},
+        "required": ["text"],
+    }
     schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": text_schema}}
     tool = {"type": "function", "function": {"name": "write", "parameters": text_schema}}
     direct = chat | {"reasoning_effort": "none"}

@@ -69,6 +69,13 @@ def shortlist(kind: str, rows: int, width: int, count: int, dtype: str = "f32") 
     return Case(f"{count}-{kind}-{rows}x{width}-{dtype}", "shortlist", build, dtype=mx.float32)
 
 
+def logsumexp(kind: str, rows: int, width: int, dtype: str = "f32") -> Case:
+    def build() -> tuple:
+        return (logits_of(kind, rows, width).astype(DTYPES[dtype]),)
+
+    return Case(f"{kind}-{rows}x{width}-{dtype}", "logsumexp", build, ("cpu",), mx.float32)
+
+
 def penalize(rows: int, width: int, dtype: str, fed: bool = True, bonuses: int = 3) -> Case:
     build = partial(penalize_arguments, rows, width, DTYPES[dtype], fed, bonuses)
     name = f"{rows}x{width}-{dtype}-{'fed' if fed else 'unfed'}-{bonuses}-bonuses"
@@ -128,6 +135,8 @@ CASES = [
     *(shortlist("flat", 7, 512, 16, dtype) for dtype in DTYPES),
     *(shortlist(kind, 2, 5001, count) for kind in KINDS for count in (1, 20)),
     shortlist("tied", 1, 20, 20),
+    *(logsumexp(kind, 3, width) for kind in KINDS for width in (21, 5001)),
+    logsumexp("peaked", 2, VOCABULARY, "bf16"),
     *(shortlist("peaked", rows, TRIMMED, 16, "bf16") for rows in (1, 7)),
     *(shortlist(kind, 1, VOCABULARY, 20, "bf16") for kind in ("flat", "equal")),
 ]

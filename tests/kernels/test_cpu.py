@@ -93,7 +93,15 @@ def test_rounded_activations_cost_less_than_plain_8_bit_blocks_of_32(ops):
 
 
 # The type, bits and group size. At a width of 384, reads of four words pass the end of a row of scales.
-INTERLEAVED = [(BF16, 4, 64), (F16, 4, 64), (BF16, 8, 64), (BF16, 3, 32), (F32, 6, 128), (mx.uint8, 4, 16)]
+INTERLEAVED = [
+    (BF16, 4, 64),
+    (BF16, 4, 32),
+    (F16, 4, 64),
+    (BF16, 8, 64),
+    (BF16, 3, 32),
+    (F32, 6, 128),
+    (mx.uint8, 4, 16),
+]
 
 
 def twins(back_end, dtype, bits, group_size, *shape):

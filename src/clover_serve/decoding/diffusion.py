@@ -53,7 +53,7 @@ def denoise(
         )
         logits = seq.sampler.controls.in_block(logits, positions, seq.counts, metadata, block)
         drawn = seq.sampler.draw(logits, positions, metadata)
-        probabilities = probability(logits, drawn)
+        probabilities = probability(seq.kernels, logits, drawn)
         scores = (
             None if seq.settings.logprobs is None else LogprobArrays.of(seq.kernels, output.logits, drawn)
         )

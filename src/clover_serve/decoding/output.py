@@ -27,8 +27,7 @@ class LogprobArrays(NamedTuple):
     @classmethod
     def of(cls, kernels: Kernels, logits: mx.array, tokens: mx.array) -> "LogprobArrays":
         ids, values = kernels.shortlist(logits, min(MAX_LOGPROBS, logits.shape[1]))
-        logits = logits.astype(mx.float32)
-        total = mx.logsumexp(logits, axis=-1)
+        total = kernels.logsumexp(logits)
         return cls(pick(logits, tokens) - total, ids, values - total[:, None])
 
     def read(self, alternatives: int) -> list[Logprobs]:

@@ -55,6 +55,7 @@ class Kernels:
         self.penalize = self._bind(reference.penalize)
         self.draw = self._bind(reference.draw)
         self.draw_batch = self._bind(reference.draw_batch)
+        self.logsumexp = self._bind(reference.logsumexp)
         self.shortlist = self._bind(reference.shortlist)
 
     @property

@@ -163,5 +163,5 @@ def pick(values: mx.array, tokens: mx.array) -> mx.array:
     return mx.take_along_axis(values, tokens[:, None], axis=-1).squeeze(-1)
 
 
-def probability(logits: mx.array, tokens: mx.array) -> mx.array:
-    return mx.exp(pick(logits, tokens) - mx.logsumexp(logits, axis=-1))
+def probability(kernels: Kernels, logits: mx.array, tokens: mx.array) -> mx.array:
+    return mx.exp(pick(logits, tokens) - kernels.logsumexp(logits))

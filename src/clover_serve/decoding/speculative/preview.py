@@ -33,7 +33,7 @@ class PreviewReader:
         positions = following(position, logits.shape[0])
         logits = self.sampler.controls.frozen(logits, positions, counts, metadata)
         drafts = self.sampler.draw(logits, positions, metadata)
-        return DraftBlock(mx.concatenate([anchor, drafts]), probability(logits, drafts))
+        return DraftBlock(mx.concatenate([anchor, drafts]), probability(self.sampler.kernels, logits, drafts))
 
     def likeliest(
         self,

@@ -11,6 +11,7 @@ from clover_serve.core import Mode, Request, SamplingParams
 from clover_serve.decoding.causal import cycle, first_token
 from clover_serve.decoding.decoders import Decoders
 from clover_serve.decoding.diffusion import next_block
+from clover_serve.decoding.output import LogprobArrays
 from clover_serve.decoding.prefill import LAST_ROW, prefill
 from clover_serve.decoding.sampling.params import ResolvedParams
 from clover_serve.decoding.sampling.sampler import MOST_BATCHED_ROWS, Chain, Rule
@@ -20,6 +21,7 @@ from clover_serve.decoding.speculative.base import BlockDrafter, Drafter, Target
 from clover_serve.decoding.speculative.calibration import Floats
 from clover_serve.decoding.speculative.costs import Costs
 from clover_serve.decoding.speculative.policy import ADAPTIVE_ROWS, COPY_WIDTHS
+from clover_serve.kernels.check_calls import normal
 from clover_serve.kernels.operands import TAPE_ROWS
 from clover_serve.model.attention import attend_in_tiles
 from clover_serve.model.compiling import COMPILED_SHARED_TOKENS
@@ -120,6 +122,9 @@ class Warmup:
         self.drafted_cycles(40, sampled=True)
         self.blocks(BLOCK_SIZES[-1:], sampled=False)
         self.shared_prefix()
+        mx.eval(
+            LogprobArrays.of(self.kernels, normal(0, 1, self.decoders.target.config.vocabulary), int32(0))
+        )
 
     def shared_passes(self) -> None:
         """A pass commits nothing, so two sequences can stand for any number, in the memory of two."""

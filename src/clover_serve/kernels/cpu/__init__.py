@@ -40,6 +40,7 @@ KERNELS: tuple[Operation, ...] = (
     selection.penalize,
     selection.draw,
     selection.shortlist,
+    selection.logsumexp,
     selection.select_chain,
 )
 

@@ -81,6 +81,12 @@ def shortlist(library: CDLL, logits: mx.array, count: int) -> tuple[mx.array, mx
     return columns, chosen
 
 
+def logsumexp(library: CDLL, logits: mx.array) -> mx.array:
+    kind, out = float_type(logits, 2), zeros(logits.shape[:1], mx.float32)
+    library.logsumexp(address(out), address(logits), kind, *logits.shape)
+    return out
+
+
 def select_chain(
     library: CDLL,
     anchor: mx.array,

@@ -10,7 +10,7 @@ from .dense import add_norm, embed, gated_linear, linear, precise_linear
 from .drafting import conv_in, conv_out_norm, select_chain
 from .moe import experts, route
 from .recurrence import delta_chunk, delta_preview, delta_step
-from .sampling import draw, penalize, shortlist
+from .sampling import draw, logsumexp, penalize, shortlist
 
 __all__ = [
     "add_norm",
@@ -30,6 +30,7 @@ __all__ = [
     "experts",
     "gated_linear",
     "linear",
+    "logsumexp",
     "pack_heads",
     "penalize",
     "precise_linear",

@@ -113,6 +113,11 @@ def scramble(x: mx.array) -> mx.array:
     return x ^ (x >> 16)
 
 
+def logsumexp(logits: mx.array) -> mx.array:
+    """float32 [rows]: what each row's logits exceed its log-probabilities by."""
+    return mx.logsumexp(logits.astype(mx.float32), axis=-1)
+
+
 def shortlist(logits: mx.array, count: int) -> tuple[mx.array, mx.array]:
     """Each row's best `count` columns (int32) and their logits (float32), best first; ties by lower column."""
     logits = logits.astype(mx.float32)

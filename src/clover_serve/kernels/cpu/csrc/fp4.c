@@ -68,10 +68,10 @@ INLINE void add_span(int held, const Span *span, const void *const *inputs, Pair
             UNROLL for (int step = 0; step < HALF / 4; step++) EACH_SUM {
                 long part = half * (HALF / 4) + step;
                 vint four = broadcast(&x[i][block].codes[part]);
-                dots[i][side] = dots_add(dots[i][side], span->codes[block][part][side], four, true);
+                dots[i][side] = dots_add(dots[i][side], span->codes[block][part][side], four);
             }
             EACH_SUM {
-                vfloat product = dots_scaled(dots[i][side], x[i][block].scale, x[i][block].offset, true);
+                vfloat product = dots_scaled(dots_total(dots[i][side]), x[i][block].scale, x[i][block].offset);
                 total[i][side] = mul_add(product, span->scales[block][half][side], total[i][side]);
             }
         }

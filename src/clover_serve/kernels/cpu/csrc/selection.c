@@ -77,6 +77,35 @@ EXPORT int shortlist(
     return status;
 }
 
+typedef struct {
+    float *out;
+    const void *logits;
+    int type, width;
+} Totals;
+
+static void total_row(const void *job, int row, int next) {
+    Totals t = *(const Totals *)job;
+    long first = (long)row * t.width, whole = t.width / LANES * LANES;
+    vfloat rest = splat(-INFINITY);
+    for (long i = whole; i < t.width; i++) rest[i - whole] = load_one(t.logits, t.type, first + i);
+    vfloat most = rest;
+    for (long i = 0; i < whole; i += LANES) most = larger(most, load(t.logits, t.type, first + i, LANES));
+    float peak = lane_max(most), shift = isinf(peak) ? 0 : peak;
+    double total = lane_sum(vector_exp(rest - shift));
+    for (long i = 0; i < whole;) {  // in runs, or a float would lose the small terms
+        vfloat sum = {0};
+        for (long end = MIN(i + 64 * LANES, whole); i < end; i += LANES)
+            sum += vector_exp(load(t.logits, t.type, first + i, LANES) - shift);
+        total += lane_sum(sum);
+    }
+    t.out[row] = peak + log(total);
+}
+
+EXPORT int logsumexp(float *out, const void *logits, int type, int rows, int width) {
+    share_work(total_row, &(Totals){out, logits, type, width}, rows);
+    return DONE;
+}
+
 // ---- Experts
 
 // Sets `mask` to 0 for the experts of the coreset, and to -inf for the others.

@@ -325,9 +325,9 @@ INLINE void zip_halves(vword zipped[2], vword low, vword high) {
 
 // ---- Integer dot products
 //
-// `dots_add` multiplies each lane's 4 unsigned bytes by the 4 signed bytes of `x`. After at most 8 of them,
-// `dots_scaled` gives each lane's total times `scale`. `small` promises that the sums fit in 16 bits, as with
-// codes below 16. `offset` is -MAGIC * scale, and must be exact.
+// `dots_add` multiplies each lane's 4 unsigned bytes by the 4 signed bytes of `x`. Without VNNI it adds up in 16 bits,
+// which hold 8 such steps for codes below 16, and half as many for each further bit. `dots_total` then gives each
+// lane's sum, and `dots_scaled` that sum times `scale`. `offset` is -MAGIC * scale, and must be exact.
 
 // A word of memory in every lane.
 INLINE vint broadcast(const int32_t *word) {
@@ -341,28 +341,34 @@ INLINE vint broadcast(const int32_t *word) {
 }
 
 #ifdef __AVX512VNNI__
+#define WIDE_DOTS true
+
 // Sums that start at MAGIC's bits are floats already, which saves converting them.
 INLINE vint dots_start(void) { return (vint){0} + MAGIC_BITS; }
 INLINE vint small_dots_from(int16_t start) { return dots_start() + start; }
 
-INLINE vint dots_add(vint sums, vword codes, vint x, bool small) {
+INLINE vint dots_add(vint sums, vword codes, vint x) {
     // With the intrinsic, GCC copies the sums to another register and back at each step.
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
     return sums;
 }
 
-INLINE vfloat dots_scaled(vint sums, float scale, float offset, bool small) {
-    return mul_add((vfloat)sums, splat(scale), splat(offset));
+INLINE vint dots_total(vint sums) { return sums; }
+
+INLINE vfloat dots_scaled(vint total, float scale, float offset) {
+    return mul_add((vfloat)total, splat(scale), splat(offset));
 }
 #else
+#define WIDE_DOTS false
+
 INLINE vint dots_start(void) { return (vint){0}; }
 INLINE vint small_dots_from(int16_t start) { return (vint){0} + (uint16_t)start; }
 
-INLINE vint add_pairs(vshort halves) {
+INLINE vint dots_total(vint sums) {
 #ifdef X86
-    return (vint)X86(madd_epi16)((native)halves, X86(set1_epi16)(1));
+    return (vint)X86(madd_epi16)((native)sums, X86(set1_epi16)(1));
 #else
-    return ((vint)((vword)halves << 16) >> 16) + ((vint)halves >> 16);
+    return ((vint)((vword)sums << 16) >> 16) + (sums >> 16);
 #endif
 }
 
@@ -375,20 +381,15 @@ INLINE vshort multiply_pairs(vword codes, vint x) {
 #endif
 }
 
-INLINE vint dots_add(vint sums, vword codes, vint x, bool small) {
-    if (small) {
-        sums = (vint)((vshort)sums + multiply_pairs(codes, x));
+INLINE vint dots_add(vint sums, vword codes, vint x) {
+    sums = (vint)((vshort)sums + multiply_pairs(codes, x));
 #ifdef X86
-        __asm__("" : "+v"(sums));  // or GCC makes all the products first, and runs out of registers
+    __asm__("" : "+v"(sums));  // or GCC makes all the products first, and runs out of registers
 #endif
-        return sums;
-    }
-    // 16 bits hold one product of whole bytes, but not two.
-    return sums + add_pairs(multiply_pairs(codes & 0x00FF00FF, x)) +
-           add_pairs(multiply_pairs(codes & 0xFF00FF00, x));
+    return sums;
 }
 
-INLINE vfloat dots_scaled(vint sums, float scale, float offset, bool small) {
-    return __builtin_convertvector(small ? add_pairs((vshort)sums) : sums, vfloat) * scale;
+INLINE vfloat dots_scaled(vint total, float scale, float offset) {
+    return __builtin_convertvector(total, vfloat) * scale;
 }
 #endif

@@ -81,8 +81,22 @@ typedef struct {
     int group_shift;    // block >> group_shift is its group
 } Chunk;
 
+// One block's dot products. They are widened after each `run` of parts. Whole bytes go in two `planes` of 4 bits.
+INLINE void block_dots(vint totals[][2], int held, Codes codes, const Block *const *x, long block, int run, int planes) {
+    EACH_SUM totals[i][side] = (vint){0};
+    UNROLL for (int plane = 0; plane < planes; plane++) UNROLL for (int first = 0; first < BLOCK / 4; first += run) {
+        vint dots[MOST_HELD][2];
+        EACH_SUM dots[i][side] = dots_start();
+        UNROLL for (int part = first; part < first + run; part++) EACH_SUM {
+            vword own = codes[part][side] >> 4 * plane & (planes > 1 ? 0x0F0F0F0Fu : ~0u);
+            dots[i][side] = dots_add(dots[i][side], own, broadcast(&x[i][block].codes[part]));
+        }
+        EACH_SUM totals[i][side] += (vint)((vword)dots_total(dots[i][side]) << 4 * plane);
+    }
+}
+
 INLINE void add_blocks(
-    int held, Chunk chunk, const void *const *inputs, Pair *sums, Prefetch *ahead, bool small
+    int held, Chunk chunk, const void *const *inputs, Pair *sums, Prefetch *ahead, int run, int planes
 ) {
     Pair total[MOST_HELD];
     const Block *x[MOST_HELD];
@@ -92,13 +106,9 @@ INLINE void add_blocks(
         prefetch_step(ahead);
         for (long end = block + (1 << chunk.group_shift); block < end; block++) {
             vint dots[MOST_HELD][2];
-            EACH_SUM dots[i][side] = dots_start();
-            UNROLL for (int part = 0; part < BLOCK / 4; part++) EACH_SUM {
-                vint four = broadcast(&x[i][block].codes[part]);
-                dots[i][side] = dots_add(dots[i][side], chunk.codes[block][part][side], four, small);
-            }
+            block_dots(dots, held, chunk.codes[block], x, block, run, planes);
             EACH_SUM {
-                vfloat product = dots_scaled(dots[i][side], x[i][block].scale, x[i][block].offset, small);
+                vfloat product = dots_scaled(dots[i][side], x[i][block].scale, x[i][block].offset);
                 total[i][side] = mul_add(product, (*scale)[side], total[i][side]);
             }
         }
@@ -112,13 +122,15 @@ NOINLINE void accumulate_blocks(
 ) {
     for (int i = 0, held; i < count; i += held) {
         held = next_held(count - i);
-#ifndef __AVX512VNNI__
-        if (bits <= 4) {
-            WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, true)
-            continue;
+        if (WIDE_DOTS || bits <= 4) {
+            WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, 8, 1)
+        } else if (bits == 5) {
+            WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, 4, 1)
+        } else if (bits == 6) {
+            WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, 2, 1)
+        } else {
+            WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, 8, 2)
         }
-#endif
-        WITH_CONSTANT(held, add_blocks, chunk, inputs + i, sums + i, ahead, false)
     }
 }
 
