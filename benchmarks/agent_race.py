@@ -36,7 +36,7 @@ SYSTEM_TOKENS, RESULT_TOKENS, TURNS = 10_000, 2_500, 12
 HELPERS, HELPER_TURNS, HELPER_RESULT_TOKENS = 3, 2, 600
 REPLY_TOKENS, TITLE_TOKENS = 64, 16
 PARTS = ("first prompt", "tool turns", "sub-agents", "titles", "rewritten turn", "after the pause")
-READ = {"name": "read", "parameters": {"type": "object", "properties": {"path": {"type": "string"}}}}
+# No tools are declared, as llama-server then refuses `ignore_eos`.
 SAMPLING = {"temperature": 0, "presence_penalty": 0, "repeat_penalty": 1, "ignore_eos": True}
 
 Messages = list[dict[str, Any]]
@@ -57,6 +57,11 @@ class Source:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-f]*.py"))
         self._tokens = tokenizer.encode("".join(file.read_text() for file in files)[:400_000]).ids
         self._tokenizer, self._scale = tokenizer, scale
+
+    def words(self) -> dict[str, int]:
+        """A `logit_bias` towards words. Random weights would write broken UTF-8, which ik_llama.cpp fails on."""
+        texts = {token: self._tokenizer.decode([token]) for token in range(1000, 1256)}
+        return {str(token): 50 for token, text in texts.items() if text.isascii()}
 
     def take(self, count: int) -> str:
         count = round(count * self._scale)
@@ -144,16 +149,13 @@ def running(command: str) -> Iterator[httpx2.Client]:
             process.kill()
 
 
-def play(http: httpx2.Client, steps: list[Step]) -> tuple[dict[str, float], int]:
+def play(http: httpx2.Client, steps: list[Step], words: dict[str, int]) -> tuple[dict[str, float], int]:
     """The seconds for each part, and how many of the prompts' tokens the server computed."""
 
     def converse(requests: list[Messages], reply_tokens: int) -> int:
         computed = 0
         for messages in requests:
-            tools = [{"type": "function", "function": READ}] if reply_tokens == REPLY_TOKENS else None
-            body = {"messages": messages, "max_tokens": reply_tokens, **SAMPLING} | (
-                {"tools": tools} if tools else {}
-            )
+            body = {"messages": messages, "max_tokens": reply_tokens, "logit_bias": words, **SAMPLING}
             reply = http.post("/v1/chat/completions", json=body).json()
             if reply.get("usage", {}).get("completion_tokens") != reply_tokens:
                 sys.exit(f"A reply was not {reply_tokens} tokens long: {str(reply)[:500]}")
@@ -186,13 +188,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the lengths of the prompts")
     args = parser.parse_args()
-    steps = script(Source(Tokenizer.from_file(str(args.pack / "model" / "tokenizer.json")), args.scale))
+    source = Source(Tokenizer.from_file(str(args.pack / "model" / "tokenizer.json")), args.scale)
+    steps = script(source)
     results: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
     print(f"{chip()}, {thread_count()} threads, {args.rounds} rounds")
     for _ in range(args.rounds):
         for name, command in commands(args).items():
             with running(command) as http:
-                seconds, computed = play(http, steps)
+                seconds, computed = play(http, steps, source.words())
             results[name].append(seconds)
             parts = ", ".join(f"{part} {value:.1f}" for part, value in seconds.items())
             print(f"{name} computed {computed:,} prompt tokens. Seconds: {parts}", flush=True)
