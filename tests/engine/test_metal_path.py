@@ -29,11 +29,11 @@ counted = pytest.mark.skipif(
 
 
 def on_metal(model, **options):
-    """No operation may fall back, but for plain products, which are MLX's own on Metal too."""
+    """No operation may fall back, but for plain products and logsumexp, which are MLX's own on Metal too."""
     decoders = load_decoders(model, metal.backend(kernel_factory()), **options)
     kernels = decoders.target.kernels
     kernels.pipelined = True
-    assert set(reference.__all__) - kernels.tuned.keys() == {"linear", "precise_linear"}
+    assert set(reference.__all__) - kernels.tuned.keys() == {"linear", "precise_linear", "logsumexp"}
     for name, tuned in kernels.tuned.items():
         kernels.tuned[name] = lambda *args, name=name, tuned=tuned: served(name, tuned(*args))
     return decoders
