@@ -114,7 +114,7 @@ def scramble(x: mx.array) -> mx.array:
 
 
 def logsumexp(logits: mx.array) -> mx.array:
-    """float32 [rows]: what each row's logits exceed its log-probabilities by."""
+    """The log of each row's softmax denominator, as float32 [rows]."""
     return mx.logsumexp(logits.astype(mx.float32), axis=-1)
 
 
