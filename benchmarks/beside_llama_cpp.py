@@ -9,6 +9,10 @@ Each FOLDER holds llama-bench and llama-batched-bench. A test is one of these, w
     verify:5     a cycle of so many rows, against a prompt of that length (llama-bench makes one row's logits)
     streams:4    plain decoding of so many sequences, in total
     prefill:256  a prompt of so many tokens
+    turn:16384   both a prefill and the decoding after it, in the time of one
+
+ik_llama.cpp's llama-batched-bench feeds token 0 to every row, so that all use the same experts. Before building it,
+put `std::rand() % 50000` in place of that 0 in each `common_batch_add`, as llama.cpp's own does.
 
 The engines take turns. Short tests have a round to warm up. Our times are the client's, and include sampling.
 """
@@ -44,6 +48,9 @@ USUAL_TESTS = ("decode:0", "verify:5", "streams:4", "streams:8", "prefill:256")
 TOKENS = 32  # decoded in a round
 PASSES = 8  # of several rows or streams, in a round
 SHORT_PROMPT, LONG_PROMPT = 4, 4096
+SPACER = 63
+"""llama-batched-bench times a prompt from its start, so it is suspended in one of this length, which is not counted."""
+
 OURS, IK = "clover-serve", "ik_llama.cpp"
 LABELS = {
     "decode": "decoding\nafter {:,} tokens",
@@ -66,13 +73,18 @@ class Test(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Test":
         kind, _, size = text.partition(":")
-        least = {"decode": 0, "verify": 1, "streams": 1, "prefill": 1}.get(kind)
+        least = {"decode": 0, "verify": 1, "streams": 1, "prefill": 1, "turn": SPACER + 1}.get(kind)
         if least is None or not size.isdecimal() or int(size) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a test, such as {', '.join(USUAL_TESTS)}")
         return cls(kind, int(size))
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.size}"
+
+    @property
+    def parts(self) -> list["Test"]:
+        """What each round measures, in order."""
+        return [Test("prefill", self.size), Test("decode", self.size)] if self.kind == "turn" else [self]
 
     @property
     def warm_ups(self) -> int:
@@ -119,9 +131,11 @@ def our_rates(engine: Engine, test: Test) -> Rates:
         elif test.kind == "streams":
             times = token_times(engine, [random_prompt(SHORT_PROMPT) for _ in range(test.size)], PASSES + 1)
             yield test.size * PASSES / (times[-1] - times[0])
-        elif test.kind == "prefill":
+        elif test.kind in ("prefill", "turn"):
             start = time.perf_counter()
-            yield test.size / (token_times(engine, [random_prompt(test.size)], 1)[0] - start)
+            times = token_times(engine, [random_prompt(test.size)], 1 + TOKENS * (test.kind == "turn"))
+            yield test.size / (times[0] - start)
+            yield from [TOKENS / (times[-1] - times[0])] if times[1:] else []
         else:  # no request can ask for drafts that cost nothing
             warmup = Warmup(engine._decoders)
             seq = warmup.started(SHORT_PROMPT, False, Drafter(), warmup.decoders.sampler.exact)
@@ -133,7 +147,7 @@ def our_rates(engine: Engine, test: Test) -> Rates:
 def llama_command(args: argparse.Namespace, peer: str, test: Test) -> list[str]:
     """It prints a line for each round. ik_llama.cpp repacks its weights, which is its fastest setting."""
 
-    def rounds(value: int) -> str:
+    def rounds(value: object) -> str:
         return ",".join([str(value)] * (args.rounds + test.warm_ups))
 
     decode, cold = f"-n {rounds(TOKENS)} -d {test.size}", "--no-warmup"
@@ -145,13 +159,14 @@ def llama_command(args: argparse.Namespace, peer: str, test: Test) -> list[str]:
         "verify": f"-p {rounds(test.size)} -n 0 -r {PASSES} -o csv",
         "prefill": f"-p {rounds(test.size)} -n 0 -r 1 {cold} -o csv",
         "streams": f"-npp {SHORT_PROMPT} -ntg {PASSES} -npl {rounds(test.size)} -c {256 * test.size}",
+        "turn": f"-npp {rounds(f'{SPACER},{test.size}')} -ntg {TOKENS} -npl 1 -c {test.size + 256}",
     }[test.kind]
-    program, repack = ("llama-batched-bench", "-rtr") if test.kind == "streams" else ("llama-bench", "-rtr 1")
+    program, repack = ("llama-batched-bench", "-rtr") if "-npl" in flags else ("llama-bench", "-rtr 1")
     flags += f" -t {thread_count()} {repack if peer == IK else ''}"
     return [str(args.peers[peer] / program), "-m", str(args.pack.resolve() / "model.gguf"), *flags.split()]
 
 
-def llama_rates(command: list[str]) -> Rates:
+def llama_rates(command: list[str], test: Test) -> Rates:
     """Between rounds the process is suspended, in the untimed work that opens the next."""
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     log, columns = "", []
@@ -163,13 +178,15 @@ def llama_rates(command: list[str]) -> Rates:
                     columns = line.strip().split(",")
                     continue
                 if columns and line.startswith('"'):
-                    rate = next(csv.reader([line]))[columns.index("avg_ts")]
+                    rates = [next(csv.reader([line]))[columns.index("avg_ts")]]
                 elif re.fullmatch(r"(\|[ \d.]+){10}\|\s*", line):  # a row of llama-batched-bench's table
-                    rate = line.split("|")[8]
+                    if int(line.split("|")[1]) == SPACER:
+                        continue
+                    rates = [line.split("|")[6 if part.kind == "prefill" else 8] for part in test.parts]
                 else:
                     continue
                 process.send_signal(signal.SIGSTOP)
-                yield float(rate)
+                yield from map(float, rates)
                 process.send_signal(signal.SIGCONT)
         finally:
             process.kill()
@@ -185,17 +202,19 @@ def started_engine(pack: Path, tests: list[Test]) -> Engine:
 
 
 def measure(args: argparse.Namespace, test: Test, engines: dict[str, Rates]) -> Results:
-    """The engines take turns, a round at a time."""
+    """The engines take turns, a round at a time. A round's parts follow each other in the results."""
+    first, end = (count * len(test.parts) for count in (test.warm_ups, test.warm_ups + args.rounds))
     with ExitStack() as stack:
         turns = zip(*(stack.enter_context(closing(rates)) for rates in engines.values()), strict=True)
-        rounds = list(islice(turns, test.warm_ups, test.warm_ups + args.rounds))
+        rounds = list(islice(turns, first, end))
     return dict(zip(engines, map(list, zip(*rounds, strict=True)), strict=True))
 
 
 def race(args: argparse.Namespace) -> Iterator[Results]:
     """For each test. With `--apart`, each peer has run before our model is loaded."""
     peers = [
-        {peer: llama_rates(llama_command(args, peer, test)) for peer in args.peers} for test in args.tests
+        {peer: llama_rates(llama_command(args, peer, test), test) for peer in args.peers}
+        for test in args.tests
     ]
     earlier: list[Results] = [{} for _ in args.tests]
     for test, waiting, results in zip(args.tests, peers, earlier, strict=True):
@@ -278,8 +297,9 @@ def main() -> None:
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     with closing(race(args)) as measured:
         for test, results in zip(args.tests, measured, strict=True):
-            by_test[test] = results
-            print(table_row(test, results, peers), flush=True)
+            for index, part in enumerate(test.parts):
+                by_test[part] = {name: rates[index :: len(test.parts)] for name, rates in results.items()}
+                print(table_row(part, by_test[part], peers), flush=True)
     if args.plot and peers:
         plot(by_test, peers, args.plot)
 

@@ -87,7 +87,7 @@ def segment(kind, rows, live=None):
 
 def test_neighbouring_verifies_share_launches_and_other_segments_have_their_own():
     segments = [*[segment("decode", 2)] * 7, segment("block", 4), segment("block", 4), segment("decode", 1)]
-    assert [(group.rows.start, group.offsets) for group in stream_groups(segments)] == [
+    assert [(group.rows.start, group.offsets) for group in stream_groups(segments, MAX_STREAMS)] == [
         (0, (0, 2, 4, 6)),
         (6, (0, 2, 4, 6, 8)),
         (14, (0, 4)),
@@ -98,7 +98,7 @@ def test_neighbouring_verifies_share_launches_and_other_segments_have_their_own(
 
 def test_a_stream_with_images_keeps_its_own_position_in_a_group():
     plain, behind = segment("decode", 2), segment("decode", 1)._replace(length=int32(90), position=int32(40))
-    [group] = stream_groups([plain, behind])
+    [group] = stream_groups([plain, behind], MAX_STREAMS)
     assert (group.lengths.tolist(), group.positions.tolist()) == ([0, 90], [0, 40])
 
 

@@ -115,14 +115,15 @@ def by_operation(title: str, kernels: Kernels, work: Callable[[], object]) -> Pr
 @contextmanager
 def intercepting(kernels: Kernels, wrapper: Callable[..., object]) -> Iterator[None]:
     """Within this, nothing is compiled, and `wrapper` gets each call with its operation's name and function."""
-    operations, compiling = {name: getattr(kernels, name) for name in reference.__all__}, kernels.compiling
+    operations = {name: getattr(kernels, name) for name in reference.__all__}
+    before = kernels.compiling, kernels.replaying
     vars(kernels).update({name: partial(wrapper, name, each) for name, each in operations.items()})
-    kernels.compiling = False
+    kernels.compiling = kernels.replaying = False
     try:
         yield
     finally:
         vars(kernels).update(operations)
-        kernels.compiling = compiling
+        kernels.compiling, kernels.replaying = before
 
 
 def table(columns: list[Profile]) -> Iterator[str]:

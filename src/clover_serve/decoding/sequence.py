@@ -55,9 +55,7 @@ class Sequence:
         self.state = target.new_state(context, reply.history.size)
         self.anchor = int32(int(reply.history[-1]))
         self.alone = True  # whether it had its last verify's pass to itself
-        self.preview: object = (
-            None  # a draft that reads the target's KV caches, while the device may be on it
-        )
+        self.preview: object = None  # a draft that reads the target's KV caches, while it may be running
         self._scope = PenaltyScope(self.settings, target.config.vocabulary, sampler.controls.think_end_id)
         self._phase = reply.phases.phase
         self.metadata = SamplingMetadata.of(self.settings, self._phase)
@@ -177,7 +175,14 @@ class Sequence:
         if self.reply.phases.undecided:
             chain = chain._replace(live=int32(1))
         logits = self.constrain(output.logits, allowed, chain.tokens)
-        metadata = self.metadata._replace(lookback=self._scope.lookback(self.reply.history, chain.tokens))
+        lookback, end = (
+            self._scope.lookback(self.reply.history, chain.tokens),
+            len(self.reply.tokens) + len(logits),
+        )
+        ramping = (
+            self.kernels.compiling or end > self.settings.tokens_without_bonus
+        )  # compiled, ramps cost little
+        metadata = self.metadata._replace(lookback=lookback, ramping=ramping)
         return RuleInputs(logits, chain, position, self.counts, metadata)
 
     def _allowed(self, output: ForwardOutput, chain: Chain) -> Allowed | None:

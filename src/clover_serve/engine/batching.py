@@ -18,9 +18,8 @@ def next_batch(jobs: list[Job], target: Network, plan: MemoryPlan) -> list[Job]:
         if not is_long(segment) and (not tokens or tokens + segment.tokens.size <= plan.logit_tokens):
             batch.append(job)
             tokens += segment.tokens.size
-    batch.sort(
-        key=lambda job: (id(job.entry.kv.prefix), job.entry.kv.start)
-    )  # neighbours read a prefix together
+    # Neighbours read a prefix together.
+    batch.sort(key=lambda job: (id(job.entry.kv.prefix), job.entry.kv.start))
 
     limits, tokens, area = limits_beside(tokens, plan), 0, 0
     for job, segment in waiting.items():

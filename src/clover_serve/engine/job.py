@@ -39,9 +39,7 @@ class Job:
         self.failed = self.corrupt = False  # its latest state is not to be trusted; nor is any that it made
         self.segment: Segment | None = None  # what it wants computed next
         self.last_pass = 0  # the number of the last pass that it had tokens in
-        self.wanted: list[
-            int
-        ] = []  # the restore points that its prefill has yet to make, the most useful first
+        self.wanted: list[int] = []  # restore points that its prefill has yet to make, the most useful first
         self.started = 0.0  # when it first ran
         self._listener = listener
         self._prompt_keys = image_keys(request.settings, tower) if request.settings.images else None

@@ -144,20 +144,14 @@ def plan_memory(
 
     More memory never gives less context. Raises CloverError if the model, or what was asked for, does not fit.
     """
-    config, footprint, sizes = (
-        checkpoint.target.config,
-        Footprint.of(checkpoint),
-        ExpertSizes.of(checkpoint.target),
-    )
+    config, footprint = checkpoint.target.config, Footprint.of(checkpoint)
+    sizes = ExpertSizes.of(checkpoint.target)
     if context is not None and not 2 <= context <= config.longest_context:
         raise CloverError(
             f"--context must be from 2 to this model's {config.longest_context}, not {context}."
         )
-    shortest, least_scratch = (
-        min(context or SMALLEST_CONTEXT, SMALLEST_CONTEXT, config.context),
-        smallest_scratch(checkpoint),
-    )
-    weights, preferred = checkpoint.nbytes, min(limit, threshold)
+    shortest = min(context or SMALLEST_CONTEXT, SMALLEST_CONTEXT, config.context)
+    weights, least_scratch, preferred = checkpoint.nbytes, smallest_scratch(checkpoint), min(limit, threshold)
 
     def prefill_scratch(room: int) -> int:
         """A default context leaves this much, so that a small model still prefills in long passes."""

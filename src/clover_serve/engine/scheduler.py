@@ -275,9 +275,7 @@ class Scheduler:
         """Its state goes to the cache, from which it resumes."""
         log.info("A request is preempted at %d tokens, to make room.", job.reply.history.size)
         self._preemptions += 1
-        job.entry.last_turn = (
-            job.reply.history.size
-        )  # so that no other choice of its prompt replaces its reply
+        job.entry.last_turn = job.reply.history.size  # so no other choice of its prompt replaces its reply
         self._leave(job)
         self.queued.insert(0, job)
         self._retire()

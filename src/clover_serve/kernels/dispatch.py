@@ -26,6 +26,7 @@ class Kernels:
         self.choices: dict[str, dict[Bucket, str]] = {}  # by operation: the variants that the autotuner chose
         self.disabled: dict[str, str] = {}  # operation -> why its tuned kernel is not in use
         self.compiling = False
+        self.replaying = False  # never together with `compiling`
         self.pipelined = False  # whether to queue work and read its results later
         self.traces = 0  # how often a compiled function has met new shapes
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -111,6 +112,14 @@ class Kernels:
                 return function(*args, **kwargs)
 
             self._compiled[function] = mx.compile(traced)
+        return self._compiled[function]
+
+    def replayed(self, function: Callable[P, R]) -> Callable[P, R]:
+        """The same while `replaying`, on a back end that computes at once. The function may not call attention."""
+        if not (self.replaying and self.backend.replay):
+            return function
+        if function not in self._compiled:
+            self._compiled[function] = self.backend.replay(function)
         return self._compiled[function]
 
     def forget_traces(self) -> None:

@@ -49,10 +49,9 @@ class Attention:
         if bits := group.segments[0].caches[slot].bits:
             queries, fresh = kernels.pack_heads(queries, fresh, bits)
         for segment, own in zip(group.segments, mx.split(fresh, offsets[1:-1], ROWS), strict=True):
-            segment.caches[slot] = cache = segment.caches[slot].written(KVCache(own), segment.length)
-            caches.append(cache.array)
+            caches.append(self.store(kernels, own, segment).array)
         if group.segments[0].prefix:
-            return self.attend_shared(kernels, queries, fresh, projected, group)
+            return self.attend_shared(kernels, queries, fresh, tuple(caches), projected, group)
         return kernels.attend_batch(
             queries, offsets, fresh, tuple(caches), group.lengths, projected, 0, True, None
         )
@@ -66,11 +65,10 @@ class Attention:
         if bits := segment.caches[self.slot].bits:
             # Fresh rows are read rounded too, or a token would look different to the drafts that share its pass.
             queries, fresh = kernels.pack_heads(queries, fresh, bits)
-        if segment.kind != "block":
-            segment.caches[self.slot] = segment.caches[self.slot].written(KVCache(fresh), segment.length)
-        cache = segment.caches[self.slot]
+        cache = self.store(kernels, fresh, segment)
         if segment.prefix and segment.rows <= MAX_DECODE_TOKENS:
-            mixed = self.attend_shared(kernels, queries, fresh, projected, StreamGroup.of([segment], 0))
+            alone = StreamGroup.of([segment], 0)
+            mixed = self.attend_shared(kernels, queries, fresh, (cache.array,), projected, alone)
             return mixed[first:] if first else mixed
         if segment.kind == "prefill":
             assert segment.budget is not None
@@ -89,11 +87,27 @@ class Attention:
             queries, fresh, cache.array, segment.length, projected, 0, segment.kind == "decode", None
         )
 
+    def store(self, kernels: Kernels, fresh: mx.array, segment: SegmentInputs) -> KVCache:
+        """Write the rows, unless they are a block's, and return the cache to attend to.
+
+        A verify reads its own rows from `fresh`. So a back end that computes at once need not wait for the write.
+        """
+        before = segment.caches[self.slot]
+        if segment.kind != "block":
+            segment.caches[self.slot] = before.written(KVCache(fresh), segment.length)
+        return before if segment.kind == "decode" and kernels.replaying else segment.caches[self.slot]
+
     def attend_shared(
-        self, kernels: Kernels, queries: mx.array, fresh: mx.array, gates: mx.array, group: StreamGroup
+        self,
+        kernels: Kernels,
+        queries: mx.array,
+        fresh: mx.array,
+        tails: tuple[mx.array, ...],
+        gates: mx.array,
+        group: StreamGroup,
     ) -> mx.array:
         """The tuned kernel is built on `attend`'s, so it is not used where that is switched off."""
-        first, tails = group.segments[0], tuple([each.caches[self.slot].array for each in group.segments])
+        first = group.segments[0]
         assert first.prefix is not None
         prefix = first.prefix.layers[self.slot].array, first.prefix_length
         attend = kernels.attend_shared if "attend" in kernels.tuned else reference.attend_shared

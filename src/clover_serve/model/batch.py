@@ -7,7 +7,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from clover_serve.kernels.operands import MAX_STREAMS, Offsets, Recurrent
+from clover_serve.kernels import Kernels
+from clover_serve.kernels.operands import Offsets, Recurrent
 from .config import TargetConfig
 from .kv_cache import KVBuffer, KVCache
 from .positions import ImageEmbeddings, RopeAngles
@@ -95,12 +96,12 @@ class StreamGroup(NamedTuple):
         return cls(segments, rows, offsets, lengths, positions, kept, recurrent)
 
 
-def stream_groups(segments: list[SegmentInputs]) -> list[StreamGroup]:
+def stream_groups(segments: list[SegmentInputs], most: int) -> list[StreamGroup]:
     """As few groups as will do, of about one size."""
     groups: list[StreamGroup] = []
     for (kind, *_), neighbours in groupby(segments, lambda s: (s.kind, s.prefix, s.prefix_length)):
         run = list(neighbours)
-        count = -(-len(run) // MAX_STREAMS) if kind == "decode" else len(run)
+        count = -(-len(run) // most) if kind == "decode" else len(run)
         for first, last in pairwise([len(run) * index // count for index in range(count + 1)]):
             groups.append(StreamGroup.of(run[first:last], groups[-1].rows.stop if groups else 0))
     return groups
@@ -122,11 +123,12 @@ class ForwardBatch(NamedTuple):
     groups: Sequence[StreamGroup] = ()  # the same segments, if the pass is shared
 
     @classmethod
-    def of(cls, segments: list[SegmentInputs], dead_rows: bool) -> "ForwardBatch":
-        """`dead_rows` says whether a shared pass may have any. Only a pipeline leaves them in a verify."""
+    def of(cls, segments: list[SegmentInputs], kernels: Kernels) -> "ForwardBatch":
+        """Only a pipeline leaves dead rows in a verify."""
         if len(segments) == 1:
             return cls(segments, segments[0].live)
-        return cls(segments, live_ends(segments) if dead_rows else None, stream_groups(segments))
+        live = live_ends(segments) if kernels.pipelined else None
+        return cls(segments, live, stream_groups(segments, kernels.backend.max_streams))
 
     @property
     def offsets(self) -> list[int]:

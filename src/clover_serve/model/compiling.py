@@ -14,7 +14,7 @@ from .batch import Forward, ForwardBatch, live_ends
 from .segment import Segment
 
 if TYPE_CHECKING:
-    from .target import Target
+    from .target import Layers, Target
 
 COMPILED_SHARED_TOKENS = 32
 """A shared pass of more rows is not compiled. Each count needs traces, and the device's time then hides the host's."""
@@ -31,13 +31,16 @@ def compiled_forward(
     A trace of a whole pass holds for one mix of widths and cache sizes, so only a lone sequence gets one.
     """
     kernels, first = target.kernels, segments[0]
+    if len(segments) == 1 and kernels.replaying and first.kind == "decode":
+        return partial(between_attentions, target, None)
     if len(segments) == 1 and not first.state.kv.prefix:
         if first.settled and fuses_attention(kernels, first):
-            return partial(with_fused_attention, target, first.start)
+            return partial(between_attentions, target, first.start)
         return None if first.kind == "prefill" else kernels.compiled(target.forward)
     verifies = {segment.kind for segment in segments} == {"decode"}
     short = sum([segment.tokens.size for segment in segments]) <= COMPILED_SHARED_TOKENS
-    return partial(between_mixers, target) if kernels.compiling and verifies and short else None
+    in_pieces = (kernels.compiling or kernels.replaying) and verifies and short
+    return partial(between_mixers, target) if in_pieces else None
 
 
 def fuses_attention(kernels: Kernels, verify: Segment) -> bool:
@@ -46,19 +49,24 @@ def fuses_attention(kernels: Kernels, verify: Segment) -> bool:
     return not kv.prefix and kernels.chosen(Bucket.of("attend", verify.tokens.size, kv.capacity)) == PIECEWISE
 
 
+def piece_of(target: "Target", first: int, stop: int) -> Callable[..., "Layers"]:
+    kernels, piece = target.kernels, target.pieces[first, stop]
+    return kernels.compiled(piece) if kernels.compiling else kernels.replayed(piece)
+
+
 def between_mixers(target: "Target", batch: ForwardBatch) -> Forward:
     """Each layer's mixer runs as it is, and what follows is a piece whose traces depend on the number of rows alone."""
     live = batch.live if len(batch.segments) > 1 else live_ends(batch.segments)
     (x, h), aux, rows_only = target.embed(batch), [], ForwardBatch([], live)
     for index, layer in enumerate(target.layers):
-        piece = target.kernels.compiled(target.pieces[index, index + 1])
+        piece = piece_of(target, index, index + 1)
         x, h, more, _ = piece(x, layer.mixer(target.kernels, h, batch), rows_only)
         aux += more
     return h, aux, batch
 
 
-def with_fused_attention(target: "Target", length: int, batch: ForwardBatch) -> Forward:
-    """One verify after `length` tokens. A piece runs from one attention layer to the next."""
+def between_attentions(target: "Target", length: int | None, batch: ForwardBatch) -> Forward:
+    """One verify, in pieces that run from one attention layer to the next. With its `length`, attention is fused."""
     [verify], layers = batch.segments, target.layers
     attending = verify._replace(host_length=length)
     cuts = {
@@ -72,8 +80,10 @@ def with_fused_attention(target: "Target", length: int, batch: ForwardBatch) -> 
         recurrent: list[Any] = [None] * len(verify.recurrent)
         for slot in slots:  # the others stay out of the piece's trace
             recurrent[slot] = verify.recurrent[slot]
-        own = ForwardBatch([verify._replace(caches=[], recurrent=recurrent)], batch.live)
-        piece = target.kernels.compiled(target.pieces[first, stop])
+        own = ForwardBatch(
+            [verify._replace(caches=[], recurrent=recurrent, prefix=None, prefix_length=0)], batch.live
+        )
+        piece = piece_of(target, first, stop)
         x, h, more, [updated] = piece(x, layers[first].mixer.mix(target.kernels, h, attending), own)
         for slot in slots:
             verify.recurrent[slot] = updated[slot]

@@ -64,11 +64,8 @@ class DeltaNet:
             assert self.preview is not None
             return kernels.delta_preview(projected, state, segment.kept, self.weights, self.preview)
         recur = kernels.delta_chunk if segment.kind == "prefill" else kernels.delta_step
-        pieces, outs, kept = (
-            mx.split(projected, list(segment.cuts)) if segment.cuts else [projected],
-            [],
-            segment.kept,
-        )
+        pieces = mx.split(projected, list(segment.cuts)) if segment.cuts else [projected]
+        outs, kept = [], segment.kept
         for rows, at_cut in zip_longest(pieces, segment.at_cuts):
             out, state = recur(rows, state, kept, self.weights)
             outs.append(out)

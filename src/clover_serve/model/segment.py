@@ -49,15 +49,11 @@ class ForwardOutput:
 
     logits: mx.array  # [logit rows, vocabulary]
     hidden: mx.array  # [logit rows, hidden]: what the head read
-    aux_hidden: mx.array | None = (
-        None  # [rows, aux layers * hidden]: the layer outputs that the drafter reads
-    )
+    aux_hidden: mx.array | None = None  # [rows, aux layers * hidden]: what the drafter reads
     recurrent: Sequence[Recurrent] = ()  # what a commit puts in the state
     alone: bool = True  # no other segment shared the pass
     at_cuts: Sequence[Sequence[Recurrent]] = ()
-    final: mx.array | None = (
-        None  # [rows, hidden]: after the target's last norm; if `last_row_only`, maybe one
-    )
+    final: mx.array | None = None  # [rows, hidden]: after the last norm; if `last_row_only`, maybe one
 
 
 class Launch(NamedTuple):
@@ -124,11 +120,8 @@ def join_rows(parts: Sequence[mx.array]) -> mx.array:
 
 
 def split_rows(x: mx.array, rows: Sequence[int]) -> list[mx.array]:
-    if len(rows) == 1:
-        return [x]
-    return list(
-        mx.split(x, list(accumulate(rows[:-1])))
-    )  # one operation, so one evaluation makes all the parts
+    """In one operation, so that one evaluation makes all the parts."""
+    return [x] if len(rows) == 1 else list(mx.split(x, list(accumulate(rows[:-1]))))
 
 
 def take_rows(x: mx.array, rows: slice | mx.array | None) -> mx.array:

@@ -64,14 +64,16 @@ class Target:
         forward = compiled_forward(self, segments)
         budget = None if forward else ScratchBudget(self.most_pending)
         inputs = [SegmentInputs.of(segment, self.config, budget) for segment in segments]
-        hidden, aux_hidden, batch = (forward or self.forward)(ForwardBatch.of(inputs, self.kernels.pipelined))
+        hidden, aux_hidden, batch = (forward or self.forward)(ForwardBatch.of(inputs, self.kernels))
 
         finals = batch.split(hidden)
         wanted = [take_rows(final, s.logit_rows) for final, s in zip(finals, segments, strict=True)]
         all_logits = split_rows(self.read_out(join_rows(wanted)), [h.shape[0] for h in wanted])
         by_layer = dict(zip(sorted(set(self.aux_layers)), aux_hidden, strict=True))
         read = [by_layer[index] for index in self.aux_layers]
-        all_aux = batch.split(mx.concatenate(read, axis=-1)) if read else [None] * len(finals)
+        all_aux = (
+            batch.split(mx.concatenate(read, axis=-1).astype(self.dtype)) if read else [None] * len(finals)
+        )
         for segment, updated in zip(segments, batch.segments, strict=True):
             segment.state.kv.layers = updated.caches
         return [
@@ -117,7 +119,7 @@ class Target:
             if following:
                 h = project(kernels, h, following[0].mixer.in_proj)
             if index in self.aux_layers:
-                aux_hidden.append(x.astype(self.dtype))
+                aux_hidden.append(x)
             if budget:
                 states = [list(layers) for s in batch.segments for layers in (s.recurrent, *s.at_cuts)]
                 budget.charge(scratch + h.nbytes, (x, h, states))

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from functools import cache
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -39,6 +40,7 @@ class SamplingMetadata(NamedTuple):
     phase_ends: mx.array  # int32 [PHASE_ENDS]: tokens after which a verify accepts no further draft
     filters: tuple[mx.array | None, ...]  # the values for FILTERS
     lookback: Lookback  # set anew for each verify
+    ramping: bool = True  # False if the host knows that no row has reached a bonus
 
     @classmethod
     def of(cls, settings: ResolvedParams, phase: Phase = Phase()) -> "SamplingMetadata":  # noqa: B008 (it is immutable)
@@ -92,7 +94,8 @@ class LogitsProcessor:
         self._ids = mx.array(ids, dtype=mx.int32)
         self._ends = floats(*(i in defaults.ending_ids for i in ids))
         self._ends_thinking = floats(*(i == defaults.think_end_id for i in ids))
-        self._banned = floats(*(-mx.inf if i == mask_id else 0 for i in ids))
+        self._banned = banned = floats(*(-mx.inf if i == mask_id else 0 for i in ids))
+        self._bans_only = cache(lambda rows: mx.contiguous(mx.tile(banned, (rows, 1))))
 
     def causal(
         self,
@@ -149,8 +152,11 @@ class LogitsProcessor:
         fed: mx.array | None,
         nudged: mx.array,
     ) -> mx.array:
-        bonuses = self._banned + metadata.ending.at(positions[:, None]) * self._ends
-        if self.think_end_id is not None:
+        if metadata.ramping:
+            bonuses = self._banned + metadata.ending.at(positions[:, None]) * self._ends
+        else:
+            bonuses = self._bans_only(logits.shape[0])
+        if metadata.ramping and self.think_end_id is not None:
             nudged = nudged.reshape(-1, 1) & (counts[self.think_end_id : self.think_end_id + 1] == 0)
             bonuses = bonuses + nudged * metadata.think_end.at(positions[:, None]) * self._ends_thinking
         penalties, lookback = metadata.sampling.penalties, None if fed is None else metadata.lookback

@@ -143,6 +143,13 @@ class ResolvedParams(SamplingParams):
         return len(self.prompt) + self.max_tokens if self.repeat_last_n == -1 else self.repeat_last_n
 
     @property
+    def tokens_without_bonus(self) -> int:
+        """How many of the reply's first tokens are sure to get none."""
+        return min(
+            (ramp.start for ramp in (self.ending, self.think_end) if ramp.bonus), default=self.max_tokens
+        )
+
+    @property
     def spares_quotes(self) -> bool:
         """Whether a token that continues a quote of the prompt goes unpenalized. Own penalties spare none."""
         return self.tags is not None and self.own_penalties == NO_PENALTIES != self.default_penalties

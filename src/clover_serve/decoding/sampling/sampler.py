@@ -65,8 +65,18 @@ class Sampler:
     ) -> Acceptance:
         """The lossless rule: keep a draft if it is the very token that plain decoding would draw there."""
         positions = following(position, logits.shape[0])
-        logits = self.controls.causal(logits, positions, counts, metadata, chain.tokens)
-        return self._match(self.draw(logits, positions, metadata), chain, counts, metadata)
+        drawn = self.kernels.replayed(self._draw_causal)(logits, positions, counts, metadata, chain.tokens)
+        return self._match(drawn, chain, counts, metadata)
+
+    def _draw_causal(
+        self,
+        logits: mx.array,
+        positions: mx.array,
+        counts: mx.array,
+        metadata: SamplingMetadata,
+        fed: mx.array,
+    ) -> mx.array:
+        return self.draw(self.controls.causal(logits, positions, counts, metadata, fed), positions, metadata)
 
     def batches(self, rule: Rule, rows: int) -> bool:
         """Whether `exact_batch` should serve a verify that shares its pass. It saves launches, which only a GPU has."""

@@ -9,7 +9,7 @@ from clover_serve.model.segment import ForwardOutput, Passes, Segment
 from clover_serve.model.state import DrafterState, int32
 from .base import BlockDrafter, DraftBlock, TargetRows
 from .cache import DrafterCache
-from .selector import Selector
+from .selector import Selector, Shortlists
 
 SHORT_BLOCK = 8
 """A drafter with a longer block also works with this one, at half the cost, and does if no more is verified."""
@@ -45,20 +45,12 @@ class DFlashDrafter(BlockDrafter):
         rows = config.block_size if self.width > SHORT_BLOCK else min(config.block_size, SHORT_BLOCK)
         block = seq.behind_anchor(config.mask_id, rows)
         output = yield Segment(self.network, DraftState(self.windows, position, head), "block", block, latest)
-        return self.select(seq, output, head)
-
-    def select(self, seq: Sequence, output: ForwardOutput, head: Head) -> DraftBlock:
-        draft, _ = seq.kernels.compiled(self.selector.select)(
-            output.logits,
-            output.hidden,
-            [],
-            head.tokens,
-            seq.anchor,
-            seq.state.length,
-            seq.counts,
-            seq.metadata.sampling,
-        )
+        draft, lists = self.selector.draft(seq, output, head, [])
+        self.on_draft(output, head, lists)
         return draft
+
+    def on_draft(self, output: ForwardOutput, head: Head, lists: Shortlists) -> None:
+        """Told of the candidates that each draft was chosen from."""
 
     def on_prefill(self, rows: TargetRows, start: int, horizon: int) -> None:
         """Rows that will have left every window by the horizon are skipped."""

@@ -14,12 +14,12 @@ from clover_serve.kernels.operands import Codebooks
 from clover_serve.model.draft.common import Head
 from clover_serve.model.draft.dflash2 import DFlash2
 from clover_serve.model.segment import ForwardOutput
-from .base import DraftBlock, TargetRows
+from .base import TargetRows
 from .dflash import DFlashDrafter
-from .selector import Books, Selector
+from .selector import Books, Selector, Shortlists
 
 BATCH = 64
-"""Drafts for each update. An update copies both codebooks, so it must be rare."""
+"""Drafts for each update. An update copies both codebooks, in 250 MB of a cycle's scratch, so it must be rare."""
 
 STEP = 4.0
 """About how far, in nats, a first error moves a pair's score. Steps shrink as a token's errors add up (Adagrad)."""
@@ -54,8 +54,12 @@ class EdgeSelector(Selector):
         self.learnt = Learnt(books.predecessor, books.successor, unseen, unseen)
         self._graded: list[tuple[Lattice, list[int]]] = []
 
+    @property
+    def books(self) -> Books:
+        return self.learnt[:2]
+
     def edges(self, hidden: mx.array, drafts: int, books: Books | None) -> tuple[mx.array, Codebooks]:
-        return self.project(hidden), Codebooks(*(books or self.learnt[:2]))
+        return self.project(hidden), Codebooks(*(books or self.books))
 
     def project(self, hidden: mx.array) -> mx.array:
         return self.kernels.linear(hidden, self.network.hidden_projection)
@@ -137,21 +141,9 @@ class DFlash2Drafter(DFlashDrafter):
         self._running: tuple[Lattice, int] | None = None  # for the last cycle, with its anchor's position
         self._update: Learnt | None = None  # that went to the device with the last cycle
 
-    def select(self, seq: Sequence, output: ForwardOutput, head: Head) -> DraftBlock:
-        draft, lists = seq.kernels.compiled(self.selector.select)(
-            output.logits,
-            output.hidden,
-            [],
-            head.tokens,
-            seq.anchor,
-            seq.state.length,
-            seq.counts,
-            seq.metadata.sampling,
-            self.selector.learnt[:2],
-        )
+    def on_draft(self, output: ForwardOutput, head: Head, lists: Shortlists) -> None:
         if self.teaches:  # the tokens are looked up only with the batch
             self._drafted = Lattice(head.tokens[lists.columns], lists.logits, output.hidden)
-        return draft
 
     def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         """The last cycle has been read. So its tokens can grade its draft, and its update met no fault."""

@@ -53,20 +53,10 @@ class MtpDrafter(BlockDrafter):
         window, head, position = self.cache.window, self.selector.head_for(seq), seq.state.length
         entry = position - 1
         state = MtpState(MtpInputs(window.cache, entry - window.first, entry, self.last, []), head)
-        select, token = seq.kernels.compiled(self.selector.select), seq.anchor
-        earlier: list[Shortlists] = []
+        token, earlier = seq.anchor, list[Shortlists]()
         while True:
             output = yield Segment(self.network, state, "decode", token, seq.max_position)
-            draft, lists = select(
-                output.logits,
-                output.hidden,
-                earlier,
-                head.tokens,
-                seq.anchor,
-                position,
-                seq.counts,
-                seq.metadata.sampling,
-            )
+            draft, lists = self.selector.draft(seq, output, head, earlier)
             if draft.tokens.size >= self.width:
                 return draft
             token, earlier = draft.tokens[-1:], [lists]

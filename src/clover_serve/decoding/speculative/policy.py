@@ -68,9 +68,7 @@ class WidthPolicy:
         self._drafts = deque([(0, [PRIOR_CONFIDENCE] * (rows - 1))] * 2, maxlen=REMEMBERED_DRAFTS)
         self._backoff = self._last_backoff = 0
         self._probing = False
-        self._rates: dict[
-            int, tuple[float, float]
-        ] = {}  # by bucket of contexts: the rate, and drafting's gain
+        self._rates: dict[int, tuple[float, float]] = {}  # by context bucket: the rate, and drafting's gain
         self.revision = 0  # how often the drafts have been weighed
         self.rate = 1 / costs.plain
         self._reconsider()

@@ -10,6 +10,7 @@ from clover_serve.kernels.operands import MAX_DECODE_TOKENS, Codebooks, Sampling
 from clover_serve.model.draft.common import Head
 from clover_serve.model.draft.dflash import DFlash
 from clover_serve.model.draft.mtp import Mtp
+from clover_serve.model.segment import ForwardOutput
 from .base import DraftBlock
 
 RECENT_TOKENS = 256
@@ -49,6 +50,19 @@ class Selector:
         recent = seq.reply.history[-RECENT_TOKENS:]
         covered = np.count_nonzero(self._uncovered.take(recent)) <= MOST_UNCOVERED * recent.size
         return self._trimmed if covered else self._full
+
+    @property
+    def books(self) -> Books | None:
+        return None
+
+    def draft(
+        self, seq: Sequence, output: ForwardOutput, head: Head, earlier: list[Shortlists]
+    ) -> tuple[DraftBlock, Shortlists]:
+        rows, select = (
+            (output.logits, output.hidden, earlier, head.tokens),
+            self.kernels.compiled(self.select),
+        )
+        return select(*rows, seq.anchor, seq.state.length, seq.counts, seq.metadata.sampling, self.books)
 
     def edges(self, hidden: mx.array, drafts: int, books: Books | None) -> tuple[mx.array, Codebooks]:
         """What scores a candidate against the token before it. Here that token makes no difference."""

@@ -67,7 +67,7 @@ def start(
         watchdog.slowest = earlier.seconds
         autotuner = Autotuner(Warmup(decoders)) if kernels.pipelined else None
     else:
-        kernels.compiling = kernels.pipelined = False
+        kernels.compiling = kernels.replaying = kernels.pipelined = False
         with watchdog.watching():
             autotuner = warm_up(decoders)
         costs = {source: copy.deepcopy(policy.costs) for source, policy in decoders.policies.items()}
@@ -239,13 +239,15 @@ def speed_up(decoders: Decoders, autotune: bool = True) -> Autotuner | None:
 
 def warm_up(decoders: Decoders) -> Autotuner | None:
     """On a GPU it returns the autotuner, which may have work left for idle time."""
-    log.info("Checking the %s kernels and warming up.", decoders.target.kernels.backend.name)
+    kernels = decoders.target.kernels
+    log.info("Checking the %s kernels and warming up.", kernels.backend.name)
     if cache := ExpertCache.of(decoders.target):
         warm_up_on_demand(decoders, cache)
         return None
     check_kernels(decoders)
+    kernels.replaying = kernels.backend.replay is not None
     autotuner = speed_up(decoders) if on_gpu() else None
-    if not decoders.target.kernels.pipelined:
+    if not kernels.pipelined:
         price_drafts(decoders)
     return autotuner
 
@@ -267,9 +269,7 @@ def warm_up_on_demand(decoders: Decoders, cache: ExpertCache) -> None:
 def count_expert_reads(decoders: Decoders) -> None:
     if cache := ExpertCache.of(decoders.target):
         for source, policy in decoders.policies.items():
-            preview_rows = (
-                policy.rows if source == "spec" else 0
-            )  # no other drafter uses the target's experts
+            preview_rows = policy.rows if source == "spec" else 0  # only it uses the target's experts
             policy.count_reads(partial(cycle_reads, cache, preview_rows))
 
 

@@ -137,10 +137,7 @@ class Warmup:
             chains = [run_alone(DummyDrafter(rows, max(rows - 1, 1)).propose(pair[0])) for rows in company]
             return decoders.target.run([pair[index % 2].verify(chain) for index, chain in enumerate(chains)])
 
-        pipelined, self.kernels.pipelined = (
-            self.kernels.pipelined,
-            True,
-        )  # only then do these passes have dead rows
+        pipelined, self.kernels.pipelined = self.kernels.pipelined, True  # only then are there dead rows
         try:
             for company in COMPANIES:
                 mx.eval([output.logits for output in verify(company)])

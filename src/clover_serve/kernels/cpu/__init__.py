@@ -6,15 +6,14 @@ product rounds them to 8 bits in blocks of 32. With float32, nothing is rounded.
 does not depend on how many rows share the call, nor on the number of threads.
 """
 
-import ctypes
 import os
 from functools import partial
 
 from clover_serve.kernels.backend import Backend, Operation
 from clover_serve.util.errors import CloverError
 from . import attention, dense, layout, recurrence, selection
-from .arrays import NotServedError
 from .build import load_library, usable_instruction_sets
+from .replay import Replayer
 
 KERNELS: tuple[Operation, ...] = (
     dense.embed,
@@ -45,6 +44,8 @@ KERNELS: tuple[Operation, ...] = (
 )
 
 MAX_THREADS = 1024
+MAX_STREAMS = 16
+"""In one call. Attention holds 4 MB for each of its rows at 128K tokens."""
 
 
 def backend(instruction_set: str | None = None) -> Backend:
@@ -52,11 +53,13 @@ def backend(instruction_set: str | None = None) -> Backend:
     threads = thread_count()
     library = load_library(instruction_set or usable_instruction_sets()[0])
     library.start_threads(threads)
-    operations = {kernel.__name__: bind(kernel, library) for kernel in KERNELS}
+    replayer = Replayer(library)
     return Backend(
         "cpu",
-        operations,
+        {kernel.__name__: replayer.bind(kernel) for kernel in KERNELS},
         lazy=False,
+        max_streams=MAX_STREAMS,
+        replay=replayer.compile,
         interleave=partial(layout.interleave, library),
         interleave_expert=partial(layout.interleave_expert, library),
     )
@@ -69,13 +72,3 @@ def thread_count() -> int:
             raise CloverError(f"CLOVER_THREADS is {chosen!r}; set it to a number from 1 to {MAX_THREADS}.")
         return int(chosen)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def bind(kernel: Operation, library: ctypes.CDLL) -> Operation:
-    def operation(*args: object) -> object:
-        try:
-            return kernel(library, *args)
-        except NotServedError:
-            return None
-
-    return operation

@@ -49,3 +49,9 @@ RECYCLERS: weakref.WeakValueDictionary[tuple[int, ...], Recycler] = weakref.Weak
 def recycler(*shape: int) -> Recycler:
     """The one for that shape. It and its memory go with its last holder."""
     return RECYCLERS.setdefault(shape, Recycler(shape))
+
+
+def blank(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    """An output as its kernel would make it: recycled if there is a source of that shape, and otherwise zeros."""
+    source = RECYCLERS.get(shape) if dtype == mx.float32 else None
+    return source.take() if source else zeros(shape, dtype)

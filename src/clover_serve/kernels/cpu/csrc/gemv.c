@@ -11,8 +11,8 @@ typedef struct {
     const uint8_t *codes, *scales, *biases;
 } Stream;
 
-INLINE Stream stream_from(const Matrix *m, long row) {
-    long groups = row * (m->in / m->group);
+INLINE Stream stream_from(const Matrix *m, int group_size, long row) {
+    long groups = row * (m->in / group_size);
     return (Stream){m->weight + row * (m->in / 2), m->scales + groups * 2, m->biases + groups * 2};
 }
 
@@ -82,8 +82,10 @@ INLINE void multiply_groups(
     int group_size, const Matrix *m, Tile tile, Tile next, const void *const *inputs, int count, Pair *sums
 ) {
     Stream panels[2], upcoming[2];
-    for (int side = 0; side < 2; side++)
-        panels[side] = stream_from(m, tile.first[side]), upcoming[side] = stream_from(m, next.first[side]);
+    for (int side = 0; side < 2; side++) {
+        panels[side] = stream_from(m, group_size, tile.first[side]);
+        upcoming[side] = stream_from(m, group_size, next.first[side]);
+    }
     long steps = m->in / STEP;
     if (count == 1) {  // only memory limits one input, and it is read fastest from one place at a time
         for (int side = 0; side < 2; side++) {

@@ -95,7 +95,7 @@ EXPORT int linear(void *out, const void *x, int type, int rows, const Matrix *ma
     return status;
 }
 
-// Two rounded terms hold an input to about 16 bits, for far less than floats cost. `out` arrives as zeros.
+// Two rounded terms hold an input to about 16 bits, for far less than floats cost.
 EXPORT int precise_linear(float *out, const void *x, int type, int rows, const Matrix *matrix) {
     long terms = is_rounded(type, matrix) ? 2 : 1, width = matrix->out;
     Batch batches[CEIL_DIV(rows * terms, MAX_INPUTS)];
@@ -104,6 +104,7 @@ EXPORT int precise_linear(float *out, const void *x, int type, int rows, const M
     Product p = {matrix, .batches = batches, .batch_count = count, .out = sums, .type = FLOAT32};
     int status = sums ? project(p, prepare_inputs(x, type, rows, terms, matrix)) : DECLINED;
     note_product(matrix);
+    memset(out, 0, rows * width * sizeof(float));
     for (long term = 0; status == DONE && term < rows * terms; term++)
         for (long i = 0; i < width; i++) out[term / terms * width + i] += sums[term * width + i];
     free(sums);

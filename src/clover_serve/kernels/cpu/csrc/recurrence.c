@@ -87,14 +87,14 @@ static void prepare(Row *r, const Delta *d, int head, int row, int ahead) {
     r->beta = 1 / (1 + expf(-b));
 }
 
-// Where the next tile is read from and written to. Loading, storing and each advance fetch a quarter of it.
+// Where the next tile is read from. Loading, storing and each advance fetch a quarter of it.
 typedef struct {
-    const float *source, *target;
+    const float *source;
     long done;
 } Upcoming;
 
 INLINE void fetch_some(Upcoming *restrict next) {
-    prefetch(next->source, next->done), prefetch(next->target, next->done);
+    prefetch(next->source, next->done);
     next->done += sizeof(vfloat);
 }
 
@@ -111,11 +111,19 @@ static void load_tile(vfloat *tile, const float *rows, int count, long key_dim, 
 }
 
 static void store_tile(float *rows, int count, long key_dim, const vfloat *tile, Upcoming *restrict next) {
-    for (long row = 0, done = 0; row < count; row++)
-        for (long j = 0; j < key_dim; j += LANES, done++) {
-            if (done % 4 == 0) fetch_some(next);
-            store(rows, FLOAT32, row * key_dim + j, key_dim - j, tile[done]);
-        }
+    if (key_dim % LANES || count < TILE) {
+        for (long row = 0; row < count; row++)
+            store_row(rows, FLOAT32, row * key_dim, key_dim, tile + row * CEIL_DIV(key_dim, LANES));
+        return;
+    }
+    char *to = (char *)rows;
+    long bytes = TILE * key_dim * sizeof(float), done = -(uintptr_t)to % CACHE_LINE;
+    memcpy(to, tile, done);
+    for (long line = 0; done + CACHE_LINE <= bytes; line++, done += CACHE_LINE) {
+        if (line % (LANES / 4) == 0) fetch_some(next);
+        stream_line(to + done, (const char *)tile + done);
+    }
+    memcpy(to + done, (const char *)tile + done, bytes - done);
 }
 
 static void recall(float4 recalled[TILE / 4], const vfloat *tile, const vfloat *key, long width) {
@@ -209,7 +217,7 @@ static void run_head(const void *job, int head, int next) {
             long place = (head * value_dim + index * TILE) * key_dim;
             long after = index + 1 < tiles ? place + TILE * key_dim : MAX(next, head) * value_dim * key_dim;
             int lanes = MIN(TILE, value_dim - index * TILE);
-            Upcoming upcoming = {d->memory + after, (saves ? d->new_memory : d->memory) + after};
+            Upcoming upcoming = {d->memory + after};
             if (first == 0) load_tile(tile, d->memory + place, lanes, key_dim, &upcoming);
             if (before) advance(tile, index, rows, before, key_dim, &upcoming);
             if (saves) store_tile(d->new_memory + place, lanes, key_dim, tile, &upcoming);
@@ -218,6 +226,7 @@ static void run_head(const void *job, int head, int next) {
         for (int t = MAX(0, d->kept - first); t < count; t++)
             write_output(d, head, first + t - d->kept, rows[t].out);
     }
+    finish_streaming();
     if (d->preview) preview_rows(d, head, memory, rows);
 }
 

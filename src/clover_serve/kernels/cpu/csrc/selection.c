@@ -129,7 +129,7 @@ static void find_coreset(
         mask[index_of(best[i])] = before < top_p ? 0 : -INFINITY;
 }
 
-// `ids` and `weights` arrive as zeros, which is what a dead row keeps.
+// A dead row's ids and weights are zeros.
 EXPORT int route(
     int *ids, float *weights, const void *logits, int type, int rows, int width, const int *live, int count,
     int top_k, int shared, const float *top_p
@@ -139,6 +139,7 @@ EXPORT int route(
     memset(mask, 0, sizeof mask);
     if (top_p) find_coreset((float *)mask, logits, type, rows, width, count, top_k, *top_p);
     int slots = top_k + shared, alive = live ? MIN(*live, rows) : rows;
+    memset(ids, 0, sizeof(int) * rows * slots), memset(weights, 0, sizeof(float) * rows * slots);
     for (long row = 0; row < alive; row++, ids += slots, weights += slots) {
         load_row(scores, logits, type, row * width, count);
         for (int i = 0; i < CEIL_DIV(count, LANES); i++) scores[i] += mask[i];

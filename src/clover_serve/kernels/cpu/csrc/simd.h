@@ -222,6 +222,22 @@ INLINE void store(void *array, int type, long index, long left, vfloat x) {
     }
 }
 
+// Writes a cache line that nobody reads soon, without fetching it first. End a run of these with `finish_streaming`.
+INLINE void stream_line(void *line, const void *from) {
+#ifdef X86
+    UNROLL for (int i = 0; i < CACHE_LINE / 4; i += LANES)
+        X86(stream_ps)((float *)line + i, (vfloat)load_words((const float *)from + i));
+#else
+    memcpy(line, from, CACHE_LINE);
+#endif
+}
+
+INLINE void finish_streaming(void) {
+#ifdef X86
+    _mm_sfence();
+#endif
+}
+
 // Whole rows. `load_row` pads the last vector with zeros.
 void load_row(vfloat *row, const void *array, int type, long index, long count);
 void store_row(void *array, int type, long index, long count, const vfloat *row);
