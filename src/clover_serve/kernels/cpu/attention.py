@@ -14,28 +14,29 @@ from .structs import MAX_HEAD_DIM, HeadStruct, head_struct
 NO_WINDOW = 2**31 - 1
 
 
-def split_heads(
-    library: CDLL, projected: mx.array, position: mx.array, heads: HeadWeights
+def split_batch(
+    library: CDLL, projected: mx.array, offsets: Offsets, positions: mx.array, heads: HeadWeights
 ) -> tuple[mx.array, mx.array]:
     struct, kind = head_struct(heads), float_type(projected, 2)
     (rows, width), dim = projected.shape, struct.dim
     require(width == (heads.query_heads * (2 if heads.gated else 1) + 2 * heads.kv_heads) * dim)
     queries = zeros((heads.query_heads, rows, dim), projected.dtype)
     fresh = zeros((1, 2, heads.kv_heads, rows, dim), projected.dtype)
-    inputs = (address(projected), kind, rows, 1, checked(position, mx.int32, 1))
+    inputs = (address(projected), kind, rows, 1, *stream_starts(offsets, rows, positions))
     library.split_heads(address(queries), address(fresh), *inputs, byref(struct))
     return queries, fresh
 
 
-def split_batch(
-    library: CDLL, projected: mx.array, offsets: Offsets, positions: mx.array, heads: HeadWeights
+def split_heads(
+    library: CDLL, projected: mx.array, position: mx.array, heads: HeadWeights
 ) -> tuple[mx.array, mx.array]:
-    cuts = [
-        split_heads(library, projected[first:last], positions[stream : stream + 1], heads)
-        for stream, (first, last) in enumerate(pairwise(offsets))
-    ]
-    queries, fresh = (mx.concatenate(list(parts), axis=-2) for parts in zip(*cuts, strict=True))
-    return queries, fresh
+    return split_batch(library, projected, (0, projected.shape[0]), position, heads)
+
+
+def stream_starts(offsets: Offsets, rows: int, counts: mx.array) -> tuple[object, Address]:
+    """Where each stream's rows begin, and a count or a position for each."""
+    require((offsets[0], offsets[-1]) == (0, rows) and all(first < last for first, last in pairwise(offsets)))
+    return (c_int * len(offsets))(*offsets), checked(counts, mx.int32, len(offsets) - 1)
 
 
 def split_context(
@@ -49,7 +50,7 @@ def split_context(
     arrays = [None, checked(key_norms, mx.float32, layers, dim), checked(periods, mx.float32, pairs)]
     no_queries = HeadStruct(arrays, dim, pairs, 0, kv_heads, False, eps)
     fresh = zeros((layers, 2, kv_heads, rows, dim), projected.dtype)
-    inputs = (address(projected), kind, rows, layers, checked(position, mx.int32, 1))
+    inputs = (address(projected), kind, rows, layers, *stream_starts((0, rows), rows, position))
     library.split_heads(None, address(fresh), *inputs, byref(no_queries))
     return fresh
 
@@ -115,9 +116,8 @@ def attend_shared(
     require(bits or float_type(prefix, 5) == kind)
     (heads, rows, dim), (_, _, kv_heads, capacity, _), streams = queries.shape, prefix.shape, len(tails)
     require(heads % kv_heads == 0 and dim <= MAX_HEAD_DIM and 0 < prefix_length <= capacity)
-    require(len(offsets) == streams + 1 and (offsets[0], offsets[-1]) == (0, rows))
-    require(all(first < last for first, last in pairwise(offsets)))
-    used, capacities = checked(lengths, mx.int32, streams), [tail.shape[3] for tail in tails]
+    require(len(offsets) == streams + 1)
+    (starts, used), capacities = stream_starts(offsets, rows, lengths), [tail.shape[3] for tail in tails]
     require(all(0 <= length <= most for length, most in zip(np.array(lengths), capacities, strict=True)))
     gate_width = 0 if gates is None else gates.size // rows
     require(gates is None or gate_width >= 2 * heads * dim)
@@ -134,7 +134,7 @@ def attend_shared(
         (c_void_p * streams)(*map(addressof, held)),
         (c_int * streams)(*capacities),
         used,
-        (c_int * len(offsets))(*offsets),
+        starts,
     )
     sizes = (streams, gate_width, kind, bits, heads, dim, kv_heads, capacity, prefix_length)
     out = zeros((rows, heads * dim), dtype)

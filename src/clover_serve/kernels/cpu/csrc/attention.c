@@ -21,16 +21,19 @@ typedef struct {
 typedef struct {
     void *queries, *fresh;  // [query heads, rows, dim] and [layers, 2, KV heads, rows, dim]
     const void *projected;
-    int type, rows, layers, position;
+    int type, rows, layers;
+    const int *offsets, *positions;  // of each stream's first row
     Heads heads;  // `key_norm` has a row for each layer
 } Split;
 
 static void split_row(const void *job, int row, int next) {
     const Split *s = job;
     Heads h = s->heads;
+    int stream = 0;
+    while (row >= s->offsets[stream + 1]) stream++;
     float cosines[h.pairs], sines[h.pairs];
     for (int pair = 0; pair < h.pairs; pair++) {
-        float angle = (s->position + row) * (1 / h.periods[pair]);
+        float angle = (s->positions[stream] + row - s->offsets[stream]) * (1 / h.periods[pair]);
         cosines[pair] = cosf(angle), sines[pair] = sinf(angle);
     }
     long query_width = h.dim * (h.gated ? 2 : 1), kv_count = 2 * s->layers * h.kv_heads;
@@ -55,10 +58,10 @@ static void split_row(const void *job, int row, int next) {
 }
 
 EXPORT int split_heads(
-    void *queries, void *fresh, const void *projected, int type, int rows, int layers, const int *position,
-    const Heads *heads
+    void *queries, void *fresh, const void *projected, int type, int rows, int layers, const int *offsets,
+    const int *positions, const Heads *heads
 ) {
-    share_work(split_row, &(Split){queries, fresh, projected, type, rows, layers, *position, *heads}, rows);
+    share_work(split_row, &(Split){queries, fresh, projected, type, rows, layers, offsets, positions, *heads}, rows);
     return DONE;
 }
 
@@ -170,18 +173,23 @@ static void score_floats(const Matrix *matrix, int keys, const void *const *quer
     }
 }
 
+// TILE columns of the values from `first` on, of which `left` exist.
+INLINE void load_values(Pair *columns, KeyBlock values, int type, int first, int left) {
+    for (long key = 0, place = first; key < values.count; key++, place += values.dim) {
+        prefetch(values.rows, (place + KEY_BLOCK * values.dim) * size_of(type));
+        columns[key][0] = load(values.rows, type, place, left);
+        columns[key][1] = left > LANES ? load(values.rows, type, place + LANES, left - LANES) : splat(0);
+    }
+}
+
 // As `add_value_pairs`, for float weights.
 static void add_value_floats(KeyBlock values, int type, const void *const *weights, int count, Pair *sums) {
     Pair columns[KEY_BLOCK];
     for (int tile = 0, dim = values.dim; tile < CEIL_DIV(dim, TILE); tile++) {
-        for (long key = 0; key < values.count; key++) {
-            prefetch(values.rows, ((key + KEY_BLOCK) * dim + tile * TILE) * size_of(type));
-            UNROLL for (int side = 0; side < 2; side++) {
-                int column = tile * TILE + side * LANES;
-                columns[key][side] =
-                    column < dim ? load(values.rows, type, key * dim + column, dim - column) : splat(0);
-            }
-        }
+        if (type == BFLOAT16 && dim % TILE == 0)
+            load_values(columns, values, BFLOAT16, tile * TILE, TILE);
+        else
+            load_values(columns, values, type, tile * TILE, dim - tile * TILE);
         accumulate_floats(columns, values.count, weights, 0, count, sums + tile * count);
     }
 }

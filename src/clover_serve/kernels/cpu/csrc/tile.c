@@ -10,7 +10,7 @@
 // ---- Reading weights
 
 // Columns of floats, written to one side of `to`. `count` is rounded up to a multiple of 8 at most.
-static void unpack_floats(Pair *to, int side, Panel panel, int type, int first, int count) {
+INLINE void unpack_floats_of(Pair *to, int side, Panel panel, int type, int first, int count) {
     vword words[4];
     for (int column = 0; column < count; column += 16 / size_of(type)) {
         read_words(words, &panel, (first + column) * size_of(type));
@@ -23,6 +23,13 @@ static void unpack_floats(Pair *to, int side, Panel panel, int type, int first, 
             }
         }
     }
+}
+
+static void unpack_floats(Pair *to, int side, Panel panel, int type, int first, int count) {
+    if (type == BFLOAT16)
+        unpack_floats_of(to, side, panel, BFLOAT16, first, count);
+    else
+        unpack_floats_of(to, side, panel, type, first, count);
 }
 
 // The columns come out in order, except that at 4 bits each 8 have their even ones first.
