@@ -26,7 +26,7 @@ def test_a_layer_of_each_kind_agrees_with_reference(name):
 def test_a_verify_keeps_to_its_budget_of_launches(name, rows):
     launches = metal_graph.verify_launches(rows, family=name)
     layers = len(metal_graph.true_shape(name).target.layers)
-    assert launches["gated_linear" if rows == 1 else "swiglu"] == layers
+    assert launches["linear" if rows == 1 else "swiglu"] == layers
     assert launches.total() <= BUDGETS[name][rows]
 
 

@@ -59,7 +59,7 @@ CASES = [
     ),
     *(case(f"{name}-dense", "linear", product, dtype, 13, 35, 131, 0) for name, dtype in DTYPES.items()),
     *(case(f"{rows}-rows", "linear", product, F16, rows, 33, 64, 4, 32) for rows in (*range(1, 13), 97, 200)),
-    *(case(f"largest-{bits}bit", "linear", largest_sums, bits) for bits in (4, 5, 8)),
+    *(case(f"largest-{bits}bit", "linear", largest_sums, bits) for bits in (4, 5, 6, 8)),
     *(
         case(f"{name}-fp4-g{group}", "linear", fp4_product, dtype, 11, group)
         for name, dtype in DTYPES.items()

@@ -45,6 +45,11 @@ def product(name: str, rows: int, outputs: int, width: int):
     return normal(rows, rows, width, dtype=FORMATS[name][0]), formatted(name, 2, outputs, width)
 
 
+def router(rows: int):
+    """An imported GGUF's, which stays in float32."""
+    return normal(rows, rows, HIDDEN, dtype=BF16), formatted("f32-dense", 2, 264, HIDDEN)
+
+
 def add_norm(dtype: mx.Dtype, rows: int, width: int, update: bool = True, scale: float = 1.0):
     x, other = (normal(seed, rows, width, dtype=dtype, scale=scale) for seed in (3, 4))
     return x, other if update else None, 1 + normal(5, width, scale=0.3), 1e-6
@@ -69,7 +74,10 @@ CASES = [
         Case(f"{name}-{rows}", "linear", partial(product, name, rows, 40, 256), served_by=())
         for name in FORMATS
         for rows in (1, 5, 19)
+        if rows != 5 or "dense" not in name
     ),
+    *(Case(f"{name}-5", "linear", partial(product, name, 5, 40, 256)) for name in FORMATS if "dense" in name),
+    *(Case(f"router-{rows}", "linear", partial(router, rows), oracle=linear_in_numpy) for rows in (2, 3, 8)),
     *(
         Case(
             f"true-{rows}",

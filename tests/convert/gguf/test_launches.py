@@ -1,4 +1,4 @@
-"""NVFP4's second scale costs the Metal graph nothing."""
+"""NVFP4's second scale and an unquantized router cost the Metal graph nothing."""
 
 from functools import partial
 
@@ -7,11 +7,21 @@ import pytest
 
 from benchmarks.launch_count import count_launches, hollow
 from benchmarks.mlx_lm_graph import seeming_metal
-from clover_serve.kernels import metal
-from tests.kernels import cases_moe
+from clover_serve.kernels import Kernels, metal
+from tests.kernels import cases_dense, cases_moe
+
+pytestmark = pytest.mark.skipif(
+    mx.metal.is_available(), reason="the counter models Metal where there is none"
+)
 
 
-@pytest.mark.skipif(mx.metal.is_available(), reason="the counter models Metal on machines without it")
+@pytest.mark.parametrize("rows", [2, 5, 8])
+def test_an_unquantized_router_takes_one_launch(rows):
+    arguments = hollow(cases_dense.router(rows))
+    with seeming_metal():
+        assert count_launches(partial(Kernels(metal.backend()).linear, *arguments)).total() == 1
+
+
 @pytest.mark.parametrize(("rows", "last"), [(5, "expert_down"), (200, "scaled_collect")])
 def test_nvfp4_experts_take_as_many_launches_as_affine_ones(rows, last):
     counts = []

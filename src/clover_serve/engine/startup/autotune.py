@@ -83,10 +83,12 @@ class Autotuner:
         """Those that this model's requests meet, in the order in which to time them."""
         decoders, mlp = self.decoders, self.decoders.target.layers[0].mlp
         dense = isinstance(mlp, Mlp) or mlp.apart is not None
+        dense_router = not isinstance(mlp, Mlp) and not mlp.router[0].bits
         for rows in TIMED_ROWS:
             block = rows == ADAPTIVE_ROWS
             used = {
                 "experts": not isinstance(mlp, Mlp),
+                "linear": dense_router and 1 < rows <= ADAPTIVE_ROWS,
                 "delta_step": True,
                 "attend": True,
                 "gated_linear": dense or (block and "dflash" in decoders.widths),
@@ -157,7 +159,11 @@ class Autotuner:
         seq = self.warmup.filling(bucket.context)
         source = "spec" if name == "delta_preview" else next(iter(decoders.selectors), None)
         drafter: Drafter = DummyDrafter(rows, rows)  # its tokens differ, as the experts' time depends on that
-        if source and name not in ("experts", "delta_step") and 1 < rows <= decoders.adaptive_rows(source):
+        if (
+            source
+            and name not in ("experts", "linear", "delta_step")
+            and 1 < rows <= decoders.adaptive_rows(source)
+        ):
             drafter = decoders.drafter(source, seq, rows)
         self.warmup.skip_prefill(seq, drafter)
         return self.warmup.seconds(seq, drafter)

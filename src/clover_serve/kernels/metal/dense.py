@@ -1,4 +1,4 @@
-"""Operations that treat every row alike. Plain products are left to MLX, whose kernels are hard to beat."""
+"""Operations that treat every row alike. Most plain products are left to MLX, whose kernels are hard to beat."""
 
 from collections.abc import Mapping
 
@@ -14,10 +14,12 @@ PIECE = 32
 MATRIX_HEADERS = ("matrix", "fp4")
 
 FUSED_ROWS = (1, 2, 4, 8)
-"""The row counts that `gated_linear.metal` is compiled for."""
+"""The row counts that `linear.metal` is compiled for."""
 
 MATRIX_ROWS, SHALLOW_MATRIX = 4, 2048
 """From this many rows on, MLX multiplies a deeper matrix on the GPU's matrix units, which a kernel of ours lacks."""
+
+MOST_NARROW_OUTPUTS = 512
 
 FUSED_THREADS = 64
 FUSED_TEAMS = 8  # in a threadgroup
@@ -65,32 +67,42 @@ def add_norm(
     return stream, normed
 
 
+def linear(launch: Launcher, x: mx.array, matrix: Matrix) -> mx.array | None:
+    """One launch for a few rows and a narrow dense matrix, such as a GGUF's router. MLX would split it into two."""
+    if matrix.bits or matrix.out_features > MOST_NARROW_OUTPUTS or x.shape[0] == 1:
+        return None
+    return fused_product(launch, x, matrix, outputs=1, gated=False)
+
+
 def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
     """One fused launch for a few rows. For more, MLX's product of both halves, and a launch for the activation."""
     if x.ndim != 2 or x.size == 0 or gate_up.out_features % 8:
         return None
     on_matrix_units = x.shape[0] >= MATRIX_ROWS and gate_up.in_features > SHALLOW_MATRIX
-    fused = None if on_matrix_units else fused_gated_linear(launch, x, gate_up, outputs=2)
+    fused = None if on_matrix_units else fused_product(launch, x, gate_up, outputs=2)
     return swiglu(launch, reference.linear(x, gate_up)) if fused is None else fused
 
 
-def fused_gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix, outputs: int) -> mx.array | None:
+def fused_product(
+    launch: Launcher, x: mx.array, matrix: Matrix, outputs: int, gated: bool = True
+) -> mx.array | None:
     """A team of threads makes `outputs` outputs."""
-    rows, width = x.shape[0], gate_up.out_features // 2
+    rows, width = x.shape[0], matrix.out_features // (1 + gated)
     if (
         x.ndim != 2
         or not 0 < rows <= FUSED_ROWS[-1]
         or width % (FUSED_TEAMS * outputs)
-        or not readable(gate_up)
+        or not readable(matrix)
     ):
         return None
     return launch(
-        "gated_linear",
-        inputs={"x": x, **matrix_inputs(gate_up)},
+        "linear",
+        inputs={"x": x, **matrix_inputs(matrix)},
         outputs={"out": ((rows, width), x.dtype)},
         template={
             "T": x.dtype,
-            **matrix_format(gate_up),
+            **matrix_format(matrix),
+            "GATED": int(gated),
             "WIDTH": width,
             "OUTPUTS": outputs,
             "ROWS": next(bucket for bucket in FUSED_ROWS if bucket >= rows),
@@ -103,7 +115,7 @@ def fused_gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix, outputs: 
 
 def gated_linear_light(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
     """It reads x twice as often, but at 8 rows a thread holds about 52 values, where the default's 96 may spill."""
-    return fused_gated_linear(launch, x, gate_up, outputs=1)
+    return fused_product(launch, x, gate_up, outputs=1)
 
 
 def swiglu(launch: Launcher, gate_up: mx.array) -> mx.array:
@@ -156,5 +168,5 @@ def matrix_format(matrix: Matrix) -> dict[str, int | mx.Dtype]:
     }
 
 
-OPERATIONS = (embed, add_norm, gated_linear)
+OPERATIONS = (embed, add_norm, linear, gated_linear)
 VARIANTS = {"gated_linear": {"light": gated_linear_light}}

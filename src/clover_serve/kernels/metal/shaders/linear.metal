@@ -1,6 +1,6 @@
 // x [up to ROWS, K] -> out [rows, WIDTH], unpacking each weight once. Grid: (outputs).
 // A team of eight lanes makes OUTPUTS outputs of every row. A simdgroup's teams read the same x at the same time.
-constexpr int SOURCES = 2 * OUTPUTS;  // rows of the matrix: the gate's, then up's
+constexpr int SOURCES = (1 + GATED) * OUTPUTS;  // rows of the matrix: if it is gated, the gate's and then up's
 const uint member = thread_position_in_grid.x % TEAM;
 const uint column = OUTPUTS * (thread_position_in_grid.x / TEAM);
 const uint count = uint(x_shape[0]);
@@ -32,10 +32,12 @@ for (uint piece = member; piece < uint(K / PIECE); piece += TEAM) {
 }
 UNROLL for (int row = 0; row < ROWS; row++) {
   UNROLL for (int i = 0; i < OUTPUTS; i++) {
-    const float gate = team_sum(sums[row][i]);
-    const float up = team_sum(sums[row][OUTPUTS + i]);
+    float value = team_sum(sums[row][i]);
+    if (GATED) {
+      value = silu(value) * team_sum(sums[row][SOURCES - OUTPUTS + i]);
+    }
     if (member == 0 && uint(row) < count) {
-      out[row * WIDTH + column + i] = static_cast<T>(silu(gate) * up);
+      out[row * WIDTH + column + i] = static_cast<T>(value);
     }
   }
 }
