@@ -10,7 +10,6 @@ The pause itself and the start are not timed.
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
 import sysconfig
@@ -26,12 +25,13 @@ from typing import Any, NamedTuple
 import httpx2
 from tokenizers import Tokenizer
 
+from benchmarks.rounds import spread
 from clover_serve.kernels.cpu import thread_count
 from clover_serve.util.machine import chip
 from tests.support.serving import free_port, wait_for
 
 OURS = "clover-serve"
-IDLE_SECONDS = 15
+IDLE_SECONDS, PAUSE_SECONDS = 5, 13
 SYSTEM_TOKENS, RESULT_TOKENS, TURNS = 10_000, 2_500, 12
 HELPERS, HELPER_TURNS, HELPER_RESULT_TOKENS = 3, 2, 600
 REPLY_TOKENS, TITLE_TOKENS = 64, 16
@@ -149,7 +149,9 @@ def running(command: str) -> Iterator[httpx2.Client]:
             process.kill()
 
 
-def play(http: httpx2.Client, steps: list[Step], words: dict[str, int]) -> tuple[dict[str, float], int]:
+def play(
+    http: httpx2.Client, steps: list[Step], words: dict[str, int], pause: float
+) -> tuple[dict[str, float], int]:
     """The seconds for each part, and how many of the prompts' tokens the server computed."""
 
     def converse(requests: list[Messages], reply_tokens: int) -> int:
@@ -164,18 +166,13 @@ def play(http: httpx2.Client, steps: list[Step], words: dict[str, int]) -> tuple
 
     seconds, computed = dict.fromkeys(PARTS, 0.0), 0
     for part, conversations, reply_tokens in steps:
-        time.sleep(IDLE_SECONDS + 10 if part == "after the pause" else 0)
+        time.sleep(pause if part == "after the pause" else 0)
         start = time.perf_counter()
         with ThreadPoolExecutor() as pool:
             computed += sum(pool.map(converse, conversations, [reply_tokens] * len(conversations)))
         seconds[part] += time.perf_counter() - start
     whole = sum(seconds.values())
     return seconds | {"all but the last": whole - seconds["after the pause"], "whole": whole}, computed
-
-
-def spread(values: list[float]) -> str:
-    median = f"{statistics.median(values):.2f}"
-    return f"{median} ({min(values):.2f}-{max(values):.2f})" if len(values) > 1 else median
 
 
 def main() -> None:
@@ -195,7 +192,9 @@ def main() -> None:
     for _ in range(args.rounds):
         for name, command in commands(args).items():
             with running(command) as http:
-                seconds, computed = play(http, steps, source.words())
+                seconds, computed = play(
+                    http, steps, source.words(), PAUSE_SECONDS if "idle" in command else 0
+                )
             results[name].append(seconds)
             parts = ", ".join(f"{part} {value:.1f}" for part, value in seconds.items())
             print(f"{name} computed {computed:,} prompt tokens. Seconds: {parts}", flush=True)

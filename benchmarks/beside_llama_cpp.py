@@ -35,6 +35,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.rounds import spread
 from clover_serve.core import EngineOptions, Event, Failed, Request, SamplingParams, Tokens
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine import Engine
@@ -232,8 +233,7 @@ def ratios(results: Results, peer: str) -> list[float]:
 def table_row(test: Test, results: Results, peers: list[str]) -> str:
     """Median rates, then median ratios with their ranges."""
     cells = [f"{statistics.median(results[name]):.1f}" for name in (OURS, *peers)]
-    for values in (ratios(results, peer) for peer in peers):
-        cells.append(f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})")
+    cells += [spread(ratios(results, peer)) for peer in peers]
     return f"| {test} | {' | '.join(cells)} |"
 
 

@@ -1,6 +1,6 @@
 """The converter's time and peak memory on true-size layers of random values, and what all 40 would take.
 
-    python benchmarks/convert_cost.py [--layers 1] [--recipe 24gb] [--calibrate TOKENIZER]
+    python -m benchmarks.convert_cost [--layers 1] [--recipe 24gb] [--calibrate TOKENIZER]
 
 A layer needs 2.2 GB of temporary disk, and the embedding and head 2.6 GB. The projection multiplies the layers'
 share of the CPU time, and assumes a disk that keeps up.
@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.random_pack import plan, text
 from clover_serve.convert.writing import JOURNAL, Piece, TensorSpec, as_json, work_folder, write_pack
-from random_pack import plan, text
 
 CONVERT = """
 import json, sys
@@ -50,6 +50,11 @@ def random_piece(name: str, shape: tuple[int, ...]) -> Piece:
     return Piece({name: TensorSpec("BF16", shape)}, lambda: ({name: NOISE[:left]} for left in starts))
 
 
+def write_checkpoint(folder: Path, config: plan.Config, files: dict[str, bytes]) -> None:
+    pieces = [random_piece(*tensor) for tensor in checkpoint_shapes(config)]
+    write_pack(folder, pieces, files | {"config.json": as_json(config)}, {"source": "random"})
+
+
 def cpu_seconds_when_done(child: subprocess.Popen[str], out: Path, piece: str) -> float:
     journal = work_folder(out) / JOURNAL
     while not (journal.exists() and piece in journal.read_text()):
@@ -72,12 +77,11 @@ def main() -> None:
     config = plan.model_config(args.layers)
     with tempfile.TemporaryDirectory() as scratch:
         source, out = Path(scratch, "checkpoint"), Path(scratch, "pack")
-        pieces = [random_piece(*tensor) for tensor in checkpoint_shapes(config)]
-        files, flags = {"config.json": as_json(config)}, ["--recipe", args.recipe]
+        files, flags = {}, ["--recipe", args.recipe]
         if args.calibrate:
             files["tokenizer.json"] = as_json(text.read_tokenizer(args.calibrate))
             flags.append("--calibrate")
-        write_pack(source, pieces, files, {"source": "random"})
+        write_checkpoint(source, config, files)
         command = [sys.executable, "-c", CONVERT, source, out, *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
             # The layers lie between these two.

@@ -6,10 +6,11 @@ python -m benchmarks.cpu_profile OUT/model
 import argparse
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from os import sched_getaffinity
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from clover_serve.decoding.causal import first_token
 from clover_serve.decoding.speculative.base import Drafter
 from clover_serve.engine import startup
 from clover_serve.engine.startup.warmup import DummyDrafter, Warmup
+from clover_serve.kernels import cpu
+from clover_serve.kernels.cpu.build import load_library
 from clover_serve.kernels.cpu.layout import wait_for_huge_pages
 from clover_serve.model.layers import DeltaNet
 from clover_serve.model.segment import run_alone
@@ -26,6 +29,29 @@ from clover_serve.weights.checkpoint import Checkpoint
 from clover_serve.weights.tensors import arrays_in
 
 CYCLES, PROMPT = 32, 256
+
+
+class TimedLibrary:
+    """The C kernels, with the seconds that each has taken."""
+
+    def __init__(self) -> None:
+        self.spent = Counter[str]()
+
+    def load(self, instruction_set: str) -> "TimedLibrary":
+        self._library = load_library(instruction_set)
+        return self
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        function = getattr(self._library, name)
+
+        def timed(*args: object) -> int:
+            start = time.perf_counter()
+            status = function(*args)
+            self.spent[name] += time.perf_counter() - start
+            return status
+
+        timed.__name__ = name
+        return timed
 
 
 def read_bandwidth() -> float:
@@ -62,28 +88,23 @@ def main() -> None:
     )
     parser.add_argument("model", type=Path)
     options, bandwidth = EngineOptions(parser.parse_args().model, kernels="cpu"), read_bandwidth()
-    kernels = startup.start_kernels(options)
+    library = TimedLibrary()
+    with mock.patch.object(cpu, "load_library", library.load):
+        kernels = startup.start_kernels(options)
     decoders, _ = startup.load(Checkpoint.open(options, kernels), options)
     wait_for_huge_pages()
-    warmup, spent = Warmup(decoders), Counter[str]()
-
-    def timed(name: str, operation: object, *args: object) -> object:
-        start = time.perf_counter()
-        result = operation(*args)
-        spent[name] += time.perf_counter() - start
-        return result
+    warmup, spent, kernels.replaying = Warmup(decoders), library.spent, True
 
     def report(title: str, work: object, units: int) -> float:
         spent.clear()
         start = time.perf_counter()
         work()
         seconds = time.perf_counter() - start
-        spent["the rest"] = seconds - spent.total()
+        spent["outside C"] = seconds - spent.total()
         shares = ", ".join(f"{name} {part / seconds:.0%}" for name, part in spent.most_common(6))
         print(f"{title}: {seconds / units * 1000:.1f} ms ({shares})")
         return seconds / units
 
-    kernels.tuned.update({name: partial(timed, name, operation) for name, operation in kernels.tuned.items()})
     seq = warmup.sequence(PROMPT)
     report("A prompt token", lambda: run_alone(first_token(seq, Drafter(), decoders.sampler.exact)), PROMPT)
     one = report("A plain cycle", lambda: warmup.cycles(seq, Drafter(), CYCLES), CYCLES)

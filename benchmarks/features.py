@@ -10,9 +10,7 @@ The cases take turns. Each figure is the median, over the rounds, of a case's ti
 
 import argparse
 import inspect
-import statistics
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -21,14 +19,12 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from benchmarks.rounds import Case, compare, timed
 from clover_serve.kernels import cpu, reference
 from clover_serve.kernels.cpu.layout import wait_for_huge_pages
 from clover_serve.util.machine import chip
 from tests.kernels.case import matrix, normal
 from tests.support.serving import Endpoint, serve
-
-Case = Callable[[], float]
-"""It does the work once, and returns the seconds that it took."""
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SERVERS = {
@@ -54,12 +50,6 @@ class Size(NamedTuple):
     @property
     def text(self) -> str:
         return inspect.getsource(argparse)[: self.characters]
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def posting(server: Endpoint, path: str, body: dict[str, Any]) -> Case:
@@ -125,17 +115,6 @@ def products(rows: int, **form: Any) -> Case:
             backend.operations["experts"](x, *routes, *banks)
 
     return partial(timed, work)
-
-
-def compare(title: str, cases: dict[str, Case], rounds: int) -> None:
-    """The first case is the plain one. One more round comes first, to warm up."""
-    times = [[case() for case in cases.values()] for _ in range(rounds + 1)][1:]
-    print(f"\n{title}; the plain case takes {statistics.median(each[0] for each in times):.3f} s")
-    for index, name in list(enumerate(cases))[1:]:
-        ratios = [each[index] / each[0] for each in times]
-        print(
-            f"  {name:34} {statistics.median(ratios):5.2f} ({min(ratios):.2f}-{max(ratios):.2f})", flush=True
-        )
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+from benchmarks.rounds import spread
 from tests.support.serving import Endpoint, serve
 
 
@@ -67,8 +68,10 @@ def main() -> None:
                 for seed in range(args.rounds)
             ]
             ratios, (new, old) = [a / b for a, b in pairs], map(median, zip(*pairs, strict=True))
-            spread = f"{median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
-            print(f"{streams} streams: {new:.1f} tok/s against {old:.1f}, {spread}", flush=True)
+            print(
+                f"{streams} streams: {new:.1f} tok/s against {old:.1f}, a ratio of {spread(ratios)}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

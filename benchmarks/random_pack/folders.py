@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from random_pack import plan
-from random_pack.values import RandomQuantized, bfloat16_bits, draw
+from . import plan
+from .values import RandomQuantized, bfloat16_bits, draw
 
 SHARD_BYTES = 5 * 2**30
 HEADER_BLOCK = 16 * 1024

@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 from tqdm import tqdm
 
-from random_pack import plan
-from random_pack.values import RandomQuantized, draw
+from . import plan
+from .values import RandomQuantized, draw
 
 BLOCK, BLOCK_BYTES = 32, 18
 

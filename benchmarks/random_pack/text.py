@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from random_pack import plan
-from random_pack.folders import write_json
+from . import plan
+from .folders import write_json
 
 MASK_TEXT = "<|mask|>"
 CONTROL_TOKENS = {plan.END_OF_TEXT: "<|endoftext|>", 248045: "<|im_start|>", plan.IM_END: "<|im_end|>"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from random_pack.plan import GROUP, Parameter
+from .plan import GROUP, Parameter
 
 
 @dataclass(frozen=True)
