@@ -92,6 +92,9 @@ def search_grids(
 
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
     """Each row as one little-endian stream, with the first code in the lowest bits."""
+    if bits == 4:  # the usual width, at a thirtieth of the cost
+        pairs = np.ascontiguousarray(codes).view("<u2")
+        return (pairs | pairs >> 4).astype(np.uint8).view(np.uint32)
     # Neighbours are merged pairwise, until each 64-bit word holds its eight codes in its lowest bytes.
     words = np.ascontiguousarray(codes).view("<u8")
     for lane, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0x00000000FFFFFFFF)):

@@ -33,7 +33,7 @@ def half(blocks: Bytes, at: int) -> Floats:
 
 def nibbles(data: Bytes, run: int) -> Bytes:
     """Each run of bytes holds `run` values in its low nibbles, and the next `run` in its high ones."""
-    runs = data.reshape(len(data), -1, run)
+    runs = np.ascontiguousarray(data).reshape(len(data), -1, run)  # or numpy would loop run by run
     return np.concatenate([runs & 15, runs >> 4], axis=-1).reshape(len(data), -1)
 
 
