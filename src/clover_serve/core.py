@@ -206,13 +206,11 @@ class Request:
     thinking_off: bool = False  # the prompt has closed the reasoning, so nothing pushes towards `</think>`
     thinking_budget: ThinkingBudget | None = None
     grammar: str | None = None  # for llguidance. It covers the whole reply, and a stop id may follow its end
-    matcher: "LLMatcher | None" = (
-        None  # the grammar as `Engine.compile` gave it. Else the engine's thread compiles
-    )
+    # The grammar as `Engine.compile` gave it. Else the engine's thread compiles.
+    matcher: "LLMatcher | None" = None
     tags: ReplyTags | None = None  # given, the `agent` controls apply. None: the checkpoint's
-    group: object = field(
-        default=None, compare=False
-    )  # one call's requests share it, and a place in the queue
+    # One call's requests share it, and a place in the queue.
+    group: object = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

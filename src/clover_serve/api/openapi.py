@@ -44,9 +44,8 @@ class Route:
     body: type[BaseModel] | None = None
     example: JsonObject | None = None  # a body that works as it is on the demo
     streams: bool = False
-    in_path: Mapping[str, tuple[str, str]] = field(
-        default_factory=dict
-    )  # each with a description and an example
+    # Each with a description and an example.
+    in_path: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     query: type[BaseModel] | None = None
 
 

@@ -16,9 +16,8 @@ class Content:
     """More of the answer."""
 
     text: str
-    offsets: Sequence[int] = field(
-        default=(), compare=False
-    )  # of each character, in the text that was parsed
+    # The place of each character in the text that was parsed.
+    offsets: Sequence[int] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, slots=True)

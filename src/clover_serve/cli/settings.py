@@ -70,9 +70,8 @@ class _SettingsFile:
 
     def _words(self, flag: str, action: argparse.Action, value: Any) -> list[str]:
         if action.dest == "disk_cache" and isinstance(value, bool):
-            value = (
-                DISK_CACHE_GB if value else "off"
-            )  # a bare flag would take the user's next word as its size
+            # A bare flag would take the user's next word as its size.
+            value = DISK_CACHE_GB if value else "off"
         if isinstance(value, bool) and action.nargs in (0, "?"):
             return [flag] * value
         if action.nargs == 0:

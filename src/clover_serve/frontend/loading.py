@@ -94,9 +94,8 @@ class ModelLoader:
     offered: Sequence[StoredModel] = ()
 
     def __post_init__(self) -> None:
-        self._carryover = (
-            Carryover()
-        )  # the spilled conversations and the warm-ups, across unloads and switches
+        # The spilled conversations and the warm-ups, across unloads and switches.
+        self._carryover = Carryover()
         self._cards: dict[tuple[str, float], ModelCard] = {}  # by name and date. A load makes one exact
         # Clients that count tokens do so often, and building a tokenizer takes a second.
         self._recently_opened = cached(TTLCache(1, OPENED_SECONDS), lock=threading.Lock())(self._open)

@@ -54,9 +54,8 @@ class GenerationRequest:
     truncate: bool = False  # a chat or an infill that is too long loses its oldest part, and is not refused
     conversation_key: str | None = None
     controls: ControlsName | None = None
-    progress: bool = (
-        False  # tell of the prompt's progress, accepted drafts, and diffusion's unfinished blocks
-    )
+    # Tell of the prompt's progress, accepted drafts, and diffusion's unfinished blocks.
+    progress: bool = False
 
 
 class PreparedChoice(NamedTuple):

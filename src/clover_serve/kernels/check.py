@@ -156,9 +156,8 @@ def check_piecewise(kernels: Kernels, heads: int, kv_heads: int, dim: int, dtype
             3 * normal(1, heads, rows, dim).astype(dtype),
             normal(2, rows, 2 * (heads + kv_heads) * dim).astype(dtype),
         )
-        cache[0, 0, :, length + rows - 1] = (
-            queries[:: heads // kv_heads, 0] / 3
-        )  # a key that row 0 must not see
+        # A key that row 0 must not see.
+        cache[0, 0, :, length + rows - 1] = queries[:: heads // kv_heads, 0] / 3
         fresh = mx.contiguous(cache[:, :, :, length : length + rows])
         args = queries, fresh, cache, mx.array([length]), gates, 0, True, None
         if fault := run_checked("attend", sliced, args, dtype)[1]:

@@ -51,7 +51,7 @@ def token_logprobs(target: Target, tokens: Sequence[int]) -> list[float]:
             state.commit_prefill(output, end)
         logits = output.logits.astype(mx.float32)
         chosen = logits[mx.arange(end - start), int32(*tokens[start + 1 : end + 1])]
-        logprobs.append(chosen - mx.logsumexp(logits, axis=-1))
+        logprobs.append(chosen - target.kernels.logsumexp(logits))
         mx.eval(logprobs[-1], state.arrays)
     return [float(value) for value in mx.concatenate(logprobs)]
 

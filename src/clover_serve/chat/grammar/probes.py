@@ -24,9 +24,8 @@ class _TrialProcess:
     """The child. It takes one question at a time, and is replaced once it has ended."""
 
     def __init__(self) -> None:
-        self.spent = (
-            threading.local()
-        )  # its `seconds` are what a thread's questions have taken of the processor
+        # Its `seconds` are what a thread's questions have taken of the processor.
+        self.spent = threading.local()
         self._lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
         atexit.register(self._end)

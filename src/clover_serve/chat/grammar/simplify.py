@@ -122,9 +122,8 @@ class _Simplifier:
                     }
                 )
             case "format", _:
-                part |= (
-                    {keyword: value} if value in tuple(FORMATS) else {INEXACT: True}
-                )  # any other is only a note
+                # Any other is only a note.
+                part |= {keyword: value} if value in tuple(FORMATS) else {INEXACT: True}
             case "pattern", str():
                 part[keyword] = value
             case _, int() | float() if KIND_OF.get(keyword) == "number" and not isinstance(value, bool):

@@ -23,9 +23,8 @@ NO_TEXT = "no text fits it"
 DEAD_END = "it leads to a dead end. A terminal takes all the text that it can, even what the next one needs"
 
 _BYTES = LLTokenizer("byte", slices=[])
-SHORT_WALK = (
-    64  # bytes. A grammar that cannot afford these is too slow, while a longer walk may be left early
-)
+# In bytes. A grammar that cannot afford these is too slow, while a longer walk may be left early.
+SHORT_WALK = 64
 _WALK_SECONDS = 0.3  # of the processor
 _WALKS = 3
 # A mask over a real vocabulary looks many bytes ahead, so one over bytes gets only a part of the usual fuel.

@@ -87,9 +87,8 @@ def tower_of(file: GgufFile) -> tuple[Json, list[TensorView]]:
     def restored(part: TensorView) -> TensorView:
         rows, *rest = part.shape
         if part.name == "patch_embed.proj.weight" and rows % CHANNELS == 0 and rest[:1] == [FRAMES]:
-            part = replace(
-                part, shape=(rows // CHANNELS, CHANNELS, *rest)
-            )  # a GGUF tensor has at most four axes
+            # A GGUF tensor has at most four axes.
+            part = replace(part, shape=(rows // CHANNELS, CHANNELS, *rest))
         elif ".attn.qkv." in part.name:
             others = [tower.tensors.get(part.stored.name.replace("attn_q", f"attn_{each}")) for each in "kv"]
             siblings = tuple(other for other in others if other and other.shape == part.shape)
