@@ -53,7 +53,8 @@ def test_doctor_shows_the_memory_what_fits_every_kernel_and_a_profile(capsys):
     assert "\n".join(fitting.table(fitting.fits(fitting.Budget.here()))) in report
     checked = kernel_rows(report)
     assert checked.keys() == set(reference.__all__)
-    unused = {"linear", "select_chain", "pack_heads"} | {name for name in checked if name.endswith("_batch")}
+    unused = {"linear", "router_linear", "select_chain", "pack_heads"}
+    unused |= {name for name in checked if name.endswith("_batch")}
     assert all(checked[name] for name in checked.keys() - unused)
     shares = re.findall(r"^.*?((?: +(?:[\d.]+%|-)){3})$", report, re.MULTILINE)
     totals = [

@@ -33,7 +33,7 @@ def on_metal(model, **options):
     decoders = load_decoders(model, metal.backend(kernel_factory()), **options)
     kernels = decoders.target.kernels
     kernels.pipelined = True
-    assert set(reference.__all__) - kernels.tuned.keys() == {"precise_linear", "logsumexp"}
+    assert set(reference.__all__) - kernels.tuned.keys() == {"linear", "precise_linear", "logsumexp"}
     for name, tuned in kernels.tuned.items():
         kernels.tuned[name] = lambda *args, name=name, tuned=tuned: served(name, tuned(*args))
     return decoders

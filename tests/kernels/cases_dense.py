@@ -74,10 +74,12 @@ CASES = [
         Case(f"{name}-{rows}", "linear", partial(product, name, rows, 40, 256), served_by=())
         for name in FORMATS
         for rows in (1, 5, 19)
-        if rows != 5 or "dense" not in name
     ),
-    *(Case(f"{name}-5", "linear", partial(product, name, 5, 40, 256)) for name in FORMATS if "dense" in name),
-    *(Case(f"router-{rows}", "linear", partial(router, rows), oracle=linear_in_numpy) for rows in (2, 3, 8)),
+    *(Case(name, "router_linear", partial(product, name, 5, 40, 256)) for name in FORMATS if "dense" in name),
+    *(
+        Case(f"router-{rows}", "router_linear", partial(router, rows), oracle=linear_in_numpy)
+        for rows in (1, 2, 3, 8, 9)
+    ),
     *(
         Case(
             f"true-{rows}",

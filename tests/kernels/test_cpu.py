@@ -58,7 +58,12 @@ def identical(a: mx.array, b: mx.array) -> bool:
 def test_every_build_serves_every_operation_correctly(instruction_set):
     kernels = backend(instruction_set).operations
     one_of_each = {case.operation: name for name, case in reversed(CASES.items())}
-    del one_of_each["attend_batch"], one_of_each["draw_batch"]  # they save launches, which a CPU has none of
+    for name in (
+        "attend_batch",
+        "draw_batch",
+        "router_linear",
+    ):  # they save launches, which a CPU has none of
+        del one_of_each[name]
     assert set(one_of_each) == set(kernels)
     for name in [*one_of_each.values(), *(f"{case.operation}-{case.id}" for case in cases_cpu.CASES)]:
         case, args = CASES[name], arguments(name)

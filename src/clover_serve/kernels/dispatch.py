@@ -35,6 +35,7 @@ class Kernels:
         self.linear = self._bind(reference.linear)
         self.gated_linear = self._bind(reference.gated_linear)
         self.precise_linear = self._bind(reference.precise_linear)
+        self.router_linear = self._bind(reference.router_linear)
         self.add_norm = self._bind(reference.add_norm)
         self.delta_step = self._bind(reference.delta_step)
         self.delta_batch = self._bind(reference.delta_batch)

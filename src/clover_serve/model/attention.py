@@ -42,19 +42,16 @@ class Attention:
 
     def mix_group(self, kernels: Kernels, projected: mx.array, group: StreamGroup) -> mx.array:
         """Several verifies at once. Only the writes to their caches are apart."""
-        offsets, slot, caches = group.offsets, self.slot, []
+        offsets, slot = group.offsets, self.slot
         if not (group.segments[0].prefix or kernels.tuned.keys() >= BATCHED):
             return ForwardBatch(group.segments).map(partial(self.mix, kernels), projected)
         queries, fresh = kernels.split_batch(projected, offsets, group.positions, self.heads)
         if bits := group.segments[0].caches[slot].bits:
             queries, fresh = kernels.pack_heads(queries, fresh, bits)
-        for segment, own in zip(group.segments, mx.split(fresh, offsets[1:-1], ROWS), strict=True):
-            caches.append(self.store(kernels, own, segment).array)
+        caches = self.store(kernels, list(mx.split(fresh, offsets[1:-1], ROWS)), group.segments)
         if group.segments[0].prefix:
-            return self.attend_shared(kernels, queries, fresh, tuple(caches), projected, group)
-        return kernels.attend_batch(
-            queries, offsets, fresh, tuple(caches), group.lengths, projected, 0, True, None
-        )
+            return self.attend_shared(kernels, queries, fresh, caches, projected, group)
+        return kernels.attend_batch(queries, offsets, fresh, caches, group.lengths, projected, 0, True, None)
 
     def mix(self, kernels: Kernels, projected: mx.array, segment: SegmentInputs, first: int = 0) -> mx.array:
         """Every row is stored. Of a prefill, only those from `first` on attend."""
@@ -65,7 +62,7 @@ class Attention:
         if bits := segment.caches[self.slot].bits:
             # Fresh rows are read rounded too, or a token would look different to the drafts that share its pass.
             queries, fresh = kernels.pack_heads(queries, fresh, bits)
-        cache = self.store(kernels, fresh, segment)
+        cache = KVCache(*self.store(kernels, [fresh], [segment]))
         if segment.prefix and segment.rows <= MAX_DECODE_TOKENS:
             alone = StreamGroup.of([segment], 0)
             mixed = self.attend_shared(kernels, queries, fresh, (cache.array,), projected, alone)
@@ -87,15 +84,21 @@ class Attention:
             queries, fresh, cache.array, segment.length, projected, 0, segment.kind == "decode", None
         )
 
-    def store(self, kernels: Kernels, fresh: mx.array, segment: SegmentInputs) -> KVCache:
-        """Write the rows, unless they are a block's, and return the cache to attend to.
+    def store(
+        self, kernels: Kernels, fresh: list[mx.array], segments: list[SegmentInputs]
+    ) -> tuple[mx.array, ...]:
+        """Write each segment's rows, unless they are a block's, and return the caches to attend to.
 
         A verify reads its own rows from `fresh`. So a back end that computes at once need not wait for the write.
         """
-        before = segment.caches[self.slot]
-        if segment.kind != "block":
-            segment.caches[self.slot] = before.written(KVCache(fresh), segment.length)
-        return before if segment.kind == "decode" and kernels.replaying else segment.caches[self.slot]
+        caches = []
+        for rows, segment in zip(fresh, segments, strict=True):
+            before = segment.caches[self.slot]
+            if segment.kind != "block":
+                segment.caches[self.slot] = before.written(KVCache(rows), segment.length)
+            unwritten = segment.kind == "decode" and kernels.replaying
+            caches.append((before if unwritten else segment.caches[self.slot]).array)
+        return tuple(caches)
 
     def attend_shared(
         self,

@@ -14,7 +14,7 @@ from .batch import Forward, ForwardBatch, live_ends
 from .segment import Segment
 
 if TYPE_CHECKING:
-    from .target import Layers, Target
+    from .target import Target
 
 COMPILED_SHARED_TOKENS = 32
 """A shared pass of more rows is not compiled. Each count needs traces, and the device's time then hides the host's."""
@@ -49,17 +49,17 @@ def fuses_attention(kernels: Kernels, verify: Segment) -> bool:
     return not kv.prefix and kernels.chosen(Bucket.of("attend", verify.tokens.size, kv.capacity)) == PIECEWISE
 
 
-def piece_of(target: "Target", first: int, stop: int) -> Callable[..., "Layers"]:
-    kernels, piece = target.kernels, target.pieces[first, stop]
-    return kernels.compiled(piece) if kernels.compiling else kernels.replayed(piece)
+def piece_maker(kernels: Kernels) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return kernels.replayed if kernels.replaying else kernels.compiled
 
 
 def between_mixers(target: "Target", batch: ForwardBatch) -> Forward:
     """Each layer's mixer runs as it is, and what follows is a piece whose traces depend on the number of rows alone."""
     live = batch.live if len(batch.segments) > 1 else live_ends(batch.segments)
     (x, h), aux, rows_only = target.embed(batch), [], ForwardBatch([], live)
+    fast = piece_maker(target.kernels)
     for index, layer in enumerate(target.layers):
-        piece = piece_of(target, index, index + 1)
+        piece = fast(target.pieces[index, index + 1])
         x, h, more, _ = piece(x, layer.mixer(target.kernels, h, batch), rows_only)
         aux += more
     return h, aux, batch
@@ -74,7 +74,7 @@ def between_attentions(target: "Target", length: int | None, batch: ForwardBatch
         len(layers),
         *[index for index, layer in enumerate(layers) if isinstance(layer.mixer, Attention)],
     }
-    (x, h), aux = target.embed(batch), []
+    (x, h), aux, fast = target.embed(batch), [], piece_maker(target.kernels)
     for first, stop in pairwise(sorted(cuts)):
         slots = [layer.mixer.slot for layer in layers[first + 1 : stop]]
         recurrent: list[Any] = [None] * len(verify.recurrent)
@@ -83,7 +83,7 @@ def between_attentions(target: "Target", length: int | None, batch: ForwardBatch
         own = ForwardBatch(
             [verify._replace(caches=[], recurrent=recurrent, prefix=None, prefix_length=0)], batch.live
         )
-        piece = piece_of(target, first, stop)
+        piece = fast(target.pieces[first, stop])
         x, h, more, [updated] = piece(x, layers[first].mixer.mix(target.kernels, h, attending), own)
         for slot in slots:
             verify.recurrent[slot] = updated[slot]

@@ -1,5 +1,6 @@
 """The target's sublayers. Projections and experts see all of a pass's rows; mixers keep segments apart."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -21,10 +22,11 @@ from .batch import ForwardBatch, SegmentInputs, StreamGroup
 from .segment import join_rows
 from .state import int32
 
+Product = Callable[[mx.array, Matrix], mx.array]
 
-def project(kernels: Kernels, x: mx.array, projection: Projection, precise: bool = False) -> mx.array:
-    linear = kernels.precise_linear if precise else kernels.linear
-    products = [linear(x, matrix) for matrix in projection]
+
+def project(kernels: Kernels, x: mx.array, projection: Projection, linear: Product | None = None) -> mx.array:
+    products = [(linear or kernels.linear)(x, matrix) for matrix in projection]
     return products[0] if len(products) == 1 else mx.concatenate(products, axis=-1)
 
 
@@ -102,7 +104,9 @@ class Moe:
 
     def __call__(self, kernels: Kernels, x: mx.array, batch: ForwardBatch | None = None) -> mx.array:
         """Without a batch, the rows are causal and all live."""
-        ids, weights = self.route(kernels, project(kernels, x, self.router, kernels.precise), batch)
+        linear = kernels.linear if self.router[0].bits else kernels.router_linear
+        logits = project(kernels, x, self.router, kernels.precise_linear if kernels.precise else linear)
+        ids, weights = self.route(kernels, logits, batch)
         if self.apart is None:
             return self.weighted_sum(kernels, x, ids, weights, batch)
         routed = self.weighted_sum(kernels, x, ids[:, :-1], weights[:, :-1], batch)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
 def test_an_unquantized_router_takes_one_launch(rows):
     arguments = hollow(cases_dense.router(rows))
     with seeming_metal():
-        assert count_launches(partial(Kernels(metal.backend()).linear, *arguments)).total() == 1
+        assert count_launches(partial(Kernels(metal.backend()).router_linear, *arguments)).total() == 1
 
 
 @pytest.mark.parametrize(("rows", "last"), [(5, "expert_down"), (200, "scaled_collect")])

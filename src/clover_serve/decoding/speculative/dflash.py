@@ -68,7 +68,7 @@ class DFlashDrafter(BlockDrafter):
 
     def on_verify(self, seq: Sequence, rows: TargetRows, kept: mx.array) -> object:
         assert rows.aux_hidden is not None
-        self.make_room(seq.min_position, seq.max_position)
+        self.make_room(position := seq.min_position, position)  # the last cycle has been read
         windows = seq.kernels.compiled(self.network.absorb)(self.windows, rows.aux_hidden, seq.state.length)
         for cache, window in zip(self.caches, windows, strict=True):
             cache.window = window

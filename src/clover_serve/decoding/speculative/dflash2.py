@@ -52,14 +52,11 @@ class EdgeSelector(Selector):
         books = network.codebooks
         unseen = mx.ones(books.predecessor.shape[0])
         self.learnt = Learnt(books.predecessor, books.successor, unseen, unseen)
+        self.books = self.learnt[:2]
         self._graded: list[tuple[Lattice, list[int]]] = []
 
-    @property
-    def books(self) -> Books:
-        return self.learnt[:2]
-
     def edges(self, hidden: mx.array, drafts: int, books: Books | None) -> tuple[mx.array, Codebooks]:
-        return self.project(hidden), Codebooks(*(books or self.books))
+        return self.project(hidden), Codebooks(*(books or self.learnt[:2]))
 
     def project(self, hidden: mx.array) -> mx.array:
         return self.kernels.linear(hidden, self.network.hidden_projection)
@@ -82,6 +79,7 @@ class EdgeSelector(Selector):
     def commit(self, learnt: Learnt) -> None:
         """The network gives up its old codebooks too, so that only one pair stays in memory."""
         self.learnt, self.network.codebooks = learnt, Codebooks(learnt.predecessor, learnt.successor)
+        self.books = learnt[:2]
 
 
 def descend(learnt: Learnt, lattice: Lattice, before: mx.array, truth: mx.array) -> Learnt:

@@ -37,6 +37,8 @@ class Shortlists(NamedTuple):
 class Selector:
     """The choice of each row's best candidate. One serves all sequences, so that its traces are shared."""
 
+    books: Books | None = None
+
     def __init__(self, network: DFlash | Mtp) -> None:
         self.kernels = network.kernels
         self.candidates = min(CANDIDATES, network.trimmed_head.tokens.size)
@@ -50,10 +52,6 @@ class Selector:
         recent = seq.reply.history[-RECENT_TOKENS:]
         covered = np.count_nonzero(self._uncovered.take(recent)) <= MOST_UNCOVERED * recent.size
         return self._trimmed if covered else self._full
-
-    @property
-    def books(self) -> Books | None:
-        return None
 
     def draft(
         self, seq: Sequence, output: ForwardOutput, head: Head, earlier: list[Shortlists]

@@ -88,7 +88,7 @@ class Autotuner:
             block = rows == ADAPTIVE_ROWS
             used = {
                 "experts": not isinstance(mlp, Mlp),
-                "linear": dense_router and 1 < rows <= ADAPTIVE_ROWS,
+                "router_linear": dense_router and 1 < rows <= ADAPTIVE_ROWS,
                 "delta_step": True,
                 "attend": True,
                 "gated_linear": dense or (block and "dflash" in decoders.widths),
@@ -161,7 +161,7 @@ class Autotuner:
         drafter: Drafter = DummyDrafter(rows, rows)  # its tokens differ, as the experts' time depends on that
         if (
             source
-            and name not in ("experts", "linear", "delta_step")
+            and name not in ("experts", "router_linear", "delta_step")
             and 1 < rows <= decoders.adaptive_rows(source)
         ):
             drafter = decoders.drafter(source, seq, rows)

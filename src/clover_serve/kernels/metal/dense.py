@@ -1,4 +1,4 @@
-"""Operations that treat every row alike. Most plain products are left to MLX, whose kernels are hard to beat."""
+"""Operations that treat every row alike. Plain products are left to MLX, whose kernels are hard to beat."""
 
 from collections.abc import Mapping
 
@@ -18,8 +18,6 @@ FUSED_ROWS = (1, 2, 4, 8)
 
 MATRIX_ROWS, SHALLOW_MATRIX = 4, 2048
 """From this many rows on, MLX multiplies a deeper matrix on the GPU's matrix units, which a kernel of ours lacks."""
-
-MOST_NARROW_OUTPUTS = 512
 
 FUSED_THREADS = 64
 FUSED_TEAMS = 8  # in a threadgroup
@@ -67,11 +65,10 @@ def add_norm(
     return stream, normed
 
 
-def linear(launch: Launcher, x: mx.array, matrix: Matrix) -> mx.array | None:
-    """One launch for a few rows and a narrow dense matrix, such as a GGUF's router. MLX would split it into two."""
-    if matrix.bits or matrix.out_features > MOST_NARROW_OUTPUTS or x.shape[0] == 1:
-        return None
-    return fused_product(launch, x, matrix, outputs=1, gated=False)
+def router_linear(launch: Launcher, x: mx.array, matrix: Matrix) -> mx.array:
+    """One launch for a few rows. MLX would split so narrow a product in two, unless it has a single row."""
+    fused = fused_product(launch, x, matrix, outputs=1, gated=False) if x.shape[0] > 1 else None
+    return reference.linear(x, matrix) if fused is None else fused
 
 
 def gated_linear(launch: Launcher, x: mx.array, gate_up: Matrix) -> mx.array | None:
@@ -168,5 +165,5 @@ def matrix_format(matrix: Matrix) -> dict[str, int | mx.Dtype]:
     }
 
 
-OPERATIONS = (embed, add_norm, linear, gated_linear)
+OPERATIONS = (embed, add_norm, router_linear, gated_linear)
 VARIANTS = {"gated_linear": {"light": gated_linear_light}}

@@ -6,7 +6,7 @@ float32. Counts and positions are int32 arrays of shape [1], as they may not hav
 
 from .attention import attend, attend_chunk, pack_heads, split_context, split_heads
 from .batched import attend_batch, attend_shared, delta_batch, draw_batch, split_batch
-from .dense import add_norm, embed, gated_linear, linear, precise_linear
+from .dense import add_norm, embed, gated_linear, linear, precise_linear, router_linear
 from .drafting import conv_in, conv_out_norm, select_chain
 from .moe import experts, route
 from .recurrence import delta_chunk, delta_preview, delta_step
@@ -35,6 +35,7 @@ __all__ = [
     "penalize",
     "precise_linear",
     "route",
+    "router_linear",
     "select_chain",
     "shortlist",
     "split_batch",

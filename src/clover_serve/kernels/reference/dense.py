@@ -58,6 +58,11 @@ def precise_linear(x: mx.array, matrix: Matrix) -> mx.array:
     return linear(x.astype(mx.float32), matrix)
 
 
+def router_linear(x: mx.array, matrix: Matrix) -> mx.array:
+    """`linear` for a router that is not quantized, as in an imported GGUF: a dense matrix with few outputs."""
+    return linear(x, matrix)
+
+
 def add_norm(x: mx.array, update: mx.array | None, weight: mx.array, eps: float) -> tuple[mx.array, mx.array]:
     """Add a sublayer's output to the residual stream. Returns the sum, and the sum normed.
 
