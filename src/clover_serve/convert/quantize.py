@@ -93,7 +93,7 @@ def search_grids(
 def pack(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
     """Each row as one little-endian stream, with the first code in the lowest bits."""
     if bits == 4:  # the usual width, at a thirtieth of the cost
-        pairs = np.ascontiguousarray(codes).view("<u2")
+        pairs: NDArray[np.uint16] = np.ascontiguousarray(codes).view("<u2")
         return (pairs | pairs >> 4).astype(np.uint8).view(np.uint32)
     # Neighbours are merged pairwise, until each 64-bit word holds its eight codes in its lowest bytes.
     words = np.ascontiguousarray(codes).view("<u8")
