@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -15,7 +16,7 @@ from clover_serve.core import EngineOptions, ImageRules, ImageSpan
 from clover_serve.engine import Engine
 from clover_serve.frontend.inputs.messages import ChatFields
 from clover_serve.model.positions import lag_at, positions
-from clover_serve.model.vision import cut_patches, pixel_values
+from clover_serve.model.vision import VisionTower, cut_patches, pixel_values, tanh_gelu
 from clover_serve.store.resolve import resolve_mmproj
 from clover_serve.util.errors import CloverError
 from clover_serve.weights.vision import TowerFiles
@@ -168,3 +169,8 @@ def test_the_wrong_gguf_is_refused():
     wider = pack("qwen35moe-Q4_0", "exact")
     with pytest.raises(CloverError, match="for a model of width 128"):
         found_in(wider, model=wider, mmproj=resolve_mmproj(vector("mmproj-BF16.gguf")))
+
+
+def test_the_activation_that_a_cpu_looks_up_is_the_computed_one():
+    x = (3 * mx.random.normal((7, 300), key=mx.random.key(0))).astype(mx.bfloat16)
+    assert mx.array_equal(VisionTower.activate(SimpleNamespace(on_gpu=False), x), tanh_gelu(x))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cache
 
 import mlx.core as mx
 import numpy as np
@@ -156,7 +157,7 @@ class VisionTower:
             del pairs
             for index, x in enumerate(stream):
                 x = x + block.proj(kernels, self.attend(queries.pop(0), keys_and_values))
-                stream[index] = x + block.fc2(kernels, tanh_gelu(block.fc1(kernels, block.norm2(x))))
+                stream[index] = x + block.fc2(kernels, self.activate(block.fc1(kernels, block.norm2(x))))
                 mx.eval(stream[index])
                 yield
             del keys_and_values
@@ -179,6 +180,12 @@ class VisionTower:
             weight = np.where(corner, fraction, 1 - fraction).prod(axis=1, keepdims=True)
             x = x + self.pos_embed[row, column] * mx.array(weight.astype(np.float32))
         return x.astype(self.dtype)
+
+    def activate(self, x: mx.array) -> mx.array:
+        """MLX's CPU takes a sigmoid one number at a time, so there bfloat16 values are looked up."""
+        if self.on_gpu or x.dtype != mx.bfloat16:
+            return tanh_gelu(x)
+        return mx.array(gelu_table().take(np.asarray(x.view(mx.uint16)))).view(mx.bfloat16)
 
     def split_heads(self, projected: mx.array, angles: RopeAngles) -> tuple[mx.array, mx.array]:
         """The queries [heads, patches, head dim], and the keys and values stacked on a new first axis."""
@@ -230,6 +237,12 @@ def tanh_gelu(x: mx.array) -> mx.array:
     """(1 + tanh u) / 2 is the sigmoid of 2u."""
     wide, slope = x.astype(mx.float32), 2 * math.sqrt(2 / math.pi)
     return (wide * mx.sigmoid(wide * (slope + 0.044715 * slope * mx.square(wide)))).astype(x.dtype)
+
+
+@cache
+def gelu_table() -> npt.NDArray[np.uint16]:
+    """The bits of `tanh_gelu` for every bfloat16."""
+    return np.array(tanh_gelu(mx.arange(2**16).astype(mx.uint16).view(mx.bfloat16)).view(mx.uint16))
 
 
 def exact_gelu(x: mx.array) -> mx.array:
