@@ -107,6 +107,8 @@ def main() -> None:
 
     seq = warmup.sequence(PROMPT)
     report("A prompt token", lambda: run_alone(first_token(seq, Drafter(), decoders.sampler.exact)), PROMPT)
+    for drafter in (DummyDrafter(5, 5), Drafter()):  # their first cycles are recorded
+        warmup.cycles(seq, drafter, 3)
     one = report("A plain cycle", lambda: warmup.cycles(seq, Drafter(), CYCLES), CYCLES)
     five = report("A cycle of 5 rows", lambda: warmup.cycles(seq, DummyDrafter(5, 5), CYCLES), CYCLES)
     moved = bytes_per_token(decoders.target)
