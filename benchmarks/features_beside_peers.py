@@ -1,7 +1,7 @@
 """Time images, `import` and `convert` beside a peer, through the interface that users call, at two sizes.
 
     python -m benchmarks.features_beside_peers images OUT --llama-cpp FOLDER   # a new image, beside llama-server
-    python -m benchmarks.features_beside_peers import GGUF...                  # beside llama-quantize, which copies it
+    python -m benchmarks.features_beside_peers import GGUF --llama-cpp FOLDER  # beside llama-quantize, which copies it
     python -m benchmarks.features_beside_peers convert                         # beside mlx-lm's
 
 OUT is from `make_pack.py --gguf`. The two commands are timed in CPU seconds, so that the disk does not count.

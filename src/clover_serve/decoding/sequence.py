@@ -175,13 +175,10 @@ class Sequence:
         if self.reply.phases.undecided:
             chain = chain._replace(live=int32(1))
         logits = self.constrain(output.logits, allowed, chain.tokens)
-        lookback, end = (
-            self._scope.lookback(self.reply.history, chain.tokens),
-            len(self.reply.tokens) + len(logits),
-        )
-        ramping = (
-            self.kernels.compiling or end > self.settings.tokens_without_bonus
-        )  # compiled, ramps cost little
+        lookback = self._scope.lookback(self.reply.history, chain.tokens)
+        end = len(self.reply.tokens) + len(logits)
+        # Compiled, the ramps cost little, and skipping them would need traces of its own.
+        ramping = self.kernels.compiling or end > self.settings.tokens_without_bonus
         metadata = self.metadata._replace(lookback=lookback, ramping=ramping)
         return RuleInputs(logits, chain, position, self.counts, metadata)
 

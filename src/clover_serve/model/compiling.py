@@ -50,6 +50,7 @@ def fuses_attention(kernels: Kernels, verify: Segment) -> bool:
 
 
 def piece_maker(kernels: Kernels) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """What makes a piece fast on this back end: a replay, or a trace."""
     return kernels.replayed if kernels.replaying else kernels.compiled
 
 

@@ -56,10 +56,9 @@ class Selector:
     def draft(
         self, seq: Sequence, output: ForwardOutput, head: Head, earlier: list[Shortlists]
     ) -> tuple[DraftBlock, Shortlists]:
-        rows, select = (
-            (output.logits, output.hidden, earlier, head.tokens),
-            self.kernels.compiled(self.select),
-        )
+        """`select`, compiled, for a sequence's latest drafter pass."""
+        select = self.kernels.compiled(self.select)
+        rows = output.logits, output.hidden, earlier, head.tokens
         return select(*rows, seq.anchor, seq.state.length, seq.counts, seq.metadata.sampling, self.books)
 
     def edges(self, hidden: mx.array, drafts: int, books: Books | None) -> tuple[mx.array, Codebooks]:
